@@ -7,7 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 PACKAGE = Path(__file__).parent.parent / "rawproxy"
-LAYERS = "__main__ cli tools process gateway routing quota credentials observe config http net flush llm wire".split()  # noqa: SIM905
+LAYERS = [
+    *("__main__", "cli", "tools", "process", "admin", "gateway", "routing", "quota", "credentials", "observe"),
+    *("config", "http", "net", "flush", "llm", "wire"),
+]
 PURE_LAYERS = {"routing", "flush", "llm", "wire"}
 IMPURE_MODULES = {"asyncio", "uvloop", "ssl", "selectors", "time", "datetime", "threading"}
 

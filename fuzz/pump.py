@@ -11,10 +11,10 @@ from rawproxy.config.schema import Flush, Limits
 from rawproxy.gateway import pump as product
 from rawproxy.gateway.model.reading import EventReading
 from rawproxy.http.batching import Batcher
-from rawproxy.llm.endpoints import ENDPOINTS, GEMINI_ENDPOINTS
+from rawproxy.llm.endpoints.table import ENDPOINTS, GEMINI_ENDPOINTS
+from rawproxy.llm.errors.failure import Refused
 from rawproxy.llm.events import Delta, End
-from rawproxy.llm.failure import Refused
-from rawproxy.llm.reader import Reader
+from rawproxy.llm.stream.reader import Reader
 from rawproxy.wire.body import LAST_CHUNK, ChunkedBody, chunk
 
 # By the dialect that reads each one's answers.

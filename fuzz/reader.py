@@ -4,14 +4,14 @@ import base64
 from functools import partial
 
 from fuzz.wire import signed_message, splits
-from rawproxy.llm.dialects.registry import DIALECTS
-from rawproxy.llm.endpoints import ENDPOINTS
-from rawproxy.llm.errors import ErrorTable
+from rawproxy.llm.endpoints.paths import find_way
+from rawproxy.llm.endpoints.table import ENDPOINTS
+from rawproxy.llm.errors.classify import ErrorTable
+from rawproxy.llm.errors.failure import Failure
 from rawproxy.llm.events import Delta, End, Frame, Usage
-from rawproxy.llm.failure import Failure
-from rawproxy.llm.paths import find_way
+from rawproxy.llm.formats.registry import DIALECTS
 from rawproxy.llm.profile import Profile, StreamSpec
-from rawproxy.llm.reader import Reader
+from rawproxy.llm.stream.reader import Reader
 from rawproxy.wire.sse import EventParser
 
 MAX_EVENT_BYTES = 1 << 20

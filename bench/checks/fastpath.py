@@ -11,11 +11,11 @@ from bench.answers import APIS
 from bench.results import Finding
 from bench.script import request_body
 from bench.tools import BenchError
-from rawproxy.llm.endpoints import ENDPOINTS
-from rawproxy.llm.errors import ErrorTable
+from rawproxy.llm.endpoints.table import ENDPOINTS
+from rawproxy.llm.errors.classify import ErrorTable
 from rawproxy.llm.events import Delta, Event
 from rawproxy.llm.profile import Profile
-from rawproxy.llm.reader import Reader
+from rawproxy.llm.stream.reader import Reader
 
 OWN_API = {"openai": "chat", "anthropic": "messages", "responses": "responses"}
 MAX_EVENT = 1 << 24

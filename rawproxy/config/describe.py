@@ -6,7 +6,7 @@ from dataclasses import asdict
 from rawproxy.config.pitfalls import endpoints_under
 from rawproxy.config.schema import Client, Config, Listener, ModelRoute, PathRoute, Provider, ProviderDialect, Settings
 from rawproxy.config.values import show_duration, show_size
-from rawproxy.llm.paths import hidden_by
+from rawproxy.llm.endpoints.paths import hidden_by
 from rawproxy.net.address import Origin
 
 

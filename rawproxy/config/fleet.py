@@ -10,8 +10,8 @@ from rawproxy.config import values
 from rawproxy.config.node import Node
 from rawproxy.config.schema import MAX_PRIORITY, ModelRoute, Provider, ProviderDialect, Target
 from rawproxy.config.settings import Readers
-from rawproxy.llm.continuation import continuation_of
-from rawproxy.llm.failure import Code
+from rawproxy.llm.adapt.continuation import continuation_of
+from rawproxy.llm.errors.failure import Code
 
 _REFUSALS = ("context_too_long", "content_blocked", "bad_request")  # every other failure moves on anyway
 PROVIDER_KEYS = ("discover", "max_streams")

@@ -9,7 +9,7 @@ from typing import Any
 from rawproxy.config import values
 from rawproxy.config.document import shipped_file
 from rawproxy.config.node import Node
-from rawproxy.llm.dialects.registry import DIALECTS
+from rawproxy.llm.formats.registry import DIALECTS
 from rawproxy.llm.traits import EFFORTS, SCHEMA_RULES, TURN_RULES, Entry, ModelTable, Traits
 
 # No trait may take these out of a request.

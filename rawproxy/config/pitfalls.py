@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 
 from rawproxy.config.node import Node
 from rawproxy.config.schema import Provider
-from rawproxy.llm.endpoints import ENDPOINTS
-from rawproxy.llm.paths import is_under
+from rawproxy.llm.endpoints.paths import is_under
+from rawproxy.llm.endpoints.table import ENDPOINTS
 from rawproxy.net.address import Address
 
 # A key in base64 may start with a slash too, so a path must look like one in some other way.

@@ -11,8 +11,8 @@ from typing import Any
 from rawproxy.config import repairs, values
 from rawproxy.config.node import Node
 from rawproxy.config.schema import Auth
-from rawproxy.llm.errors import ErrorTable
-from rawproxy.llm.failure import Code
+from rawproxy.llm.errors.classify import ErrorTable
+from rawproxy.llm.errors.failure import Code
 from rawproxy.llm.profile import StreamSpec
 
 VENDOR_CODES = tuple(takewhile(lambda code: code is not Code.UNAUTHORIZED, Code))

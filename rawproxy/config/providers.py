@@ -13,7 +13,7 @@ from rawproxy.config.prices import read_prices
 from rawproxy.config.schema import Provider, ProviderDialect
 from rawproxy.config.settings import SETTING_KEYS, Overrides, read_overrides
 from rawproxy.config.source import Source
-from rawproxy.llm.dialects.registry import DIALECTS
+from rawproxy.llm.formats.registry import DIALECTS
 from rawproxy.llm.profile import Profile
 
 Fields = dict[str, Node]

@@ -7,7 +7,7 @@ from decimal import Decimal
 from pathlib import Path
 
 from rawproxy.config.price_list import Prices
-from rawproxy.llm.failure import Code
+from rawproxy.llm.errors.failure import Code
 from rawproxy.llm.patterns import matches, wild_part
 from rawproxy.llm.profile import Profile
 from rawproxy.net.address import Address, Origin
@@ -215,6 +215,10 @@ class Config:
     revoked_files: frozenset[Path] = frozenset()  # those of them that have gone since this was loaded
     digest: str = ""  # of those files' contents
     warnings: tuple[str, ...] = ()
+
+    @property
+    def short_digest(self) -> str:
+        return self.digest[:12]
 
     def route_for(self, model: str) -> ModelRoute | None:
         return next((route for route in self.model_routes if matches(route.model, model)), None)

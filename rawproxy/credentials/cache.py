@@ -15,7 +15,7 @@ from collections.abc import Callable
 from rawproxy.config.schema import Identity
 from rawproxy.credentials.credential import Credential
 from rawproxy.credentials.redactor import REDACTED, Redactor
-from rawproxy.llm.failure import Code, Refused
+from rawproxy.llm.errors.failure import Code, Refused
 from rawproxy.observe.logger import log
 
 REFRESH_AHEAD_S = 210.0  # until four minutes before expiry, Google's metadata server only repeats the old token

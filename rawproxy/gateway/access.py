@@ -5,7 +5,7 @@ import hashlib
 from urllib.parse import unquote, unquote_plus, urlsplit
 
 from rawproxy.config.schema import Client, Config
-from rawproxy.llm.failure import Code, Refused
+from rawproxy.llm.errors.failure import Code, Refused
 from rawproxy.llm.patterns import matches
 from rawproxy.net.address import is_local_host
 from rawproxy.net.connection import Connection

@@ -4,7 +4,7 @@ from typing import Protocol
 
 from rawproxy.config.schema import Timeouts
 from rawproxy.http.upstream import Fault
-from rawproxy.llm.failure import Code, Failure
+from rawproxy.llm.errors.failure import Code, Failure
 from rawproxy.net.ticker import Ticker, Timed
 
 FAULT_CODES = {Fault.OURS: Code.OVERLOADED, Fault.THEIRS: Code.UPSTREAM_ERROR, Fault.CUT: Code.TRUNCATED}

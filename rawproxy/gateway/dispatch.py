@@ -3,17 +3,18 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from rawproxy.gateway.endpoints import tickets
+from rawproxy.gateway.endpoints.listing import list_models
 from rawproxy.gateway.exchange import REDEEM_PATH, Exchange, without_ticket
 from rawproxy.gateway.gateway import Gateway
-from rawproxy.gateway.model import forward, tickets
+from rawproxy.gateway.model import forward
 from rawproxy.gateway.model.exchange import ModelExchange
-from rawproxy.gateway.model.listing import list_models
 from rawproxy.gateway.pipeline import Steps
 from rawproxy.gateway.relay.paths import serve_path
 from rawproxy.http.downstream import Downstream
-from rawproxy.llm.endpoints import ENDPOINTS, Endpoint
-from rawproxy.llm.failure import Code, Failure
-from rawproxy.llm.paths import find_way, is_under
+from rawproxy.llm.endpoints.paths import find_way, is_under
+from rawproxy.llm.endpoints.table import ENDPOINTS, Endpoint
+from rawproxy.llm.errors.failure import Code, Failure
 from rawproxy.wire.heads import Request
 
 _PAGE_FIELDS = [

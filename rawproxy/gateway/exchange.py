@@ -12,8 +12,8 @@ from rawproxy.gateway.memory import Share
 from rawproxy.gateway.pipeline import Pipeline, Steps
 from rawproxy.gateway.upload import Upload
 from rawproxy.http.downstream import Downstream, Handler
-from rawproxy.llm.endpoints import ENDPOINTS, Endpoint
-from rawproxy.llm.failure import Code, Failure, Refused
+from rawproxy.llm.endpoints.table import ENDPOINTS, Endpoint
+from rawproxy.llm.errors.failure import Code, Failure, Refused
 from rawproxy.observe.record import MAX_LOGGED_CHARS, Record
 from rawproxy.observe.trace import parent_of
 from rawproxy.quota.ledger import Admission

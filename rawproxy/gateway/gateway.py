@@ -9,14 +9,14 @@ from rawproxy.credentials.cache import CredentialCache
 from rawproxy.credentials.redactor import Redactor
 from rawproxy.gateway.access import Access
 from rawproxy.gateway.discovery import Discovery
+from rawproxy.gateway.endpoints.provider_models import ProviderModels
 from rawproxy.gateway.memory import Memory
-from rawproxy.gateway.model.provider_models import ProviderModels
 from rawproxy.gateway.pump import pump
 from rawproxy.gateway.work import Work
 from rawproxy.http.batching import Batcher
 from rawproxy.http.server import Server
 from rawproxy.http.upstream import Network
-from rawproxy.llm.failure import Code, Failure
+from rawproxy.llm.errors.failure import Code, Failure
 from rawproxy.net.connection import Owner
 from rawproxy.net.ticker import Ticker
 from rawproxy.observe.record import Record

@@ -6,7 +6,7 @@ paused; and one paused answer at a time may go over the limit, so that they cann
 
 from collections.abc import Callable
 
-from rawproxy.llm.failure import Code, Refused
+from rawproxy.llm.errors.failure import Code, Refused
 from rawproxy.net.connection import Connection
 from rawproxy.net.ticker import Ticker, Timed
 

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from rawproxy.llm.failure import Code, Failure, Refused
+from rawproxy.llm.errors.failure import Code, Failure, Refused
 from rawproxy.net.ticker import Ticker, Timed
 
 IDLE_S = 60.0

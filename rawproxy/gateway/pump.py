@@ -13,9 +13,9 @@ import msgspec
 from rawproxy.config.schema import Flush
 from rawproxy.http.batching import BatchedReads, Batcher
 from rawproxy.http.upstream import Upstream
-from rawproxy.llm.codec import Encoder
-from rawproxy.llm.failure import Refused
-from rawproxy.llm.shape import Shape
+from rawproxy.llm.errors.failure import Refused
+from rawproxy.llm.stream.codec import Encoder
+from rawproxy.llm.stream.shape import Shape
 from rawproxy.net.connection import Connection
 from rawproxy.wire.body import FIRST_CHUNK_BYTES, NEXT_CHUNK_BYTES, whole_chunks
 

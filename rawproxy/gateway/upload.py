@@ -4,7 +4,7 @@ import asyncio
 import io
 
 from rawproxy.gateway.memory import Share
-from rawproxy.llm.failure import Code, Refused
+from rawproxy.llm.errors.failure import Code, Refused
 from rawproxy.net.turns import Turns
 from rawproxy.wire.compressed import DECOMPRESSORS, inflate
 from rawproxy.wire.heads import Request

@@ -10,20 +10,21 @@ from rawproxy.llm.adapt.betas import fit_betas
 from rawproxy.llm.adapt.draft import Draft
 from rawproxy.llm.adapt.fit import fit
 from rawproxy.llm.adapt.rules import for_own_dialect, repaired
-from rawproxy.llm.apis import chat, unified
-from rawproxy.llm.apis.base import Api, Asked, Members, peek
-from rawproxy.llm.codec import Decoder, Encoder
-from rawproxy.llm.dialects import custom, openai
-from rawproxy.llm.dialects.base import Reading, Written, count
-from rawproxy.llm.dialects.dialect import Dialect
-from rawproxy.llm.dialects.registry import DIALECTS
-from rawproxy.llm.failure import Code, Refused, Repair
+from rawproxy.llm.adapt.server_tools import served_by, without_tools
+from rawproxy.llm.adapt.tailor import tailor
+from rawproxy.llm.errors.failure import Code, Refused, Repair
+from rawproxy.llm.formats import custom, unified
+from rawproxy.llm.formats.chat import decode as openai
+from rawproxy.llm.formats.chat import read_request as chat
+from rawproxy.llm.formats.common.decode import Reading, Written, count
+from rawproxy.llm.formats.common.dialect import Dialect
+from rawproxy.llm.formats.common.encode import Api, Asked, Members, peek
+from rawproxy.llm.formats.registry import DIALECTS
 from rawproxy.llm.jsonio import dig, dumps
 from rawproxy.llm.node import JsonNode, bad_field
 from rawproxy.llm.outbound import Outbound, patched
 from rawproxy.llm.profile import Profile
-from rawproxy.llm.server_tools import served_by, without_tools
-from rawproxy.llm.tailor import tailor
+from rawproxy.llm.stream.codec import Decoder, Encoder
 from rawproxy.llm.traits import Traits
 
 MAX_MODEL_CHARS = 256

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from rawproxy.llm.failure import Failure
+from rawproxy.llm.errors.failure import Failure
 
 JsonPath = tuple[str | int, ...]
 

@@ -6,7 +6,7 @@ import re
 
 from msgspec import Struct
 
-from rawproxy.llm.failure import Refused
+from rawproxy.llm.errors.failure import Refused
 from rawproxy.llm.node import JsonNode, bad_field
 
 _USUAL_TYPES = {"image": "image/jpeg", "audio": "audio/mpeg", "video": "video/mp4", "document": "application/pdf"}

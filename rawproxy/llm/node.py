@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from rawproxy.llm.failure import Code, Refused
+from rawproxy.llm.errors.failure import Code, Refused
 
 T = TypeVar("T")
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from rawproxy.llm.apis.base import Members, peek
-from rawproxy.llm.codec import Decoder
+from rawproxy.llm.formats.common.encode import Members, peek
 from rawproxy.llm.request import Expected
+from rawproxy.llm.stream.codec import Decoder
 
 
 class Outbound(Struct):

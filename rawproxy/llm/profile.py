@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from rawproxy.llm.errors import ErrorTable
+from rawproxy.llm.errors.classify import ErrorTable
 from rawproxy.llm.events import JsonPath
 from rawproxy.llm.traits import ModelTable, Traits
 

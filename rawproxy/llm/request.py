@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from msgspec import Raw, Struct, field
 from msgspec.structs import replace
 
-from rawproxy.llm.failure import Refused
+from rawproxy.llm.errors.failure import Refused
 from rawproxy.llm.jsonio import dig, dumps, raw_object
 from rawproxy.llm.media import Media
 from rawproxy.llm.node import JsonNode, bad_field

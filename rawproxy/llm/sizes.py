@@ -2,8 +2,8 @@
 
 import re
 
+from rawproxy.llm.errors.failure import Code, Refused
 from rawproxy.llm.events import Delta, Event
-from rawproxy.llm.failure import Code, Refused
 from rawproxy.llm.jsonio import has_more_values
 
 MIN_SAMPLE_STEP = 4096

@@ -12,22 +12,22 @@ from collections.abc import Callable, Mapping
 
 import uvloop
 
+from rawproxy.admin.listener import Admin
 from rawproxy.config.loader import ConfigError
 from rawproxy.config.schema import Config
 from rawproxy.credentials.redactor import Redactor
 from rawproxy.net.listener import raise_descriptor_limit
 from rawproxy.observe.logger import log, send_logs_to
 from rawproxy.observe.monitor import Monitor
-from rawproxy.process.admin import Admin
-from rawproxy.process.changes import by_socket
-from rawproxy.process.child import Inheritance
-from rawproxy.process.reloads import Reloads
-from rawproxy.process.revocation import gone
+from rawproxy.process.reload.changes import by_socket
+from rawproxy.process.reload.reloads import Reloads
+from rawproxy.process.reload.revocation import gone
+from rawproxy.process.reload.watcher import Stamps, Watcher, as_read
 from rawproxy.process.sockets import StartError, bind_all
-from rawproxy.process.supervisor import Supervisor
-from rawproxy.process.watchdog import OwnWatchdog
-from rawproxy.process.watcher import Stamps, Watcher, as_read
-from rawproxy.process.worker import Setup, Worker
+from rawproxy.process.workers.child import Inheritance
+from rawproxy.process.workers.supervisor import Supervisor
+from rawproxy.process.workers.watchdog import OwnWatchdog
+from rawproxy.process.workers.worker import Setup, Worker
 from rawproxy.quota.instance import Instance
 from rawproxy.quota.store import StoreError, open_store
 

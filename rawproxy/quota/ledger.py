@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 from rawproxy.config.schema import Client, Config, Target
 from rawproxy.credentials.redactor import Redactor
+from rawproxy.llm.errors.failure import Code, Refused
 from rawproxy.llm.events import Usage
-from rawproxy.llm.failure import Code, Refused
 from rawproxy.llm.price import DOLLAR
 from rawproxy.net.ticker import Ticker
 from rawproxy.observe.record import Record

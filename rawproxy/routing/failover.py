@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from msgspec import Struct
 
 from rawproxy.config.schema import ModelRoute, Target
-from rawproxy.llm.failure import Code, Failure
+from rawproxy.llm.errors.failure import Code, Failure
 from rawproxy.routing.balance import by_weight, by_weight_for
 from rawproxy.routing.fleet import Fleet
 from rawproxy.routing.health import KEY_COOLDOWN_S, KeyCooldown, KeyUse, ReplicaHealth

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from rawproxy.llm.failure import Code, Failure
+from rawproxy.llm.errors.failure import Code, Failure
 from rawproxy.routing.budget import Budget, retry_budget
 
 KEY_COOLDOWN_S = {Code.RATE_LIMIT: 5.0, Code.QUOTA_EXCEEDED: 60.0, Code.AUTH_FAILED: 60.0}

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from rawproxy.config.schema import ProviderDialect, Target
-from rawproxy.llm.failure import Failure
+from rawproxy.llm.errors.failure import Failure
 from rawproxy.routing.fleet import Fleet
 from rawproxy.routing.health import KEY_COOLDOWN_S, REPLICA_FAULTS, KeyUse, ReplicaHealth
 

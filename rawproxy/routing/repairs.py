@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from rawproxy.llm.failure import Code, Failure, Repair
+from rawproxy.llm.errors.failure import Code, Failure, Repair
 from rawproxy.routing.lease import Pick
 
 MAX_REPAIRS = 4  # of one request, for one model

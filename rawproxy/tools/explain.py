@@ -12,9 +12,9 @@ from rawproxy.credentials.redactor import REDACTED, Redactor
 from rawproxy.gateway.model.routes import writer_for
 from rawproxy.gateway.model.vendor_http import vendor_head
 from rawproxy.llm.call import Call
-from rawproxy.llm.endpoints import ENDPOINTS, Endpoint
-from rawproxy.llm.failure import Code, Refused
-from rawproxy.llm.paths import find_way
+from rawproxy.llm.endpoints.paths import find_way
+from rawproxy.llm.endpoints.table import ENDPOINTS, Endpoint
+from rawproxy.llm.errors.failure import Code, Refused
 from rawproxy.routing.lease import Pick
 
 BAD_INPUT = 2

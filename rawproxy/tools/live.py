@@ -22,7 +22,7 @@ import uvloop
 from rawproxy.config.schema import Client, Config, ModelRoute, Target
 from rawproxy.gateway.dispatch import Dispatch
 from rawproxy.gateway.gateway import Gateway
-from rawproxy.llm.failure import Code
+from rawproxy.llm.errors.failure import Code
 from rawproxy.net.address import Address
 from rawproxy.net.listener import bind, bound_address
 from rawproxy.net.ticker import Ticker

@@ -10,7 +10,7 @@ from rawproxy.config import models, repairs
 from rawproxy.config.loader import ConfigError
 from rawproxy.llm.adapt.fit import fit
 from rawproxy.llm.adapt.rules import read_refusal, repaired
-from rawproxy.llm.errors import ErrorTable
+from rawproxy.llm.errors.classify import ErrorTable
 from rawproxy.llm.traits import Traits
 from tests.support import recorded
 from tests.support.strict import refusal

@@ -3,7 +3,7 @@
 import pytest
 
 from rawproxy.config.schema import Auth
-from rawproxy.llm.failure import Code
+from rawproxy.llm.errors.failure import Code
 from rawproxy.llm.profile import StreamSpec
 from rawproxy.net.address import Address, EgressProxy
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from rawproxy.config import loader
-from rawproxy.llm.failure import Code
+from rawproxy.llm.errors.failure import Code
 from tests.config import vendor_page
 from tests.config.vendor_page import PRESETS
 from tests.support import captures

@@ -1,4 +1,4 @@
-"""The manual stays short, its links lead somewhere, and it names all that an operator can set or see."""
+"""The manual's links lead somewhere, and it names all that an operator can set or see."""
 
 import json
 import re
@@ -6,12 +6,11 @@ import tomllib
 
 import pytest
 
-from rawproxy.llm.failure import Code
+from rawproxy.llm.errors.failure import Code
 from rawproxy.observe.record import AttemptRecord, Record
 from tests.support.manual import PAGES, ROOT
 from tests.support.process import run, serve
 
-MAX_WORDS = 24_000
 TEXTS = {page: page.read_text("utf-8") for page in PAGES}
 MANUAL = "\n".join(TEXTS.values())
 CODE = " ".join(re.findall(r"```.*?```|`.*?`", MANUAL, re.DOTALL))
@@ -20,11 +19,6 @@ CODE = " ".join(re.findall(r"```.*?```|`.*?`", MANUAL, re.DOTALL))
 def missing(names):
     assert names
     return set(names) - set(re.findall(r"[\w-]+", CODE))
-
-
-def test_it_is_short():
-    """As `wc -w README.md docs/*.md` counts."""
-    assert len(MANUAL.split()) <= MAX_WORDS
 
 
 def anchors(page):

@@ -11,8 +11,8 @@ from rawproxy.flush.backlog import EVENT_SIZE
 from rawproxy.flush.coalesce import Coalescer
 from rawproxy.flush.graphemes import MAX_CLUSTER
 from rawproxy.flush.smooth import MAX_HELD, Smoother
+from rawproxy.llm.errors.failure import Code, Failure
 from rawproxy.llm.events import Channel, Delta, End, Finish, Frame, Signature, ToolCall
-from rawproxy.llm.failure import Code, Failure
 
 WAIT, LAG = 0.05, 1.0
 LATE = 0.003  # the ticker rings a little after an alarm is due

@@ -7,12 +7,12 @@ from pathlib import Path
 from rawproxy.config.document import parse
 from rawproxy.config.models import model_table
 from rawproxy.config.source import Source
-from rawproxy.llm.endpoints import ENDPOINTS
-from rawproxy.llm.errors import ErrorTable
+from rawproxy.llm.endpoints.table import ENDPOINTS
+from rawproxy.llm.errors.classify import ErrorTable
+from rawproxy.llm.errors.failure import Failure, Refused
 from rawproxy.llm.events import Delta, End
-from rawproxy.llm.failure import Failure, Refused
 from rawproxy.llm.profile import Profile, StreamSpec
-from rawproxy.llm.reader import Reader
+from rawproxy.llm.stream.reader import Reader
 
 UNIFIED, CHAT, MESSAGES, RESPONSES = "/v1/stream", "/v1/chat/completions", "/v1/messages", "/v1/responses"
 HELLO = [{"role": "user", "content": "Hello"}]

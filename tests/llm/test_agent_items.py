@@ -5,7 +5,7 @@ import json
 import pytest
 from openai.types.responses import Response
 
-from rawproxy.llm.failure import Refused
+from rawproxy.llm.errors.failure import Refused
 from rawproxy.llm.seals import escape_id, seal, unescape_id
 from tests.llm.drive import CHAT, HELLO, MESSAGES, RESPONSES, answer, documents, named, sent
 from tests.support.strict import refusal

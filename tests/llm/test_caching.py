@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from rawproxy.llm.dialects.registry import DIALECTS
+from rawproxy.llm.formats.registry import DIALECTS
 from tests.llm.drive import CHAT, HELLO, MESSAGES, RESPONSES, call_to, outbound, sent, without_marks
 from tests.support.strict import refusal
 

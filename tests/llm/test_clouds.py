@@ -7,10 +7,10 @@ import pytest
 
 from fuzz.wire import splits
 from rawproxy.config import loader
-from rawproxy.llm.endpoints import ENDPOINTS
+from rawproxy.llm.endpoints.table import ENDPOINTS
+from rawproxy.llm.errors.failure import Code, Refused
 from rawproxy.llm.events import Delta, End, Usage
-from rawproxy.llm.failure import Code, Refused
-from rawproxy.llm.reader import Reader
+from rawproxy.llm.stream.reader import Reader
 from tests.llm.drive import CHAT, HELLO, MESSAGES, RESPONSES, answer, call_to, documents
 from tests.support import recorded
 from tests.support.clouds import check_converse, loopback_only  # noqa: F401

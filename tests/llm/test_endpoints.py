@@ -7,12 +7,12 @@ import random
 
 import pytest
 
-from rawproxy.llm.answers import usage_of
-from rawproxy.llm.dialects.registry import DIALECTS
-from rawproxy.llm.endpoints import ENDPOINTS
-from rawproxy.llm.errors import ErrorTable
+from rawproxy.llm.endpoints.answers import usage_of
+from rawproxy.llm.endpoints.table import ENDPOINTS
+from rawproxy.llm.errors.classify import ErrorTable
+from rawproxy.llm.errors.failure import Code, Refused
 from rawproxy.llm.events import Usage
-from rawproxy.llm.failure import Code, Refused
+from rawproxy.llm.formats.registry import DIALECTS
 from rawproxy.llm.profile import Profile
 from tests.llm.drive import CHAT, HELLO, MESSAGES, MINIMAL, RESPONSES, UNIFIED, call_to, outbound, sent
 from tests.llm.mutate import mutated

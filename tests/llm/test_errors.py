@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from rawproxy.llm.complaint import MAX_MESSAGE
-from rawproxy.llm.errors import ErrorTable
-from rawproxy.llm.failure import Code, Failure
+from rawproxy.llm.errors.classify import ErrorTable
+from rawproxy.llm.errors.error_body import MAX_MESSAGE
+from rawproxy.llm.errors.failure import Code, Failure
 
 COMMON = ErrorTable()
 

@@ -5,9 +5,9 @@ import json
 
 import pytest
 
-from rawproxy.llm.apis.gemini.proto import ProtoNode, json_schema
-from rawproxy.llm.failure import Refused
-from rawproxy.llm.paths import find_way
+from rawproxy.llm.endpoints.paths import find_way
+from rawproxy.llm.errors.failure import Refused
+from rawproxy.llm.formats.gemini.proto import ProtoNode, json_schema
 from tests.llm.drive import outbound
 
 TARGETS = {

@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from rawproxy.llm.endpoints import ENDPOINTS, MAX_PLAIN_VALUES, MAX_VALUES
-from rawproxy.llm.failure import Code, Refused
+from rawproxy.llm.endpoints.table import ENDPOINTS, MAX_PLAIN_VALUES, MAX_VALUES
+from rawproxy.llm.errors.failure import Code, Refused
 from rawproxy.llm.jsonio import has_more_values
 from tests.llm.drive import CHAT, HELLO, MESSAGES, RESPONSES, call_to, sent
 

@@ -8,7 +8,7 @@ from anthropic.types import Message
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
-from rawproxy.llm.failure import Refused
+from rawproxy.llm.errors.failure import Refused
 from tests.llm.drive import CHAT, HELLO, MESSAGES, RESPONSES, answer, named, sent
 from tests.llm.vendor_types import CHECKS
 from tests.support import captures

@@ -11,9 +11,9 @@ import pytest
 from botocore.eventstream import ChecksumMismatch, EventStreamBuffer
 
 from rawproxy.config.price_list import Prices
-from rawproxy.llm.answers import usage_of
-from rawproxy.llm.dialects import bedrock_decoder
+from rawproxy.llm.endpoints.answers import usage_of
 from rawproxy.llm.events import Usage
+from rawproxy.llm.formats.bedrock import decode as bedrock_decoder
 from rawproxy.llm.price import dollars
 from tests.llm.drive import CHAT, MESSAGES, RESPONSES, UNIFIED, answer, call_to, decoded, documents, named, outbound
 from tests.support import captures, recorded

@@ -9,13 +9,13 @@ import pytest
 
 from rawproxy.credentials.redactor import without_key
 from rawproxy.flush.flusher import merge_into
-from rawproxy.llm import shape
-from rawproxy.llm.endpoints import ENDPOINTS
-from rawproxy.llm.errors import ErrorTable
+from rawproxy.llm.endpoints.table import ENDPOINTS
+from rawproxy.llm.errors.classify import ErrorTable
+from rawproxy.llm.errors.failure import Code, Failure
 from rawproxy.llm.events import Delta, End, Frame, ToolCall, Usage
-from rawproxy.llm.failure import Code, Failure
 from rawproxy.llm.profile import Profile
-from rawproxy.llm.reader import Reader
+from rawproxy.llm.stream import shape
+from rawproxy.llm.stream.reader import Reader
 from tests.support import captures
 from tests.support.vendor import DONE, cut_up, finish, frame, role, text
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import pytest
 
-from rawproxy.llm.endpoints import ENDPOINTS, GEMINI_ENDPOINTS
-from rawproxy.llm.failure import Refused
+from rawproxy.llm.endpoints.table import ENDPOINTS, GEMINI_ENDPOINTS
+from rawproxy.llm.errors.failure import Refused
 from tests.llm.drive import CHAT, MESSAGES, RESPONSES, outbound
 from tests.support import recorded
 from tests.support.strict import refusal

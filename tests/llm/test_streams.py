@@ -10,12 +10,12 @@ from anthropic.types import RawMessageStreamEvent
 from openai.types.chat import ChatCompletionChunk
 from openai.types.responses import ResponseStreamEvent
 
-from rawproxy.llm.apis import base
-from rawproxy.llm.errors import ErrorTable
+from rawproxy.llm.errors.classify import ErrorTable
+from rawproxy.llm.errors.failure import Code, Failure
 from rawproxy.llm.events import Delta, End, Frame, Usage
-from rawproxy.llm.failure import Code, Failure
+from rawproxy.llm.formats.common import encode as base
 from rawproxy.llm.profile import StreamSpec
-from rawproxy.llm.reader import Reader
+from rawproxy.llm.stream.reader import Reader
 from tests.llm.drive import (
     CHAT,
     MESSAGES,

@@ -6,8 +6,8 @@ import time
 import pytest
 
 from rawproxy.config.loader import ConfigError, load
-from rawproxy.process import watcher
-from rawproxy.process.changes import by_socket, fit, needs_restart, vet
+from rawproxy.process.reload import watcher
+from rawproxy.process.reload.changes import by_socket, fit, needs_restart, vet
 from tests.support.process import write_config
 from tests.support.vendor import PATIENCE_S
 

@@ -6,8 +6,8 @@ import signal
 
 import pytest
 
-from rawproxy.process import counts
-from rawproxy.process.counts import Counts, WorkerCounts
+from rawproxy.process.workers import counts
+from rawproxy.process.workers.counts import Counts, WorkerCounts
 from tests.support.harness import HELLO
 from tests.support.process import serve
 from tests.support.vendor import DONE, Gate, finish, hang, stream, text, wait_until

@@ -12,7 +12,7 @@ from tests.support.vendor import wait_until
 HANGS = """
 import asyncio, sys, time
 from rawproxy.observe.logger import send_logs_to
-from rawproxy.process import watchdog
+from rawproxy.process.workers import watchdog
 
 def culprit():
     time.sleep(60)

@@ -7,8 +7,8 @@ import subprocess
 
 import pytest
 
-from rawproxy.process.shares import Share, Shares
-from rawproxy.process.supervisor import LONGEST_WAIT_S, next_wait
+from rawproxy.process.workers.shares import Share, Shares
+from rawproxy.process.workers.supervisor import LONGEST_WAIT_S, next_wait
 from tests.support import needs
 from tests.support.process import ROOT
 from tests.support.streams import Streams, ask

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from rawproxy.llm.failure import Code, Failure
+from rawproxy.llm.errors.failure import Code, Failure
 from rawproxy.routing.rendezvous import Ranking
 
 CANARY = "to: [[{target: p, weight: 9}, {target: q, weight: 1}]]"

@@ -1,6 +1,6 @@
 """Cooldowns, trials, hangs, and how far a failure spreads."""
 
-from rawproxy.llm.failure import Code, Failure
+from rawproxy.llm.errors.failure import Code, Failure
 from rawproxy.routing.health import COOLDOWN_S
 
 BROKEN = Failure(Code.UPSTREAM_ERROR, "broken")

@@ -1,4 +1,4 @@
-from rawproxy.llm.failure import Code, Failure, Repair
+from rawproxy.llm.errors.failure import Code, Failure, Repair
 from rawproxy.routing.repairs import MAX_REMEMBERED, MAX_REPAIRS, MAX_SUBJECTS, LearnedRepairs, Repairs
 
 WEB = ("web", "openai", "m")

@@ -11,10 +11,10 @@ from rawproxy.flush.smooth import Smoother
 from rawproxy.gateway.exchange import OK, Exchange
 from rawproxy.gateway.pump import Flow, Source
 from rawproxy.http.upstream import Upstream
-from rawproxy.llm.codec import Encoder
+from rawproxy.llm.errors.failure import Failure, Refused
 from rawproxy.llm.events import Delta, End, Event, Frame, Usage
-from rawproxy.llm.failure import Failure, Refused
-from rawproxy.llm.shape import HOLE
+from rawproxy.llm.stream.codec import Encoder
+from rawproxy.llm.stream.shape import HOLE
 from rawproxy.net.connection import Connection
 from rawproxy.net.ticker import Timed
 

@@ -14,8 +14,8 @@ from rawproxy.gateway.model.recorder import Recorder
 from rawproxy.gateway.pump import Flow
 from rawproxy.http.inflating import Inflating
 from rawproxy.http.upstream import Fault, Network, Receiver, Upstream
+from rawproxy.llm.errors.failure import Code, Failure, Repair
 from rawproxy.llm.events import Event
-from rawproxy.llm.failure import Code, Failure, Repair
 from rawproxy.llm.outbound import Outbound
 from rawproxy.net.connection import Connection
 from rawproxy.routing.lease import Lease

@@ -7,7 +7,7 @@ from rawproxy.gateway.exchange import Exchange
 from rawproxy.gateway.model.attempt import Attempt, Listener
 from rawproxy.gateway.model.retry_advice import has_one_account, with_rate_limits
 from rawproxy.gateway.model.usage import Meter
-from rawproxy.llm.failure import Failure
+from rawproxy.llm.errors.failure import Failure
 from rawproxy.routing.repairs import subject_of
 from rawproxy.wire.heads import Response
 

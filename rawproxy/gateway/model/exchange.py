@@ -10,7 +10,7 @@ from rawproxy.gateway.model.delivery import Delivery
 from rawproxy.gateway.model.retry_advice import is_unadvised
 from rawproxy.gateway.model.streaming import StreamDelivery
 from rawproxy.http.downstream import Downstream
-from rawproxy.llm.failure import Failure
+from rawproxy.llm.errors.failure import Failure
 from rawproxy.wire.heads import Request
 
 

@@ -7,7 +7,7 @@ route with `resume` does it stay, to wait for a cut.
 import contextlib
 from collections.abc import Mapping
 
-from rawproxy.gateway.model.counting import needs_estimate, send_estimate
+from rawproxy.gateway.endpoints.counting import needs_estimate, send_estimate
 from rawproxy.gateway.model.exchange import ModelExchange
 from rawproxy.gateway.model.hedge import may_hedge, race
 from rawproxy.gateway.model.resume import Resume, may_resume
@@ -17,7 +17,7 @@ from rawproxy.gateway.model.send import Write, send
 from rawproxy.gateway.model.streaming import StreamDelivery
 from rawproxy.gateway.model.usage import Meter
 from rawproxy.gateway.model.whole import WholeDelivery
-from rawproxy.llm.failure import Refused
+from rawproxy.llm.errors.failure import Refused
 from rawproxy.wire.heads import Request
 
 

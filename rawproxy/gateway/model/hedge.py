@@ -8,10 +8,10 @@ from rawproxy.gateway.exchange import CANCELLED
 from rawproxy.gateway.model.attempt import Attempt
 from rawproxy.gateway.model.search import Search
 from rawproxy.gateway.model.send import Write, send
-from rawproxy.llm.apis.base import peek
-from rawproxy.llm.failure import Refused
+from rawproxy.llm.adapt.server_tools import without_tools
+from rawproxy.llm.errors.failure import Refused
+from rawproxy.llm.formats.common.encode import peek
 from rawproxy.llm.jsonio import split_object
-from rawproxy.llm.server_tools import without_tools
 
 _ASK_THE_VENDOR_TO_ACT = ("web_search_options", "enable_search", "mcp_servers")
 

@@ -8,7 +8,7 @@ from rawproxy.config.schema import Identity, Target
 from rawproxy.credentials import sigv4
 from rawproxy.credentials.cache import CredentialCache
 from rawproxy.credentials.credential import Credential
-from rawproxy.llm.failure import Code, Failure, Refused
+from rawproxy.llm.errors.failure import Code, Failure, Refused
 
 
 @dataclass(frozen=True, slots=True)

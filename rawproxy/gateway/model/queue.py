@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 
 from rawproxy.gateway.exchange import Exchange
-from rawproxy.llm.failure import Code, Refused
+from rawproxy.llm.errors.failure import Code, Refused
 from rawproxy.routing.failover import Backoff, Failover, Full
 from rawproxy.routing.lease import Lease
 from rawproxy.routing.slots import MAX_QUEUED, provider_of

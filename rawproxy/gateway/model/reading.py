@@ -9,14 +9,14 @@ from rawproxy.config.schema import Flush, Limits, Timeouts
 from rawproxy.credentials.redactor import Redactor, without_key
 from rawproxy.gateway.deadlines import Deadline
 from rawproxy.gateway.pump import Flow
-from rawproxy.llm.errors import ErrorTable
+from rawproxy.llm.errors.classify import ErrorTable
+from rawproxy.llm.errors.failure import Code, Failure
 from rawproxy.llm.events import Delta, End, Event, Finish, Frame, Usage
-from rawproxy.llm.failure import Code, Failure
 from rawproxy.llm.jsonio import loads
 from rawproxy.llm.outbound import Outbound
-from rawproxy.llm.reader import Reader
-from rawproxy.llm.shape import Shape
 from rawproxy.llm.sizes import MAX_BYTES_PER_CHAR
+from rawproxy.llm.stream.reader import Reader
+from rawproxy.llm.stream.shape import Shape
 from rawproxy.net.connection import READ_BYTES
 
 AFTER_FINISH_S = 1.0  # usage or an error may still follow a finish reason, but some vendors never send an end

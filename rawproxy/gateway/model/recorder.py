@@ -4,8 +4,8 @@ from msgspec.structs import replace
 
 from rawproxy.credentials.redactor import Redactor
 from rawproxy.gateway.model.vendor_http import retry_after_s, vendor_request_id
+from rawproxy.llm.errors.failure import Failure
 from rawproxy.llm.events import Usage
-from rawproxy.llm.failure import Failure
 from rawproxy.observe.reason import CUT, opening_words
 from rawproxy.observe.record import MAX_LOGGED_CHARS, AttemptRecord
 from rawproxy.routing.lease import Pick

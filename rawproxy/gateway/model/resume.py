@@ -8,14 +8,14 @@ from rawproxy.config.schema import Target
 from rawproxy.gateway.model.answer import Answer
 from rawproxy.gateway.model.attempt import Attempt
 from rawproxy.gateway.model.search import Search
-from rawproxy.llm.continuation import continuation_of, continued
-from rawproxy.llm.dialects.base import Reading
-from rawproxy.llm.dialects.registry import DIALECTS
-from rawproxy.llm.errors import ErrorTable
-from rawproxy.llm.failure import Code, Failure, Refused
+from rawproxy.llm.adapt.continuation import continuation_of, continued
+from rawproxy.llm.errors.classify import ErrorTable
+from rawproxy.llm.errors.failure import Code, Failure, Refused
+from rawproxy.llm.formats.common.decode import Reading
+from rawproxy.llm.formats.registry import DIALECTS
 from rawproxy.llm.outbound import Outbound
 from rawproxy.llm.profile import Profile
-from rawproxy.llm.splice import Splice
+from rawproxy.llm.stream.splice import Splice
 from rawproxy.routing.lease import Pick
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from msgspec.structs import replace
 
 from rawproxy.config.schema import ModelRoute
-from rawproxy.llm.failure import Code, Failure
+from rawproxy.llm.errors.failure import Code, Failure
 from rawproxy.routing.failover import CLIENTS_FAULT
 from rawproxy.wire.body import Fields
 

@@ -7,11 +7,11 @@ from rawproxy.config.schema import Client, Config, ModelRoute, Target
 from rawproxy.gateway.access import may_use
 from rawproxy.gateway.exchange import Exchange
 from rawproxy.gateway.work import MAX_INLINE_BYTES
+from rawproxy.llm.adapt.server_tools import served_by
 from rawproxy.llm.call import Call
-from rawproxy.llm.failure import Code, Failure, Refused, Repair
+from rawproxy.llm.errors.failure import Code, Failure, Refused, Repair
 from rawproxy.llm.outbound import Outbound
 from rawproxy.llm.profile import Profile
-from rawproxy.llm.server_tools import served_by
 from rawproxy.observe.record import Record
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from rawproxy.config.schema import ModelRoute
+from rawproxy.gateway.endpoints.counting import NOT_COUNTED, cannot_count
 from rawproxy.gateway.model.attempt import Attempt
-from rawproxy.gateway.model.counting import NOT_COUNTED, cannot_count
 from rawproxy.gateway.model.delivery import Delivery
 from rawproxy.gateway.model.identity import forget_if_refused
 from rawproxy.gateway.model.queue import wait_for_slot
@@ -12,7 +12,7 @@ from rawproxy.gateway.model.retry_advice import verdict_on
 from rawproxy.gateway.model.vendor_http import trace_fields
 from rawproxy.gateway.model.writer import RequestWriter
 from rawproxy.llm.call import Call
-from rawproxy.llm.failure import Failure
+from rawproxy.llm.errors.failure import Failure
 from rawproxy.llm.outbound import Outbound
 from rawproxy.observe.record import MAX_LOGGED_CHARS
 from rawproxy.routing.conversation import conversation_of

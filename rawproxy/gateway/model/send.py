@@ -7,7 +7,7 @@ from rawproxy.gateway.model.attempt import Attempt
 from rawproxy.gateway.model.identity import Signer, signer_for
 from rawproxy.gateway.model.search import Search
 from rawproxy.gateway.model.vendor_http import vendor_head
-from rawproxy.llm.failure import Failure, Refused
+from rawproxy.llm.errors.failure import Failure, Refused
 from rawproxy.llm.outbound import Outbound
 from rawproxy.routing.lease import Lease, Pick
 

@@ -12,8 +12,8 @@ from rawproxy.gateway.model.delivery import Delivery
 from rawproxy.gateway.model.resume import Resume
 from rawproxy.gateway.model.usage import Meter
 from rawproxy.llm.call import Call
+from rawproxy.llm.errors.failure import Failure
 from rawproxy.llm.events import End, Event
-from rawproxy.llm.failure import Failure
 
 
 class StreamDelivery(Delivery):

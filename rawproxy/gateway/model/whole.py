@@ -4,20 +4,20 @@ import time
 
 from rawproxy.config.schema import ModelRoute
 from rawproxy.credentials.redactor import without_key
+from rawproxy.gateway.endpoints.counting import NOT_COUNTED
 from rawproxy.gateway.exchange import Exchange
 from rawproxy.gateway.model.attempt import Attempt
-from rawproxy.gateway.model.counting import NOT_COUNTED
 from rawproxy.gateway.model.delivery import Delivery
 from rawproxy.gateway.model.reading import DocumentReading, EventReading
 from rawproxy.gateway.model.usage import Meter
-from rawproxy.llm.answers import usage_of
 from rawproxy.llm.call import Call
-from rawproxy.llm.codec import Encoder
-from rawproxy.llm.counting import reworded
-from rawproxy.llm.errors import ErrorTable
+from rawproxy.llm.endpoints.answers import usage_of
+from rawproxy.llm.endpoints.counting import reworded
+from rawproxy.llm.errors.classify import ErrorTable
+from rawproxy.llm.errors.failure import Code, Failure, Refused
 from rawproxy.llm.events import Delta, Event, Usage
-from rawproxy.llm.failure import Code, Failure, Refused
 from rawproxy.llm.jsonio import outline
+from rawproxy.llm.stream.codec import Encoder
 
 MAX_VALUES = 250_000  # past this, only the small members are read: each value parsed takes a hundred bytes
 

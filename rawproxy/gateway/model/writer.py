@@ -6,7 +6,7 @@ from rawproxy.config.schema import ModelRoute
 from rawproxy.gateway.exchange import Exchange
 from rawproxy.gateway.model.routes import writer_for
 from rawproxy.llm.call import Call
-from rawproxy.llm.failure import Failure, Refused, Repair
+from rawproxy.llm.errors.failure import Failure, Refused, Repair
 from rawproxy.llm.outbound import Outbound
 from rawproxy.routing.lease import Pick
 from rawproxy.routing.repairs import Repairs, subject_of

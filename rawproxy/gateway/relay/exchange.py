@@ -18,7 +18,7 @@ from rawproxy.gateway.relay.tunnel import Pipe
 from rawproxy.http.batching import FULL_READ_BYTES
 from rawproxy.http.downstream import Downstream
 from rawproxy.http.upstream import Fault, Receiver, Upstream
-from rawproxy.llm.failure import Failure
+from rawproxy.llm.errors.failure import Failure
 from rawproxy.net.connection import WRITE_HIGH_BYTES, Connection
 from rawproxy.observe.record import MAX_LOGGED_CHARS
 from rawproxy.wire.body import Body, Fields, chunk

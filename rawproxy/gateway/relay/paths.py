@@ -10,8 +10,8 @@ from rawproxy.gateway.gateway import Gateway
 from rawproxy.gateway.relay.exchange import PathExchange
 from rawproxy.gateway.relay.heads import hops_left
 from rawproxy.http.downstream import Downstream
-from rawproxy.llm.failure import Code, Failure, Refused
-from rawproxy.llm.paths import is_under
+from rawproxy.llm.endpoints.paths import is_under
+from rawproxy.llm.errors.failure import Code, Failure, Refused
 from rawproxy.wire.heads import Request
 
 MAX_DECODINGS = 4  # each hop behind us may decode once more

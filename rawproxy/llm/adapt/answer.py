@@ -2,10 +2,10 @@
 
 from rawproxy.llm.adapt.draft import WayBack
 from rawproxy.llm.adapt.schemas import WRAPPER
-from rawproxy.llm.codec import Decoder
+from rawproxy.llm.errors.failure import Code, Failure, Refused
 from rawproxy.llm.events import Channel, Delta, End, Event, Finish, Frame, Search, Signature, ToolCall, Usage
-from rawproxy.llm.failure import Code, Failure, Refused
 from rawproxy.llm.jsonio import split_object
+from rawproxy.llm.stream.codec import Decoder
 
 MAX_HELD_CHARS = 4 << 20  # of wrapped calls' arguments, or of an answer that has yet to show its search
 MAX_BLANKS = 64  # before <think>

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from rawproxy.llm.adapt.rules import repaired
-from rawproxy.llm.apis.base import Members, peek
-from rawproxy.llm.dialects.registry import DIALECTS
-from rawproxy.llm.failure import Repair
+from rawproxy.llm.errors.failure import Repair
+from rawproxy.llm.formats.common.encode import Members, peek
+from rawproxy.llm.formats.registry import DIALECTS
 from rawproxy.llm.profile import Profile
 from rawproxy.llm.traits import Traits
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from rawproxy.llm.apis.gemini.proto import snake_case
-from rawproxy.llm.dialects.registry import DIALECTS
+from rawproxy.llm.formats.gemini.proto import snake_case
+from rawproxy.llm.formats.registry import DIALECTS
 from rawproxy.llm.request import Json
 from rawproxy.llm.traits import Traits
 

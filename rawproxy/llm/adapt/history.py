@@ -2,8 +2,8 @@
 
 from rawproxy.llm.adapt.draft import Draft, slots
 from rawproxy.llm.adapt.reasoning import turn_off
-from rawproxy.llm.dialects.anthropic_writer import may_think
-from rawproxy.llm.dialects.chat_form import LOST_REASONING, NO_SIGNATURE, signature_slot
+from rawproxy.llm.formats.chat.write_request import LOST_REASONING, NO_SIGNATURE, signature_slot
+from rawproxy.llm.formats.messages.write_request import may_think
 from rawproxy.llm.request import NEUTRAL_TEXT, Json
 
 _GOOGLE_SIGNATURES = (

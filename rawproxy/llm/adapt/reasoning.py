@@ -1,7 +1,7 @@
 """Adaptations of how a model is asked to reason."""
 
 from rawproxy.llm.adapt.draft import Draft
-from rawproxy.llm.dialects.anthropic_writer import may_think
+from rawproxy.llm.formats.messages.write_request import may_think
 from rawproxy.llm.jsonio import dig
 from rawproxy.llm.request import BUDGETS
 from rawproxy.llm.traits import EFFORTS

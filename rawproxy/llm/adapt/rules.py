@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rawproxy.llm.failure import Repair
+from rawproxy.llm.errors.failure import Repair
 from rawproxy.llm.traits import EFFORTS, Traits
 
 # The only fields that a vendor's words can have us leave out. A request means the same without them.

@@ -5,7 +5,7 @@ from itertools import takewhile
 from typing import Any
 
 from rawproxy.llm.adapt.draft import Draft, made_slot, slots
-from rawproxy.llm.dialects.layout import Layout
+from rawproxy.llm.formats.common.layout import Layout
 from rawproxy.llm.request import LATER_SYSTEM, Json
 
 SYSTEM = ("system", "developer")

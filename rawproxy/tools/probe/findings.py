@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import median
 
-from rawproxy.llm.failure import Code
+from rawproxy.llm.errors.failure import Code
 from rawproxy.tools.probe import rhythm
 from rawproxy.tools.probe.timeline import Ending, Timeline
 from rawproxy.tools.probe.transcript import NDJSON_TYPES

@@ -15,10 +15,10 @@ from rawproxy.config.source import Source
 from rawproxy.credentials.redactor import Redactor
 from rawproxy.gateway.model.routes import writer_for
 from rawproxy.gateway.model.vendor_http import vendor_head
-from rawproxy.llm.dialects.base import Written
-from rawproxy.llm.dialects.registry import DIALECTS
-from rawproxy.llm.endpoints import ENDPOINTS
-from rawproxy.llm.failure import Refused
+from rawproxy.llm.endpoints.table import ENDPOINTS
+from rawproxy.llm.errors.failure import Refused
+from rawproxy.llm.formats.common.decode import Written
+from rawproxy.llm.formats.registry import DIALECTS
 from rawproxy.llm.jsonio import dumps, loads
 from rawproxy.llm.profile import Profile
 from rawproxy.net.address import Origin

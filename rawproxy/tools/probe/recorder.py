@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from rawproxy.gateway.deadlines import FAULT_CODES
 from rawproxy.http.upstream import Fault, Network, Receiver, Upstream
-from rawproxy.llm.failure import Failure
+from rawproxy.llm.errors.failure import Failure
 from rawproxy.net.connection import Connection
 from rawproxy.net.ticker import Ticker, Timed
 from rawproxy.tools.probe.hops import Hop

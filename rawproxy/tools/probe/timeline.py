@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from rawproxy.llm.failure import Failure
+from rawproxy.llm.errors.failure import Failure
 
 
 class Ending(StrEnum):

@@ -5,8 +5,8 @@ from collections.abc import Collection
 from typing import Any
 
 from rawproxy.credentials.redactor import Redactor
-from rawproxy.llm.errors import ErrorTable
-from rawproxy.llm.failure import Code, Failure
+from rawproxy.llm.errors.classify import ErrorTable
+from rawproxy.llm.errors.failure import Code, Failure
 from rawproxy.llm.jsonio import loads
 from rawproxy.llm.profile import Profile
 from rawproxy.tools.probe import formats

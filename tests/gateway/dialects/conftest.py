@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from rawproxy.llm.dialects.registry import DIALECTS
+from rawproxy.llm.formats.registry import DIALECTS
 from tests.support.harness import Proxy
 from tests.support.vendor import Vendor
 

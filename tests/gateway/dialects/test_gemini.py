@@ -6,10 +6,10 @@ import re
 import pytest
 from google.genai import types
 
-from rawproxy.llm.apis.base import Asked
-from rawproxy.llm.apis.gemini.encoder import GeminiEncoder
-from rawproxy.llm.dialects.gemini_relay import GeminiRelay
 from rawproxy.llm.events import CodeRun, Delta, Logprobs
+from rawproxy.llm.formats.common.encode import Asked
+from rawproxy.llm.formats.gemini.encode import GeminiEncoder
+from rawproxy.llm.formats.gemini.relay import GeminiRelay
 from rawproxy.llm.request import Expected
 from tests.gateway.dialects.clients import gemini
 from tests.support.vendor import DONE, Gate, error, finish, frame, hang_up, role, sse, stream, text, whole

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from rawproxy.gateway import work
-from rawproxy.llm.failure import Refused
+from rawproxy.llm.errors.failure import Refused
 from rawproxy.llm.jsonio import outline
 from rawproxy.llm.sizes import check_large_event
 from tests.support.harness import HELLO, events, text_of

@@ -10,7 +10,7 @@ import trustme
 
 from rawproxy.http import batching
 from rawproxy.http.batching import ReadMode
-from rawproxy.process.reporter import take_snapshot
+from rawproxy.process.workers.reporter import take_snapshot
 from rawproxy.wire.body import LAST_CHUNK
 from tests.support.harness import events, text_of
 from tests.support.vendor import DONE, chunk, cut_up, finish, frame, hang, head, sse, stream, text, wait_until

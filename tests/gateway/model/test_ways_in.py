@@ -8,7 +8,7 @@ from email.utils import parsedate_to_datetime
 import pytest
 
 from rawproxy.config.describe import describe
-from rawproxy.gateway.model.provider_models import KEEP_S, TIMEOUT_S
+from rawproxy.gateway.endpoints.provider_models import KEEP_S, TIMEOUT_S
 from rawproxy.wire.compressed import load_zstd
 from tests.support.harness import HELLO
 from tests.support.vendor import Gate, error, hang, whole

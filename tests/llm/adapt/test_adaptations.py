@@ -7,7 +7,7 @@ import pytest
 
 from rawproxy.llm.adapt import turns
 from rawproxy.llm.adapt.fit import fit
-from rawproxy.llm.dialects.registry import DIALECTS
+from rawproxy.llm.formats.registry import DIALECTS
 from rawproxy.llm.traits import TURN_RULES, Traits
 
 PATH = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}

@@ -8,9 +8,9 @@ import pytest
 
 from rawproxy.llm.adapt.answer import MAX_HELD_CHARS, RestoringDecoder
 from rawproxy.llm.adapt.draft import WayBack
-from rawproxy.llm.codec import Decoder
+from rawproxy.llm.errors.failure import Refused
 from rawproxy.llm.events import Channel, Delta, Finish, Frame, ToolCall
-from rawproxy.llm.failure import Refused
+from rawproxy.llm.stream.codec import Decoder
 
 
 class Scripted(Decoder):

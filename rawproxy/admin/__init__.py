@@ -1,0 +1,1 @@
+"""The admin listener, with its probes, its status document and its page."""

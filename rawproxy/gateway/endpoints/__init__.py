@@ -1,0 +1,1 @@
+"""The endpoints that rawproxy answers itself, such as tickets, model lists and token counts."""

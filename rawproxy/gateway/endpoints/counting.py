@@ -1,0 +1,30 @@
+"""A request to count tokens gets a vendor's count if some target has one, and else an estimate that says so."""
+
+from rawproxy.gateway.exchange import Exchange
+from rawproxy.gateway.model.attempt import Attempt
+from rawproxy.gateway.model.usage import estimate_input
+from rawproxy.llm.endpoints.counting import NO_COUNT, count_body
+from rawproxy.llm.endpoints.table import Endpoint
+from rawproxy.llm.errors.failure import Code, Failure
+
+NOT_COUNTED = Failure(NO_COUNT, "gave no count")
+
+_NO_SUCH_ENDPOINT = (404, 405, 501)
+
+
+def cannot_count(attempt: Attempt, failure: Failure) -> bool:
+    """Many vendors copy an API without its counting. That says nothing of their health, or of the client's request."""
+    if not attempt.same_dialect:
+        return attempt.record.status in (200, 400, 422, *_NO_SUCH_ENDPOINT)
+    vendors_words = failure.message.removeprefix(attempt.pick.name)
+    lacks_model = failure.code is Code.MODEL_NOT_FOUND and attempt.pick.model in vendors_words
+    return attempt.record.status in _NO_SUCH_ENDPOINT and not lacks_model
+
+
+def needs_estimate(endpoint: Endpoint, verdict: Failure) -> bool:
+    return endpoint.counts and verdict.code is NO_COUNT
+
+
+def send_estimate(exchange: Exchange, body: bytes) -> None:
+    fields = [("Content-Type", "application/json"), ("X-Rawproxy-Estimated", "true")]
+    exchange.respond(200, fields, count_body(max(estimate_input(body), 1), exchange.endpoint.api.form))

@@ -1,0 +1,59 @@
+"""The models that providers list themselves, for routes with a wildcard. Clients share one request for each."""
+
+import asyncio
+import contextlib
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from rawproxy.config.schema import Target
+from rawproxy.gateway.model.vendor_http import vendor_head
+from rawproxy.http.fetch import Fetch
+from rawproxy.http.upstream import Network
+from rawproxy.llm.endpoints.model_list import list_request, read_names
+from rawproxy.routing.lease import Pick
+
+KEEP_S = 300
+RETRY_S = 30  # after a failure, through which the last good list is kept
+TIMEOUT_S = 5
+MAX_LIST_BYTES = 8 << 20
+
+
+@dataclass(slots=True)
+class _Listed:
+    names: list[str] = field(default_factory=list)
+    until: float = -math.inf
+    fetching: asyncio.Future[bytes | None] | None = None
+
+
+class ProviderModels:
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self._lists: defaultdict[str, _Listed] = defaultdict(_Listed)
+
+    async def names(self, targets: list[Target]) -> list[list[str]]:
+        """For each target, its provider's. One that has no list, or cannot be reached, has no names."""
+        lists = [self._lists[target.provider.name] for target in targets]
+        for target, listed in zip(targets, lists, strict=True):
+            if listed.fetching is None and listed.until <= self._network.ticker.now():
+                self._fetch(target, listed)
+        for listed in lists:
+            if listed.fetching is not None:
+                await asyncio.shield(listed.fetching)
+        return [listed.names for listed in lists]
+
+    def _fetch(self, target: Target, listed: _Listed) -> None:
+        provider = target.provider
+        request = list_request(provider.dialects)
+        if request is None or provider.identity:  # a cloud's list is another service's, with other names
+            return
+        pick = Pick(target, "", provider.keys[0] if provider.keys else "")
+        head, origin = vendor_head(pick, request, [], "GET"), pick.dialect(request.dialect).origin
+        listed.fetching = Fetch(self._network, origin, head, MAX_LIST_BYTES, TIMEOUT_S).body
+        listed.fetching.add_done_callback(lambda body: self._keep(listed, body.result()))
+
+    def _keep(self, listed: _Listed, body: bytes | None) -> None:
+        now = self._network.ticker.now()
+        listed.fetching, listed.until = None, now + RETRY_S
+        with contextlib.suppress(ValueError, RecursionError):
+            listed.names, listed.until = read_names(body or b""), now + KEEP_S

@@ -1,0 +1,1 @@
+"""The endpoints that we serve, and the paths that lead to them."""

@@ -1,0 +1,22 @@
+"""What is read from a whole answer that is relayed as it is."""
+
+from typing import Any
+
+from rawproxy.llm.events import Usage
+from rawproxy.llm.formats.common.decode import count
+from rawproxy.llm.formats.common.usage import chat_usage, gemini_usage, messages_usage, responses_usage
+from rawproxy.llm.jsonio import dig
+
+
+def usage_of(document: Any) -> Usage | None:
+    """The usage in a whole answer of any API that we relay."""
+    if isinstance(dig(document, ("usageMetadata",)), dict):
+        return gemini_usage(document)
+    usage = dig(document, ("usage",))
+    if not isinstance(usage, dict):
+        return None
+    if "prompt_tokens" in usage:
+        return chat_usage(document, usage)
+    if "input_tokens" in usage:
+        return responses_usage(document) if "total_tokens" in usage else messages_usage(document)
+    return Usage(count(usage, "total_tokens"), 0)  # rerankers give nothing else

@@ -1,0 +1,108 @@
+"""Counts a request's tokens at a vendor that has an endpoint for it, in whichever API the client asked.
+
+The request is written as it would be for an answer, less all that only an answer needs.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from rawproxy.llm.call import Call, Operation
+from rawproxy.llm.errors.failure import Code, Refused
+from rawproxy.llm.formats.common.decode import Written
+from rawproxy.llm.formats.common.encode import Api, Members, peek
+from rawproxy.llm.formats.gemini.proto import spelling
+from rawproxy.llm.formats.registry import DIALECTS
+from rawproxy.llm.jsonio import dig, dumps, loads, split_object
+from rawproxy.llm.node import bad_field
+from rawproxy.llm.outbound import Outbound
+from rawproxy.llm.profile import Profile
+from rawproxy.llm.request import present
+
+NO_COUNT = Code.NOT_FOUND  # as a refusal: this target cannot count the request, so an estimate will have to do
+
+
+class Counter(NamedTuple):
+    path: str
+    members: tuple[str, ...]  # those of a translated request that it takes
+    total: str  # the answer's member
+    kind: str | None = None  # the answer's `object`
+
+
+# By form.
+COUNTERS = {
+    "anthropic": Counter(
+        "/v1/messages/count_tokens", ("model", "system", "messages", "tools", "tool_choice", "thinking"), "input_tokens"
+    ),
+    "responses": Counter(
+        "/responses/input_tokens",
+        ("model", "instructions", "input", "tools", "tool_choice", "reasoning", "text"),
+        "input_tokens",
+        "response.input_tokens",
+    ),
+    "gemini": Counter(":countTokens", ("systemInstruction", "contents", "tools"), "totalTokens"),
+}
+_COUNTING_DIALECTS = (*COUNTERS, "vertex-anthropic")
+_WRAPPER = "generateContentRequest"  # Gemini takes anything but `contents` only inside this; Vertex does not know it
+
+
+class CountingCall(Call):
+    __slots__ = ()
+
+    def __init__(self, operation: Operation, fields: Members, headers: Mapping[str, str], marked: bool) -> None:
+        super().__init__(operation, _unwrapped(fields) if operation.api.form == "gemini" else fields, headers, marked)
+
+    def prepare(self, profiles: Mapping[str, Profile], model: str, *settings: Any, **named: Any) -> Outbound:
+        counting = {name: replace(profile, body={}) for name, profile in profiles.items() if name in _COUNTING_DIALECTS}
+        if self.form == "anthropic" and "anthropic" not in counting and not peek(self._fields, "messages").value:
+            raise bad_field("messages", "is required, as no target that speaks anthropic gets this request as it is")
+        if not counting:
+            raise Refused(NO_COUNT, "this target has no endpoint that counts tokens")
+        try:
+            outbound = super().prepare(counting, model, *settings, **named)
+        except Refused as refusal:
+            raise Refused(NO_COUNT, refusal.failure.message) from None
+        if not outbound.same_dialect:
+            outbound = _only_to_count(outbound, model)
+        if outbound.dialect == "gemini" and profiles["gemini"].vendor != "vertex":
+            outbound.body = _wrapped(outbound.body, model)
+        return outbound
+
+
+def unchecked(api: Api) -> Api:
+    """For an API that asks more of a request for an answer than of one for a count."""
+    return replace(api, check=lambda fields: None)
+
+
+def _only_to_count(outbound: Outbound, model: str) -> Outbound:
+    dialect = DIALECTS[outbound.dialect]
+    counter, members = COUNTERS[dialect.form], split_object(outbound.body) | {"model": model}
+    body = {name: members[name] for name in counter.members if name in members}
+    written = dialect.address(Written(counter.path, body, tuple(outbound.headers)), model, False)
+    return Outbound(dialect.name, written.path, list(written.headers), dumps(written.body), False, None)
+
+
+def _unwrapped(fields: Members) -> Members:
+    name = spelling(fields, _WRAPPER)
+    try:
+        return split_object(bytes(fields[name])) if name in fields else fields
+    except ValueError:
+        raise bad_field(name, "must be an object") from None
+
+
+def _wrapped(body: bytes, model: str) -> bytes:
+    members = split_object(body)
+    if members.keys() == {"contents"}:
+        return body
+    return dumps({_WRAPPER: {"model": f"models/{model.removeprefix('models/')}", **members}})
+
+
+def count_body(tokens: int, form: str) -> bytes:
+    return dumps(present(object=COUNTERS[form].kind) | {COUNTERS[form].total: tokens})
+
+
+def reworded(document: bytes, form: str) -> bytes:
+    """Any vendor's count, in a client's form. Empty if the document holds none."""
+    answer = loads(document)
+    totals = (dig(answer, (counter.total,)) for counter in COUNTERS.values())
+    return next((count_body(total, form) for total in totals if type(total) is int), b"")

@@ -1,0 +1,1 @@
+"""Our error codes, and how a vendor's error gets one."""

@@ -1,0 +1,73 @@
+"""What describes a dialect. Each dialect's module ends with one such description, and `registry` lists them."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+
+from rawproxy.llm.formats.common.decode import Reading, Written
+from rawproxy.llm.formats.common.layout import Layout
+from rawproxy.llm.profile import Profile
+from rawproxy.llm.request import ModelRequest
+from rawproxy.llm.stream.codec import Decoder
+
+
+@dataclass(frozen=True, slots=True)
+class Format:
+    """How the probe, which is told nothing, knows a stream by its events.
+
+    Paths are dotted, and `*` is each item of a list.
+    A test is a path that must lead to something true, or `path=value`, where the value may end in `*`.
+    """
+
+    name: str
+    marks: tuple[str, ...] = ()  # tests: an event that passes one is in this format
+    needs: str | None = None  # a field that it must also have, where the mark is a common word
+    text: tuple[str, ...] = ()  # paths
+    ends: tuple[str, ...] = ()  # tests: the answer is whole
+    fails: tuple[str, ...] = ()  # tests: an error that is not shaped like one
+    other: tuple[str, ...] = ()  # tests: an event that has a purpose other than text
+    only_if: tuple[str, ...] = ()  # tests: the events that may hold text; all, unless set
+    end_event: str | None = None
+    end_data: str = "[DONE]"
+    may_repeat: bool = False  # each event may hold all the text so far
+
+    @property
+    def has_terminator(self) -> bool:
+        return bool(self.marks)
+
+
+@dataclass(frozen=True, slots=True)
+class Dialect:
+    name: str
+    # Whose JSON its bodies are. A client of that form is relayed. The clouds serve
+    # Anthropic's form at addresses of their own, so one form may have several dialects.
+    form: str
+    layout: Layout
+    write: Callable[[ModelRequest, str, Profile], Written]
+    decoder: Callable[[Reading], Decoder]
+    # The last step for every request, translated or not. It gets the model and whether a stream is wanted, and may
+    # move them into the path. The body's members may be unparsed.
+    address: Callable[[Written, str, bool], Written] = lambda written, model, stream: written
+    # A client's headers that reach a vendor of its own form, and their defaults. None of them picks an account.
+    # A name may end in `*`.
+    client_headers: Mapping[str, str | None] = field(default_factory=dict)
+    # The path to append to, from that of a `base_url` which may have been written for another dialect that shares it.
+    base_path: Callable[[str, Collection[str]], str] = lambda path, sharing: path
+    whole_path: str | None = None  # set where its decoder reads a whole answer too, for clients that do not stream
+    endpoint: str | None = None  # a pattern for the endpoint that people paste along with a base URL
+    telltales: tuple[str, ...] = ()  # how the URLs end that are plainly for this dialect
+    server_tools: tuple[str, ...] = ()  # the kinds that its writer can ask for
+    forces_server_tools: bool = True  # false where the model alone decides whether to use one
+    search_limits: tuple[str, ...] = ()  # of `allowed_domains` and `blocked_domains`, those that it has a field for
+    hints: tuple[str, ...] = ()  # of `top_k`, `seed` and the penalties, those that its writer sends
+    logprobs: bool = False
+    format: Format | None = None
+    sample: Callable[[str], Written] | None = None  # the probe's request for a prompt, and how its URL ends
+
+    def passed_headers(self, headers: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
+        """Of a client's, by lower-case name."""
+        known = self.client_headers
+        families = tuple(name[:-1] for name in known if name.endswith("*"))
+        sent = {
+            name: value for name, value in headers.items() if value and (name in known or name.startswith(families))
+        }
+        return tuple(({name: default for name, default in known.items() if default} | sent).items())

@@ -1,0 +1,402 @@
+"""What the APIs share: their description, and an encoder that puts an answer's events into successive blocks."""
+
+from abc import abstractmethod
+from bisect import bisect_left
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec import Raw, Struct
+from msgspec.structs import replace
+
+from rawproxy.llm.errors.failure import Code, Failure, Refused
+from rawproxy.llm.events import (
+    Channel,
+    Citation,
+    CodeRun,
+    Delta,
+    Event,
+    Finish,
+    Frame,
+    Logprobs,
+    Search,
+    Signature,
+    ToolCall,
+    Usage,
+)
+from rawproxy.llm.formats.common.decode import MAX_BLOCKS
+from rawproxy.llm.jsonio import dumps, loads
+from rawproxy.llm.node import JsonNode
+from rawproxy.llm.profile import Profile
+from rawproxy.llm.request import Alias, Expected, Json, ModelRequest
+from rawproxy.llm.seals import holds_mark, new_id
+from rawproxy.llm.stream.codec import Encoder
+from rawproxy.wire import sse
+
+MAX_KEPT_BYTES = 32 << 20  # of one answer, where the API needs it whole; many times any model's longest
+CITATION_BYTES = 512  # what one takes beside its words
+COMMENT = b": keep-alive\n\n"
+
+_ARGUMENTS = Channel.ARGUMENTS
+
+
+class Asked(Struct):
+    """All that an encoder knows of the request. It outlives the prompt, so it holds none of it."""
+
+    model: str
+    stream: bool
+    expected: Expected | None  # filled in when the request is translated
+    usage: bool  # chat: the client wants a usage chunk
+    stored: bool  # responses: the client may come back with the answer's id
+    thoughts: bool = True  # gemini: the client wants to see the reasoning
+
+    def expects(self) -> Expected:
+        """Most streams never ask, and are spared its room."""
+        self.expected = self.expected or Expected()
+        return self.expected
+
+
+class Block:
+    """A run of one channel's text, a tool call, or a record of a tool that the vendor ran."""
+
+    __slots__ = ("call", "channel", "chars", "citations", "escaped", "index", "kept", "logprobs", "record", "signature")
+
+    def __init__(self, channel: Channel, index: int, call: ToolCall | None, kept: bool) -> None:
+        self.kept = kept  # its text is needed again after it has streamed
+        self.channel = channel
+        self.index = index
+        self.chars = 0
+        self.call = call
+        self.signature: str | None = None
+        self.escaped = bytearray()  # the inside of a JSON string: compact, and ready to be sent again
+        self.citations: list[Citation] = []  # counted from the start of this block
+        self.logprobs: list[Raw] = []
+        self.record: Json = {}  # in the client's form
+
+    def takes(self, channel: Channel) -> bool:
+        """A signature seals the reasoning before it."""
+        return self.channel is channel and self.signature is None
+
+    def json(self) -> Raw:
+        return Raw(b'"' + self.escaped + b'"')
+
+    def text(self) -> str:
+        return str(loads(bytes(self.json())))
+
+    def arguments(self) -> Json | None:
+        """None unless they are a whole JSON object."""
+        try:
+            arguments = loads(self.text().encode(errors="replace"))
+        except ValueError:
+            return None
+        return arguments if isinstance(arguments, dict) else None
+
+    def free_text(self) -> str:
+        """The input of a free-text tool that the model knew as a function. Models do at times write it bare."""
+        text = (self.arguments() or {}).get("input")
+        return text if isinstance(text, str) else self.text()
+
+
+class BlockEncoder(Encoder):
+    """Relays frames of the client's own dialect, and gives a subclass all else as blocks that never overlap.
+
+    Chat lets the arguments of parallel calls interleave, and no other API does. So a call stays open until its
+    arguments are whole, and blocks that start before then wait for the end.
+    """
+
+    __slots__ = (
+        "_asked",
+        "_blocks",
+        "_calls",
+        "_finish",
+        "_id",
+        "_kept",
+        "_now",
+        "_open",
+        "_relaying",
+        "_started",
+        "_stop_sequence",
+        "_target",
+        "_texts",
+        "_usage",
+    )
+    sends_envelopes = True
+    kept_channels: tuple[Channel, ...] = (Channel.ARGUMENTS,)
+
+    def __init__(self, asked: Asked, request_id: str, now: int) -> None:
+        self._asked = asked
+        self._id = request_id
+        self._now = now
+        self._target = ""
+        self._relaying = False
+        self._blocks: list[Block] = []
+        self._texts: list[tuple[int, Block]] = []  # those of plain text, each after its place in the whole text
+        self._started = 0  # how many of them the client has heard of; the rest wait
+        self._open: Block | None = None
+        self._calls: dict[Hashable, Block] = {}
+        self._kept = 0
+        self._usage: Usage | None = None
+        self._finish = "stop"
+        self._stop_sequence: str | None = None
+
+    @abstractmethod
+    def _opening(self) -> bytes: ...
+
+    @abstractmethod
+    def _start(self, block: Block) -> bytes: ...
+
+    @abstractmethod
+    def _piece(self, block: Block, text: bytes) -> bytes:
+        """More of the open block. `text` is a JSON string."""
+
+    @abstractmethod
+    def _stop(self, block: Block) -> bytes: ...
+
+    @abstractmethod
+    def _closing(self) -> bytes:
+        """The last events, also of a relayed stream."""
+
+    @abstractmethod
+    def _document(self) -> Json:
+        """The answer for a client that did not ask for a stream."""
+
+    @abstractmethod
+    def _error(self, failure: Failure) -> bytes: ...
+
+    def _records(self, run: Search | CodeRun) -> list[Json]:
+        """The blocks that show a tool which the vendor ran, where the API has any."""
+        return []
+
+    def _weights(self, block: Block, tokens: list[Raw]) -> bytes:
+        """Logprobs for the open block's latest text, where the API has a place for them."""
+        return b""
+
+    def _fit_id(self, call_id: str) -> str:
+        """A call's id, such that the API's own vendor would take it in the next turn."""
+        return call_id
+
+    def _relay(self, frame: Frame) -> bytes:
+        return sse.event(dumps(frame.json) if frame.repaired else frame.data, frame.name)
+
+    def begin(self, target: str, same_dialect: bool) -> bytes:
+        self._target, self._relaying = target, same_dialect
+        return self._opening() if self._asked.stream and not same_dialect else b""
+
+    def delta(self, delta: Delta) -> bytes:
+        text = dumps(delta.text)
+        if delta.envelope is not None:
+            return text.join(delta.envelope)
+        block = self._open
+        if block is None or block.channel is not delta.channel or block.call is not None:
+            return self._place(delta, text)
+        block.chars += len(delta.text)
+        if block.kept:
+            self._keep(block, text)
+        return self._piece(block, text)
+
+    def event(self, event: Event) -> bytes:
+        if isinstance(event, Frame):
+            return self._relay(event)
+        if isinstance(event, Usage):
+            self._usage = event
+        elif isinstance(event, Finish):
+            self._finish, self._stop_sequence = event.reason, event.stop_sequence
+        elif isinstance(event, ToolCall):
+            self._count(len(event.id) + len(event.name) + len(event.signature or ""))
+            return self._add_call(event)
+        elif isinstance(event, Signature):
+            return self._sign(event.value)
+        elif isinstance(event, Citation):
+            self._cite(event)
+        elif isinstance(event, Logprobs):
+            return self._weigh(event.tokens)
+        elif isinstance(event, Search | CodeRun):
+            return b"".join([self._add_record(record) for record in self._records(event)])
+        return b""
+
+    def end(self) -> bytes:
+        if self._finish in ("stop", "tool_calls"):
+            self._finish = "tool_calls" if self._calls else "stop"
+        if self._asked.stream:
+            return self._drain(self._blocks[self._started :]) + self._closing()
+        for block in self._calls.values():
+            block.escaped = block.escaped or bytearray(b"{}")
+        return dumps(self._document())
+
+    def fail(self, failure: Failure) -> bytes:
+        """Text that waited still goes out. A call that is not whole must not look it."""
+        if self._open is not None and (self._open.call is None or self._open.arguments() is None):
+            self._open = None
+        waiting = [block for block in self._blocks[self._started :] if block.call is None]
+        for index, block in enumerate(waiting, self._started):
+            block.index = index
+        return (self._drain(waiting) if self._asked.stream else b"") + self._error(failure)
+
+    def heartbeat(self) -> bytes:
+        return COMMENT
+
+    def take_over(self, text: str, frames: Sequence[Json]) -> bool:
+        if not self._relaying:
+            return True
+        if not self._adopt(frames):
+            return False
+        self._relaying = False
+        self._add(Channel.TEXT)  # as if we had written it all, but the client has these bytes already
+        self.delta(Delta(text))
+        self._catch_up(frames)
+        return True
+
+    def _adopt(self, frames: Sequence[Json]) -> bool:
+        """Takes on the ids of a relayed answer. False unless it has begun exactly one block, of text."""
+        return True
+
+    def _catch_up(self, frames: Sequence[Json]) -> None:
+        """Passes over whatever followed that block's text."""
+
+    def _place(self, delta: Delta, text: bytes) -> bytes:
+        """A delta that does not simply continue the open run of text."""
+        out = b""
+        if delta.channel is _ARGUMENTS:
+            block = self._calls[delta.block]
+            if block.index < self._started and block is not self._open:
+                if delta.text.isspace():
+                    return b""
+                raise Refused(Code.UPSTREAM_ERROR, "sent more arguments for a tool call that was complete")
+        elif len(self._blocks) > self._started and self._blocks[-1].takes(delta.channel):
+            block = self._blocks[-1]
+        else:
+            block, out = self._add(delta.channel)
+        block.chars += len(delta.text)
+        if block is not self._open or block.kept:
+            self._keep(block, text)
+        return out + self._piece(block, text) if block is self._open else out
+
+    def _add(
+        self, channel: Channel, call: ToolCall | None = None, signature: str | None = None, record: Json | None = None
+    ) -> tuple[Block, bytes]:
+        if len(self._blocks) >= 4 * MAX_BLOCKS:
+            raise Refused(Code.UPSTREAM_ERROR, "the answer has too many parts")
+        block = Block(channel, len(self._blocks), call, channel in self.kept_channels)
+        block.signature, block.record = signature, record or {}
+        self._blocks.append(block)
+        if channel is Channel.TEXT:
+            self._texts.append((self._text_chars(), block))
+        if not self._asked.stream or block.index > self._started:
+            return block, b""
+        if self._open is not None and self._open.call is not None and self._open.arguments() is None:
+            return block, b""
+        return block, self._close() + self._begin(block)
+
+    def _add_call(self, call: ToolCall) -> bytes:
+        """Most APIs have no slot for a call's signature, so it goes just ahead, as reasoning's."""
+        out = self._sign(call.signature) if call.signature and not self._signs_calls() else b""
+        taken = self._asked.expects().call_ids  # some vendors number each turn's calls afresh, and others refuse that
+        call_id = new_id("call") if call.id in taken else call.id
+        taken.add(call_id)
+        self._calls[call.block], start = self._add(_ARGUMENTS, replace(call, id=self._fit_id(call_id)))
+        return out + start
+
+    def _add_record(self, record: Json) -> bytes:
+        self._count(len(dumps(record)))
+        block, out = self._add(Channel.RECORD, record=record)
+        return out + self._close() if block is self._open else out
+
+    def _cite(self, citation: Citation) -> None:
+        """Gives it to the block in which its text ends. An API sends a block's citations as that closes."""
+        self._count(CITATION_BYTES + len(citation.source.url) + len(citation.source.title) + len(citation.quote))
+        if not self._texts:
+            return
+        citation = self._from_start(citation)
+        at = bisect_left(self._texts, citation.end, key=lambda text: text[0])
+        offset, block = self._texts[max(at - 1, 0)]
+        start, end = (min(max(place - offset, 0), block.chars) for place in (citation.start, citation.end))
+        block.citations.append(Citation(citation.source, start, end, citation.quote))
+
+    def _from_start(self, citation: Citation) -> Citation:
+        shift = self._text_chars() if citation.from_end else 0
+        return Citation(citation.source, citation.start + shift, citation.end + shift, citation.quote)
+
+    def _text_chars(self) -> int:
+        return sum(start + last.chars for start, last in self._texts[-1:])
+
+    def _weigh(self, tokens: list[Json]) -> bytes:
+        if not self._blocks or self._blocks[-1].channel is not Channel.TEXT:
+            return b""
+        block = self._blocks[-1]
+        written = [Raw(dumps(token)) for token in tokens]  # parsed, they would take ten times the memory
+        self._count(sum(map(len, written)))
+        block.logprobs += written
+        return self._weights(block, written) if block is self._open else b""
+
+    def _signs_calls(self) -> bool:
+        return False
+
+    def _sign(self, signature: str) -> bytes:
+        self._count(len(signature))
+        block, out = self._blocks[-1] if self._blocks else None, b""
+        if block is None or not block.takes(Channel.REASONING):
+            block, out = self._add(Channel.REASONING, signature=signature)
+        block.signature = signature
+        return out + self._close() if block is self._open else out
+
+    def _begin(self, block: Block) -> bytes:
+        self._open, self._started = block, self._started + 1
+        out = self._start(block)
+        return out + self._piece(block, bytes(block.json())) if block.escaped else out
+
+    def _close(self) -> bytes:
+        block, self._open = self._open, None
+        if block is None:
+            return b""
+        if block.call is not None and not block.escaped:
+            block.escaped += b"{}"
+            return self._piece(block, b'"{}"') + self._stop(block)
+        return self._stop(block)
+
+    def _drain(self, waiting: list[Block]) -> bytes:
+        return b"".join([*(self._close() + self._begin(block) for block in waiting), self._close()])
+
+    def _keep(self, block: Block, text: bytes) -> None:
+        self._count(len(text))
+        block.escaped += text[1:-1]
+
+    def _count(self, size: int) -> None:
+        self._kept += size
+        if self._kept > MAX_KEPT_BYTES:
+            raise Refused(Code.UPSTREAM_ERROR, f"the answer is over {MAX_KEPT_BYTES >> 20} MiB")
+
+    def _alias(self, block: Block) -> Alias:
+        assert block.call is not None
+        return self._asked.expects().aliases.get(block.call.name) or Alias(block.call.name, None, False)
+
+
+Members = dict[str, Any]  # a request's top level: msgspec.Raw as it came, or a value that we have set
+
+
+def peek(fields: Mapping[str, Any], name: str) -> JsonNode:
+    value = fields.get(name)
+    try:
+        return JsonNode(loads(bytes(value)) if isinstance(value, Raw) else value, name)
+    except ValueError:
+        raise JsonNode(None, name).bad("is nested too deep") from None
+
+
+def need_array(fields: Members, name: str) -> None:
+    """Checks for an array with something in it, and leaves that unparsed."""
+    start = bytes(memoryview(fields.get(name, b""))[:256])
+    if not start.startswith(b"[") or start[1:].lstrip().startswith(b"]"):
+        raise JsonNode(None, name).bad("must be an array that is not empty")
+
+
+@dataclass(frozen=True, slots=True)
+class Api:
+    form: str  # of its bodies: the dialects of this form take them as they are
+    check: Callable[[Members], None]  # the basics, at little cost
+    read: Callable[[JsonNode], ModelRequest]
+    encoder: Callable[[Asked, str, int], Encoder]
+    error_body: Callable[[Failure], tuple[str, bytes]]
+    # Takes what we made out of a request for a vendor of the client's own dialect, which would refuse it.
+    scrub: Callable[[Members, Profile], None]
+    is_pinned: Callable[[Members], bool] = field(default=lambda fields: False)
+    holds_ours: Callable[[bytes], bool] = holds_mark  # a quick look at a body, for whether it needs `scrub`
+    wants_thoughts: Callable[[Members], bool] = field(default=lambda fields: True)

@@ -1,0 +1,68 @@
+"""A vendor that takes a chat-completions body and answers in events of its own, which the config describes."""
+
+from rawproxy.llm.events import Delta, End, Event, Frame, Usage
+from rawproxy.llm.formats.chat.write_request import HINTS, chat_body, chat_effort
+from rawproxy.llm.formats.common.decode import Reading, Written, count, string
+from rawproxy.llm.formats.common.dialect import Dialect
+from rawproxy.llm.formats.common.layout import chat_layout
+from rawproxy.llm.jsonio import dig
+from rawproxy.llm.profile import Profile
+from rawproxy.llm.request import ModelRequest, present
+from rawproxy.llm.stream.codec import Decoder
+
+
+def write(request: ModelRequest, model: str, profile: Profile) -> Written:
+    if request.tools:
+        raise request.cannot("tools", "custom", "tool calls back")
+    body = chat_body(request, model, profile) | present(
+        reasoning_effort=chat_effort(request, profile.traits), stream=True
+    )
+    return Written("", body)
+
+
+class CustomDecoder(Decoder):
+    __slots__ = ("_seen", "_spec", "_usage")
+
+    def __init__(self, reading: Reading) -> None:
+        super().__init__()
+        assert reading.profile.stream is not None
+        self._spec = reading.profile.stream
+        self._seen = 0  # characters, where each event repeats them all
+        self._usage = Usage(0, 0)
+
+    def decode(self, frame: Frame) -> list[Event]:
+        spec, data = self._spec, frame.data.strip()
+        done = (
+            frame.name == spec.done_event
+            or data == (spec.done_data or "[DONE]").encode()
+            or (
+                spec.done_field is not None
+                and dig(frame.json, spec.done_field) not in (None, False, "", "null", "false")
+            )
+        )
+        if frame.json is None and not done and not frame.name:
+            raise ValueError("not JSON")
+        events: list[Event] = []
+        text = string(dig(frame.json, spec.text))
+        if spec.cumulative:
+            text, self._seen = text[self._seen :], max(self._seen, len(text))
+        if text:
+            events.append(Delta(text, path=None if spec.cumulative or done else spec.text))
+        tokens_in, tokens_out = (
+            count(frame.json, *path) if path else 0 for path in (spec.usage_input, spec.usage_output)
+        )
+        if tokens_in or tokens_out:
+            self._usage = Usage(tokens_in or self._usage.input, tokens_out or self._usage.output)
+            events.append(self._usage)
+        return [*events, End()] if done else events
+
+
+DIALECT = Dialect(
+    name="custom",
+    form="openai",
+    layout=chat_layout("messages", ""),
+    hints=HINTS,
+    write=write,
+    decoder=CustomDecoder,
+    address=lambda written, model, stream: Written("", written.body),  # its `base_url` is the whole address
+)

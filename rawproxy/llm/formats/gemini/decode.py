@@ -1,0 +1,208 @@
+"""Google's Gemini API."""
+
+import re
+from collections.abc import Collection
+from urllib.parse import quote
+
+from msgspec.structs import replace
+
+from rawproxy.llm.errors.failure import Code, Failure
+from rawproxy.llm.events import Channel, Citation, CodeRun, Delta, Event, Frame, Search, Signature
+from rawproxy.llm.formats.common.decode import Reading, Written, count, ending, logprobs, sources, string, whole_call
+from rawproxy.llm.formats.common.dialect import Dialect, Format
+from rawproxy.llm.formats.common.layout import Layout, untyped_text
+from rawproxy.llm.formats.common.usage import GeminiUsage
+from rawproxy.llm.formats.gemini.relay import GeminiRelay
+from rawproxy.llm.formats.gemini.write_request import SERVER_TOOLS, write
+from rawproxy.llm.jsonio import dig
+from rawproxy.llm.request import Json
+from rawproxy.llm.seals import seal, seal_pair
+from rawproxy.llm.stream.codec import Decoder
+
+MAX_CITATIONS = 256  # in one frame; placing each takes a pass over the text
+MAX_GROUNDED_BYTES = 256 << 10  # of text that is kept to place citations in
+MAX_REASON_CHARS = 64  # they go into messages and the log
+
+_FILTERED = (
+    "SAFETY",
+    "RECITATION",
+    "BLOCKLIST",
+    "PROHIBITED_CONTENT",
+    "SPII",
+    "MODEL_ARMOR",
+    "LANGUAGE",
+    "ESCALATION",
+)
+# Any other, such as MALFORMED_FUNCTION_CALL, means that the answer was broken off. Google adds to those often.
+_NUMBERED = dict(enumerate(("", "STOP", "MAX_TOKENS", "SAFETY", "RECITATION", "OTHER")))  # as Vertex may send them
+FINISHES: dict[str, str | Code] = {
+    "STOP": "stop",
+    "MAX_TOKENS": "length",
+    "CONTINUATION": "length",
+    "PUP_LIMITED_DISABLED": Code.AUTH_FAILED,  # the account is disabled for breaking the use policy
+    **dict.fromkeys(_FILTERED, "content_filter"),
+}
+
+
+class GeminiDecoder(Decoder):
+    __slots__ = ("_calls", "_run", "_text", "_usage", "_vendor")
+
+    def __init__(self, reading: Reading) -> None:
+        super().__init__()
+        self._calls = 0
+        self._usage = GeminiUsage()
+        self._vendor = reading.profile.vendor
+        self._run: Json = {}  # the call to one of Google's own tools whose result is next
+        self._text = bytearray() if reading.searches else None  # Google places a citation by bytes
+
+    def decode(self, frame: Frame) -> list[Event]:
+        if frame.json is None and frame.data.strip() == b"[DONE]":
+            return []
+        if blocked := string(dig(frame.json, ("promptFeedback", "blockReason")))[:MAX_REASON_CHARS]:
+            return [Failure(Code.CONTENT_BLOCKED, f"the prompt was blocked: {blocked}", vendor_code=blocked)]
+        candidate = (frame.json.get("candidates") or [{}])[0]
+        parts = dig(candidate, ("content", "parts")) or []
+        events = [event for part in parts for event in self._part(part)]
+        if weights := candidate.get("logprobsResult"):
+            events += _logprobs(weights)
+        if grounding := candidate.get("groundingMetadata"):
+            events += self._grounding(grounding)
+        if len(events) == 1 == len(parts) and isinstance(events[0], Delta) and self._text is None:
+            events[0].path = ("candidates", 0, "content", "parts", 0, "text")
+        events += self._usage.events(frame.json)
+        reason = candidate.get("finishReason")
+        reason = _NUMBERED.get(reason, "STOP") if type(reason) is int else string(reason)[:MAX_REASON_CHARS]
+        if reason not in ("", "FINISH_REASON_UNSPECIFIED"):
+            self.finished = True
+            events.append(ending(reason, {reason: FINISHES.get(reason.removeprefix("IMAGE_"), Code.UPSTREAM_ERROR)}))
+        return events
+
+    def _part(self, part: Json) -> list[Event]:
+        if call := part.get("functionCall"):
+            self._calls += 1
+            signature = string(part.get("thoughtSignature"))
+            return whole_call(
+                self._calls, call, call.get("args"), seal("google", signature, self._vendor) if signature else None
+            )
+        if part.get("inlineData") and not part.get("thought"):
+            return [Failure(Code.UPSTREAM_ERROR, "answered with an image or sound, which cannot be translated")]
+        if "executableCode" in part or "toolCall" in part:
+            self._run = part
+        elif "codeExecutionResult" in part or "toolResponse" in part:
+            return self._finish_run(part)
+        text = string(part.get("text"))
+        if self._text is not None and not part.get("thought") and len(self._text) < MAX_GROUNDED_BYTES:
+            self._text += text.encode()
+        return [Delta(text, Channel.REASONING if part.get("thought") else Channel.TEXT)] if text else []
+
+    def _finish_run(self, part: Json) -> list[Event]:
+        call, self._run = self._run, {}
+        events: list[Event] = []
+        if result := part.get("codeExecutionResult"):
+            code = string(dig(call, ("executableCode", "code")))
+            events.append(CodeRun(code, string(result.get("output")), result.get("outcome") not in ("OUTCOME_OK", 1)))
+        return [*events, Signature(seal_pair("google-tool", call, part, self._vendor))] if call else events
+
+    def _grounding(self, grounding: Json) -> list[Event]:
+        """The search comes last, so that the text which it supports is still open for its citations."""
+        pages = [sources([chunk.get("web") or {}], "uri") for chunk in grounding.get("groundingChunks") or ()]
+        supports = [each for each in grounding.get("groundingSupports") or () if "segment" in each][:MAX_CITATIONS]
+        events: list[Event] = []
+        for support in supports:
+            start, end = (self._chars(count(support["segment"], name)) for name in ("startIndex", "endIndex"))
+            cited = [page for at in support.get("groundingChunkIndices") or () for page in dig(pages, (at,)) or ()]
+            events += [Citation(page, start, end) for page in cited]
+        if any(pages):
+            queries = "; ".join(map(string, grounding.get("webSearchQueries") or ()))
+            events.append(Search(queries, [page for each in pages for page in each]))
+        return events
+
+    def _chars(self, size: int) -> int:
+        return size if self._text is None else len(self._text[:size].decode(errors="ignore"))
+
+
+def _logprobs(result: Json) -> list[Event]:
+    def weight(candidate: Json) -> Json:
+        return {"token": candidate.get("token"), "logprob": candidate.get("logProbability")}
+
+    return logprobs(
+        [
+            weight(chosen) | {"top_logprobs": map(weight, dig(result, ("topCandidates", at, "candidates")) or ())}
+            for at, chosen in enumerate(result.get("chosenCandidates") or ())
+        ]
+    )
+
+
+def _address(written: Written, model: str, stream: bool) -> Written:
+    """`written.path` is the method, such as `:countTokens`."""
+    name = quote(model.removeprefix("publishers/google/").removeprefix("models/"), safe="")
+    return replace(written, path=f"/models/{name}{written.path}")
+
+
+def _base_path(path: str, sharing: Collection[str]) -> str:
+    path = path.removesuffix("/v1") if len(sharing) > 1 else path
+    if re.search(r"/projects/[^/]+/locations/[^/]+$", path):  # Vertex keeps Google's models under their publisher
+        return f"{path}/publishers/google"
+    return path if re.search(r"/v[0-9]\w*(?:$|/projects/|/publishers/)", path) else f"{path}/v1beta"
+
+
+_CONFIG_FIELDS = {
+    "max_tokens": "maxOutputTokens",
+    "stop": "stopSequences",
+    "top_p": "topP",
+    "top_k": "topK",
+    "presence_penalty": "presencePenalty",
+    "frequency_penalty": "frequencyPenalty",
+    "reasoning": "thinkingConfig",
+    "effort": "thinkingConfig.thinkingLevel",
+    "budget": "thinkingConfig.thinkingBudget",
+    "answer": "responseMimeType",
+}
+DIALECT = Dialect(
+    name="gemini",
+    form="gemini",
+    layout=Layout(
+        fields={name: f"generationConfig.{path}" for name, path in _CONFIG_FIELDS.items()}
+        | {
+            "answer_schema": "generationConfig.responseJsonSchema generationConfig.responseSchema",
+            "tool_choice": "toolConfig.functionCallingConfig",
+        },
+        options="generationConfig.",
+        turns="contents",
+        tools="tools.*.functionDeclarations.*",
+        schema="parametersJsonSchema parameters",
+        calls="contents.*.parts.*.functionCall",
+        arguments="args",
+        names="toolConfig.functionCallingConfig.allowedFunctionNames.* contents.*.parts.*.functionResponse.name",
+        ids="contents.*.parts.*.functionCall.id contents.*.parts.*.functionResponse.id",
+        system="systemInstruction.parts",
+        assistant="model",
+        content="parts",
+        bare_text=False,
+        text=untyped_text,
+        any_tool={"mode": "AUTO"},
+        streaming={},
+        streaming_path=":streamGenerateContent?alt=sse",
+    ),
+    write=write,
+    decoder=lambda reading: GeminiRelay(reading) if reading.same_dialect else GeminiDecoder(reading),
+    address=_address,
+    base_path=_base_path,
+    endpoint=r"/models(?:/[^/]+:\w+)?",
+    telltales=("/v1beta", ":generateContent", ":streamGenerateContent"),
+    server_tools=tuple(SERVER_TOOLS),
+    forces_server_tools=False,
+    hints=("top_k", "seed"),
+    logprobs=True,
+    sample=lambda prompt: Written(
+        ":streamGenerateContent", {"contents": [{"role": "user", "parts": [{"text": prompt}]}]}
+    ),
+    format=Format(
+        "gemini",
+        marks=("candidates", "promptFeedback"),
+        text=("candidates.*.content.parts.*.text",),
+        ends=("candidates.*.finishReason",),
+        fails=("promptFeedback.blockReason",),
+        other=("candidates.*.content.parts.*.functionCall",),
+    ),
+)

@@ -1,0 +1,85 @@
+"""Gemini's stream, for a client that speaks Gemini too."""
+
+from rawproxy.llm.events import Channel, Delta, Event, Finish, Frame
+from rawproxy.llm.formats.common.decode import (
+    MAX_BLOCKS,
+    Reading,
+    RelayDecoder,
+    count,
+    extras_of,
+    made_frame,
+    string,
+    wrapped,
+)
+from rawproxy.llm.formats.common.usage import GeminiUsage
+from rawproxy.llm.jsonio import dig
+from rawproxy.llm.request import Json
+
+TEXT_PATH = ("candidates", 0, "content", "parts", 0, "text")
+
+_KNOWN = ("candidates", "usageMetadata", "modelVersion", "responseId", "createTime")
+
+
+class GeminiRelay(RelayDecoder):
+    """A blocked prompt and an odd finish reason pass as they are: Google's clients know what to do with them."""
+
+    __slots__ = ("_running", "_usage")
+
+    def __init__(self, reading: Reading) -> None:
+        super().__init__(reading)
+        self._usage = GeminiUsage()
+        self._running: set[int] = set()  # the candidates that have begun, and have no finish reason yet
+
+    def decode(self, frame: Frame) -> list[Event]:
+        if frame.json is None and frame.data.strip() == b"[DONE]":
+            return []
+        candidates = frame.json.get("candidates") or []
+        usage = self._usage.events(frame.json)
+        ending = self._ending(frame.json, candidates)
+        if not self.finished and (delta := self._plain_text(frame.json, candidates)):
+            return [delta, *usage]
+        if self._smooth and ending and (last_words := _split_last_words(frame.json, candidates)):
+            return [*last_words, *usage, *ending]
+        frame.preamble = not ending and not any(dig(each, ("content", "parts")) for each in candidates)
+        return [frame, *usage, *ending]
+
+    def _ending(self, document: Json, candidates: list[Json]) -> list[Event]:
+        ended = bool(dig(document, ("promptFeedback", "blockReason")))
+        for candidate in candidates:
+            if candidate.get("finishReason") not in (None, "", 0, "FINISH_REASON_UNSPECIFIED"):
+                self._running.discard(count(candidate, "index"))
+                ended = True
+            elif not self.finished:
+                self._running.add(count(candidate, "index") % MAX_BLOCKS)
+        if not ended or self._running:
+            return []
+        self.finished = True
+        return [Finish("stop")]
+
+    def _plain_text(self, document: Json, candidates: list[Json]) -> Delta | None:
+        part = _lone_text_part(candidates)
+        if part is None or part.keys() - {"text", "thought"} or candidates[0].get("finishReason"):
+            return None
+        if self._is_news(extras_of(document, _KNOWN) + extras_of(candidates[0], ("content", "index"))):
+            return None
+        return Delta(part["text"], _channel(part), count(candidates[0], "index"), TEXT_PATH)
+
+
+def _lone_text_part(candidates: list[Json]) -> Json | None:
+    parts = dig(candidates, (0, "content", "parts")) or []
+    return parts[0] if len(candidates) == len(parts) == 1 and string(parts[0].get("text")) else None
+
+
+def _channel(part: Json) -> Channel:
+    return Channel.REASONING if part.get("thought") else Channel.TEXT
+
+
+def _split_last_words(document: Json, candidates: list[Json]) -> list[Event]:
+    """Google sends its last text with the finish reason, where it could not be paced."""
+    part = _lone_text_part(candidates)
+    if part is None or part.get("thought"):
+        return []
+    index = count(candidates[0], "index")
+    text, part["text"] = part["text"], ""
+    envelope = {"candidates": [{"content": {"role": "model", "parts": [{}]}, "index": index}]}
+    return [wrapped(text, Channel.TEXT, index, envelope, TEXT_PATH), made_frame(document)]

@@ -1,0 +1,249 @@
+"""/v1/messages: Anthropic's requests. The answers are in `messages_encoder`."""
+
+import re
+
+from msgspec.structs import replace
+
+from rawproxy.llm.formats.common import built_in_tools
+from rawproxy.llm.formats.common.encode import Api, Members, need_array, peek
+from rawproxy.llm.formats.common.read_request import (
+    marked,
+    read_mark,
+    record_text,
+    refuse_stored,
+    result,
+    stored,
+    strings,
+    tool_withdrawn,
+    tools_found,
+    unknown,
+    web_tool,
+)
+from rawproxy.llm.formats.messages.encode import MessagesEncoder, error_body
+from rawproxy.llm.formats.messages.write_request import may_think
+from rawproxy.llm.jsonio import dig, dumps
+from rawproxy.llm.media import Media, kind_of
+from rawproxy.llm.node import JsonNode
+from rawproxy.llm.profile import Profile
+from rawproxy.llm.request import JsonOutput, ModelRequest, Part, Reasoning, ServerTool, ToolUse
+from rawproxy.llm.seals import is_ours, unescape_id
+
+_NAMES = {"stop": "stop_sequences", "output": "output_config.format"}
+_TOOL_CHOICES = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
+_ALLOWED = {
+    "system": ("text", "tool_addition", "tool_removal"),
+    "user": ("text", "image", "document", "search_result", "tool_result", "container_upload"),
+    "assistant": ("text", "thinking", "redacted_thinking", "tool_use", "compaction", "fallback"),
+    "result": ("text", "image", "document", "search_result", "tool_reference"),
+}
+_RECORDS = ("_tool_use", "_tool_result", "_tool_listing")  # how the types end of a vendor's records of its own tools
+_RUN_BY_CLIENT = ("computer_toolset", "browser_toolset", "wait")  # of those that `built_in_tools` does not describe
+# Claude Code opens its system prompt with this line. It changes with each request, so no other vendor could cache.
+_BILLING_LINE = re.compile(r"x-anthropic-billing-header:[^\n]*+\n*+")
+
+
+def check(fields: Members) -> None:
+    need_array(fields, "messages")
+    if peek(fields, "max_tokens").need(int) < 0:
+        raise peek(fields, "max_tokens").bad("must not be negative")
+
+
+def is_pinned(fields: Members) -> bool:
+    return bool(peek(fields, "container").value)
+
+
+def read(body: JsonNode) -> ModelRequest:
+    refuse_stored(body, container="container")
+    body.refuse("mcp_servers")
+    if body["max_tokens"].value == 0:
+        raise body["max_tokens"].untranslatable()
+    request = ModelRequest(
+        _NAMES,
+        max_tokens=body["max_tokens"].get(int),
+        stop=strings(body["stop_sequences"]),
+        temperature=body["temperature"].get(float),
+        top_p=body["top_p"].get(float),
+        top_k=body["top_k"].get(int),
+    )
+    for tool in body["tools"].each():
+        _read_tool(request, tool)
+    _read_system(request, body["system"])
+    effort = body["output_config"]["effort"]
+    for message in body["messages"].each():
+        role, content = message["role"].one_of(("user", "assistant", "system")), message["content"]
+        if role == "system" and message["output_config"]["effort"].value:
+            effort = message["output_config"]["effort"]
+        elif content.value is None:
+            raise content.bad("is required")
+        request.add(role, _read_content(request, content, role))
+    request.add("user", marked([], body))
+    request.merge_tools()
+    _read_tool_choice(request, body["tool_choice"], body["tools"])
+    for form in body["output_format"], body["output_config"]["format"]:
+        if form.value is not None:
+            request.output = JsonOutput(form["schema"].need(dict))
+    _read_thinking(request, body["thinking"], effort)
+    return request
+
+
+def _read_system(request: ModelRequest, system: JsonNode) -> None:
+    parts = _read_content(request, system, "system")
+    for at, part in enumerate(parts):
+        if isinstance(part, str) and (line := _BILLING_LINE.match(part)):
+            parts[at] = part[line.end() :]
+            request.adapted.append("billing_line_left_out")
+    request.add("system", parts)
+
+
+def _family(tool: JsonNode) -> str:
+    """A tool's type, less its date."""
+    kind = tool["type"].get(str) or "custom"
+    return "tool_search" if kind.startswith("tool_search") else re.sub(r"_[0-9]{8}$", "", kind)
+
+
+def _read_tool(request: ModelRequest, tool: JsonNode) -> None:
+    family = _family(tool)
+    if family == "custom":
+        request.add_tool(tool, tool["input_schema"]).cache = read_mark(tool)
+    elif known := built_in_tools.ANTHROPIC.get(family):
+        width, height = tool["display_width_px"].get(int), tool["display_height_px"].get(int)
+        description = f"{known.description} The screen is {width} by {height} pixels." if width else known.description
+        request.tools.append(replace(known, name=tool["name"].name(), description=description, cache=read_mark(tool)))
+    elif family in _RUN_BY_CLIENT:
+        raise unknown(tool, tool["type"].value)
+    elif family in ("web_search", "web_fetch"):
+        request.server_tools.append(web_tool(family, tool, tool, tool["user_location"]))
+    else:
+        request.server_tools.append(ServerTool(family, tool.path))
+
+
+def _read_tool_choice(request: ModelRequest, choice: JsonNode, tools: JsonNode) -> None:
+    if choice.value is None:
+        return
+    kind = choice["type"].one_of(_TOOL_CHOICES)
+    name = choice.string("name") if kind == "tool" else None
+    request.parallel_tools = False if choice["disable_parallel_tool_use"].get(bool) else None
+    if name and all(tool.name != name for tool in request.tools):
+        request.forced_server_tool = next((_family(tool) for tool in tools.each() if tool["name"].value == name), None)
+    if not request.forced_server_tool:
+        request.tool_choice, request.forced_tool = _TOOL_CHOICES[kind], name
+
+
+def _read_thinking(request: ModelRequest, thinking: JsonNode, effort: JsonNode) -> None:
+    """Adaptive thinking with no effort leaves it to the model, so it can go to one that cannot think."""
+    kind = thinking["type"].get(str)
+    request.think = None if kind is None else kind != "disabled"
+    if kind == "enabled":
+        request.budget = budget = thinking["budget_tokens"].need(int)
+        request.effort = "low" if budget <= 4096 else "medium" if budget < 16384 else "high"
+    if request.think and (level := effort.get(str)):
+        request.effort = level if level in ("low", "medium") else "high"  # few other vendors go higher
+
+
+def _read_content(request: ModelRequest, content: JsonNode, place: str) -> list[Part]:
+    if isinstance(content.value, str):
+        return [content.value]
+    parts: list[Part] = []
+    for block in content.each():
+        kind = block.string("type")
+        if kind in _ALLOWED[place]:
+            parts += marked(_read_block(request, block, kind), block)
+        elif place != "assistant" or not kind.endswith(_RECORDS):
+            raise unknown(block, kind)
+        elif not _is_made_here(block):  # for ours, what the vendor wants back came sealed beside it
+            parts += marked([record_text(block)], block)
+    return parts
+
+
+def _read_block(request: ModelRequest, block: JsonNode, kind: str) -> list[Part]:
+    match kind:
+        case "text":
+            return [block.string("text")]
+        case "tool_use":
+            call_id, source = unescape_id(block.string("id")), block["input"]
+            return [ToolUse(call_id, block["name"].name(), dumps(source.need(dict)).decode(), source.path)]
+        case "tool_result":
+            answered, parts = block["tool_use_id"], _read_content(request, block["content"], "result")
+            is_error = block.has("is_error") and block["is_error"].need(bool)
+            return result(answered, parts, is_error, unescape_id(answered.need(str)))
+        case "thinking":
+            return [Reasoning(block.string("thinking"), block["signature"].get(str))]
+        case "redacted_thinking":
+            return [Reasoning("", block.string("data"))]
+        case "image" | "document":
+            return _read_media(request, block, kind)
+        case "search_result":
+            heading = f"{block.string('title')} ({block.string('source')})"
+            return [heading, *_read_content(request, block["content"], "result")]
+        case "tool_reference":
+            return [tools_found([block["tool_name"].name()])]
+        case "tool_addition" | "tool_removal":
+            return [_change_tools(request, block["tool"], kind == "tool_addition")]
+        case "compaction":
+            if block["content"].value is None and block["encrypted_content"].value:
+                raise stored(block, "compaction")
+            return [block["content"].get(str) or ""]
+        case "container_upload":
+            raise stored(block, "container_upload")
+    return []  # a `fallback` says only which model wrote what follows
+
+
+def _read_media(request: ModelRequest, block: JsonNode, kind: str) -> list[Part]:
+    source, title = block["source"], block["title"].get(str) or ""
+    if block["citations"]["enabled"].value:
+        request.adapted.append("document_citations_left_out")
+    heading: list[Part] = [title, block["context"].get(str) or ""]
+    match source.string("type"):
+        case "base64":
+            media_type = source.string("media_type")
+            return [*heading, Media(kind_of(media_type), source.path, "", media_type, source.string("data"))]
+        case "url":
+            return [*heading, Media.at(source["url"], kind)]
+        case "text":
+            return [*heading, source.string("data")]
+        case "content":
+            return [*heading, *_read_content(request, source["content"], "result")]
+        case "file":
+            raise stored(source["file_id"], "file")
+    raise unknown(source, source["type"].value)
+
+
+def _change_tools(request: ModelRequest, tool: JsonNode, adds: bool) -> str:
+    """A withdrawn tool stays in the list, whose start the vendor has cached."""
+    if tool["type"].value == "tool_definition":
+        tool = tool["definition"]
+        _read_tool(request, tool)
+    name = tool["name"].name()
+    return tools_found([name]) if adds else tool_withdrawn(name)
+
+
+def _is_made_here(block: JsonNode) -> bool:
+    """Whether it is thinking, or a record of a server tool, that we wrote for another vendor's."""
+    members = block.need(dict)
+    if members.get("type") in ("tool_use", "tool_result"):
+        return False
+    return any(is_ours(members.get(name)) for name in ("signature", "data", "id", "tool_use_id"))
+
+
+def scrub(fields: Members, profile: Profile) -> None:
+    messages = []
+    for message in peek(fields, "messages").each():
+        if isinstance(message["content"].value, list):
+            blocks = message["content"].each()
+            kept = [each for each in blocks if not _is_made_here(each)]
+            if blocks and not kept:
+                continue
+            for block in kept:
+                if is_ours(dig(block.value, ("citations", 0, "encrypted_index"))):
+                    del block.value["citations"]
+            message.value["content"] = [block.value for block in kept]
+        messages.append(message.need(dict))
+    changed = messages != (peek(fields, "messages").value or [])
+    if changed and peek(fields, "thinking")["type"].value == "enabled" and not may_think(messages):
+        fields["thinking"] = {"type": "disabled"}
+        fields.pop("context_management", None)  # its clearing of thinking is refused when there is none
+    if changed:
+        fields["messages"] = messages
+
+
+API = Api("anthropic", check, read, MessagesEncoder, error_body, scrub, is_pinned)

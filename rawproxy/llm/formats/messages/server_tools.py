@@ -1,0 +1,70 @@
+"""What Anthropic's own tools add to an answer: their calls and results, and citations."""
+
+from rawproxy.llm.events import Citation, CodeRun, Event, Search, Signature
+from rawproxy.llm.formats.common.decode import MAX_BLOCKS, count, sources, string
+from rawproxy.llm.jsonio import dig, loads
+from rawproxy.llm.request import Json
+from rawproxy.llm.seals import seal_pair
+
+MAX_HELD_CHARS = 4 << 20  # of one answer's calls and citations
+
+
+class ServerRuns:
+    __slots__ = ("_calls", "_citations", "_cited_chars", "_held", "_pieces", "_vendor", "citing")
+
+    def __init__(self, vendor: str) -> None:
+        self.citing = False  # the open block has citations, so its text must be counted
+        self._vendor = vendor
+        self._calls: dict[str, tuple[Json, list[str]]] = {}  # by id: each block, and the pieces of its input
+        self._pieces: list[str] = []  # of the latest
+        self._held = 0
+        self._citations: list[Json] = []
+        self._cited_chars = 0
+
+    def start(self, block: Json) -> list[Event]:
+        self.citing, self._cited_chars = block.get("citations") is not None, len(string(block.get("text")))
+        self._citations = block.get("citations") or []
+        if block["type"] == "server_tool_use":
+            self._hold(len(repr(block)))
+            self._pieces = []
+            self._calls[string(block["id"])] = block, self._pieces
+        elif block.get("tool_use_id") in self._calls:
+            call, pieces = self._calls.pop(block["tool_use_id"])
+            call["input"] = loads("".join(pieces).encode()) if pieces else call.get("input") or {}
+            return [*_run(call, block["content"]), Signature(seal_pair("anthropic-tool", call, block, self._vendor))]
+        return []
+
+    def add_input(self, text: str) -> None:
+        self._hold(len(text))
+        self._pieces.append(text)
+
+    def add_text(self, text: str) -> None:
+        self._cited_chars += len(text)
+
+    def cite(self, citation: Json) -> None:
+        self._hold(len(repr(citation)))
+        self.citing = True
+        self._citations.append(citation)
+
+    def stop(self) -> list[Event]:
+        """A citation is of its whole block."""
+        citations, self._citations, self.citing = self._citations, [], False
+        return [
+            Citation(source, -self._cited_chars, 0, string(each.get("cited_text")), from_end=True)
+            for each in citations
+            for source in sources([each])
+        ]
+
+    def _hold(self, chars: int) -> None:
+        self._held += chars
+        if self._held > MAX_HELD_CHARS or len(self._calls) >= MAX_BLOCKS:
+            raise ValueError("too much of the vendor's own tools")
+
+
+def _run(call: Json, result: Json | list[Json]) -> list[Event]:
+    if isinstance(result, list):
+        return [Search(string(dig(call, ("input", "query"))), sources(result))]
+    if "stdout" not in result:
+        return []  # an error, a fetched page or an edited file: the text that follows tells of it
+    code = string(dig(call, ("input", "code")) or dig(call, ("input", "command")))
+    return [CodeRun(code, string(result["stdout"]) + string(result.get("stderr")), count(result, "return_code") > 0)]

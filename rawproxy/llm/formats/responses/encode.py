@@ -1,0 +1,271 @@
+"""/v1/responses: its answers, streamed or whole."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import Raw
+
+from rawproxy.llm.errors.failure import Code, Failure, Refused
+from rawproxy.llm.events import Channel, CodeRun, Delta, Event, Finish, Frame, Search, Usage
+from rawproxy.llm.formats.common.built_in_tools import OPENAI_ARGUMENTS
+from rawproxy.llm.formats.common.decode import count
+from rawproxy.llm.formats.common.encode import COMMENT, Asked, Block, BlockEncoder
+from rawproxy.llm.formats.common.openai import error_object, url_citation
+from rawproxy.llm.jsonio import dig, dumps
+from rawproxy.llm.request import Json, present
+from rawproxy.llm.seals import MARK, new_id, seal, short_id
+from rawproxy.wire import sse
+
+# For each channel: its events' family, its parts' family and type, and the member that holds its whole text.
+_FORMS = {
+    Channel.TEXT: ("output_text", "content_part", "output_text", "text"),
+    Channel.REFUSAL: ("refusal", "content_part", "refusal", "refusal"),
+    Channel.REASONING: ("reasoning_summary_text", "reasoning_summary_part", "summary_text", "text"),
+    Channel.ARGUMENTS: ("function_call_arguments", "", "", "arguments"),
+}
+MAX_ID_CHARS = 64  # OpenAI refuses a longer `call_id` in a history
+_INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
+# Codex tries a failed response again, five times, unless its code is one that it knows to be final.
+_FINAL = (Code.BAD_REQUEST, Code.CONTENT_BLOCKED, Code.MODEL_NOT_FOUND)
+
+
+class ResponsesEncoder(BlockEncoder):
+    __slots__ = ("_before", "_created", "_first_item_id", "_own_id", "_response_id", "_sequence", "_stem", "_summary")
+    kept_channels = tuple(Channel)  # the closing events repeat everything
+
+    def __init__(self, asked: Asked, request_id: str, now: int) -> None:
+        super().__init__(asked, request_id, now)
+        self._response_id = new_id("resp")
+        self._stem = self._response_id.partition(MARK)[2]
+        self._created = False  # the client has had `response.created`
+        self._own_id = False  # and it was ours
+        self._sequence = 0
+        self._first_item_id: str | None = None  # the vendor's, in an answer that we have taken over
+        self._before = b""  # of the open block's deltas
+        self._summary = bytearray()
+
+    def heartbeat(self) -> bytes:
+        """Codex counts only events, which may not come before `response.created`; and the SDKs want one id throughout.
+
+        So we open the response ourselves, unless the client may come back with its id. That one has to be the vendor's.
+        """
+        if not self._created and self._asked.stored:
+            return COMMENT
+        return self._opening() + self._event("keepalive")
+
+    def delta(self, delta: Delta) -> bytes:
+        if self._relaying or not self._asked.expects().summary:
+            return super().delta(delta)
+        if delta.channel is Channel.TEXT:
+            self._count(len(delta.text))
+            self._summary += delta.text.encode()
+        return b""
+
+    def event(self, event: Event) -> bytes:
+        is_shown = self._relaying or not self._asked.expects().summary or isinstance(event, Usage | Finish)
+        return super().event(event) if is_shown else b""
+
+    def end(self) -> bytes:
+        """Asked to compact, a client wants exactly one item. Ours holds a summary, which any target can read."""
+        if self._relaying or not self._asked.expects().summary:
+            return super().end()
+        if not self._summary.strip():
+            raise Refused(Code.UPSTREAM_ERROR, "the model wrote no summary of the conversation")
+        item = {"type": "compaction", "id": new_id("cmp"), "encrypted_content": seal("summary", self._summary.decode())}
+        return self._add_record(item) + super().end()
+
+    def _fit_id(self, call_id: str) -> str:
+        return short_id(call_id, MAX_ID_CHARS)
+
+    def _records(self, run: Search | CodeRun) -> list[Json]:
+        if isinstance(run, Search):
+            action = {
+                "type": "search",
+                "query": run.query,
+                "sources": [{"type": "url", "url": each.url} for each in run.sources],
+            }
+            return [{"type": "web_search_call", "id": new_id("ws"), "status": "completed", "action": action}]
+        item = {"type": "code_interpreter_call", "id": new_id("ci"), "status": "failed" if run.failed else "completed"}
+        return [
+            item | {"container_id": new_id("cntr"), "code": run.code, "outputs": [{"type": "logs", "logs": run.output}]}
+        ]
+
+    def _relay(self, frame: Frame) -> bytes:
+        event = frame.json
+        self._sequence = max(self._sequence, count(event, "sequence_number") + 1)
+        response_id = dig(event, ("response", "id"))
+        if event.get("type") == "response.created":
+            if self._created:
+                return b""
+            self._created = True
+            self._response_id = response_id if isinstance(response_id, str) else self._response_id
+        elif not self._created and event.get("type") in ("keepalive", "ping"):
+            return COMMENT
+        if self._own_id and response_id is not None:
+            event["response"]["id"], frame.repaired = self._response_id, True
+        return super()._relay(frame)
+
+    def _adopt(self, frames: Sequence[Json]) -> bool:
+        items = [each.get("item") for each in frames if each.get("type") == "response.output_item.added"]
+        parts = [each for each in frames if each.get("type") == "response.content_part.added"]
+        if [dig(item, ("type",)) for item in items] != ["message"] or len(parts) != 1:
+            return False
+        self._first_item_id = dig(items, (0, "id"))
+        return True
+
+    def _catch_up(self, frames: Sequence[Json]) -> None:
+        if any(each.get("type") == "response.output_item.done" for each in frames):
+            self._close()
+        self._sequence = max(count(each, "sequence_number") for each in frames) + 1
+
+    def _event(self, kind: str, **members: Any) -> bytes:
+        self._sequence += 1
+        return sse.event(dumps({"type": kind, **members, "sequence_number": self._sequence - 1}), kind)
+
+    def _response(self, status: str, output: list[Json], **members: Any) -> Json:
+        head = {"id": self._response_id, "object": "response", "created_at": self._now, "model": self._asked.model}
+        # The SDKs' types require these three echoes of the request, which we no longer have.
+        echoes = {"parallel_tool_calls": True, "tool_choice": "auto", "tools": []}
+        blanks = {"error": None, "incomplete_details": None, "usage": None}
+        return head | {"status": status, "output": output} | echoes | blanks | members
+
+    def _opening(self) -> bytes:
+        if self._created:
+            return b""
+        self._created = self._own_id = True
+        response = self._response("in_progress", [])
+        return self._event("response.created", response=response) + self._event(
+            "response.in_progress", response=response
+        )
+
+    def _item_id(self, block: Block) -> str:
+        if self._first_item_id and block.index == 0:
+            return self._first_item_id
+        kind = "rs" if block.channel is Channel.REASONING else "fc" if block.call else "msg"
+        return f"{kind}_{MARK}{self._stem}_{block.index}"
+
+    def _item(self, block: Block, done: bool) -> Json:
+        if block.record:
+            return block.record
+        item: Json = {"id": self._item_id(block), "status": self._status(block) if done else "in_progress"}
+        parts = [_part(block, block.json())] if done and block.escaped else []
+        if block.channel is Channel.REASONING:
+            # Even where there is no state, the seal shows later that no vendor of this API made the item.
+            state = (block.signature or seal("unsigned", "")) if done else None
+            return present(id=item["id"], type="reasoning", summary=parts, encrypted_content=state)
+        if block.call is None:
+            return item | {"type": "message", "role": "assistant", "content": parts}
+        alias = self._alias(block)
+        if alias.built_in:
+            arguments = {OPENAI_ARGUMENTS[alias.name]: block.arguments() or {}}
+            runner = {"execution": "client"} if alias.name == "tool_search" else {}
+            return item | {"type": f"{alias.name}_call", "call_id": block.call.id} | arguments | runner
+        call = item | present(call_id=block.call.id, name=alias.name, namespace=alias.namespace)
+        if alias.secret:
+            call["encrypted_function_args"] = []
+        if alias.free_text:
+            return call | {"type": "custom_tool_call", "input": block.free_text() if done else ""}
+        return call | {"type": "function_call", "arguments": block.json() if done else ""}
+
+    def _status(self, block: Block) -> str:
+        return "incomplete" if self._finish in _INCOMPLETE and block is self._blocks[-1] else "completed"
+
+    def _place_of(self, block: Block) -> Json:
+        place: Json = {"item_id": self._item_id(block), "output_index": block.index}
+        if block.call is None:
+            place["summary_index" if block.channel is Channel.REASONING else "content_index"] = 0
+        return place
+
+    def _start(self, block: Block) -> bytes:
+        item = self._item(block, done=False)
+        out = self._event("response.output_item.added", output_index=block.index, item=item)
+        # Nothing streams of state with no text, or of the other calls, whose input is known only at their end.
+        if (block.signature and not block.escaped) or item["type"] not in ("message", "reasoning", "function_call"):
+            self._before = b""
+            return out
+        family, part_family, _, _ = _FORMS[block.channel]
+        kind = f"response.{family}.delta"
+        members = {"type": kind} | self._place_of(block) | _logprobs(block, [])
+        self._before = b'event: %b\ndata: %b,"delta":' % (kind.encode(), dumps(members)[:-1])
+        if part_family:
+            out += self._event(f"response.{part_family}.added", **self._place_of(block), part=_part(block, ""))
+        return out
+
+    def _piece(self, block: Block, text: bytes) -> bytes:
+        if not self._before:
+            return b""
+        self._sequence += 1
+        return b'%b%b,"sequence_number":%d}\n\n' % (self._before, text, self._sequence - 1)
+
+    def _weights(self, block: Block, tokens: list[Raw]) -> bytes:
+        return self._event("response.output_text.delta", **self._place_of(block), delta="", logprobs=tokens)
+
+    def _stop(self, block: Block) -> bytes:
+        place, item, out = self._place_of(block), self._item(block, done=True), b""
+        if item["type"] == "custom_tool_call":
+            out = self._event("response.custom_tool_call_input.delta", **place, delta=item["input"])
+            out += self._event("response.custom_tool_call_input.done", **place, input=item["input"])
+        elif self._before:
+            family, part_family, _, member = _FORMS[block.channel]
+            for at, each in enumerate(_annotations(block)):
+                out += self._event(
+                    "response.output_text.annotation.added", **place, annotation_index=at, annotation=each
+                )
+            whole = {member: block.json()} | _logprobs(block, block.logprobs) | present(name=item.get("name"))
+            out += self._event(f"response.{family}.done", **place, **whole)
+            if part_family:
+                out += self._event(f"response.{part_family}.done", **place, part=_part(block, block.json()))
+        return out + self._event("response.output_item.done", output_index=block.index, item=item)
+
+    def _closing(self) -> bytes:
+        if self._relaying:
+            return b""  # this dialect has no ending but its own last event
+        response = self._document()
+        return self._event(f"response.{response['status']}", response=response)
+
+    def _document(self) -> Json:
+        reason = _INCOMPLETE.get(self._finish)
+        return self._response(
+            "incomplete" if reason else "completed",
+            [self._item(block, done=True) for block in self._blocks],
+            incomplete_details=reason and {"reason": reason},
+            usage=self._usage and _usage(self._usage),
+        )
+
+    def _error(self, failure: Failure) -> bytes:
+        """The SDKs raise on the first event's nested `error`, and Codex acts on the second's."""
+        error = error_object(failure)
+        if failure.unadvised and failure.code is Code.OVERLOADED:
+            error["code"] = "server_error"  # Codex waits out a 503, but gives up on the usual code in either event
+        flat = {name: error[name] for name in ("code", "message", "param")}
+        is_final = failure.code in _FINAL or (failure.unadvised and failure.code is Code.AUTH_FAILED)
+        code = "invalid_prompt" if is_final else error["code"]
+        out = self._opening() + self._event("error", **flat, error=error)
+        return out + self._event("response.failed", response=self._response("failed", [], error=error | {"code": code}))
+
+
+def _part(block: Block, text: Any) -> Json:
+    _, _, kind, member = _FORMS[block.channel]
+    if block.channel is not Channel.TEXT:
+        return {"type": kind, member: text}
+    if text == "":
+        return {"type": kind, member: text, "annotations": []}
+    return present(type=kind, text=text, annotations=_annotations(block), logprobs=block.logprobs or None)
+
+
+def _annotations(block: Block) -> list[Json]:
+    return [{"type": "url_citation"} | url_citation(citation) for citation in block.citations]
+
+
+def _logprobs(block: Block, tokens: list[Raw]) -> Json:
+    return {"logprobs": tokens} if block.channel is Channel.TEXT else {}
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "input_tokens": usage.input,
+        "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": usage.cache_write},
+        "output_tokens": usage.output,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning},
+        "total_tokens": usage.input + usage.output,
+    }

@@ -1,0 +1,265 @@
+"""Reads one attempt's response body into events: framing, JSON, errors and the end, for every dialect."""
+
+import re
+import sys
+from collections.abc import Callable
+
+import msgspec
+from msgspec.structs import replace
+
+from rawproxy.llm import sizes
+from rawproxy.llm.errors.classify import ErrorTable
+from rawproxy.llm.errors.failure import Code, Failure, Refused
+from rawproxy.llm.events import Delta, End, Event, Frame, Usage
+from rawproxy.llm.formats.bedrock.unwrapper import Unwrapper
+from rawproxy.llm.jsonio import dumps, loads, loads_clean
+from rawproxy.llm.stream import shape
+from rawproxy.llm.stream.codec import Decoder
+from rawproxy.llm.stream.shape import Shape
+from rawproxy.llm.stream.surrogates import SurrogateJoiner
+from rawproxy.wire import sse
+
+# Working out a shape costs about three frames. A stream gets a few tries, and earns more as they pay off.
+FREE_TRIES = 12
+FRAMES_PER_TRY = 8
+
+_decode_strings = msgspec.json.Decoder(list[str]).decode
+_BEFORE_DOCUMENT = re.compile(rb"\n(?={)")
+_BEFORE_EVENT = re.compile(rb"\n\r?\n(?=data:|event:|id:)")
+
+
+class Reader:
+    __slots__ = (
+        "_decoder",
+        "_errors",
+        "_joiner",
+        "_max_event",
+        "_parser",
+        "_plain",
+        "_redact",
+        "_same_dialect",
+        "_shape",
+        "_stray",
+        "_tries",
+        "_unwrapper",
+        "ended",
+        "fast_frames",
+        "slow_frames",
+        "uncounted",
+    )
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        errors: ErrorTable,
+        same_dialect: bool,
+        max_event: int,
+        redact: Callable[[bytes], bytes] = bytes,
+    ) -> None:
+        """`redact` takes out the key, which the vendor might echo. It returns the same object if that is not there."""
+        self.ended = False
+        self.fast_frames = 0
+        self.slow_frames = 0
+        self.uncounted = b""  # the latest frame that went round the decoder, if it tells the usage
+        self._decoder = decoder
+        self._errors = errors
+        self._redact = redact
+        self._same_dialect = same_dialect
+        self._max_event = max_event
+        self._parser = (sse.LineParser if decoder.ndjson else sse.EventParser)(max_event)
+        self._unwrapper = Unwrapper(max_event) if decoder.binary else None
+        self._joiner: SurrogateJoiner | None = None
+        self._stray = b""  # the start of a body that is no stream, for the message
+        self._plain: tuple[Frame, list[Event]] | None = None  # the last frame, until its shape is asked for
+        self._shape: Shape | None = None
+        self._tries = 0
+
+    @property
+    def frames(self) -> int:
+        return self.fast_frames + self.slow_frames
+
+    @property
+    def finished(self) -> bool:
+        """Every choice has a finish reason, so silence is as good as an end."""
+        return self._decoder.finished
+
+    def shape(self) -> Shape | None:
+        """Of the frames that may go round the decoder from here on, until something else is read.
+
+        It is only worked out when more has come, so a first token waits for nothing.
+        """
+        if self._plain is not None:
+            self._shape, self._plain = self._shape_of(*self._plain), None
+            if self._shape and self._unwrapper:
+                self._shape.rechunk = self._unwrapper.rechunk
+        return self._shape if self._parser.between_events and not self.ended else None
+
+    def feed(self, data: bytes, max_frames: int = 1) -> list[Event]:
+        """The events that `data` completes. An End or a Failure is the last, and nothing follows it.
+
+        It returns to the fast path after each odd or cut frame. Under overload every read begins with a cut one, and
+        parsing the rest plainly would make the process slowest when it is furthest behind.
+        """
+        if self._unwrapper:
+            data = self._unwrapper.feed(data)
+        if self._redact(data) is not data:
+            return self.parse(data)
+        events: list[Event] = []
+        at = 0
+        while at < len(data) and not self.ended:
+            known, end = self.shape(), at
+            frames: list[re.Match[bytes]] = []
+            while known and len(frames) < max_frames and (frame := known.pattern.match(data, end)):
+                frames.append(frame)
+                end = frame.end()
+            if known and frames and end - at <= self._max_event and (delta := self._merge(known, frames)):
+                events.append(delta)
+            else:
+                end = self._end_of_plain_part(data, end)
+                events += self.parse(data[at:end])
+            at = end
+        return events
+
+    def _merge(self, known: Shape, frames: list[re.Match[bytes]]) -> Delta | None:
+        try:
+            texts = _decode_strings(b"[%b]" % b",".join([frame[2] for frame in frames]))
+        except ValueError:
+            return None
+        if len(texts) != len(frames):
+            return None
+        self.fast_frames += len(frames)
+        sample, last = known.sample, frames[-1]
+        if known.lead_hash is not None and not hash(frames[0][1]) == hash(last[1]) == known.lead_hash:
+            known.split, known.lead_hash = known.pattern.split, None
+        if known.counts:
+            self.uncounted = last[0]
+        envelope = (sample.envelope or (last[1], last[3])) if known.relayed else None
+        return Delta("".join(texts), sample.channel, sample.block, None, envelope)
+
+    def _end_of_plain_part(self, data: bytes, at: int) -> int:
+        """The next frame's start, if it might take the fast path. The parser does not mind where it is cut."""
+        if self._shape is None and not self._may_try():
+            return len(data)
+        boundary = (_BEFORE_DOCUMENT if self._decoder.ndjson else _BEFORE_EVENT).search(data, at)
+        return boundary.end() if boundary else len(data)
+
+    def _may_try(self) -> bool:
+        return self._tries < FREE_TRIES + self.fast_frames // FRAMES_PER_TRY
+
+    def late_usage(self) -> Usage | None:
+        """What the frames on the fast path have said of usage. Only the latest matters, so it alone is decoded."""
+        if not self.uncounted:
+            return None
+        skipped, self.uncounted = self.uncounted, b""
+        ((name, data),) = type(self._parser)(self._max_event).feed(skipped)
+        events = self._decoder.decode(self._frame(name, data))
+        return next((event for event in events if isinstance(event, Usage)), None)
+
+    def parse(self, data: bytes) -> list[Event]:
+        """The plain path."""
+        if self.ended:
+            return []
+        events = self._read_all(self._parser.feed(data))
+        if self._parser.overflowed and not self.ended:
+            self.ended = True
+            events.append(Failure(Code.UPSTREAM_ERROR, f"sent an event of over {self._max_event} bytes (limits.event)"))
+        return events
+
+    def close(self) -> list[Event]:
+        """The events that the end of the body brings, an End or a Failure among them unless one came before."""
+        events = self.parse(self._unwrapper.close()) if self._unwrapper else []
+        if self.ended:
+            return events
+        events += self._read_all(self._parser.close())
+        if not self.ended:
+            events.append(self._verdict_at_eof())
+        self.ended = True
+        return events
+
+    def _verdict_at_eof(self) -> Event:
+        if self._decoder.finished:
+            return End()
+        if self._stray and not self.frames:
+            kind = {b"<": "HTML", b"{": "one JSON document", b"[": "one JSON document"}.get(self._stray[:1], "text")
+            return Failure(Code.UPSTREAM_ERROR, f"answered 200 with {kind} in place of a stream")
+        return Failure(Code.TRUNCATED, "the stream stopped before the answer's end")
+
+    def _read_all(self, raw_events: list[sse.RawEvent]) -> list[Event]:
+        events: list[Event] = [usage] if (usage := self.late_usage()) else []
+        for name, data in raw_events:
+            for event in self._read(name, data):
+                events.append(event)
+                if isinstance(event, End | Failure):
+                    self.ended = True
+                    return events
+        return events
+
+    def _read(self, name: str, data: bytes) -> list[Event]:
+        self._shape = self._plain = None
+        if (cleaned := self._redact(data)) is not data:
+            # The fast path would pass the next echo on unseen, so this stream does without it.
+            data, self._tries = cleaned, sys.maxsize
+        try:
+            if large := len(data) > sizes.LARGE_EVENT_BYTES:
+                sizes.check_large_event(data, self._max_event)
+            frame = self._frame(name, data)
+            if name == "error":
+                return [self._errors.classify(200, frame.json, data)]
+            if failure := self._errors.find(frame.json):
+                return [failure]
+            if name == sse.STRAY or not data.strip():
+                self._stray = self._stray or data.strip()[:1]
+                return []
+            self.slow_frames += 1
+            events = self._decode(frame)
+            if large:
+                sizes.check_large_text(events, self._max_event)
+            return events
+        except Refused as refusal:
+            return [refusal.failure]
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+            return [Failure(Code.UPSTREAM_ERROR, "sent a malformed frame")]
+
+    def _frame(self, name: str, data: bytes) -> Frame:
+        if data == b"[DONE]":  # most streams end so, and failing to parse it twice is slow
+            return Frame(name, data, None)
+        try:
+            return Frame(name, data, loads_clean(data))
+        except ValueError:
+            pass
+        try:
+            document = loads(data)
+        except ValueError:
+            return Frame(name, data.decode(errors="replace").encode(), None)
+        self._joiner = self._joiner or SurrogateJoiner()
+        document = self._joiner.repair(document)
+        return Frame(name, dumps(document), document)
+
+    def _decode(self, frame: Frame) -> list[Event]:
+        events = self._decoder.decode(frame)
+        delta = events[0] if events else None
+        if isinstance(delta, Delta) and delta.path is not None:
+            if self._same_dialect and delta.envelope is None:
+                delta.envelope = shape.envelope(frame.json, delta.path, frame.name)
+            if len(events) == 1 or (len(events) == 2 and isinstance(events[1], Usage)):
+                self._plain = frame, [replace(delta), *events[1:]]  # a copy, since a flusher may add to its text
+        return events
+
+    def _shape_of(self, frame: Frame, events: list[Event]) -> Shape | None:
+        delta, counts, relayed = events[0], len(events) > 1, self._same_dialect
+        assert isinstance(delta, Delta)
+        # A frame that was repaired, or that says its text twice, is sent in the envelope of this one.
+        fixed = delta.envelope if relayed and (frame.repaired or len(delta.envelope or ()) > 2) else None
+        if (fixed and counts) or self._tries == sys.maxsize:
+            return None
+        form = self._decoder.ndjson, self._parser.has_ids and not relayed  # a client is not sent the ids
+        pattern = shape.pattern_for(frame, delta, *form)
+        if pattern is None and self._may_try():
+            self._tries += 1
+            pattern = shape.work_out(frame, delta, *form)
+        if pattern is None or not (match := pattern.match(shape.on_the_wire(frame, self._decoder.ndjson))):
+            return None
+        lead, sample = match[1], Delta("", delta.channel, delta.block, None, fixed)
+        return Shape(
+            pattern, sample, relayed, counts, shape.split_skipping_lead(pattern, lead[:3], len(lead)), hash(lead)
+        )

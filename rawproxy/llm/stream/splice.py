@@ -1,0 +1,177 @@
+"""Makes one answer of several attempts: it notes what the client has been told, and joins a continuation to that."""
+
+import io
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from msgspec.structs import astuple, replace
+
+from rawproxy.llm.errors.failure import Failure, Refused
+from rawproxy.llm.events import Channel, Delta, Event, Frame, Usage
+from rawproxy.llm.jsonio import dig, dumps, loads
+from rawproxy.llm.request import Json
+from rawproxy.llm.sizes import MAX_BYTES_PER_CHAR
+from rawproxy.llm.stream.codec import Decoder, Encoder
+
+MAX_CHARS = 1_000_000
+STEP_CHARS = 16 * 1024  # memory is reserved for so many at a time, and the first are a cost of the connection
+MAX_FRAME_KINDS = 32
+MIN_ECHO_CHARS = 16  # a shorter text may well come twice in a row by the model's own choice
+
+
+@dataclass(slots=True)
+class _Seam:
+    """The start of a continuation, where it may say again what the client has."""
+
+    echo: str  # some servers begin with the text that they were given
+    blank: str  # the client's text ends with this, which the model was not given
+    held: str = ""
+
+    def trim(self, text: str) -> str:
+        if self.echo:
+            self.held += text
+            if len(self.held) < len(self.echo) and self.echo.startswith(self.held):
+                return ""
+            text, self.echo, self.held = self.held.removeprefix(self.echo), "", ""
+        while text and self.blank:
+            text, self.blank = (text[1:], self.blank[1:]) if text[0] == self.blank[0] else (text, "")
+        return text
+
+
+class Splice(Encoder):
+    """Stands before the client's encoder. Until a cut it changes nothing."""
+
+    __slots__ = (
+        "_decoder",
+        "_encoder",
+        "_envelope",
+        "_frames",
+        "_reserve",
+        "_room",
+        "_seam",
+        "_text",
+        "content_type",
+        "spent",
+    )
+
+    def __init__(self, encoder: Encoder, decoder: Decoder, reserve: Callable[[int], None]) -> None:
+        """`decoder` is of the client's own dialect, and tells what its relayed frames say.
+
+        `reserve` is asked for the bytes that are kept. If it raises Refused, the answer goes on but cannot be resumed.
+        """
+        self.content_type = encoder.content_type
+        self.spent = Usage(0, 0)  # by the attempts that were cut
+        self._encoder = encoder
+        self._decoder = decoder
+        self._reserve = reserve
+        self._room = STEP_CHARS  # that is reserved and not yet used
+        self._text: io.StringIO | None = io.StringIO()  # None once the answer is more than plain text
+        self._frames: dict[bytes, Json] = {}  # the last of each kind that was relayed
+        self._envelope: tuple[bytes, ...] | None = None  # of the latest text that was relayed in one
+        self._seam: _Seam | None = None
+
+    @property
+    def prefix(self) -> str:
+        """The text to go on from. Vendors refuse blanks at its end, or trim them."""
+        return self._text.getvalue().rstrip() if self._text else ""
+
+    def cut(self) -> bool:
+        """The attempt has broken off, and all its events have been through. Whether another can follow on."""
+        if self._text is None:
+            return False
+        last = [_frame_in(self._envelope, "").json] if self._envelope else []
+        return self._encoder.take_over(self._text.getvalue(), [*self._frames.values(), *last])
+
+    def join(self, echoes: bool) -> None:
+        """What comes next is from a continuation of `prefix`. With `echoes`, it is known to repeat that first."""
+        assert self._text is not None
+        prefix = self.prefix
+        self._seam = _Seam(prefix * (echoes or len(prefix) >= MIN_ECHO_CHARS), self._text.getvalue()[len(prefix) :])
+
+    def add_spent(self, usage: Usage) -> None:
+        self.spent = _sum(self.spent, usage)
+        self._encoder.event(self.spent)  # in case no continuation tells its usage
+
+    def begin(self, target: str, same_dialect: bool) -> bytes:
+        return self._encoder.begin(target, same_dialect) if self._seam is None else b""
+
+    def delta(self, delta: Delta) -> bytes:
+        if self._seam is not None and delta.channel is Channel.TEXT:
+            delta = replace(delta, text=self._seam.trim(delta.text))
+            if not delta.text:
+                return b""
+        if delta.envelope is not None and self._envelope is None:
+            self._note_frame(_frame_in(delta.envelope, delta.text))  # a decoder must see the first, and no other
+        else:
+            self._note(delta)
+        self._envelope = delta.envelope or self._envelope
+        return self._encoder.delta(delta)
+
+    def event(self, event: Event) -> bytes:
+        if isinstance(event, Usage):
+            return self._encoder.event(_sum(self.spent, event))
+        held = self._end_seam()
+        if isinstance(event, Frame):
+            self._note_frame(event)
+        else:
+            self._note(event)
+        return held + self._encoder.event(event)
+
+    def end(self) -> bytes:
+        return self._end_seam() + self._encoder.end()
+
+    def fail(self, failure: Failure) -> bytes:
+        return self._encoder.fail(failure)
+
+    def heartbeat(self) -> bytes:
+        return self._encoder.heartbeat()
+
+    def _end_seam(self) -> bytes:
+        """What looked like the start of an echo was the model's own."""
+        if self._seam is None or not self._seam.held:
+            return b""
+        held, self._seam = self._seam.held, _Seam("", self._seam.blank)
+        return self.delta(Delta(held))
+
+    def _note(self, event: Event) -> None:
+        if self._text is None or isinstance(event, Usage):
+            return
+        if isinstance(event, Delta) and event.channel is Channel.TEXT:
+            self._room -= self._text.write(event.text)
+            if self._room >= 0 or (self._text.tell() <= MAX_CHARS and self._make_room()):
+                return
+        self._text = None
+
+    def _make_room(self) -> bool:
+        try:
+            self._reserve((STEP_CHARS - self._room) * MAX_BYTES_PER_CHAR)
+        except Refused:
+            return False
+        self._room = STEP_CHARS
+        return True
+
+    def _note_frame(self, frame: Frame) -> None:
+        if self._text is None or not isinstance(frame.json, dict):
+            return
+        kind = dumps([dig(frame.json, (name,)) for name in ("type", "index", "output_index", "content_index")])
+        if kind not in self._frames:  # a preamble may repeat the request's tools
+            self._room -= len(frame.data)
+        self._frames[kind] = frame.json
+        try:
+            for event in self._decoder.decode(replace(frame)):
+                self._note(event)
+        except Exception:  # a decoder may raise on what it cannot read, and relaying goes on regardless
+            self._text = None
+        if len(self._frames) > MAX_FRAME_KINDS:
+            self._text = None
+
+
+def _frame_in(envelope: tuple[bytes, ...], text: str) -> Frame:
+    head, _, data = dumps(text).join(envelope).partition(b"data:")
+    data = data.replace(b"\ndata:", b"\n").strip()
+    return Frame(head.removeprefix(b"event:").strip().decode(), data, loads(data))
+
+
+def _sum(earlier: Usage, later: Usage) -> Usage:
+    """Counts add up, and the names of the model and the tier are the later one's."""
+    return Usage(*[a + b if isinstance(b, int) else b for a, b in zip(astuple(earlier), astuple(later), strict=True)])

@@ -1,0 +1,1 @@
+"""Replaces the config of a running process."""

@@ -1,0 +1,144 @@
+"""Several workers, as the main process sees them: it starts them, passes on orders, and replaces one that fails."""
+
+import asyncio
+import contextlib
+import math
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+
+from rawproxy.config.schema import Config
+from rawproxy.net.listener import Socket, socket_pair
+from rawproxy.observe.logger import log
+from rawproxy.observe.monitor import Monitor
+from rawproxy.observe.report import Report
+from rawproxy.process.sockets import StartError
+from rawproxy.process.workers.channel import Channel, Order
+from rawproxy.process.workers.child import Inheritance, fork
+from rawproxy.process.workers.shares import Share, Shares
+from rawproxy.process.workers.watchdog import STARTING_S, Silence, watch_worker
+
+FIRST_WAIT_S, LONGEST_WAIT_S = 0.1, 10.0  # before a replacement; it doubles while they keep dying young
+YOUNG_S = 10.0
+OVERDUE_S = 8.0  # after the drain's end, when a worker that is still there must be stuck
+POLL_S = 0.01
+
+
+class Supervisor:
+    def __init__(self, inheritance: Inheritance, config: Config, monitor: Monitor, loading: threading.Lock) -> None:
+        self._inheritance = inheritance
+        self._config = config
+        self._monitor = monitor
+        self._loading = loading
+        self._shares = Shares(config.workers)
+        self._channels: dict[int, Channel] = {}  # by pid
+        self._draining = asyncio.Event()
+        self._deadline = math.inf
+        self._ready = False
+        self._failed_to_start = False
+
+    def configure(self, config: Config) -> None:
+        self._config = config
+        self._tell(Order(config.digest, revoked_files=config.revoked_files))
+
+    def report(self) -> None:
+        """Nothing to do: each worker reports twice a second."""
+
+    def drain(self, seconds: float) -> None:
+        self._draining.set()
+        self._deadline = min(self._deadline, time.monotonic() + seconds)
+        self._tell(Order(drain_s=seconds))
+        asyncio.get_running_loop().call_later(seconds + OVERDUE_S, self._kill_all)
+
+    async def run(self, on_ready: Callable[[], None]) -> None:
+        """Raises StartError."""
+        places = asyncio.gather(*map(self._keep_filled, range(self._config.workers)))
+        while len(self._monitor.snapshots) < self._config.workers and not (self._draining.is_set() or places.done()):
+            await asyncio.sleep(POLL_S)
+        if not self._draining.is_set():
+            self._ready = True
+            on_ready()
+        await places
+        if self._failed_to_start:
+            raise StartError("a worker could not start")
+
+    def _tell(self, order: Order) -> None:
+        for channel in self._channels.values():
+            channel.send(order)
+
+    def _kill_all(self) -> None:
+        for pid in self._channels:
+            log.error("worker %d has not ended; killing it", pid)
+            os.kill(pid, signal.SIGKILL)
+
+    async def _keep_filled(self, place: int) -> None:
+        wait_s = 0.0
+        while not self._draining.is_set():
+            born = time.monotonic()
+            try:
+                fate = await self._run_one(place)
+            except OSError as error:
+                fate = f"a worker could not be forked ({error.strerror})"
+            if self._draining.is_set():
+                return
+            self._monitor.metrics.worker_exits.inc()
+            if not self._ready:
+                log.error("%s", fate)
+                self._failed_to_start = True
+                self.drain(0)
+                return
+            wait_s = next_wait(wait_s, time.monotonic() - born)
+            log.error("%s; starting another in %g s", fate, wait_s)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._draining.wait(), wait_s)
+
+    async def _run_one(self, place: int) -> str:
+        """Returns how it ended."""
+        while not self._loading.acquire(blocking=False):
+            await asyncio.sleep(POLL_S)
+        try:
+            config = self._config
+            pid, link = self._fork(config, place)
+        finally:
+            self._loading.release()
+        channel = self._channels[pid] = await Channel.open(link)
+        # It has missed any order that was given while its channel was opening.
+        reload = None if self._config is config else self._config.digest
+        drain_s = self._deadline - time.monotonic() if self._draining.is_set() else None
+        channel.send(Order(reload, drain_s, self._config.revoked_files))
+        await self._follow(pid, channel)
+        self._shares.seen_at[place] = 0
+        await channel.close(0)
+        while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
+            await asyncio.sleep(POLL_S)
+        del self._channels[pid]
+        self._shares.counts.clear(place)
+        status = os.waitstatus_to_exitcode(ended[1])
+        return f"worker {pid} " + (f"was killed by signal {-status}" if status < 0 else f"exited with status {status}")
+
+    async def _follow(self, pid: int, channel: Channel) -> None:
+        """Until it ends. It is killed if its reports stop."""
+        monitor, silence = self._monitor, Silence(STARTING_S)
+        watching = asyncio.create_task(watch_worker(pid, silence, lambda: monitor.stuck.add(pid)))
+        async for report in channel.messages(Report):
+            silence.heard()
+            monitor.stuck.discard(pid)
+            try:
+                self._inheritance.setup.instance.keep(report.accounts)
+                monitor.take(report)
+            except Exception:
+                log.exception("a report of worker %d could not be counted", pid)
+        watching.cancel()
+        monitor.snapshots.pop(pid, None)
+        monitor.stuck.discard(pid)
+
+    def _fork(self, config: Config, place: int) -> tuple[int, Socket]:
+        ours, theirs = socket_pair()
+        with theirs:
+            return fork(self._inheritance, config, Share(self._shares, place), theirs), ours
+
+
+def next_wait(last_wait_s: float, lived_s: float) -> float:
+    return min(max(last_wait_s * 2, FIRST_WAIT_S), LONGEST_WAIT_S) if lived_s < YOUNG_S else FIRST_WAIT_S

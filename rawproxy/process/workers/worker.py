@@ -1,0 +1,141 @@
+"""One gateway on the bound sockets, from its first client to the end of its drain."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+from rawproxy.config.schema import Config, Listener, Tunnel
+from rawproxy.credentials.redactor import Redactor
+from rawproxy.gateway.dispatch import Dispatch
+from rawproxy.gateway.gateway import Gateway
+from rawproxy.gateway.relay.tunnel import listen_tunnel
+from rawproxy.http.downstream import Downstream
+from rawproxy.net.connection import Connection
+from rawproxy.net.listener import grow_descriptor_table
+from rawproxy.net.ticker import Ticker
+from rawproxy.observe.logger import log
+from rawproxy.observe.report import Report
+from rawproxy.process.sockets import Sockets
+from rawproxy.process.workers.reporter import Reporter, take_snapshot
+from rawproxy.process.workers.shares import Share
+from rawproxy.quota.instance import Instance
+from rawproxy.quota.store import Store
+
+BEAT_S = 0.1
+BEATS_PER_SNAPSHOT = 5
+POLL_S = 0.01
+GRACE_S = 1.0  # for a client that has connected to send its request, and for last words to reach one
+WARM_HEAP_BYTES = 2 * 1024 * 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Setup:
+    """What every worker is given, and no reload changes."""
+
+    sockets: Sockets
+    pages: Mapping[str, tuple[str, bytes]]
+    redactor: Redactor
+    instance: Instance
+
+
+def _keep_a_warm_heap() -> None:
+    """glibc keeps free memory up to twice the largest block that has been freed, and gives the rest back.
+
+    Left at one prompt's size, that makes each request fault its buffers in again, which is an eighth of its cost.
+    """
+    bytes(WARM_HEAP_BYTES // 2)
+
+
+class Worker:
+    def __init__(
+        self, setup: Setup, config: Config, store: Store, deliver: Callable[[Report], None], share: Share | None = None
+    ) -> None:
+        grow_descriptor_table()
+        _keep_a_warm_heap()
+        self._reporter = Reporter(deliver)
+        self._share = share
+        self._draining = asyncio.Event()
+        self._deadline = math.inf
+        self.gateway = gateway = Gateway(
+            Ticker(), config, self._reporter.observe, store, redactor=setup.redactor, instance=setup.instance
+        )
+        gateway.pages = setup.pages
+        if share is not None:
+            gateway.gives_way = lambda: share.gives_way(len(gateway.connections))
+            gateway.fleet.slots.workers = share.counts
+        for place, sock in enumerate(setup.sockets.http):
+            gateway.listen(sock, Dispatch(gateway), lambda place=place: gateway.config.listeners[place].tls)  # type: ignore[misc]
+        for place, sock in enumerate(setup.sockets.tunnels):
+            listen_tunnel(gateway, sock, partial(self._tunnel, place))
+
+    def _tunnel(self, place: int) -> tuple[Tunnel, Listener]:
+        tunnel = self.gateway.config.tunnels[place]
+        return tunnel, tunnel.listeners[0]
+
+    def configure(self, config: Config) -> None:
+        self.gateway.configure(config)
+        self.report()
+
+    def report(self, loop_lag_s: float | None = None) -> None:
+        tally = self.gateway.ledger.tally
+        snapshot = take_snapshot(self.gateway, silences=self.gateway.config.admin is not None)
+        report = Report(loop_lag_s=loop_lag_s, snapshot=snapshot)
+        report.store_restores, tally.restores = tally.restores, 0
+        if self._share is not None:
+            report.accounts = tally.backup()
+        self._reporter.send(report)
+
+    def drain(self, seconds: float) -> None:
+        """A later call can bring the end nearer."""
+        self.gateway.draining = True
+        self._deadline = min(self._deadline, time.monotonic() + seconds)
+        self._draining.set()
+
+    async def run(self, on_ready: Callable[[], None]) -> None:
+        self._beat(0, time.monotonic())
+        on_ready()
+        await self._draining.wait()
+        await self._wait_for_requests()
+        if self.gateway.running:
+            log.warning("ending %d exchanges or tunnels that are still running", self.gateway.running)
+        self.gateway.close()
+        await self._wait_for_last_bytes()
+        self.report()
+        await self.gateway.ledger.close()
+        await asyncio.to_thread(self.gateway.tracer.close)
+
+    def _beat(self, count: int, due: float) -> None:
+        now = time.monotonic()
+        asyncio.get_running_loop().call_later(BEAT_S, self._beat, count + 1, now + BEAT_S)
+        if self._share is not None:
+            self._share.publish(len(self.gateway.connections))
+        if count % BEATS_PER_SNAPSHOT:
+            self._reporter.send(Report(loop_lag_s=max(now - due, 0)))
+        else:
+            self.report(max(now - due, 0))
+
+    async def _wait_for_requests(self) -> None:
+        """A client that has only just connected is waited for too, but one that says nothing not for long."""
+        gateway, busy_at = self.gateway, time.monotonic()
+        while time.monotonic() < self._deadline:
+            await asyncio.sleep(POLL_S)
+            if gateway.running:
+                busy_at = time.monotonic()
+            elif len(gateway.connections) == len(gateway.idle) or time.monotonic() > busy_at + GRACE_S:
+                return
+
+    async def _wait_for_last_bytes(self) -> None:
+        """An exchange is over once its answer is queued, but a slow client has yet to be sent it."""
+        for owner in list(self.gateway.connections):
+            if isinstance(owner, Downstream) and owner.status is not None:
+                owner.close(linger=True)  # it is behind in reading, so it did not count as idle
+        grace_ends = time.monotonic() + GRACE_S
+        while True:
+            closing = [each for each in self.gateway.ticker.alarmed if isinstance(each, Connection) and each.closed]
+            unsent = any(each.unsent_bytes for each in closing)
+            if not closing or time.monotonic() > (max(self._deadline, grace_ends) if unsent else grace_ends):
+                return
+            await asyncio.sleep(POLL_S)
