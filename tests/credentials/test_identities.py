@@ -171,7 +171,7 @@ def test_a_client_that_leaves_does_not_end_the_fetch_for_others(site, start):
     site.tokens.before = Gate()
     proxy = start()
     leaving, staying = (proxy.send("POST", "/v1/stream", {"model": "chat", "messages": HELLO}) for _ in range(2))
-    wait_until(lambda: site.tokens.before.reached.is_set() and len(proxy.gateway.exchanges) == 2)
+    wait_until(lambda: site.tokens.before.reached.is_set() and len(proxy.exchanges) == 2)
     leaving.close()
     proxy.record()
     site.tokens.before.set()

@@ -144,7 +144,7 @@ def smoothing(start_proxy, vendor):
             routes:
               - {{model: chat, to: v/m, flush: {{mode: smooth, max_wait: 10ms, max_lag: 200ms, tick: {tick}}}}}
         """)
-        ticker = proxy.gateway.ticker
+        ticker = proxy.ticker
         real, last, shown = ticker.now, *[ticker.now()] * 2
 
         def unhurried():

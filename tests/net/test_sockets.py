@@ -33,7 +33,7 @@ def test_both_legs_have_nodelay_and_keep_alive(start, backend, dial):
     backend.request()
     dial(proxy.tunnel_addresses[0]).send("a")
     backend.accept().read(1)
-    running, (pipe,) = only_exchange(proxy), proxy.gateway.tunnels
+    running, (pipe,) = only_exchange(proxy), proxy.tunnels
     connections = [running.downstream.connection, running._relay.upstream.connection, *pipe._connections]
     for option in ((socket.IPPROTO_TCP, socket.TCP_NODELAY), (socket.SOL_SOCKET, socket.SO_KEEPALIVE)):
         assert [bool(each._socket.getsockopt(*option)) for each in connections] == [True] * 4
@@ -106,7 +106,7 @@ def by_name(start_proxy, names):
 
 
 def fresh_exchange(proxy, backend, dial):
-    proxy.call(proxy.gateway.network.pool.close)
+    proxy.call(proxy.pool.close)
     exchange(dial(proxy), backend)
 
 
@@ -124,7 +124,7 @@ def test_a_name_is_cached_and_an_old_answer_outlives_a_failed_lookup(by_name, na
 def test_a_lookup_is_shared_and_survives_the_first_caller_leaving(by_name, names, backend, dial):
     names.answer, names.ready = [backend.address], False
     first, _ = dial(by_name).ask(), dial(by_name).ask("GET", "/second")
-    wait_until(lambda: len(by_name.gateway.exchanges) == 2)
+    wait_until(lambda: len(by_name.exchanges) == 2)
     first.close()
     by_name.record()
     names.ready = True
@@ -203,7 +203,7 @@ def test_an_unfit_connection_is_not_pooled(proxy, backend, dial, response):
 def test_a_close_that_the_loop_has_not_seen_yet_costs_a_post_nothing(proxy, backend, dial):
     client = dial(proxy)
     upstream, _ = exchange(client, backend)
-    (downstream,) = proxy.gateway.connections
+    (downstream,) = proxy.connections
 
     def close_and_ask_in_one_turn():
         upstream.close()
@@ -232,14 +232,14 @@ def test_without_epoll_a_large_answer_reaches_a_client_that_reads_late(monkeypat
         target=upstream.send, args=(b"HTTP/1.1 200 OK\r\nContent-Length: 10240000\r\n\r\n" + block,)
     )
     sender.start()
-    wait_until(lambda: any(each.connection.blocked for each in list(proxy.gateway.connections)))
+    wait_until(lambda: any(each.connection.blocked for each in proxy.connections))
     assert client.message()[1] == block
     sender.join()
 
 
 def test_an_accepted_socket_sends_at_once_and_is_kept_alive(proxy, dial):
     dial(proxy)
-    wait_until(lambda: proxy.gateway.connections)
-    (downstream,) = proxy.gateway.connections
+    wait_until(lambda: proxy.connections)
+    (downstream,) = proxy.connections
     option = downstream.connection._socket.getsockopt
     assert option(socket.IPPROTO_TCP, socket.TCP_NODELAY) and option(socket.SOL_SOCKET, socket.SO_KEEPALIVE)

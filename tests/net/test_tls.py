@@ -56,7 +56,7 @@ def test_alpn_is_http_1_1_for_http_and_nothing_for_a_tunnel(secure, authority, d
 
 def test_a_handshake_has_a_deadline(secure, dial):
     client = dial(secure).send(b"\x16\x03\x01\x02\x00")
-    wait_until(lambda: secure.gateway.connections)
+    wait_until(lambda: secure.connections)
     secure.skip(31)
     assert client.is_dropped()
 
@@ -64,7 +64,7 @@ def test_a_handshake_has_a_deadline(secure, dial):
 def test_plain_http_on_a_tls_listener_costs_only_that_connection(secure, authority, dial):
     with contextlib.suppress(ConnectionError):
         assert b"HTTP" not in dial(secure).ask().rest()
-    wait_until(lambda: not secure.gateway.connections)
+    wait_until(lambda: not secure.connections)
     assert dial(secure, authority.client()).ask().message()[1] == b"served"
 
 

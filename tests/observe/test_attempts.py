@@ -140,7 +140,7 @@ def test_metrics_have_the_conventions_labels_and_none_from_a_client(proxy, vendo
     vendor.plays(stream(text("A"), finish(), counts, DONE))
     ask(proxy), ask(proxy, "their-own")
     metrics = Metrics()
-    metrics.configure(proxy.gateway.config)
+    metrics.configure(proxy.config)
     metrics.add(proxy.record(1)), metrics.add(proxy.record(2))
     name, counted = "gen_ai_server_request_duration_seconds_count", metrics.render().decode()
     server = {"server_address": "127.0.0.1", "server_port": vendor.url.rpartition(":")[2]}

@@ -104,7 +104,7 @@ def test_an_emptied_redis_gets_the_month_back(start, redis_server, clock):
         clock.now += 10 * 86400
     running = start_replica()
     redis_server.client().flushall()
-    wait_until(lambda: running.gateway.ledger.tally.restores)
+    wait_until(lambda: running.ledger.tally.restores)
     running.close()
     assert "cost_per_month" in ask(start_replica())[2]["content"]
     assert stored(redis_server.url, "2030-01-11") == {("web", "mock/chat"): Spent(1, 10, 20, cost=5 * 10**10)}

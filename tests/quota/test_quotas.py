@@ -109,7 +109,7 @@ def test_a_silent_processes_slots_expire(start, store, vendor, clock, step_s):
     one, two = (start("{streams: 1}", store) for _ in range(2))
     with one.stream(headers=WEB):
         wait_until(lambda: two.spending("web")["streams"] == 1)
-        one.call(lambda: one.gateway.ticker.clear_alarm(one.gateway.ledger.tally))
+        one.call(lambda: one.ticker.clear_alarm(one.ledger.tally))
         clock.now += step_s
         wait_until(lambda: ask(two)[0] == 200)
 
@@ -146,13 +146,13 @@ def test_a_redis_that_hangs_stops_no_traffic(start, redis_server):
     one, two = (start("{requests_per_minute: 2}", redis_server.url) for _ in range(2))
     redis_server.process.send_signal(signal.SIGSTOP)
     assert [ask(one)[0] for _ in range(3)] == [200, 200, 429]
-    wait_until(lambda: not one.gateway.ledger.store_up)
+    wait_until(lambda: not one.ledger.store_up)
     redis_server.process.send_signal(signal.SIGCONT)
-    wait_until(lambda: one.gateway.ledger.store_up and two.spending("web")["tokens_today"] == 60)
+    wait_until(lambda: one.ledger.store_up and two.spending("web")["tokens_today"] == 60)
 
 
 def test_a_wrong_password_is_an_outage_and_is_not_logged(start, redis_server, caplog):
     proxy = start(store=redis_server.url.replace(PASSWORD, PASSWORD + "x"))
-    assert (ask(proxy)[0], proxy.gateway.ledger.store_up) == (200, False)
+    assert (ask(proxy)[0], proxy.ledger.store_up) == (200, False)
     assert "AuthenticationError" in caplog.text
     assert PASSWORD not in caplog.text

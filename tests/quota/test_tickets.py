@@ -34,7 +34,7 @@ def test_a_ticket_is_good_once_and_counted_once(start, store, vendor):
     assert (proxy.spending("web")["requests_today"], proxy.spending("web")["tokens_today"]) == (1, 30)
     assert (proxy.record(4).path, proxy.record(4).client) == ("/v1/stream/{id}", "web")
     assert url.rpartition("/")[2] not in repr(proxy.records)
-    assert proxy.gateway.memory.used == 0
+    assert proxy.memory_used == 0
 
 
 @every_store
@@ -50,7 +50,7 @@ def test_a_ticket_lasts_a_minute(start, store, clock):
 @every_store
 def test_a_clock_that_is_set_back_keeps_no_ticket_alive(start, store, clock):
     proxy = start(store=store)
-    proxy.gateway.tickets.for_client = Room(2, 9999)
+    proxy.tickets.for_client = Room(2, 9999)
     first, _ = ticket_url(proxy), ticket_url(proxy)
     clock.now -= 3600
     assert proxy.request("GET", first).status == 204
@@ -102,7 +102,7 @@ def test_failures_at_the_get_are_events(start, vendor):
 @pytest.mark.parametrize("rooms", [(Room(2, 9999), Room(3, 9999)), (Room(99, 150), Room(99, 225))], ids=["n", "bytes"])
 def test_one_client_cannot_take_all_the_room(start, store, clock, rooms):
     proxy = start(store=store)
-    proxy.gateway.tickets.for_client, proxy.gateway.tickets.for_all = rooms
+    proxy.tickets.for_client, proxy.tickets.for_all = rooms
     url, _ = ticket_url(proxy), ticket_url(proxy)
     assert codes(post_ticket(proxy)) == (429, ["CLIENT_LIMIT"])
     ticket_url(proxy, APP)
@@ -173,7 +173,7 @@ def test_no_prompts_pile_up_behind_a_call_that_hangs(start, tmp_path, cleanup):
     proxy = start(store=tmp_path / "usage.db")
     disk = threading.Event()
     cleanup.callback(disk.set)
-    proxy.gateway.tickets._thread.start(disk.wait)
+    proxy.tickets._thread.start(disk.wait)
     connection = proxy.send("POST", "/v1/tickets", {"model": "chat", "messages": HELLO}, WEB)
     wait_until(_prompt_holders)
     connection.close()

@@ -98,6 +98,81 @@ class Proxy:
         self._thread.join(PATIENCE_S)
         self._loop.close()
 
+    def shut_down(self):
+        """Ends whatever is still running, as the end of a drain does."""
+        self.call(self.gateway.close)
+
+    # What tests may see of the gateway's inside. They ask here, so that a change of structure touches only this file.
+
+    @property
+    def connections(self):
+        return list(self.gateway.connections)
+
+    @property
+    def exchanges(self):
+        return list(self.gateway.exchanges)
+
+    @property
+    def tunnels(self):
+        return list(self.gateway.tunnels)
+
+    @property
+    def running(self):
+        """The number of exchanges and tunnels that a drain would wait for."""
+        return self.gateway.running
+
+    @property
+    def memory(self):
+        return self.gateway.memory
+
+    @property
+    def memory_used(self):
+        """The bytes that count against `limits.bodies`."""
+        return self.gateway.memory.used
+
+    @property
+    def memory_in_send_buffers(self):
+        return sum(self.gateway.memory._send_buffers.values())
+
+    @property
+    def open_streams(self):
+        """The number of open attempts at each target, by its label."""
+        return {label: target.open_streams for label, target in list(self.gateway.fleet.targets.items())}
+
+    def queued(self, provider=None):
+        """The number of requests that wait for a slot, at one provider or at all."""
+        lines = dict(self.gateway.fleet.slots.lines)
+        return len(lines.get(provider, ())) if provider else sum(map(len, lines.values()))
+
+    def open_attempts(self):
+        deliveries = [exchange.delivery for exchange in self.exchanges]
+        return [attempt for delivery in deliveries if delivery for attempt in list(delivery._attempts)]
+
+    @property
+    def child_process(self):
+        """The process that parses large bodies, if it is running."""
+        return self.gateway.work.offload._child
+
+    @property
+    def ticker(self):
+        return self.gateway.ticker
+
+    @property
+    def batcher(self):
+        return self.gateway.batcher
+
+    @property
+    def pool(self):
+        return self.gateway.network.pool
+
+    @property
+    def ledger(self):
+        return self.gateway.ledger
+
+    @property
+    def tickets(self):
+        return self.gateway.tickets
+
     # Clients.
 
     def openai(self, api_key="unused", **options):
@@ -141,8 +216,3 @@ def events(response):
 
 def text_of(unified_events):
     return "".join(event["content"] for event in unified_events if event["type"] == "delta")
-
-
-def open_attempts(exchange):
-    delivery = exchange.delivery
-    return list(delivery._attempts) if delivery else []

@@ -180,7 +180,7 @@ def settle(proxy):
 
 
 def only_exchange(proxy):
-    (exchange,) = proxy.call(lambda: list(proxy.gateway.exchanges))
+    (exchange,) = proxy.call(lambda: proxy.exchanges)
     return exchange
 
 

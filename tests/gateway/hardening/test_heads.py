@@ -132,8 +132,8 @@ def test_pipelining_behind_a_running_request_is_bounded(proxy, vendor, dial):
 
 def test_pipelining_is_bounded_even_when_each_request_is_answered_at_once(proxy, dial):
     client = dial(proxy, small=True)
-    wait_until(lambda: proxy.gateway.connections)
-    (downstream,) = proxy.gateway.connections
+    wait_until(lambda: proxy.connections)
+    (downstream,) = proxy.connections
     settle(proxy)
     client.fill(b"GET /.. HTTP/1.1\r\nHost: a\r\n\r\n" * 1000, lambda: downstream.connection.blocked)
     assert len(downstream._pipelined) < 512 * 1024

@@ -65,7 +65,7 @@ def test_an_exception_before_the_head_is_a_500(proxy, vendor, backend, monkeypat
     assert "a planted fault" in caplog.text
     assert proxy.record().request_id in caplog.text
     assert_it_goes_on()
-    wait_until(lambda: not proxy.gateway.running and not proxy.gateway.memory.used)
+    wait_until(lambda: not proxy.running and not proxy.memory_used)
 
 
 @pytest.mark.parametrize(("tick", "method"), [("never", "add_text"), ("always", "write_batch")])

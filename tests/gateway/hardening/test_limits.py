@@ -25,7 +25,7 @@ def assert_refused(client, status, words):
 
 
 def connected(proxy, client):
-    wait_until(lambda: proxy.gateway.connections)
+    wait_until(lambda: proxy.connections)
     settle(proxy)
     return client
 
@@ -57,12 +57,12 @@ def test_body_is_counted_when_chunked(start, dial):
 def test_bodies_bounds_all_buffered_requests_together(start, dial):
     proxy, body = start("body: 1KiB, bodies: 1500"), prompt(1000)
     first = dial(proxy).ask("POST", "/v1/stream", "Content-Length: 1000").send(body[:-1])
-    wait_until(lambda: proxy.gateway.memory.used == 999)
+    wait_until(lambda: proxy.memory_used == 999)
     second = dial(proxy).ask("POST", "/v1/stream", "Content-Length: 1000").send(body)
     assert assert_refused(second, 503, "limits.bodies").get("retry-after") == "1"
     assert first.send(body[-1:]).message()[0].status == 200
     assert proxy.request("POST", "/v1/stream", body).read().count(b"Hello") == 1
-    wait_until(lambda: proxy.gateway.memory.used == 0)
+    wait_until(lambda: proxy.memory_used == 0)
 
 
 def test_event(start, vendor):
@@ -116,21 +116,21 @@ def test_an_idle_connection_is_closed_in_silence(proxy, dial, after):
 @on_both_routes
 def test_a_body_that_trickles_is_cut(proxy, dial, path):
     client = dial(proxy).ask("POST", path, "Content-Length: 1000")
-    wait_until(lambda: proxy.gateway.exchanges)
+    wait_until(lambda: proxy.exchanges)
     for _ in range(5):
         assert client.is_quiet()
         client.send("a")
         proxy.skip(6.1)
     assert_refused(client, 408, "limits.head_timeout")
     assert proxy.record().code == "TIMEOUT"
-    assert proxy.gateway.memory.used == 0
+    assert proxy.memory_used == 0
 
 
 def test_a_slow_but_steady_body_may_take_as_long_as_it_needs(proxy, dial):
     body = prompt(300_000)
     client = dial(proxy).ask("POST", "/v1/stream", f"Content-Length: {len(body)}")
     for at in range(0, len(body), 30_000):
-        wait_until(lambda at=at: proxy.gateway.exchanges and proxy.gateway.memory.used == at)
+        wait_until(lambda at=at: proxy.exchanges and proxy.memory_used == at)
         proxy.skip(15)
         client.send(body[at : at + 30_000])
     assert client.message()[0].status == 200
@@ -145,7 +145,7 @@ def test_a_client_that_never_reads_costs_a_bounded_buffer_until_send_timeout(sta
     proxy, body = start("send_timeout: 1000s"), prompt(100)
     vendor.plays([head(), flood])
     dial(proxy, small=True).ask("POST", path, f"Content-Length: {len(body)}").send(body)
-    wait_until(lambda: proxy.gateway.exchanges)
+    wait_until(lambda: proxy.exchanges)
     connection = only_exchange(proxy).downstream.connection
     if path == "/app":
         backend.accept().send(head()).fill(chunk(b"a" * 20_000), lambda: connection.blocked)
@@ -153,7 +153,7 @@ def test_a_client_that_never_reads_costs_a_bounded_buffer_until_send_timeout(sta
     proxy.skip(900)
     assert 0 < connection.unsent_bytes < 512 * 1024
     wait_until(lambda: proxy.skip(1001) or proxy.records)
-    assert (proxy.record().code, proxy.gateway.connections) == ("CANCELLED", set())
+    assert (proxy.record().code, proxy.connections) == ("CANCELLED", [])
 
 
 def test_past_connections_new_clients_get_a_503_and_service_returns_by_itself(start, vendor):
@@ -182,6 +182,6 @@ def test_a_crowd_of_silent_clients_past_the_limit_is_bounded_and_soon_gone(start
     proxy = start("connections: 1, head_timeout: 1h")
     clients = [dial(proxy) for _ in range(50)]
     assert clients[-1].head().status == 503
-    assert len(proxy.gateway.connections) <= 33
+    assert len(proxy.connections) <= 33
     proxy.skip(3)
-    assert len(proxy.gateway.connections) == 1
+    assert len(proxy.connections) == 1

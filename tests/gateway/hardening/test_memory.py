@@ -31,14 +31,14 @@ def ask_for_embeddings(dial, proxy):
 
 
 def child_of(proxy):
-    return proxy.gateway.work.offload._child
+    return proxy.child_process
 
 
 def test_a_lone_body_fits_with_its_translation(start):
     proxy = start("body: 100KiB, bodies: 100KiB")
     response = proxy.request("POST", "/v1/messages", message([{"role": "user", "content": "a" * 90 * KIB}]))
     assert json.load(response)["content"][0]["text"] == "Hello"
-    wait_until(lambda: proxy.gateway.memory.used == 0)
+    wait_until(lambda: proxy.memory_used == 0)
 
 
 def test_a_translation_counts_beside_its_body(start, vendor):
@@ -49,14 +49,14 @@ def test_a_translation_counts_beside_its_body(start, vendor):
     response = proxy.request("POST", "/v1/messages", body)
     assert (response.status, b"limits.bodies" in response.read(), len(vendor.requests)) == (503, True, 1)
     with_the_vendor.close()
-    wait_until(lambda: proxy.gateway.memory.used == 0)
+    wait_until(lambda: proxy.memory_used == 0)
 
 
 def test_whole_answers_wait_for_room_and_none_is_lost(start, vendor, dial):
     proxy, body = start("body: 13MiB, bodies: 13MiB"), b'{"data":"%b"}' % (b"a" * 12 * MIB)
     vendor.plays(document(body))
     clients = [ask_for_embeddings(dial, proxy) for _ in range(3)]
-    memory = proxy.gateway.memory
+    memory = proxy.memory
     wait_until(lambda: memory._paused and not all(client.is_quiet() for client in clients))
     assert memory.used < 13 * MIB + len(body)
     proxy.skip(30)
@@ -71,9 +71,9 @@ def test_a_large_event_counts_until_its_client_has_taken_it(proxy, vendor, dial)
     vendor.plays(stream(text("Hi"), frame({"images": ["a" * 12 * MIB]}), finish(), DONE))
     body = json.dumps(message(HELLO, stream=True))
     client = dial(proxy, small=True).ask("POST", "/v1/chat/completions", f"Content-Length: {len(body)}").send(body)
-    wait_until(lambda: sum(proxy.gateway.memory._send_buffers.values()) > MIB)
+    wait_until(lambda: proxy.memory_in_send_buffers > MIB)
     assert client.message()[1].count(b"a") > 12 * MIB
-    wait_until(lambda: proxy.gateway.memory.used == 0)
+    wait_until(lambda: proxy.memory_used == 0)
 
 
 @pytest.mark.parametrize(
@@ -165,7 +165,7 @@ def test_our_own_stall_is_not_blamed_on_the_vendor(start, vendor):
     vendor.plays([gate, *stream(text("Hi"), finish(), DONE)])
     client = proxy.send("POST", "/v1/stream", message(HELLO))
     vendor.wait_for_request()
-    proxy.call(lambda: setattr(proxy.gateway.ticker, "stalled_s", 30))
+    proxy.call(lambda: setattr(proxy.ticker, "stalled_s", 30))
     proxy.skip(11)
     gate.set()
     assert text_of(events(client.getresponse())) == "Hi"

@@ -27,7 +27,7 @@ def open_stream(proxy, vendor):
 
 
 def on_the_tick(proxy):
-    return proxy.gateway.batcher.on_the_tick
+    return proxy.batcher.on_the_tick
 
 
 def test_the_tick_sends_all_that_came_as_one_event(start, vendor):
@@ -124,14 +124,14 @@ def test_order_holds_when_the_client_falls_behind(start, vendor, mode, compresse
         pieces = [packer.compress(piece) + packer.flush(zlib.Z_SYNC_FLUSH) for piece in pieces]
     vendor.plays(stream(*pieces, headers={"Content-Encoding": "deflate"} if compressed else {}))
     response = proxy.stream()
-    wait_until(lambda: any(client.connection.blocked for client in list(proxy.gateway.connections)), "backpressure")
+    wait_until(lambda: any(client.connection.blocked for client in proxy.connections), "backpressure")
     received = list(events(response))
     assert (text_of(received) == "".join(words), received[-1]["type"]) == (True, "done")
-    assert (proxy.record().code, on_the_tick(proxy), proxy.gateway.batcher.fast_streams) == ("OK", 0, 0)
+    assert (proxy.record().code, on_the_tick(proxy), proxy.batcher.fast_streams) == ("OK", 0, 0)
 
 
 def modes(proxy):
-    return proxy.call(lambda: [exchange.delivery.answer._flow.mode for exchange in proxy.gateway.exchanges])
+    return proxy.call(lambda: [exchange.delivery.answer._flow.mode for exchange in proxy.exchanges])
 
 
 def each_says(streams, word):
@@ -150,7 +150,7 @@ def test_slow_streams_are_polled_while_there_are_many(start, vendor, monkeypatch
         proxy.skip(1)
         each_says(streams, word)
     assert set(modes(proxy)) == {ReadMode.POLLED}
-    (polls,) = proxy.gateway.batcher.schedules.values()
+    (polls,) = proxy.batcher.schedules.values()
 
     for received, peer in streams[1:]:
         peer.send(chunk(text("f")) + chunk(finish() + DONE) + LAST_CHUNK)
@@ -159,7 +159,7 @@ def test_slow_streams_are_polled_while_there_are_many(start, vendor, monkeypatch
     each_says(streams[:1], "f")
     assert modes(proxy) == [ReadMode.ON_ARRIVAL]
     assert (proxy.record().events_in, proxy.record().writes_out) == (9, 8)
-    wait_until(lambda: not proxy.gateway.batcher.schedules)
+    wait_until(lambda: not proxy.batcher.schedules)
     with pytest.raises(ValueError, match="closed"):
         proxy.call(polls._poller.fileno)
 
@@ -216,7 +216,7 @@ def test_a_pumped_stream_gets_no_heartbeat_and_no_timeout_until_it_is_silent(sta
 def test_a_report_tells_a_pumped_streams_silence_and_leaves_it_with_the_pump(start, vendor):
     proxy = start("{flush: off, heartbeat: 1h, timeouts: {idle: 1h}}")
     streams = [open_stream(proxy, vendor)]
-    (exchange,) = proxy.gateway.exchanges
+    (exchange,) = proxy.exchanges
 
     def silence_s():
         targets = proxy.call(lambda: take_snapshot(proxy.gateway)).targets

@@ -223,7 +223,7 @@ def test_a_connection_is_reused_even_if_its_last_chunk_comes_after_done(proxy, v
     vendor.plays(stream(text("Hi"), finish(), DONE, gate))
     assert answer(proxy) == "Hi"
     gate.set()
-    wait_until(lambda: proxy.gateway.network.pool._ready)
+    wait_until(lambda: proxy.pool._ready)
     assert answer(proxy) == "Hi"
     assert len(vendor.peers) == 1
 

@@ -74,7 +74,7 @@ def test_the_loser_of_a_hedge_can_resume_the_winner(start, vendor, backup, size)
     proxy.skip(61)
     assert text_of(events(client.getresponse())) == "One two"
     proxy.record()
-    assert proxy.call(lambda: proxy.gateway.memory.used) == 0
+    assert proxy.call(lambda: proxy.memory_used) == 0
 
 
 def test_a_resume_that_queues_in_vain_tells_the_client_of_the_cut(start, vendor, backup):
@@ -84,7 +84,7 @@ def test_a_resume_that_queues_in_vain_tells_the_client_of_the_cut(start, vendor,
     holder = ask(proxy, model="b")
     backup.wait_for_request()
     client = ask(proxy)
-    wait_until(lambda: proxy.gateway.fleet.slots.lines)
+    wait_until(proxy.queued)
     proxy.skip(31)
     *said, last = events(client.getresponse())
     assert (text_of(said), last["code"]) == ("One", "TRUNCATED")

@@ -33,7 +33,7 @@ def answer(client):
 
 
 def wait_for_queue(proxy, depth):
-    wait_until(lambda: len(proxy.gateway.fleet.slots.lines.get("gpus", ())) == depth, f"a queue of {depth}")
+    wait_until(lambda: proxy.queued("gpus") == depth, f"a queue of {depth}")
 
 
 def test_conversations_stay_and_outlive_a_replica(start_proxy, new_vendor):
@@ -205,7 +205,7 @@ def test_the_first_attempt_can_still_win(hedged, vendor, backup, script, code):
     backup.plays(script)
     client = ask_slowly(hedged, vendor)
     backup.wait_for_request()
-    (exchange,) = hedged.gateway.exchanges
+    (exchange,) = hedged.exchanges
     wait_until(lambda: code == "CANCELLED" or exchange.record.attempts[1].code)
     gate.set()
     assert answer(client) == "Hi"
@@ -218,7 +218,7 @@ def test_the_hedge_goes_on_when_the_first_attempt_fails(hedged, vendor, backup):
     client = ask_slowly(hedged, vendor)
     backup.wait_for_request()
     first.set()
-    wait_until(lambda: not hedged.gateway.fleet.targets["a/*"].open_streams)
+    wait_until(lambda: not hedged.open_streams["a/*"])
     second.set()
     assert answer(client) == "Hi"
 
@@ -230,7 +230,7 @@ def test_when_all_is_slow_hedges_stay_within_their_budget_and_nothing_is_left_op
         ask_slowly(hedged, vendor).close()
         hedged.record(count)
     assert 7 <= sum(len(record.attempts) - 1 for record in hedged.records) <= 5 + 3
-    assert [target.open_streams for target in hedged.gateway.fleet.targets.values()] == [0, 0]
+    assert list(hedged.open_streams.values()) == [0, 0]
 
 
 def test_a_request_with_a_server_tool_is_not_hedged(hedged, vendor, backup):

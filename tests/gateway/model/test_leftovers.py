@@ -102,4 +102,4 @@ def test_the_prompt_is_dropped_at_the_first_output(proxy, vendor, backup, alive)
         return [each for each in gc.get_referents(*ours) if isinstance(each, bytes | bytearray) and b"needle" in each]
 
     assert json.loads(backup.requests[0].body)["user"] == "needle"
-    assert proxy.call(lambda: (alive(Call), holders(), proxy.gateway.memory.used)) == ([], [], 0)
+    assert proxy.call(lambda: (alive(Call), holders(), proxy.memory_used)) == ([], [], 0)

@@ -162,7 +162,7 @@ def test_it_may_be_cut_twice_and_the_limit_counts_what_was_said(start, vendor, m
         ("TRUNCATED", True),
         (None, True),
     ]
-    assert proxy.call(lambda: proxy.gateway.memory.used) == 0
+    assert proxy.call(lambda: proxy.memory_used) == 0
 
 
 @pytest.mark.parametrize(
@@ -204,7 +204,7 @@ def test_a_client_that_leaves_meanwhile_leaves_nothing_open(start, vendor):
     vendor.wait_for_request(2)
     client.close()
     assert proxy.record().code == "CANCELLED"
-    assert (proxy.gateway.fleet.targets["p/*"].open_streams, proxy.gateway.memory.used) == (0, 0)
+    assert (proxy.open_streams["p/*"], proxy.memory_used) == (0, 0)
 
 
 @pytest.mark.parametrize("tick", ["never", "always"])
@@ -213,9 +213,9 @@ def test_kept_text_counts_as_memory_and_with_no_room_it_is_let_go(start, vendor,
     vendor.plays([*cut_after(*words)[:-1], gate, hang_up], cut_after(*words), ends_with("end"))
     proxy = start(route=f"flush: {{tick: {tick}}}", limits="bodies: 1MiB")
     first = proxy.stream()
-    wait_until(lambda: proxy.gateway.memory.used > 700_000)
+    wait_until(lambda: proxy.memory_used > 700_000)
     *said, last = events(proxy.stream())
     assert (text_of(said), last["code"]) == ("".join(words), "TRUNCATED")
     gate.set()
     assert text_of(events(first)) == "".join(words) + "end"
-    wait_until(lambda: proxy.gateway.memory.used == 0)
+    wait_until(lambda: proxy.memory_used == 0)

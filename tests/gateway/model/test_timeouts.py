@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from tests.support.harness import HELLO, events, open_attempts, text_of
+from tests.support.harness import HELLO, events, text_of
 from tests.support.vendor import DONE, Gate, chunk, finish, hang, head, role, sse, stream, text, wait_until
 
 PING = b": ping\n\n"
@@ -16,7 +16,7 @@ def ask(proxy, model="chat", path="/v1/stream"):
 
 
 def attempt_of(proxy):
-    return wait_until(lambda: [it for each in list(proxy.gateway.exchanges) for it in open_attempts(each)])[0]
+    return wait_until(proxy.open_attempts)[0]
 
 
 def feed(proxy, peer, data):

@@ -6,12 +6,12 @@ import socket
 import pytest
 
 from rawproxy.net.ticker import SPARE_STEPS, Timed
-from tests.support.harness import HELLO, events, open_attempts
+from tests.support.harness import HELLO, events
 from tests.support.vendor import DONE, chunk, error, finish, frame, hang, head, sse, stream, text, usage, wait_until
 
 
 def attempt_of(proxy):
-    return wait_until(lambda: next((it for each in list(proxy.gateway.exchanges) for it in open_attempts(each)), None))
+    return wait_until(proxy.open_attempts)[0]
 
 
 def arguments(piece, **start):
@@ -52,7 +52,7 @@ def test_what_waits_for_the_tick_after_a_finish_is_read(start, vendor, sequel, f
         arrive(finish())
         attempt.upstream.catch_up()
         arrive(sequel + DONE)
-        attempt._deadlines.on_alarm(proxy.gateway.ticker.now() + 1.1)
+        attempt._deadlines.on_alarm(proxy.ticker.now() + 1.1)
 
     proxy.call(finish_and_fall_silent)
     assert list(received)[-1][field] == value
@@ -83,7 +83,7 @@ def test_a_repeat_waits_as_long_as_the_vendor_asked(proxy, vendor):
     asked_at = []
 
     def note(peer):
-        asked_at.append(proxy.gateway.ticker.now())
+        asked_at.append(proxy.ticker.now())
 
     vendor.plays([note, *error(503, headers={"Retry-After": "2"})], [note, *stream(text("Hi"), DONE)])
     client = proxy.send("POST", "/v1/stream", {"model": "chat", "messages": HELLO})
@@ -94,7 +94,7 @@ def test_a_repeat_waits_as_long_as_the_vendor_asked(proxy, vendor):
 
 
 def test_cleared_deadlines_do_not_pile_up(proxy):
-    ticker, kept, passing = proxy.gateway.ticker, Timed(), Timed()
+    ticker, kept, passing = proxy.ticker, Timed(), Timed()
 
     def churn():
         ticker.set_alarm(kept, ticker.now() + 60)

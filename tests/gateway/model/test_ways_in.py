@@ -137,7 +137,7 @@ def test_a_compressed_request_reaches_the_vendor_plain(serve, vendor, coding):
     assert proxy.request("POST", "/v1/stream", body, BEARER | {"Content-Encoding": coding.upper()}).read()
     assert vendor.requests[0].json["messages"] == messages
     assert "content-encoding" not in vendor.requests[0].headers
-    assert (proxy.record().code, proxy.call(lambda: proxy.gateway.memory.used)) == ("OK", 0)
+    assert (proxy.record().code, proxy.call(lambda: proxy.memory_used)) == ("OK", 0)
 
 
 @pytest.mark.parametrize("coding", COMPRESS)

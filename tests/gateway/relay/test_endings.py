@@ -53,7 +53,7 @@ def test_a_tunnel_passes_on_the_last_words_of_a_peer_that_a_write_finds_gone(sta
     client = dial(proxy.tunnel_addresses[0]).send("unread")
     upstream = backend.accept()
     upstream.socket.recv(1)
-    (pipe,) = proxy.gateway.tunnels
+    (pipe,) = proxy.tunnels
     proxy.call(lambda: pipe._connections[1].hold(BACKPRESSURE))
     upstream.send("goodbye").close()
     assert client.send("more").rest() == b"goodbye"

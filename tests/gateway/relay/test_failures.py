@@ -130,6 +130,6 @@ def test_a_shutdown_cuts_what_is_running(proxy, backend, dial):
     backend.request()[0].send_head("HTTP/1.1 200 OK", CHUNKED)
     streaming.head()
     settle(proxy)
-    proxy.call(proxy.gateway.close)
+    proxy.shut_down()
     assert (waiting.head().status, streaming.rest()) == (503, b"")
     assert [record.code for record in proxy.records] == ["SHUTTING_DOWN"] * 2

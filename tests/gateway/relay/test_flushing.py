@@ -145,6 +145,6 @@ def test_auto_ticks_when_many_streams_are_fast_even_if_events_share_a_write(star
 
     for events in (1, 1, 2):
         each_sends(events)
-        assert proxy.gateway.batcher.on_the_tick == 0
+        assert proxy.batcher.on_the_tick == 0
     each_sends(10)
-    wait_until(lambda: proxy.gateway.batcher.on_the_tick == 1)
+    wait_until(lambda: proxy.batcher.on_the_tick == 1)

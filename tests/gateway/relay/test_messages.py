@@ -185,4 +185,4 @@ def test_the_upstream_is_dropped_when_the_client_leaves(proxy, backend, dial, ph
     assert upstream.is_dropped()
     assert proxy.record().code == "CANCELLED"
     settle(proxy)
-    wait_until(lambda: not proxy.gateway.running and not proxy.gateway.connections)
+    wait_until(lambda: not proxy.running and not proxy.connections)

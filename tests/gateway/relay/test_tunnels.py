@@ -39,11 +39,11 @@ def pipe(request, start, start_tunnel, backend, dial):
 
 
 def is_held(proxy):
-    return any(each.held for pipe in proxy.gateway.tunnels for each in pipe._connections)
+    return any(each.held for pipe in proxy.tunnels for each in pipe._connections)
 
 
 def wait_until_empty(proxy):
-    wait_until(lambda: not proxy.gateway.running and not proxy.gateway.connections, "the tunnel to end")
+    wait_until(lambda: not proxy.running and not proxy.connections, "the tunnel to end")
 
 
 @pytest.mark.parametrize("client_first", [True, False])
@@ -53,7 +53,7 @@ def test_one_direction_goes_on_after_the_other_has_ended_and_there_is_no_idle_li
     first.send(b"\xe4question").socket.shutdown(socket.SHUT_WR)
     assert second.rest() == b"\xe4question"
     proxy.skip(86_400)
-    assert proxy.gateway.running == 1
+    assert proxy.running == 1
     second.send(b"answer").close()
     assert first.rest() == b"answer"
     wait_until_empty(proxy)
@@ -71,7 +71,7 @@ def test_a_slow_reader_slows_the_writer_and_loses_nothing(pipe, upload):
 def test_a_peer_that_never_reads_is_cut_at_send_timeout(pipe):
     proxy, _, upstream = pipe
     upstream.fill(BLOCK, lambda: is_held(proxy))
-    wait_until(lambda: proxy.skip(61) or not proxy.gateway.running)
+    wait_until(lambda: proxy.skip(61) or not proxy.running)
     assert upstream.is_dropped()
 
 
@@ -88,7 +88,7 @@ def test_a_shutdown_ends_it(pipe):
     proxy, client, upstream = pipe
     client.send("a")
     upstream.read(1)
-    proxy.call(proxy.gateway.close)
+    proxy.shut_down()
     assert client.is_dropped()
     assert upstream.is_dropped()
 
@@ -176,7 +176,7 @@ def test_a_tls_tunnel_keeps_half_close(start_tunnel, authority, backend, dial, v
 def test_a_tls_tunnel_dials_only_after_a_handshake_which_has_a_deadline(start_tunnel, authority, backend, dial):
     proxy = start_tunnel(authority.pair("127.0.0.1"))
     client = dial(proxy.tunnel_addresses[0]).send(b"\x16\x03")
-    wait_until(lambda: proxy.gateway.running)
+    wait_until(lambda: proxy.running)
     proxy.skip(31)
     assert client.is_dropped()
     assert not backend.was_called()
