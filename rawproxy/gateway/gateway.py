@@ -52,7 +52,8 @@ class Gateway(Server):
         self.network = Network(ticker)
         self.batcher = Batcher(ticker, pump)
         self.work = Work(ticker)
-        self.fleet = Fleet(config)
+        instance = instance or Instance()
+        self.fleet = Fleet(config, instance.table)
         self.learned_repairs = LearnedRepairs()
         self.discovery = Discovery(ticker, self.fleet)
         self.memory = Memory(ticker, config.limits.bodies)
@@ -69,7 +70,6 @@ class Gateway(Server):
         """For new requests. Running ones keep the config that they began with."""
         for removed in self.config.clients.keys() - config.clients.keys():
             self.tickets.drop(removed)
-        self.ledger.configure(config)
         self.fleet.configure(config)
         self.tracer.configure(config.tracing)
         self.discovery.configure(config.providers.values())

@@ -7,7 +7,7 @@ gave them. Nothing here runs for a token.
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from rawproxy.config.schema import Client, Config, Target
+from rawproxy.config.schema import Client, Target
 from rawproxy.credentials.redactor import Redactor
 from rawproxy.llm.errors.failure import Code, Refused
 from rawproxy.llm.events import Usage
@@ -34,7 +34,6 @@ class Reservation:
 
     target: Target
     model: str
-    place: int = 0  # of its client in the config
     tokens: int = 0
     cost: int = 0
 
@@ -63,11 +62,7 @@ class Ledger:
         self._instance = instance or Instance()
         self.tally = Tally(ticker, store, wall_clock, self._instance)
         self._activities = self.tally.activities
-        self._places: dict[str, int] = {}
         self._names = TargetNames(redactor.hide)
-
-    def configure(self, config: Config) -> None:
-        self._places = {name: place for place, name in enumerate(config.clients)}
 
     @property
     def store_up(self) -> bool:
@@ -131,7 +126,7 @@ class Ledger:
     def reserve(self, admission: Admission, target: Target, model: str, expected: Usage) -> Reservation:
         """Call it before an attempt is sent, and `free` when that ends. Raises Refused, to skip this target."""
         client, now = admission.client, self.now()
-        reservation = Reservation(target, model, self._places.get(client.name, 0))
+        reservation = Reservation(target, model)
         limits = [budget for budget in budgets(client.quota) if budget.counts_running]
         if not limits:
             return reservation
@@ -164,8 +159,12 @@ class Ledger:
 
     def _without_room(self, client: Client, limits: list[Budget], own: Reservation, now: float) -> Budget | None:
         """A lone request always has room, or the end of a budget could never be spent."""
-        here, there = self._activities.reserved(client.name, now), self._instance.reserved_by_others(own.place)
-        reserved = Spent(input_tokens=here[0] + there[0], cost=here[1] + there[1])
+        tokens, cost = self._activities.reserved(client.name, now)
+        table, ours = self._instance.table, self._activities.own[client.name]
+        reserved = Spent(
+            input_tokens=tokens - ours.reserved_tokens + table.total(("reserved tokens", client.name)),
+            cost=cost - ours.reserved_cost + table.total(("reserved cost", client.name)),
+        )
         if reserved.tokens == own.tokens:
             return None
         return next((each for each in limits if each.used(self._spent(client, each, now) + reserved) > each.most), None)
@@ -174,7 +173,8 @@ class Ledger:
         activity = self._activities.own[client.name]
         activity.reserved_tokens += sign * reservation.tokens
         activity.reserved_cost += sign * reservation.cost
-        self._instance.reserve(reservation.place, sign * reservation.tokens, sign * reservation.cost)
+        self._instance.table.add(("reserved tokens", client.name), sign * reservation.tokens)
+        self._instance.table.add(("reserved cost", client.name), sign * reservation.cost)
 
     def free(self, admission: Admission, reservation: Reservation) -> None:
         if reservation in admission.reservations:

@@ -9,16 +9,17 @@ from rawproxy.config.schema import Config, Provider, Target
 from rawproxy.routing.balance import Balancer
 from rawproxy.routing.budget import Budget, hedge_budget
 from rawproxy.routing.health import KeyHealth, TargetHealth
-from rawproxy.routing.slots import OnlyWorker, Slots
+from rawproxy.routing.slots import Slots
+from rawproxy.shared_table import SharedTable
 
 UNNAMED = ("",)  # the replicas of a provider that has none, or whose host has never been found
 
 
 class Fleet:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, table: SharedTable | None = None) -> None:
         self.targets: dict[str, TargetHealth] = {}  # by label
         self.keys = KeyHealth()
-        self.slots = Slots(OnlyWorker())
+        self.slots = Slots(table or SharedTable())
         self.picks = itertools.count(1)
         self.hedges: defaultdict[str, Budget] = defaultdict(hedge_budget)  # by route
         # By route and group. Each process starts at a turn of its own, or all would begin with the same equal.

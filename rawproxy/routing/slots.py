@@ -2,14 +2,13 @@
 
 import bisect
 import itertools
-import math
 import sys
-from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from rawproxy.config.schema import MAX_PRIORITY
+from rawproxy.shared_table import SharedTable
 
 MAX_QUEUED = 4096
 PRIORITY_S = 1e6  # a step of priority outweighs any age, since no timeout is this long
@@ -18,42 +17,6 @@ PRIORITY_S = 1e6  # a step of priority outweighs any age, since no timeout is th
 SAME_AGE_S = 0.05
 
 _arrivals = itertools.count()
-
-
-class Workers(Protocol):
-    """What the workers of one instance know in common."""
-
-    def take(self, name: str, most: int) -> bool:
-        """Adds one to this worker's count, unless all workers' counts have reached `most`."""
-
-    def give_back(self, name: str) -> None: ...
-
-    def post(self, name: str, rank: float | None) -> None:
-        """Shows the others the rank of this worker's first waiter."""
-
-    def best_of_others(self, name: str) -> float: ...
-
-
-class OnlyWorker:
-    def __init__(self) -> None:
-        self._counts: Counter[str] = Counter()
-
-    def take(self, name: str, most: int) -> bool:
-        if self._counts[name] >= most:
-            return False
-        self._counts[name] += 1
-        return True
-
-    def give_back(self, name: str) -> None:
-        self._counts[name] -= 1
-        if not self._counts[name]:
-            del self._counts[name]
-
-    def post(self, name: str, rank: float | None) -> None:
-        """There is nobody to show."""
-
-    def best_of_others(self, name: str) -> float:
-        return math.inf
 
 
 class Place(NamedTuple):
@@ -86,26 +49,33 @@ def provider_of(line: str) -> str:
 class Slots:
     """A slot is never handed to a waiter, which might leave with it. The first in line is woken, and takes its own."""
 
-    def __init__(self, workers: Workers) -> None:
-        self.workers = workers
+    def __init__(self, table: SharedTable) -> None:
+        self.table = table
         self.lines: dict[str, list[Place]] = {}  # by name, in order, and never empty
         self._waiters: dict[Place, _Waiter] = {}
 
     def take(self, provider: str, replica: str, most: int, place: Place) -> bool:
         if self._has_ahead(provider, place) or (replica and self._has_ahead(line_for(provider, replica), place)):
             return False
-        return self.workers.take(f"{provider} {replica}", most)
+        return self.table.take(("slots", provider, replica), most)
 
     def _has_ahead(self, name: str, place: Place) -> bool:
         line = self.lines.get(name)
-        return bool(line and line[0] < place) or self.workers.best_of_others(name) < place.rank - SAME_AGE_S
+        if line and line[0] < place:
+            return True
+        clearly_ahead_ms = (place.rank - SAME_AGE_S) * 1000
+        return any(0 < rank_ms < clearly_ahead_ms for rank_ms in self.table.others(("first in line", name)))
+
+    def _show_first(self, name: str, line: list[Place]) -> None:
+        """Shows the other workers the rank of our first waiter in this line, or 0 if it is empty."""
+        self.table.put(("first in line", name), round(line[0].rank * 1000) if line else 0)
 
     def take_regardless(self, provider: str, replica: str) -> bool:
         """Of the limit and the queue, for a stream that is running already."""
-        return self.workers.take(f"{provider} {replica}", sys.maxsize)
+        return self.table.take(("slots", provider, replica), sys.maxsize)
 
     def give_back(self, provider: str, replica: str) -> None:
-        self.workers.give_back(f"{provider} {replica}")
+        self.table.add(("slots", provider, replica), -1)
         for name in {provider, line_for(provider, replica)} & self.lines.keys():
             self._waiters[self.lines[name][0]].wake()
 
@@ -118,7 +88,7 @@ class Slots:
         for name in lines:
             line = self.lines.setdefault(name, [])
             bisect.insort(line, place)
-            self.workers.post(name, line[0].rank)
+            self._show_first(name, line)
         if len(self._waiters) > MAX_QUEUED:
             last = max(line[-1] for line in self.lines.values())
             self._waiters[last].wake()
@@ -136,7 +106,7 @@ class Slots:
             line = self.lines[name]
             at = bisect.bisect_left(line, place)
             del line[at]
-            self.workers.post(name, line[0].rank if line else None)
+            self._show_first(name, line)
             if not line:
                 del self.lines[name]
             elif at == 0:

@@ -1,33 +1,13 @@
 """`max_streams` and the queue across workers, and what the admin listener says of them."""
 
-import math
 import os
 import signal
 
 import pytest
 
-from rawproxy.process.workers import counts
-from rawproxy.process.workers.counts import Counts, WorkerCounts
 from tests.support.harness import HELLO
 from tests.support.process import serve
 from tests.support.vendor import DONE, Gate, finish, hang, stream, text, wait_until
-
-
-def test_rows_are_shared_and_reused(monkeypatch):
-    monkeypatch.setattr(counts, "ROWS", 4)
-    table, awake = Counts(2), {0, 1}
-    first, second = (WorkerCounts(table, place, awake.__contains__) for place in (0, 1))
-    assert [first.take("held", 2), second.take("held", 2), first.take("held", 2)] == [True, True, False]
-    for name in map(str, range(100)):
-        assert first.take(name, 1)
-        assert not second.take(name, 1)
-        first.give_back(name)
-    first.post("p", 7.5)
-    assert (first.best_of_others("p"), second.best_of_others("p")) == (math.inf, 7.5)
-    awake.remove(0)
-    assert second.best_of_others("p") == math.inf
-    table.clear(0)
-    assert [second.take("held", 2), second.take("held", 2)] == [True, False]
 
 
 @pytest.fixture

@@ -7,7 +7,6 @@ import subprocess
 
 import pytest
 
-from rawproxy.process.workers.shares import Share, Shares
 from rawproxy.process.workers.supervisor import LONGEST_WAIT_S, next_wait
 from tests.support import needs
 from tests.support.process import ROOT
@@ -126,16 +125,6 @@ def test_a_stuck_worker_keeps_no_client_waiting(site):
         assert Streams(proxy, site.slow, 20).end() == ["whole"] * 20
     finally:
         os.kill(stuck, signal.SIGCONT)
-
-
-def test_a_worker_gives_way_only_to_a_lighter_one_that_is_alive():
-    now = [100.0]
-    shares = Shares(2, lambda: now[0])
-    one, other = Share(shares, 0), Share(shares, 1)
-    other.publish(10)
-    assert [one.gives_way(load) for load in (0, 10, 11, 13)] == [False, False, False, True]
-    now[0] += 1
-    assert not one.gives_way(1000)
 
 
 def test_counts_add_up_and_never_go_back(site):

@@ -21,7 +21,6 @@ from rawproxy.process.reload.changes import fit
 from rawproxy.process.reload.revocation import revoke
 from rawproxy.process.reload.watcher import try_load
 from rawproxy.process.workers.channel import Channel, Order
-from rawproxy.process.workers.shares import Share
 from rawproxy.process.workers.worker import Setup, Worker
 from rawproxy.quota.store import open_store
 
@@ -41,26 +40,27 @@ class Inheritance:
     scratch: str | None  # the folder of a temporary store
 
 
-def fork(inheritance: Inheritance, config: Config, share: Share, link: Socket) -> int:
+def fork(inheritance: Inheritance, config: Config, number: int, link: Socket) -> int:
     """Returns the child's pid. Forking hands it the last good config, whatever the files hold by now."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)  # until it has its own handlers
     try:
-        return os.fork() or _live(inheritance, config, share, link)
+        return os.fork() or _live(inheritance, config, number, link)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _live(inheritance: Inheritance, config: Config, share: Share, link: Socket) -> NoReturn:
+def _live(inheritance: Inheritance, config: Config, number: int, link: Socket) -> NoReturn:
     status = 1
     try:
         gc.freeze()  # the parent's garbage is not ours to finalize
+        inheritance.setup.instance.table.worker = number
         signal.set_wakeup_fd(-1)
         # A terminal sends these to the whole group, and the main process decides what they mean.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
         sockets = inheritance.setup.sockets
         _let_go_of_sockets(keep={sock.fileno() for sock in (link, *sockets.http, *sockets.tunnels)})
-        status = uvloop.new_event_loop().run_until_complete(_run(inheritance, config, share, link))
+        status = uvloop.new_event_loop().run_until_complete(_run(inheritance, config, link))
     finally:
         os._exit(status)  # the stack above is the parent's, clean-ups included
 
@@ -78,10 +78,10 @@ def _let_go_of_sockets(keep: set[int]) -> None:
     os.close(nothing)
 
 
-async def _run(inheritance: Inheritance, config: Config, share: Share, link: Socket) -> int:
+async def _run(inheritance: Inheritance, config: Config, link: Socket) -> int:
     channel = await Channel.open(link)
     try:
-        await _Child(inheritance, channel).run(config, share)
+        await _Child(inheritance, channel).run(config)
         return 0
     except Exception:
         log.exception("a worker failed")
@@ -100,10 +100,9 @@ class _Child:
         self._loop = asyncio.get_running_loop()
         send_logs_to(self._log, inheritance.setup.redactor.hide)
 
-    async def run(self, config: Config, share: Share) -> None:
-        self._inheritance.setup.instance.take_place(share.place)
+    async def run(self, config: Config) -> None:
         store = open_store(self._inheritance.store, checked=False)  # the main process did that at the start
-        worker = Worker(self._inheritance.setup, config, store, self._deliver, share)
+        worker = Worker(self._inheritance.setup, config, store, self._deliver)
         self._loop.add_signal_handler(signal.SIGTERM, lambda: worker.drain(worker.gateway.config.drain))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
         obeying, reloading = asyncio.create_task(self._obey(worker)), asyncio.create_task(self._reload(worker))

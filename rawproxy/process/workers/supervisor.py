@@ -17,7 +17,6 @@ from rawproxy.observe.report import Report
 from rawproxy.process.sockets import StartError
 from rawproxy.process.workers.channel import Channel, Order
 from rawproxy.process.workers.child import Inheritance, fork
-from rawproxy.process.workers.shares import Share, Shares
 from rawproxy.process.workers.watchdog import STARTING_S, Silence, watch_worker
 
 FIRST_WAIT_S, LONGEST_WAIT_S = 0.1, 10.0  # before a replacement; it doubles while they keep dying young
@@ -32,7 +31,7 @@ class Supervisor:
         self._config = config
         self._monitor = monitor
         self._loading = loading
-        self._shares = Shares(config.workers)
+        self._table = inheritance.setup.instance.table
         self._channels: dict[int, Channel] = {}  # by pid
         self._draining = asyncio.Event()
         self._deadline = math.inf
@@ -108,20 +107,19 @@ class Supervisor:
         reload = None if self._config is config else self._config.digest
         drain_s = self._deadline - time.monotonic() if self._draining.is_set() else None
         channel.send(Order(reload, drain_s, self._config.revoked_files))
-        await self._follow(pid, channel)
-        self._shares.seen_at[place] = 0
+        await self._follow(pid, place, channel)
         await channel.close(0)
         while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
             await asyncio.sleep(POLL_S)
         del self._channels[pid]
-        self._shares.counts.clear(place)
+        self._table.release_worker(place)
         status = os.waitstatus_to_exitcode(ended[1])
         return f"worker {pid} " + (f"was killed by signal {-status}" if status < 0 else f"exited with status {status}")
 
-    async def _follow(self, pid: int, channel: Channel) -> None:
+    async def _follow(self, pid: int, place: int, channel: Channel) -> None:
         """Until it ends. It is killed if its reports stop."""
         monitor, silence = self._monitor, Silence(STARTING_S)
-        watching = asyncio.create_task(watch_worker(pid, silence, lambda: monitor.stuck.add(pid)))
+        watching = asyncio.create_task(watch_worker(pid, silence, lambda: self._on_stuck(pid, place)))
         async for report in channel.messages(Report):
             silence.heard()
             monitor.stuck.discard(pid)
@@ -134,10 +132,16 @@ class Supervisor:
         monitor.snapshots.pop(pid, None)
         monitor.stuck.discard(pid)
 
+    def _on_stuck(self, pid: int, place: int) -> None:
+        self._monitor.stuck.add(pid)
+        if self._table.holds_lock(place):
+            log.error("worker %d holds the lock that the other workers need; killing it", pid)
+            os.kill(pid, signal.SIGKILL)
+
     def _fork(self, config: Config, place: int) -> tuple[int, Socket]:
         ours, theirs = socket_pair()
         with theirs:
-            return fork(self._inheritance, config, Share(self._shares, place), theirs), ours
+            return fork(self._inheritance, config, place, theirs), ours
 
 
 def next_wait(last_wait_s: float, lived_s: float) -> float:

@@ -20,7 +20,6 @@ from rawproxy.observe.logger import log
 from rawproxy.observe.report import Report
 from rawproxy.process.sockets import Sockets
 from rawproxy.process.workers.reporter import Reporter, take_snapshot
-from rawproxy.process.workers.shares import Share
 from rawproxy.quota.instance import Instance
 from rawproxy.quota.store import Store
 
@@ -29,6 +28,8 @@ BEATS_PER_SNAPSHOT = 5
 POLL_S = 0.01
 GRACE_S = 1.0  # for a client that has connected to send its request, and for last words to reach one
 WARM_HEAP_BYTES = 2 * 1024 * 1024
+LOAD_SLACK = 1 / 16  # Workers' loads may differ by this much, so that busy ones can still accept in batches.
+CONNECTIONS = ("connections",)  # The name of each worker's load in the shared table.
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,26 +51,39 @@ def _keep_a_warm_heap() -> None:
 
 
 class Worker:
-    def __init__(
-        self, setup: Setup, config: Config, store: Store, deliver: Callable[[Report], None], share: Share | None = None
-    ) -> None:
+    def __init__(self, setup: Setup, config: Config, store: Store, deliver: Callable[[Report], None]) -> None:
         grow_descriptor_table()
         _keep_a_warm_heap()
         self._reporter = Reporter(deliver)
-        self._share = share
+        self._table = setup.instance.table
         self._draining = asyncio.Event()
         self._deadline = math.inf
         self.gateway = gateway = Gateway(
             Ticker(), config, self._reporter.observe, store, redactor=setup.redactor, instance=setup.instance
         )
         gateway.pages = setup.pages
-        if share is not None:
-            gateway.gives_way = lambda: share.gives_way(len(gateway.connections))
-            gateway.fleet.slots.workers = share.counts
+        if self._table.workers > 1:
+            gateway.gives_way = self._has_more_than_its_share
         for place, sock in enumerate(setup.sockets.http):
             gateway.listen(sock, Dispatch(gateway), lambda place=place: gateway.config.listeners[place].tls)  # type: ignore[misc]
         for place, sock in enumerate(setup.sockets.tunnels):
             listen_tunnel(gateway, sock, partial(self._tunnel, place))
+
+    def _has_more_than_its_share(self) -> bool:
+        """Says whether to leave a new client to a worker that has fewer.
+
+        All workers accept on the same sockets. Without this, whichever woke first would take a whole burst, and keep
+        it for as long as the streams last.
+        """
+        connections = self._publish_load()
+        clearly_fewer = connections - 1 - connections * LOAD_SLACK
+        return any(other < clearly_fewer for other in self._table.others(CONNECTIONS))
+
+    def _publish_load(self) -> int:
+        connections = len(self.gateway.connections)
+        self._table.put(CONNECTIONS, connections)
+        self._table.show_life()
+        return connections
 
     def _tunnel(self, place: int) -> tuple[Tunnel, Listener]:
         tunnel = self.gateway.config.tunnels[place]
@@ -84,7 +98,7 @@ class Worker:
         snapshot = take_snapshot(self.gateway, silences=self.gateway.config.admin is not None)
         report = Report(loop_lag_s=loop_lag_s, snapshot=snapshot)
         report.store_restores, tally.restores = tally.restores, 0
-        if self._share is not None:
+        if self._table.workers > 1:
             report.accounts = tally.backup()
         self._reporter.send(report)
 
@@ -110,8 +124,7 @@ class Worker:
     def _beat(self, count: int, due: float) -> None:
         now = time.monotonic()
         asyncio.get_running_loop().call_later(BEAT_S, self._beat, count + 1, now + BEAT_S)
-        if self._share is not None:
-            self._share.publish(len(self.gateway.connections))
+        self._publish_load()
         if count % BEATS_PER_SNAPSHOT:
             self._reporter.send(Report(loop_lag_s=max(now - due, 0)))
         else:
