@@ -13,7 +13,7 @@ from rawproxy.admin.status import ReloadState, spending, status
 from rawproxy.config.schema import KIB, Limits
 from rawproxy.http.downstream import App, Downstream, Handler
 from rawproxy.http.server import Server
-from rawproxy.net.ticker import Ticker
+from rawproxy.net.timers import Timers
 from rawproxy.observe import history, metrics
 from rawproxy.observe.gauges import gauges
 from rawproxy.observe.monitor import Monitor
@@ -34,7 +34,7 @@ _TEXT, _JSON = _fields("text/plain; charset=UTF-8"), _fields("application/json")
 class Admin(App):
     def __init__(self, reloads: ReloadState, monitor: Monitor, refresh: Callable[[], None]) -> None:
         """`refresh` brings the monitor as far up to date as can be done at once."""
-        self.server = Server(Ticker(), LIMITS)
+        self.server = Server(Timers(), LIMITS)
         self._reloads = reloads
         self._monitor = monitor
         self._refresh = refresh

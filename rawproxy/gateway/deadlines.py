@@ -5,7 +5,7 @@ from typing import Protocol
 from rawproxy.config.schema import Timeouts
 from rawproxy.http.upstream import Fault
 from rawproxy.llm.errors.failure import Code, Failure
-from rawproxy.net.ticker import Ticker, Timed
+from rawproxy.net.timers import Timed, Timers
 
 FAULT_CODES = {Fault.OURS: Code.OVERLOADED, Fault.THEIRS: Code.UPSTREAM_ERROR, Fault.CUT: Code.TRUNCATED}
 
@@ -28,25 +28,25 @@ def timed_out(awaited: str, timeouts: Timeouts, setting: str) -> Failure:
 
 
 class Deadlines(Timed):
-    __slots__ = ("_stalled_s", "_ticker", "_watched", "paused")
+    __slots__ = ("_stalled_s", "_timers", "_watched", "paused")
 
-    def __init__(self, ticker: Ticker, watched: Watched) -> None:
+    def __init__(self, timers: Timers, watched: Watched) -> None:
         self.paused = False  # we are not reading, so a silence is not the upstream's
-        self._ticker = ticker
+        self._timers = timers
         self._watched: Watched | None = watched
         self._stalled_s = 0.0
 
     def watch(self) -> None:
         """Call it whenever the next deadline may have come nearer."""
-        self._stalled_s = self._ticker.stalled_s
+        self._stalled_s = self._timers.stalled_s
         if self._watched is None or self.paused:
-            self._ticker.clear_alarm(self)
+            self._timers.clear_alarm(self)
         else:
-            self._ticker.set_alarm(self, self._watched.deadline()[0])
+            self._timers.set_alarm(self, self._watched.deadline()[0])
 
     def close(self) -> None:
         self._watched = None
-        self._ticker.clear_alarm(self)
+        self._timers.clear_alarm(self)
 
     def on_alarm(self, now: float) -> None:
         watched = self._watched
@@ -54,11 +54,11 @@ class Deadlines(Timed):
         if now >= watched.deadline()[0]:
             watched.catch_up(now)
         when, setting = watched.deadline()
-        stalled_s, self._stalled_s = self._ticker.stalled_s - self._stalled_s, self._ticker.stalled_s
+        stalled_s, self._stalled_s = self._timers.stalled_s - self._stalled_s, self._timers.stalled_s
         if now < when or self._watched is None or self.paused:
             self.watch()
         elif stalled_s:  # our own loop stood still meanwhile, so the upstream gets that time back
-            self._ticker.set_alarm(self, now + stalled_s)
+            self._timers.set_alarm(self, now + stalled_s)
         else:
             watched.on_timeout(setting)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from rawproxy.config.schema import ModelRoute, Provider
 from rawproxy.net.dns import Resolver
-from rawproxy.net.ticker import Ticker, Timed
+from rawproxy.net.timers import Timed, Timers
 from rawproxy.routing.fleet import Fleet
 
 PERIOD_S = 5.0
@@ -16,8 +16,8 @@ log = logging.getLogger("rawproxy")
 
 
 class Discovery:
-    def __init__(self, ticker: Ticker, fleet: Fleet) -> None:
-        self._ticker = ticker
+    def __init__(self, timers: Timers, fleet: Fleet) -> None:
+        self._timers = timers
         self._fleet = fleet
         self._followers: dict[str, _Follower] = {}
 
@@ -26,7 +26,7 @@ class Discovery:
         for host in self._followers.keys() - hosts:
             self._followers.pop(host).close()
         for host in hosts - self._followers.keys():
-            self._followers[host] = _Follower(host, self._ticker, self._fleet)
+            self._followers[host] = _Follower(host, self._timers, self._fleet)
 
     async def wait_for_first_lookups(self, route: ModelRoute) -> None:
         """Until then a request could not be counted against any replica."""
@@ -40,11 +40,11 @@ class Discovery:
 
 
 class _Follower(Timed):
-    def __init__(self, host: str, ticker: Ticker, fleet: Fleet) -> None:
+    def __init__(self, host: str, timers: Timers, fleet: Fleet) -> None:
         self._host = host
-        self._ticker = ticker
+        self._timers = timers
         self._fleet = fleet
-        self._resolver = Resolver(ticker, cache_s=0)  # it gives its last answer when a lookup fails
+        self._resolver = Resolver(timers, cache_s=0)  # it gives its last answer when a lookup fails
         self._closed = False
         self.first_lookup = self._lookup = asyncio.create_task(self._look_up())
 
@@ -61,8 +61,8 @@ class _Follower(Timed):
             # A machine with an address of each family is one replica, not two.
             self._fleet.found(self._host, [each for each in addresses if ":" not in each] or addresses)
         if not self._closed:
-            self._ticker.set_alarm(self, self._ticker.now() + PERIOD_S)
+            self._timers.set_alarm(self, self._timers.now() + PERIOD_S)
 
     def close(self) -> None:
         self._closed = True
-        self._ticker.clear_alarm(self)
+        self._timers.clear_alarm(self)

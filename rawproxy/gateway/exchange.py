@@ -63,13 +63,13 @@ class Exchange(Handler):
         self.gateway = gateway
         self.config = gateway.config  # a running exchange keeps the config that it began with
         self.downstream = downstream
-        self.started_at = gateway.ticker.now()
+        self.started_at = gateway.timers.now()
         self.finished = False
         self.endpoint: Endpoint = _DEFAULT_ENDPOINT  # whose shape errors have
         self.unadvised = False  # the client ignores `x-should-retry`, so its errors must say that another way
         self.client: Client | None = None
         self.admission: Admission | None = None
-        self.pipeline = Pipeline(gateway.ticker)
+        self.pipeline = Pipeline(gateway.timers)
         self.share = Share(gateway.memory)  # of limits.bodies, for its request
         self._upload: Upload | None = None
         request_id = request.headers.get("x-request-id", "") if request else ""
@@ -115,7 +115,7 @@ class Exchange(Handler):
             self.gateway.ledger.check(self.client)
             if "100-continue" in request.tokens("expect"):
                 self.downstream.send_interim(100, [])
-            return await self._upload.whole(self.gateway.ticker.turns)
+            return await self._upload.whole(self.gateway.timers.turns)
         finally:
             self._upload = None
 
@@ -165,7 +165,7 @@ class Exchange(Handler):
         gateway, record = self.gateway, self.record
         record.code = str(code)
         record.status = status or record.status
-        record.duration_s = round(gateway.ticker.now() - self.started_at, 4)
+        record.duration_s = round(gateway.timers.now() - self.started_at, 4)
         try:
             self.pipeline.cancel()
             self.on_finish()

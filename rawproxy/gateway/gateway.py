@@ -18,7 +18,7 @@ from rawproxy.http.server import Server
 from rawproxy.http.upstream import Network
 from rawproxy.llm.errors.failure import Code, Failure
 from rawproxy.net.connection import Owner
-from rawproxy.net.ticker import Ticker
+from rawproxy.net.timers import Timers
 from rawproxy.observe.record import Record
 from rawproxy.observe.tracer import Tracer
 from rawproxy.quota.instance import Instance
@@ -36,7 +36,7 @@ class Running(Protocol):
 class Gateway(Server):
     def __init__(
         self,
-        ticker: Ticker,
+        timers: Timers,
         config: Config,
         observe: Callable[[Record], None],
         store: Store | None = None,
@@ -44,24 +44,24 @@ class Gateway(Server):
         redactor: Redactor | None = None,
         instance: Instance | None = None,
     ) -> None:
-        super().__init__(ticker, config.limits)
+        super().__init__(timers, config.limits)
         self.observe = observe
         self.tracer = Tracer()
         self.redactor = redactor or Redactor()
         self.credentials = CredentialCache(self.redactor, wall_clock)
-        self.network = Network(ticker)
-        self.batcher = Batcher(ticker, pump)
-        self.work = Work(ticker)
+        self.network = Network(timers)
+        self.batcher = Batcher(timers, pump)
+        self.work = Work(timers)
         instance = instance or Instance()
         self.fleet = Fleet(config, instance.table)
         self.learned_repairs = LearnedRepairs()
-        self.discovery = Discovery(ticker, self.fleet)
-        self.memory = Memory(ticker, config.limits.bodies)
+        self.discovery = Discovery(timers, self.fleet)
+        self.memory = Memory(timers, config.limits.bodies)
         self.exchanges: set[Running] = set()
         self.tunnels: set[Owner] = set()  # TCP tunnels and upgraded connections; `on_lost` ends one
         self.pages: Mapping[str, tuple[str, bytes]] = {}  # by path: the content type and the body
         store = store or open_store(None)
-        self.ledger = Ledger(ticker, store, wall_clock, self.redactor, instance)
+        self.ledger = Ledger(timers, store, wall_clock, self.redactor, instance)
         self.tickets = Tickets(store, self.ledger)
         self.config = config
         self.configure(config)

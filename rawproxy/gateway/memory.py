@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from rawproxy.llm.errors.failure import Code, Refused
 from rawproxy.net.connection import Connection
-from rawproxy.net.ticker import Ticker, Timed
+from rawproxy.net.timers import Timed, Timers
 
 SMALL_BYTES = 64 * 1024  # an answer or a send buffer below this is a cost of the connection, and never waits
 ANSWERS_PART = 0.75  # they pause early, so that clients who do not read cannot keep out every new request
@@ -16,10 +16,10 @@ DRAIN_CHECK_S = 0.1
 
 
 class Memory(Timed):
-    def __init__(self, ticker: Ticker, limit: int) -> None:
+    def __init__(self, timers: Timers, limit: int) -> None:
         self.limit = limit
         self.used = 0
-        self._ticker = ticker
+        self._timers = timers
         self._paused: dict[object, Callable[[], None]] = {}  # answers, oldest first, and how each is resumed
         self._overdrawn: object = None
         self._send_buffers: dict[Connection, int] = {}
@@ -51,7 +51,7 @@ class Memory(Timed):
         """For a client that is behind. Its bytes are counted until they have gone, which may be after its exchange."""
         if connection.unsent_bytes > 4 * SMALL_BYTES and connection not in self._send_buffers:
             if not self._send_buffers:
-                self._ticker.set_alarm(self, self._ticker.now() + DRAIN_CHECK_S)
+                self._timers.set_alarm(self, self._timers.now() + DRAIN_CHECK_S)
             self._send_buffers[connection] = connection.unsent_bytes
             self.used += connection.unsent_bytes
 
@@ -63,7 +63,7 @@ class Memory(Timed):
         for connection in [each for each in self._send_buffers if not each.unsent_bytes]:
             self.free(self._send_buffers.pop(connection))
         if self._send_buffers:
-            self._ticker.set_alarm(self, now + DRAIN_CHECK_S)
+            self._timers.set_alarm(self, now + DRAIN_CHECK_S)
 
 
 class Share:

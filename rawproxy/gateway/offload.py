@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from rawproxy.llm.errors.failure import Code, Failure, Refused
-from rawproxy.net.ticker import Ticker, Timed
+from rawproxy.net.timers import Timed, Timers
 
 IDLE_S = 60.0
 NICENESS = 10  # on a shared core, streams come first
@@ -32,8 +32,8 @@ class _Job(NamedTuple):
 
 
 class Offload(Timed):
-    def __init__(self, ticker: Ticker) -> None:
-        self._ticker = ticker
+    def __init__(self, timers: Timers) -> None:
+        self._timers = timers
         self._thread = ThreadPoolExecutor(1, "rawproxy-offload")
         self._child: subprocess.Popen[bytes] | None = None  # the thread's alone
         self._jobs: dict[asyncio.Future[Any], _Job] = {}
@@ -53,7 +53,7 @@ class Offload(Timed):
         return result
 
     def close(self) -> None:
-        self._ticker.clear_alarm(self)
+        self._timers.clear_alarm(self)
         if self._child is not None:
             self._thread.submit(self._end_child)
 
@@ -64,10 +64,10 @@ class Offload(Timed):
         if self._busy:
             return
         if not self._jobs:
-            self._ticker.set_alarm(self, self._ticker.now() + IDLE_S)
+            self._timers.set_alarm(self, self._timers.now() + IDLE_S)
             return
         self._busy = True
-        self._ticker.clear_alarm(self)
+        self._timers.clear_alarm(self)
         done = min(self._jobs, key=lambda each: self._jobs[each].size)  # an agent's turn does not wait for a flood
         running = asyncio.get_running_loop().run_in_executor(self._thread, self._ask_child, self._jobs.pop(done))
         running.add_done_callback(lambda running: self._on_done(done, running))

@@ -9,7 +9,7 @@ import contextlib
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-from rawproxy.net.ticker import Ticker, Timed
+from rawproxy.net.timers import Timed, Timers
 
 Steps = Coroutine[Any, Any, None]
 
@@ -17,10 +17,10 @@ T = TypeVar("T")
 
 
 class Pipeline(Timed):
-    __slots__ = ("_awaited", "_on_error", "_steps", "_ticker")
+    __slots__ = ("_awaited", "_on_error", "_steps", "_timers")
 
-    def __init__(self, ticker: Ticker) -> None:
-        self._ticker = ticker
+    def __init__(self, timers: Timers) -> None:
+        self._timers = timers
         self._steps: Steps | None = None
         self._on_error: Callable[[Exception], None] | None = None
         self._awaited: asyncio.Future[Any] | None = None  # None while a step runs
@@ -49,11 +49,11 @@ class Pipeline(Timed):
 
     async def within(self, seconds: float, future: asyncio.Future[T]) -> T:
         """Raises TimeoutError, and leaves the future as it is."""
-        self._ticker.set_alarm(self, self._ticker.now() + seconds)
+        self._timers.set_alarm(self, self._timers.now() + seconds)
         try:
             return await future
         finally:
-            self._ticker.clear_alarm(self)
+            self._timers.clear_alarm(self)
 
     async def sleep(self, seconds: float) -> None:
         with contextlib.suppress(TimeoutError):

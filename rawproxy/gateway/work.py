@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from rawproxy.gateway.offload import Offload
 from rawproxy.llm.jsonio import LIGHT_BYTES, TooHeavy, light_only
-from rawproxy.net.ticker import Ticker
+from rawproxy.net.timers import Timers
 
 MAX_INLINE_BYTES = 2 * 1024 * 1024
 
@@ -20,9 +20,9 @@ T = TypeVar("T")
 
 
 class Work:
-    def __init__(self, ticker: Ticker) -> None:
-        self.offload = Offload(ticker)
-        self._turns = ticker.turns
+    def __init__(self, timers: Timers) -> None:
+        self.offload = Offload(timers)
+        self._turns = timers.turns
 
     async def run(self, size: int, function: Callable[..., T], *args: Any) -> T:
         """`function` must be pure, since it may be begun twice, and pickle with its arguments and its result."""

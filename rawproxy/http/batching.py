@@ -17,7 +17,7 @@ from typing import Any, Generic, TypeVar
 
 from rawproxy.net.connection import BATCHING, READ_BYTES, Connection
 from rawproxy.net.poller import Poller
-from rawproxy.net.ticker import ALARM_STEP_S, Ticker
+from rawproxy.net.timers import ALARM_STEP_S, Timers
 
 # Each of these pairs is where `tick: auto` begins to do something, and where it ends.
 MANY_STREAMS, FEW_STREAMS = 8, 4  # polling
@@ -68,7 +68,7 @@ class BatchedReads:
         self._schedule: _Polls | _Ticks | None = None
         self._fast = False
         self._empty_reads = self._events_when_empty = 0
-        self._judge_after(FIRST_WINDOWS, batcher.ticker.now())
+        self._judge_after(FIRST_WINDOWS, batcher.timers.now())
         batcher.streams += tick != "never"
 
     def on_batching(self, active: bool, now: float) -> None:
@@ -78,7 +78,7 @@ class BatchedReads:
         self.connection.crash(error)
 
     def on_arrival(self, data: bytes) -> None:
-        self._batcher.move([(self, data)], self._batcher.ticker.now())
+        self._batcher.move([(self, data)], self._batcher.timers.now())
 
     def note_events(self, count: int, now: float) -> None:
         self.events += count
@@ -91,7 +91,7 @@ class BatchedReads:
             self._batcher.read([self])
 
     def stop_batching(self) -> None:
-        self._switch(ReadMode.ON_ARRIVAL, self._batcher.ticker.now())
+        self._switch(ReadMode.ON_ARRIVAL, self._batcher.timers.now())
 
     def close(self) -> None:
         self._leave_schedule()
@@ -162,8 +162,8 @@ Stream = TypeVar("Stream", bound=BatchedReads)
 class Batcher(Generic[Stream]):
     """One worker's streams. It reads them, and gives what has come to `move`."""
 
-    def __init__(self, ticker: Ticker, move: Callable[[list[tuple[Stream, bytes]], float], None]) -> None:
-        self.ticker = ticker
+    def __init__(self, timers: Timers, move: Callable[[list[tuple[Stream, bytes]], float], None]) -> None:
+        self.timers = timers
         self.move = move
         self.streams = 0  # that may be batched
         self.fast_streams = 0  # of those
@@ -185,18 +185,18 @@ class Batcher(Generic[Stream]):
         return self.schedules[mode, window]
 
     def read(self, streams: Iterable[Stream]) -> None:
-        now, reads, odd = self.ticker.now(), [], []
+        now, reads, odd = self.timers.now(), [], []
         for stream in streams:
             data = stream.connection.poll()
             if data:
                 reads.append((stream, data))
             if not data or now >= stream.judge_at or len(data) > FULL_READ_BYTES:
                 odd.append((stream, data))
-        self.ticker.hold_writes()
+        self.timers.hold_writes()
         try:
             self.move(reads, now)
         finally:
-            self.ticker.release_writes()
+            self.timers.release_writes()
         for stream, data in odd:
             try:
                 stream.after_odd_read(data, now)

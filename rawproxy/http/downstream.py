@@ -8,7 +8,7 @@ from email.utils import formatdate
 from typing import Protocol
 
 from rawproxy.net.connection import BACKPRESSURE, BULK_BYTES, PIPELINE, Connection, Owner
-from rawproxy.net.ticker import Ticker
+from rawproxy.net.timers import Timers
 from rawproxy.wire.body import Body, Fields, SizedBody, chunk
 from rawproxy.wire.heads import BadHead, HeadSplitter, Request, has_no_body, last_chunk, parse_request, response_head
 
@@ -69,7 +69,7 @@ class ServerLimits(Protocol):
 class Host(Protocol):
     """What a connection shares with the others of its server."""
 
-    ticker: Ticker
+    timers: Timers
     limits: ServerLimits
     draining: bool
     connections: set[Owner]
@@ -125,7 +125,7 @@ class Downstream(Owner):
     def head(self, status: int, fields: Fields, length: int | None = None, reason: str | None = None) -> bytes:
         """Commits to a response, and returns its head for `send` or `end` to put in the same write as the body."""
         self.status = status
-        self._server.ticker.clear_alarm(self)
+        self._server.timers.clear_alarm(self)
         self._bodiless = has_no_body(self._method, status)
         self.chunked = length is None and self._can_chunk and not self._bodiless
         if self._server.draining or not self._body.ended or self._body.error:
@@ -182,8 +182,8 @@ class Downstream(Owner):
 
     def _time_body(self, *, paused: bool) -> None:
         if not self._body.ended and self.status is None:
-            self._body_due = float("inf") if paused else self._server.ticker.now() + self._server.limits.head_timeout
-            self._server.ticker.set_alarm(self, self._body_due)
+            self._body_due = float("inf") if paused else self._server.timers.now() + self._server.limits.head_timeout
+            self._server.timers.set_alarm(self, self._body_due)
 
     def detach(self) -> tuple[Connection, bytes]:
         """Gives up the connection, after an upgrade, with what the client has sent since its request."""
@@ -197,7 +197,7 @@ class Downstream(Owner):
 
     def _forget(self) -> None:
         self.handler = _NO_HANDLER
-        self._server.ticker.clear_alarm(self)
+        self._server.timers.clear_alarm(self)
         self._server.connections.discard(self)
         self._server.idle.pop(self, None)
 
@@ -208,7 +208,7 @@ class Downstream(Owner):
             return  # if blocked: a client that reads no answers gets no more of them
         self._busy, self.status, self._body = False, None, _NO_BODY
         self._server.idle[self] = None
-        self._server.ticker.set_alarm(self, self._server.ticker.now() + IDLE_S)
+        self._server.timers.set_alarm(self, self._server.timers.now() + IDLE_S)
         self.connection.hold(BACKPRESSURE | PIPELINE, False)
         if self._pipelined:
             data, self._pipelined = bytes(self._pipelined), bytearray()
@@ -227,8 +227,8 @@ class Downstream(Owner):
         return self._splitter
 
     def _time_head(self) -> None:
-        ticker = self._server.ticker
-        ticker.set_alarm(self, ticker.now() + (SURPLUS_S if self._surplus else self._server.limits.head_timeout))
+        timers = self._server.timers
+        timers.set_alarm(self, timers.now() + (SURPLUS_S if self._surplus else self._server.limits.head_timeout))
 
     def on_data(self, data: bytes) -> None:
         if not self._busy:
@@ -278,9 +278,9 @@ class Downstream(Owner):
             if self._body.rest:
                 self._keep_for_later(self._body.rest)
                 self._body.rest = b""
-            self._server.ticker.clear_alarm(self)
+            self._server.timers.clear_alarm(self)
         else:
-            latest = self._server.ticker.now() + self._server.limits.head_timeout
+            latest = self._server.timers.now() + self._server.limits.head_timeout
             self._body_due = min(self._body_due + len(payload) / MIN_BODY_BYTES_PER_S, latest)
         return payload
 
@@ -303,7 +303,7 @@ class Downstream(Owner):
 
     def on_alarm(self, now: float) -> None:
         if self._busy and now < self._body_due:
-            self._server.ticker.set_alarm(self, self._body_due)
+            self._server.timers.set_alarm(self, self._body_due)
         elif self._busy:
             self._reject_body(408, "the request's body came too slowly (limits.head_timeout)")
         elif self._splitter is not None and self._splitter.started:

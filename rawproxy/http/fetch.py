@@ -5,7 +5,7 @@ import asyncio
 from rawproxy.http.upstream import Fault, Network, Receiver, Upstream
 from rawproxy.net.address import Origin
 from rawproxy.net.connection import Connection
-from rawproxy.net.ticker import Timed
+from rawproxy.net.timers import Timed
 from rawproxy.wire.body import Body
 from rawproxy.wire.heads import Response
 
@@ -19,8 +19,8 @@ class Fetch(Receiver, Timed):
         self._head = head
         self._max_bytes = max_bytes
         self._received = bytearray()
-        self._ticker = network.ticker
-        self._ticker.set_alarm(self, self._ticker.now() + timeout_s)
+        self._timers = network.timers
+        self._timers.set_alarm(self, self._timers.now() + timeout_s)
         self._upstream = Upstream(network, self, origin, "GET", MAX_HEAD_BYTES)
         self._upstream.connect(fresh=True)
 
@@ -46,6 +46,6 @@ class Fetch(Receiver, Timed):
         self._end(None)
 
     def _end(self, body: bytes | None) -> None:
-        self._ticker.clear_alarm(self)
+        self._timers.clear_alarm(self)
         self._upstream.close()
         self.body.set_result(body)

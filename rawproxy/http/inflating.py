@@ -51,7 +51,7 @@ class Inflating(Receiver):
         self._upstream.pause(paused or self._inflater.pending)
         if self._inflater.pending and not paused and not self._scheduled:
             self._scheduled = True
-            self._upstream.network.ticker.turns.later(self._take_next_piece)
+            self._upstream.network.timers.turns.later(self._take_next_piece)
 
     def _take_next_piece(self) -> None:
         self._scheduled = False

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from rawproxy.http.downstream import App, Downstream, ServerLimits
 from rawproxy.net.connection import Owner
 from rawproxy.net.listener import Acceptor, Socket, descriptor_limit
-from rawproxy.net.ticker import Ticker
+from rawproxy.net.timers import Timers
 from rawproxy.net.tls import Tls
 from rawproxy.wire.heads import response_head
 
@@ -19,8 +19,8 @@ TlsSource = Callable[[], ssl.SSLContext | None]  # asked for each client, since 
 
 
 class Server:
-    def __init__(self, ticker: Ticker, limits: ServerLimits) -> None:
-        self.ticker = ticker
+    def __init__(self, timers: Timers, limits: ServerLimits) -> None:
+        self.timers = timers
         self.limits = limits
         self.draining = False  # responses say `Connection: close`
         self.connections: set[Owner] = set()  # whatever counts against limits.connections
@@ -50,7 +50,7 @@ class Server:
             owner, context = welcome(), tls()
             return None if owner is None else (owner, Tls(context) if context else None)
 
-        self._acceptors.append(Acceptor(self.ticker, sock, welcome_with_tls, farewell, self.gives_way))
+        self._acceptors.append(Acceptor(self.timers, sock, welcome_with_tls, farewell, self.gives_way))
 
     def close(self) -> None:
         for acceptor in self._acceptors:

@@ -9,7 +9,7 @@ from rawproxy.net.address import Origin
 from rawproxy.net.connection import BACKPRESSURE, Connection, Owner
 from rawproxy.net.dialler import Dialler, explain
 from rawproxy.net.pool import Pool
-from rawproxy.net.ticker import Ticker
+from rawproxy.net.timers import Timers
 from rawproxy.wire.body import Body, ChunkedBody
 from rawproxy.wire.heads import BadHead, HeadSplitter, Response, parse_response
 
@@ -20,10 +20,10 @@ _OUR_OWN_SHORTAGE = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, er
 class Network:
     """What all upstream legs share."""
 
-    def __init__(self, ticker: Ticker) -> None:
-        self.ticker = ticker
-        self.dialler = Dialler(ticker)
-        self.pool = Pool(ticker)
+    def __init__(self, timers: Timers) -> None:
+        self.timers = timers
+        self.dialler = Dialler(timers)
+        self.pool = Pool(timers)
 
 
 class Fault(Enum):

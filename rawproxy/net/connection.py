@@ -10,7 +10,7 @@ from enum import Enum, auto
 from rawproxy.net.options import reset_on_close
 from rawproxy.net.poller import READABLE, WRITABLE
 from rawproxy.net.sendqueue import SendQueue
-from rawproxy.net.ticker import Ticker, Timed, Writer
+from rawproxy.net.timers import Timed, Timers, Writer
 from rawproxy.net.tls import Tls
 
 WRITE_HIGH_BYTES = 64 * 1024
@@ -73,7 +73,7 @@ class Connection(Writer):
         "_queue",
         "_sending",
         "_socket",
-        "_ticker",
+        "_timers",
         "_tls",
         "blocked",
         "closed",
@@ -83,7 +83,7 @@ class Connection(Writer):
         "send_timeout",
     )
 
-    def __init__(self, ticker: Ticker, sock: socket.socket, owner: Owner = NOBODY, tls: Tls | None = None) -> None:
+    def __init__(self, timers: Timers, sock: socket.socket, owner: Owner = NOBODY, tls: Tls | None = None) -> None:
         """The socket must not block."""
         self.owner = owner
         self.send_timeout: float | None = None  # how long the peer may take nothing while we have bytes for it
@@ -91,7 +91,7 @@ class Connection(Writer):
         self.closed = False
         self.cut = False  # what EOF there was does not prove that the peer meant to stop
         self.error: Exception | None = None
-        self._ticker = ticker
+        self._timers = timers
         self._socket = sock
         self._tls = tls
         self._holds = 0
@@ -158,7 +158,7 @@ class Connection(Writer):
 
     def write(self, data: bytes) -> None:
         """At once, or with the rest of its batch."""
-        batch = self._ticker.batch
+        batch = self._timers.batch
         if batch is None:
             self.write_now(data)
         else:
@@ -193,8 +193,8 @@ class Connection(Writer):
 
     def write_batched(self) -> None:
         """For what cannot wait for the batch's end: a close must not overtake what was written before it."""
-        if self._ticker.batch and self in self._ticker.batch:
-            self.write_now(self._ticker.batch.pop(self))
+        if self._timers.batch and self in self._timers.batch:
+            self.write_now(self._timers.batch.pop(self))
 
     def _send_raw(self, *pieces: bytes | memoryview) -> None:
         try:
@@ -235,7 +235,7 @@ class Connection(Writer):
             self._after_the_queue()
         if self.blocked and len(queue) <= WRITE_LOW_BYTES:
             if not self.closed:
-                self._ticker.clear_alarm(self)
+                self._timers.clear_alarm(self)
             self._report_blocked(False)
 
     def _report_blocked(self, blocked: bool) -> None:
@@ -252,7 +252,7 @@ class Connection(Writer):
         if self.closed:
             timeout = (timeout or CLOSE_TIMEOUT_S) if self._queue else LINGER_S
         if timeout is not None:
-            self._ticker.set_alarm(self, self._ticker.now() + timeout)
+            self._timers.set_alarm(self, self._timers.now() + timeout)
 
     def on_alarm(self, now: float) -> None:
         queue = self._queue
@@ -283,9 +283,9 @@ class Connection(Writer):
             return
         try:
             if events:
-                self._ticker.reactor.poller.watch(self._socket.fileno(), self, events)
+                self._timers.reactor.poller.watch(self._socket.fileno(), self, events)
             else:
-                self._ticker.reactor.poller.forget(self._socket.fileno())
+                self._timers.reactor.poller.forget(self._socket.fileno())
             self._events = events
         except OSError as error:
             self._fail(error)
@@ -449,7 +449,7 @@ class Connection(Writer):
             self._read_last_words()
         owner, self.owner = self.owner, NOBODY
         self.closed, self.error = True, self.error or error
-        self._ticker.clear_alarm(self)
+        self._timers.clear_alarm(self)
         try:
             owner.on_lost()
         except Exception as raised:

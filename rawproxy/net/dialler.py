@@ -11,7 +11,7 @@ from rawproxy.net.connection import NOBODY, Connection, Owner
 from rawproxy.net.dns import Destination, Resolver
 from rawproxy.net.options import tune
 from rawproxy.net.sessions import Sessions
-from rawproxy.net.ticker import Ticker
+from rawproxy.net.timers import Timers
 from rawproxy.net.tls import Tls
 from rawproxy.wire.heads import BadHead, HeadSplitter, parse_response, request_head
 
@@ -34,9 +34,9 @@ def explain(error: Exception | None) -> str:
 
 
 class Dialler:
-    def __init__(self, ticker: Ticker) -> None:
-        self._ticker = ticker
-        self._resolver = Resolver(ticker)
+    def __init__(self, timers: Timers) -> None:
+        self._timers = timers
+        self._resolver = Resolver(timers)
         self._sessions = Sessions()
 
     async def dial(self, origin: Origin, owner: Owner) -> Connection:
@@ -45,9 +45,9 @@ class Dialler:
         `owner` gets `on_open` once the connection is ready for use, and before any data.
         """
         sock = await self._connect(origin.proxy.address if origin.proxy else origin.destination)
-        tls = self._sessions.begin(origin, self._ticker.now()) if origin.tls else None
+        tls = self._sessions.begin(origin, self._timers.now()) if origin.tls else None
         opening = _Opening(tls, owner)
-        connection = Connection(self._ticker, sock, opening)
+        connection = Connection(self._timers, sock, opening)
         try:
             if origin.proxy:
                 await _ask_proxy(sock, origin.proxy, origin.destination)
@@ -57,7 +57,7 @@ class Dialler:
             opening.abandon(sock)
             raise
         if tls is not None:
-            self._sessions.note_handshake(origin, tls, self._ticker.now())
+            self._sessions.note_handshake(origin, tls, self._timers.now())
         return connection
 
     async def _connect(self, address: Address) -> socket.socket:

@@ -6,7 +6,7 @@ import itertools
 import socket
 from typing import Any
 
-from rawproxy.net.ticker import Ticker
+from rawproxy.net.timers import Timers
 
 CACHE_S = 10.0  # getaddrinfo does not tell the real TTL
 MAX_NAMES = 1024
@@ -15,8 +15,8 @@ Destination = tuple[socket.AddressFamily, Any]  # and what connect() takes
 
 
 class Resolver:
-    def __init__(self, ticker: Ticker, cache_s: float = CACHE_S) -> None:
-        self._ticker = ticker
+    def __init__(self, timers: Timers, cache_s: float = CACHE_S) -> None:
+        self._timers = timers
         self._cache_s = cache_s
         self._answers: dict[tuple[str, int], tuple[float, list[Destination]]] = {}
         self._lookups: dict[tuple[str, int], asyncio.Task[list[Destination] | OSError]] = {}
@@ -29,7 +29,7 @@ class Resolver:
                 return [(family, (host, port))]
         name = (host, port)
         expires, destinations = self._answers.get(name, (0.0, []))
-        if destinations and self._ticker.now() < expires:
+        if destinations and self._timers.now() < expires:
             return destinations
         if name not in self._lookups:
             self._lookups[name] = asyncio.create_task(self._look_up(name))
@@ -48,7 +48,7 @@ class Resolver:
         if len(self._answers) >= MAX_NAMES:
             self._answers.clear()
         destinations = _alternate_families([(entry[0], entry[4]) for entry in found])
-        self._answers[name] = (self._ticker.now() + self._cache_s, destinations)
+        self._answers[name] = (self._timers.now() + self._cache_s, destinations)
         return destinations
 
 

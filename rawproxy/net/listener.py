@@ -15,7 +15,7 @@ from rawproxy.net.address import Address
 from rawproxy.net.connection import Connection, Owner
 from rawproxy.net.options import tune
 from rawproxy.net.poller import READABLE
-from rawproxy.net.ticker import Ticker, Timed
+from rawproxy.net.timers import Timed, Timers
 from rawproxy.net.tls import Tls
 
 BACKLOG = 4096
@@ -86,13 +86,13 @@ class Acceptor(Timed):
 
     def __init__(
         self,
-        ticker: Ticker,
+        timers: Timers,
         sock: Socket,
         welcome: Callable[[], tuple[Owner, Tls | None] | None],
         farewell: bytes,
         gives_way: Callable[[], bool] = lambda: False,
     ) -> None:
-        self._ticker = ticker
+        self._timers = timers
         self._socket = sock
         self._welcome = welcome
         self._farewell = farewell
@@ -107,7 +107,7 @@ class Acceptor(Timed):
         self._loop.remove_reader(self._socket)
         self._socket.close()
         self._free_spare()
-        self._ticker.clear_alarm(self)
+        self._timers.clear_alarm(self)
         self._close_parting(keep=0)
 
     def _watch(self) -> None:
@@ -153,7 +153,7 @@ class Acceptor(Timed):
             self._turn_away(sock)
             return
         sock.setblocking(False)
-        connection = Connection(self._ticker, sock, *welcome)
+        connection = Connection(self._timers, sock, *welcome)
         connection.open()
         if read:
             connection.on_ready(READABLE, until=0)
@@ -165,7 +165,7 @@ class Acceptor(Timed):
             sock.shutdown(socket.SHUT_WR)
         self._parting.append(sock)
         self._close_parting(keep=MAX_PARTING)
-        self._ticker.set_alarm(self, self._ticker.now() + PARTING_S)
+        self._timers.set_alarm(self, self._timers.now() + PARTING_S)
 
     def _close_parting(self, keep: int) -> None:
         while len(self._parting) > keep:

@@ -2,7 +2,7 @@
 
 from rawproxy.net.address import Origin
 from rawproxy.net.connection import BACKPRESSURE, BATCHING, NOBODY, Connection, Owner
-from rawproxy.net.ticker import Ticker
+from rawproxy.net.timers import Timers
 from rawproxy.wire.body import Body
 
 MAX_IDLE = 512  # in all
@@ -13,8 +13,8 @@ LAST_CHUNK_S = 1.0
 
 
 class Pool:
-    def __init__(self, ticker: Ticker) -> None:
-        self._ticker = ticker
+    def __init__(self, timers: Timers) -> None:
+        self._timers = timers
         self._ready: dict[Origin, dict[_Idle, None]] = {}
         self._all: set[_Idle] = set()
 
@@ -39,7 +39,7 @@ class Pool:
         if body.ended:
             idle.judge()
         else:
-            self._ticker.set_alarm(idle, self._ticker.now() + LAST_CHUNK_S)
+            self._timers.set_alarm(idle, self._timers.now() + LAST_CHUNK_S)
 
     def close(self) -> None:
         for idle in list(self._all):
@@ -47,11 +47,11 @@ class Pool:
 
     def _offer(self, idle: "_Idle") -> None:
         self._ready.setdefault(idle.origin, {})[idle] = None
-        self._ticker.set_alarm(idle, self._ticker.now() + (IDLE_TLS_S if idle.origin.tls else IDLE_S))
+        self._timers.set_alarm(idle, self._timers.now() + (IDLE_TLS_S if idle.origin.tls else IDLE_S))
 
     def _forget(self, idle: "_Idle") -> None:
         self._all.discard(idle)
-        self._ticker.clear_alarm(idle)
+        self._timers.clear_alarm(idle)
         idle.connection.owner = NOBODY
         stack = self._ready.get(idle.origin, {})
         stack.pop(idle, None)

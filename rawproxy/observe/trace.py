@@ -41,7 +41,7 @@ class AttemptSpan(Struct):
 
 
 class Trace(Struct):
-    """Times are the ticker's."""
+    """Times are the timers'."""
 
     trace_id: str
     parent: Parent | None

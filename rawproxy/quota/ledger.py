@@ -12,7 +12,7 @@ from rawproxy.credentials.redactor import Redactor
 from rawproxy.llm.errors.failure import Code, Refused
 from rawproxy.llm.events import Usage
 from rawproxy.llm.price import DOLLAR
-from rawproxy.net.ticker import Ticker
+from rawproxy.net.timers import Timers
 from rawproxy.observe.record import Record
 from rawproxy.quota.bill import Bill, TargetNames, note_bills
 from rawproxy.quota.budgets import Budget, budgets
@@ -52,7 +52,7 @@ class Admission:
 class Ledger:
     def __init__(
         self,
-        ticker: Ticker,
+        timers: Timers,
         store: Store,
         wall_clock: Callable[[], float],
         redactor: Redactor,
@@ -60,7 +60,7 @@ class Ledger:
     ) -> None:
         self.now = wall_clock
         self._instance = instance or Instance()
-        self.tally = Tally(ticker, store, wall_clock, self._instance)
+        self.tally = Tally(timers, store, wall_clock, self._instance)
         self._activities = self.tally.activities
         self._names = TargetNames(redactor.hide)
 

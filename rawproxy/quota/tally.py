@@ -9,7 +9,7 @@ from concurrent.futures import Future
 
 import msgspec
 
-from rawproxy.net.ticker import Ticker, Timed
+from rawproxy.net.timers import Timed, Timers
 from rawproxy.quota.accounts import EMPTY, Account, AccountKey, difference
 from rawproxy.quota.activity import Activities, add_up
 from rawproxy.quota.instance import Instance
@@ -24,12 +24,12 @@ log = logging.getLogger("rawproxy")
 
 
 class Tally(Timed):
-    def __init__(self, ticker: Ticker, store: Store, wall_clock: Callable[[], float], instance: Instance) -> None:
+    def __init__(self, timers: Timers, store: Store, wall_clock: Callable[[], float], instance: Instance) -> None:
         self.store_up = True
         self.restores = 0  # times that counts were written back, since that was last reported
         self.activities = Activities()
         self._now = wall_clock
-        self._ticker = ticker
+        self._timers = timers
         self._store = store
         self._thread = StoreThread(store, "counts")
         self._instance = instance
@@ -48,7 +48,7 @@ class Tally(Timed):
             for (day, _), account in self._accounts.copies.items():
                 for key, spent in difference(day, EMPTY, account).items():
                     self._add_to_totals(*key, spent)
-        ticker.set_alarm(self, ticker.now() + SYNC_S)
+        timers.set_alarm(self, timers.now() + SYNC_S)
 
     def totals(self, view: str, period: str) -> dict[str, Spent]:
         """By client or by target, for today or this month."""
@@ -88,7 +88,7 @@ class Tally(Timed):
     # Rounds with the store.
 
     def on_alarm(self, now: float) -> None:
-        self._ticker.set_alarm(self, now + SYNC_S)
+        self._timers.set_alarm(self, now + SYNC_S)
         if self._round_began is None:
             self._round_began = now
             self._thread.run(self._begin_round(), self._end_round)
@@ -144,7 +144,7 @@ class Tally(Timed):
         if self._closed:
             return
         self._closed = True
-        self._ticker.clear_alarm(self)
+        self._timers.clear_alarm(self)
         last, closing = self._thread.start(self._begin_round()), self._thread.start(self._store.close)
         self._thread.close()
         try:

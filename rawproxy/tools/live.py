@@ -25,7 +25,7 @@ from rawproxy.gateway.gateway import Gateway
 from rawproxy.llm.errors.failure import Code
 from rawproxy.net.address import Address
 from rawproxy.net.listener import bind, bound_address
-from rawproxy.net.ticker import Ticker
+from rawproxy.net.timers import Timers
 from rawproxy.observe.record import AttemptRecord, Record
 
 MAX_TOKENS = 16  # the least that every API takes
@@ -91,7 +91,7 @@ async def _check(config: Config, models: Sequence[str]) -> list[str]:
     records: list[Record] = []
     token = secrets.token_urlsafe()
     private = replace(config, clients={"check": Client("check", (token,))}, path_routes=(), store=None, tracing=None)
-    gateway = Gateway(Ticker(), private, records.append)
+    gateway = Gateway(Timers(), private, records.append)
     try:
         trials = {f"trial-{number}": each for number, each in enumerate(await _plan(gateway, config, models))}
         routes = tuple(trial.route(name) for name, trial in trials.items())

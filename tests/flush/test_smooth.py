@@ -15,7 +15,7 @@ from rawproxy.llm.errors.failure import Code, Failure
 from rawproxy.llm.events import Channel, Delta, End, Finish, Frame, Signature, ToolCall
 
 WAIT, LAG = 0.05, 1.0
-LATE = 0.003  # the ticker rings a little after an alarm is due
+LATE = 0.003  # an alarm rings a little after it is due
 SEEDS = range(12)
 
 # Each item is what a reader sees as one character.

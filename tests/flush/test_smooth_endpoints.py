@@ -144,8 +144,8 @@ def smoothing(start_proxy, vendor):
             routes:
               - {{model: chat, to: v/m, flush: {{mode: smooth, max_wait: 10ms, max_lag: 200ms, tick: {tick}}}}}
         """)
-        ticker = proxy.ticker
-        real, last, shown = ticker.now, *[ticker.now()] * 2
+        timers = proxy.timers
+        real, last, shown = timers.now, *[timers.now()] * 2
 
         def unhurried():
             nonlocal last, shown
@@ -153,7 +153,7 @@ def smoothing(start_proxy, vendor):
             shown, last = shown + min(now - last, 0.012), now
             return shown
 
-        proxy.call(lambda: setattr(ticker, "now", unhurried))
+        proxy.call(lambda: setattr(timers, "now", unhurried))
         return proxy
 
     return start

@@ -3,20 +3,20 @@ import asyncio
 import uvloop
 
 from rawproxy.gateway.pipeline import Pipeline
-from rawproxy.net.ticker import Ticker
+from rawproxy.net.timers import Timers
 
 
 def on_a_loop(test):
     async def run():
         clock = [0.0]
-        ticker = Ticker(lambda: clock[0])
+        timers = Timers(lambda: clock[0])
 
         def skip(seconds):
             clock[0] += seconds
-            ticker.ring()
+            timers.ring()
 
-        test(Pipeline(ticker), asyncio.get_running_loop().create_future(), skip, [])
-        assert not ticker.alarmed
+        test(Pipeline(timers), asyncio.get_running_loop().create_future(), skip, [])
+        assert not timers.alarmed
 
     return lambda: uvloop.run(run())
 

@@ -11,7 +11,7 @@ import uvloop
 from rawproxy.config.schema import Limits
 from rawproxy.http.downstream import Downstream
 from rawproxy.net.connection import Connection
-from rawproxy.net.ticker import Ticker
+from rawproxy.net.timers import Timers
 from tests.support.vendor import PATIENCE_S
 
 
@@ -19,13 +19,13 @@ def heard_after_one_tick(act):
     """All that a peer reads when `act(connection, peer)` runs in a batch, and a later turn writes `!` and closes."""
 
     async def run(ours, peer):
-        loop, ticker = asyncio.get_running_loop(), Ticker()
-        connection = Connection(ticker, ours)
+        loop, timers = asyncio.get_running_loop(), Timers()
+        connection = Connection(timers, ours)
         connection.open()
-        ticker.hold_writes()
+        timers.hold_writes()
         with contextlib.suppress(RuntimeError):
             act(connection, peer)
-        ticker.release_writes()
+        timers.release_writes()
         await asyncio.sleep(0)
         connection.write(b"!")
         connection.close()
@@ -78,7 +78,7 @@ def test_a_response_that_ends_on_the_tick_and_blocks_its_client_admits_no_next_r
     server = SimpleNamespace(connections=set(), idle={}, limits=Limits(), draining=False, serve=lambda *_: None)
 
     def act(connection, _):
-        server.ticker = connection._ticker
+        server.timers = connection._timers
         downstream = connection.owner = Downstream(server, server, surplus=False)
         downstream.on_open(connection)
         downstream.on_data(b"GET / HTTP/1.1\r\nHost: a\r\n\r\n")

@@ -11,7 +11,7 @@ import uvloop
 
 from rawproxy.net.connection import BACKPRESSURE, Connection
 from rawproxy.net.options import reset_on_close
-from rawproxy.net.ticker import Ticker
+from rawproxy.net.timers import Timers
 from rawproxy.net.tls import Tls
 from tests.support.vendor import PATIENCE_S
 
@@ -42,7 +42,7 @@ def test_a_peer_that_reads_slowly_is_kept_until_it_stops(pair):
     ours, peer = pair
 
     async def read_a_little_in_each_timeout():
-        connection = Connection(Ticker(), ours)
+        connection = Connection(Timers(), ours)
         connection.send_timeout = 60
         connection.open()
         connection.write(BLOCK)
@@ -64,15 +64,15 @@ def test_a_reset_ends_a_connection_that_is_held_with_bytes_to_send(pair):
     ours, peer = pair
 
     async def reset():
-        ticker = Ticker()
-        connection = Connection(ticker, ours)
+        timers = Timers()
+        connection = Connection(timers, ours)
         connection.open()
         connection.hold(BACKPRESSURE)
         connection.write(BLOCK)
         reset_on_close(peer)
         peer.close()
         await until(lambda: connection.closed)
-        return ticker.reactor.poller.watchers, ticker.alarmed, ours.fileno()
+        return timers.reactor.poller.watchers, timers.alarmed, ours.fileno()
 
     assert run(reset()) == ({}, [], -1)
 
@@ -92,7 +92,7 @@ def test_large_and_small_writes_keep_their_order_up_to_a_proper_end(pair, secure
 
     async def write_all():
         tls = Tls(serving) if secure else None
-        connection = Connection(Ticker(), ours, tls=tls)
+        connection = Connection(Timers(), ours, tls=tls)
         connection.open()
         reading = asyncio.create_task(asyncio.to_thread(read_all))
         await until(lambda: tls is None or tls.established)

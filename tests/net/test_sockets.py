@@ -12,7 +12,7 @@ from rawproxy.net import dialler, dns, pool
 from rawproxy.net.address import Address
 from rawproxy.net.connection import Owner
 from rawproxy.net.listener import ACCEPT_BATCH, Acceptor
-from rawproxy.net.ticker import Ticker
+from rawproxy.net.timers import Timers
 from tests.support.raw import Backend, only_exchange, settle
 from tests.support.vendor import wait_until
 
@@ -45,7 +45,7 @@ def test_queued_clients_are_accepted_in_batches(backend, dial):
 
     async def count_per_turn():
         welcomed = []
-        acceptor = Acceptor(Ticker(), backend.socket, lambda: welcomed.append(Owner), b"")
+        acceptor = Acceptor(Timers(), backend.socket, lambda: welcomed.append(Owner), b"")
         counts = set()
         while len(welcomed) < ACCEPT_BATCH + 10:
             await asyncio.sleep(0)

@@ -109,7 +109,7 @@ def test_a_silent_processes_slots_expire(start, store, vendor, clock, step_s):
     one, two = (start("{streams: 1}", store) for _ in range(2))
     with one.stream(headers=WEB):
         wait_until(lambda: two.spending("web")["streams"] == 1)
-        one.call(lambda: one.ticker.clear_alarm(one.ledger.tally))
+        one.call(lambda: one.timers.clear_alarm(one.ledger.tally))
         clock.now += step_s
         wait_until(lambda: ask(two)[0] == 200)
 

@@ -14,7 +14,7 @@ from rawproxy.gateway.dispatch import Dispatch
 from rawproxy.gateway.gateway import Gateway
 from rawproxy.gateway.relay.tunnel import listen_tunnel
 from rawproxy.net.listener import bind, bound_address
-from rawproxy.net.ticker import Ticker
+from rawproxy.net.timers import Timers
 from rawproxy.quota.store import open_store
 from tests.support.process import write_config
 from tests.support.vendor import PATIENCE_S, wait_until
@@ -37,8 +37,8 @@ class Proxy:
         self.url = f"{'https' if self.config.listeners[0].tls else 'http'}://127.0.0.1:{self.port}"
 
     def _start(self, wall_clock):
-        ticker = Ticker(lambda: time.monotonic() + self._skipped_s)
-        self.gateway = Gateway(ticker, self.config, self.records.append, open_store(self.config.store), wall_clock)
+        timers = Timers(lambda: time.monotonic() + self._skipped_s)
+        self.gateway = Gateway(timers, self.config, self.records.append, open_store(self.config.store), wall_clock)
         self.addresses = []
         for listener in self.config.listeners:
             sock = bind(listener.address)
@@ -66,7 +66,7 @@ class Proxy:
         def jump():
             if due := only_if():
                 self._skipped_s += seconds
-                self.gateway.ticker.ring()
+                self.gateway.timers.ring()
             return due
 
         return self.call(jump)
@@ -154,8 +154,8 @@ class Proxy:
         return self.gateway.work.offload._child
 
     @property
-    def ticker(self):
-        return self.gateway.ticker
+    def timers(self):
+        return self.gateway.timers
 
     @property
     def batcher(self):

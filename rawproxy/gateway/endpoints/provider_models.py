@@ -35,7 +35,7 @@ class ProviderModels:
         """For each target, its provider's. One that has no list, or cannot be reached, has no names."""
         lists = [self._lists[target.provider.name] for target in targets]
         for target, listed in zip(targets, lists, strict=True):
-            if listed.fetching is None and listed.until <= self._network.ticker.now():
+            if listed.fetching is None and listed.until <= self._network.timers.now():
                 self._fetch(target, listed)
         for listed in lists:
             if listed.fetching is not None:
@@ -53,7 +53,7 @@ class ProviderModels:
         listed.fetching.add_done_callback(lambda body: self._keep(listed, body.result()))
 
     def _keep(self, listed: _Listed, body: bytes | None) -> None:
-        now = self._network.ticker.now()
+        now = self._network.timers.now()
         listed.fetching, listed.until = None, now + RETRY_S
         with contextlib.suppress(ValueError, RecursionError):
             listed.names, listed.until = read_names(body or b""), now + KEEP_S

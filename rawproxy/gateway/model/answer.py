@@ -16,7 +16,7 @@ from rawproxy.llm.events import Delta, End, Event, Frame, Usage
 from rawproxy.llm.stream.codec import Encoder
 from rawproxy.llm.stream.shape import HOLE
 from rawproxy.net.connection import Connection
-from rawproxy.net.ticker import Timed
+from rawproxy.net.timers import Timed
 
 LARGE_BYTES = 1024 * 1024  # as an image is. Each copy of one would hold up other streams.
 
@@ -43,7 +43,7 @@ class Answer(Timed):
         "_opening",
         "_sent_at",
         "_target",
-        "_ticker",
+        "_timers",
         "_usage",
         "encoder",
         "writes",
@@ -54,7 +54,7 @@ class Answer(Timed):
         self._flow: Flow | None = None  # the pump may be writing to the client too
         self._exchange = exchange
         self._downstream = exchange.downstream
-        self._ticker = exchange.gateway.ticker
+        self._timers = exchange.gateway.timers
         self.encoder = encoder
         self._flusher = Flusher()
         self._mode = "off"
@@ -63,7 +63,7 @@ class Answer(Timed):
         self._target = ""
         self._usage: Usage | None = None
         self._heartbeat_s = math.inf
-        self._sent_at = self._ticker.now()
+        self._sent_at = self._timers.now()
         self._alarm_at = math.inf
 
     def set_heartbeat(self, seconds: float | None) -> None:
@@ -110,20 +110,20 @@ class Answer(Timed):
 
     def drain(self) -> None:
         """Its attempt has broken off. Writes all that is held, so that another can follow on."""
-        now, self._usage = self._ticker.now(), None
+        now, self._usage = self._timers.now(), None
         self._direct = False
         self._write(self._flusher.drain(now), now)
 
     def fail(self, failure: Failure) -> None:
         """Ends now, after the text that is held."""
-        now = self._ticker.now()
+        now = self._timers.now()
         self._write([*self._flusher.drain(now), failure], now)
 
     def close(self) -> None:
         if self._flow is not None:
             self._flow.hand_back()
             self._flow = None
-        self._ticker.clear_alarm(self)
+        self._timers.clear_alarm(self)
 
     def _defer_usage(self, events: list[Event]) -> list[Event]:
         """Some vendors count on every frame. Between deltas, that would keep them from merging."""
@@ -206,7 +206,7 @@ class Answer(Timed):
     def _wake_by(self, when: float) -> None:
         if when < self._alarm_at and not self._exchange.finished:
             self._alarm_at = when
-            self._ticker.set_alarm(self, when)
+            self._timers.set_alarm(self, when)
 
     def on_alarm(self, now: float) -> None:
         self._alarm_at = math.inf

@@ -82,7 +82,7 @@ class Attempt(Receiver):
         "_request",
         "_since",
         "_sink",
-        "_ticker",
+        "_timers",
         "_unsent",
         "adapted",
         "billable",
@@ -133,10 +133,10 @@ class Attempt(Receiver):
         self.share = share  # of limits.bodies, for the answer; whoever takes the answer closes it
         self.upstream = Upstream(network, self, dialect.origin, "POST", limits.head)
         self.reading = reading_for(outbound, self.errors, limits, secret, streamed, pick.target.settings.flush)
-        self.started_at = self._since = network.ticker.now()  # `_since`: when the present wait began
+        self.started_at = self._since = network.timers.now()  # `_since`: when the present wait began
         self._listener = listener
-        self._ticker = network.ticker
-        self._deadlines = Deadlines(network.ticker, self)
+        self._timers = network.timers
+        self._deadlines = Deadlines(network.timers, self)
         self._request: tuple[bytes, bytes] | None = None
         self._unsent = 0  # of the request, when last looked at
         self._error_body: ErrorBody | None = None
@@ -161,7 +161,7 @@ class Attempt(Receiver):
 
     def pause(self, reason: Pause, paused: bool) -> None:
         """The time is not held against the vendor."""
-        was_paused, now = bool(self._pauses), self._ticker.now()
+        was_paused, now = bool(self._pauses), self._timers.now()
         self._pauses = self._pauses | reason if paused else self._pauses & ~reason
         if bool(self._pauses) == was_paused or self.phase is Phase.OVER:
             return
@@ -189,7 +189,7 @@ class Attempt(Receiver):
             record.lump = reading.came_in_a_lump(self.started_at + record.first_token_s)
 
     def close(self, *, reuse: bool = False) -> None:
-        self._ended_at = self._ended_at or self._ticker.now()
+        self._ended_at = self._ended_at or self._timers.now()
         self.phase, self._inflating, self._sink = Phase.OVER, None, None
         self._deadlines.close()
         self.upstream.close(reuse=reuse)
@@ -206,7 +206,7 @@ class Attempt(Receiver):
     # The request.
 
     def _connect(self, *, fresh: bool) -> None:
-        self.phase, self._since = Phase.CONNECTING, self._ticker.now()
+        self.phase, self._since = Phase.CONNECTING, self._timers.now()
         self.upstream.connect(fresh=fresh)
         if self.phase is Phase.CONNECTING:
             self._deadlines.watch()
@@ -215,7 +215,7 @@ class Attempt(Receiver):
         assert self._request is not None
         self.phase, self.billable = Phase.WAITING, True
         connection.write_gathered(self._request[0], memoryview(self._request[1]))
-        self._since, self._unsent = self._ticker.now(), connection.unsent_bytes
+        self._since, self._unsent = self._timers.now(), connection.unsent_bytes
         self.on_blocked(connection.blocked)
         self._deadlines.watch()
 
@@ -224,7 +224,7 @@ class Attempt(Receiver):
         if blocked:
             return
         if self.phase is Phase.WAITING:
-            self._since, self._unsent = self._ticker.now(), 0
+            self._since, self._unsent = self._timers.now(), 0
         if not self.upstream.stale:
             self._drop_request()
 
@@ -244,7 +244,7 @@ class Attempt(Receiver):
         if codings in ({"gzip"}, {"x-gzip"}, {"deflate"}):
             self._inflating = Inflating(self.upstream)
         if response.status >= 300:
-            self.phase, self._since, self._error_body = Phase.REFUSED, self._ticker.now(), ErrorBody(response.status)
+            self.phase, self._since, self._error_body = Phase.REFUSED, self._timers.now(), ErrorBody(response.status)
             self._deadlines.watch()
         elif codings and self._inflating is None:
             self.fail(Failure(Code.UPSTREAM_ERROR, "answered in a Content-Encoding other than gzip, unasked"))
@@ -258,7 +258,7 @@ class Attempt(Receiver):
             if not self._error_body.feed(payload):
                 self._fail_by_status()
             return
-        reading, now, waiting = self.reading, self._ticker.now(), self.phase is Phase.WAITING
+        reading, now, waiting = self.reading, self._timers.now(), self.phase is Phase.WAITING
         frames = reading.frames
         events = reading.feed(payload, now)
         if events and reading.ending is not None:
@@ -291,14 +291,14 @@ class Attempt(Receiver):
             self._listener.on_end(self, self.reading.take_preamble(), now)
 
     def _report_in_one_write(self, events: list[Event], now: float) -> None:
-        self._ticker.hold_writes()
+        self._timers.hold_writes()
         try:
             self._report(events, now)
         finally:
-            self._ticker.release_writes()
+            self._timers.release_writes()
 
     def _end_reading(self, broken: Failure | None) -> None:
-        now = self._ticker.now()
+        now = self._timers.now()
         self._report(self.reading.close(broken, now), now, broken)
 
     def on_complete(self, body: Body) -> None:

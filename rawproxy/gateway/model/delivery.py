@@ -52,7 +52,7 @@ class Delivery(Listener):
             record.longest_gap_s = max(record.longest_gap_s or 0.0, attempt.record.longest_gap_s or 0.0)
         record.events_in += attempt.reading.frames
         attempt.share.close()
-        attempt.lease.abandoned(self.exchange.gateway.ticker.now())  # unless it has succeeded or failed
+        attempt.lease.abandoned(self.exchange.gateway.timers.now())  # unless it has succeeded or failed
         self.meter.settle(attempt)
 
     def close(self) -> None:

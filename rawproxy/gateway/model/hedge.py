@@ -56,7 +56,7 @@ async def _hedge(search: Search, first: Attempt, write: Write) -> Attempt | None
 
 async def _send_second(search: Search, first: Attempt, write: Write) -> Attempt | None:
     """A hedge never queues. A lack of memory or money for two attempts must not end the request, or its failover."""
-    failover, now, unsent = search.failover, search.exchange.gateway.ticker.now, []
+    failover, now, unsent = search.failover, search.exchange.gateway.timers.now, []
     try:
         while not first.outcome.done() and (lease := failover.ready(now())):
             unsent.append(lease)

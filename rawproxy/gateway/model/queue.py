@@ -16,7 +16,7 @@ RETRY_AFTER_S = 1
 
 async def wait_for_slot(exchange: Exchange, failover: Failover, full: Full) -> Lease | Backoff | None:
     """The first step that is not to queue. Raises Refused."""
-    slots, place, now = exchange.gateway.fleet.slots, failover.place, exchange.gateway.ticker.now
+    slots, place, now = exchange.gateway.fleet.slots, failover.place, exchange.gateway.timers.now
     record, loop = exchange.record, asyncio.get_running_loop()
     joined_at = now()
     began = joined_at - (record.queued_s or 0)  # the timeout is for all of a request's waits together

@@ -45,7 +45,7 @@ class Resume:
         """Waits for one, and settles the attempt that was cut."""
         attempt, failure = await self._cut
         self._cut, search = asyncio.get_running_loop().create_future(), self._search
-        search.failover.failed(attempt.lease, failure, search.exchange.gateway.ticker.now())
+        search.failover.failed(attempt.lease, failure, search.exchange.gateway.timers.now())
         search.delivery.settle(attempt)
         self._splice.add_spent(search.delivery.meter.usage(attempt)[0])
         return failure

@@ -56,7 +56,7 @@ class Search:
         """None when nothing is left to try. Raises Refused if the request has queued in vain."""
         exchange = self.exchange
         while True:
-            step = self.failover.next(exchange.gateway.ticker.now())
+            step = self.failover.next(exchange.gateway.timers.now())
             if isinstance(step, Full):
                 self.delivery.hold_head()
                 step = await wait_for_slot(exchange, self.failover, step)
@@ -99,7 +99,7 @@ class Search:
         if await self.writer.repair(lease.pick, failure, attempt.repairs):
             self.failover.again(lease)
         else:
-            failure, now = self.writer.for_client(lease.pick, failure), self.exchange.gateway.ticker.now()
+            failure, now = self.writer.for_client(lease.pick, failure), self.exchange.gateway.timers.now()
             lease.failed(failure, now)
             self.failover.failed(lease, failure, now)
         self._failures.append(failure)
@@ -116,7 +116,7 @@ class Search:
         if self.failover.soonest_cooldown is None:
             return []
         cooldown, target = self.failover.soonest_cooldown
-        wait_s = max(cooldown.until - self.exchange.gateway.ticker.now(), 0)
+        wait_s = max(cooldown.until - self.exchange.gateway.timers.now(), 0)
         message = f"{target.label}: asked us to wait, and no other target or key is free"
         return [Failure(cooldown.code, message, retry_after_s=wait_s)]
 

@@ -52,7 +52,7 @@ class StreamDelivery(Delivery):
         if attempt.record.first_token_s is None:
             self._decide(attempt, failure)
             return
-        now = self.exchange.gateway.ticker.now()
+        now = self.exchange.gateway.timers.now()
         attempt.lease.failed(failure, now)
         resumed = self.resume is not None and self.resume.takes(attempt, failure)
         if not resumed and not self.exchange.finished:

@@ -73,7 +73,7 @@ class WholeDelivery(Delivery):
         document = cleaned or document
         if endpoint.counts and not attempt.same_dialect and not (document := reworded(document, endpoint.api.form)):
             return attempt.recorder.blame(NOT_COUNTED)
-        self._note_first_output(attempt, gateway.ticker.now())
+        self._note_first_output(attempt, gateway.timers.now())
         attempt.lease.succeeded()
         self._respond(attempt, document)
         return None

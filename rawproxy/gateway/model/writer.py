@@ -48,7 +48,7 @@ class RequestWriter:
         return self._repairs.for_client(subject_of(self._client, pick), failure)
 
     def _job(self, pick: Pick, *more: Repair) -> Callable[[], Outbound]:
-        known = self._repairs.so_far(subject_of(self._client, pick), self._gateway.ticker.now())
+        known = self._repairs.so_far(subject_of(self._client, pick), self._gateway.timers.now())
         return writer_for(self._call, self._route, pick.target, (*known, *more) if pick.target.settings.adapt else ())
 
 

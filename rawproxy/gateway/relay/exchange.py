@@ -60,7 +60,7 @@ class PathExchange(Exchange):
 
     def fail(self, failure: Failure) -> None:
         if self._relay is not None and self._relay.writer is not None:
-            self._relay.writer.write_held(self.gateway.ticker.now())
+            self._relay.writer.write_held(self.gateway.timers.now())
         super().fail(failure)
 
     def on_finish(self) -> None:
@@ -76,7 +76,7 @@ class Relay(Receiver):
         "_exchange",
         "_replay",
         "_settings",
-        "_ticker",
+        "_timers",
         "_unsent",
         "request_ended",
         "upstream",
@@ -91,16 +91,16 @@ class Relay(Receiver):
         self.writer: ResponseWriter | None = None
         self.request_ended = False
         self._exchange = exchange
-        self._ticker = gateway.ticker
+        self._timers = gateway.timers
         self._settings = route.settings
-        self._deadlines = Deadlines(gateway.ticker, self)
+        self._deadlines = Deadlines(gateway.timers, self)
         self._active_at = 0.0  # when a byte last moved
         self._unsent = bytearray(head)  # until there is a connection
         # A pooled connection may die after the upstream has acted: RFC 9110 §9.2.2.
         self._replay = head if request.method in IDEMPOTENT and not has_body(request) else b""
 
     def start(self, *, fresh: bool = False) -> None:
-        self._active_at = self._ticker.now()
+        self._active_at = self._timers.now()
         self.upstream.connect(fresh=fresh)
         self._deadlines.watch()
 
@@ -108,14 +108,14 @@ class Relay(Receiver):
         self._deadlines.close()
         self.upstream.close()
         if self.writer is not None:
-            self._ticker.clear_alarm(self.writer)
+            self._timers.clear_alarm(self.writer)
             self._exchange.record.events_in, self._exchange.record.writes_out = self.writer.events, self.writer.writes
 
     # The request.
 
     def send(self, data: bytes) -> None:
         if self.upstream.connection is not None:
-            self._active_at = self._ticker.now()  # an upstream may be silent for as long as it is being fed
+            self._active_at = self._timers.now()  # an upstream may be silent for as long as it is being fed
             self.upstream.connection.write(data)
             return
         self._unsent += data
@@ -130,7 +130,7 @@ class Relay(Receiver):
         self._deadlines.watch()
 
     def on_blocked(self, blocked: bool) -> None:
-        self._active_at = self._ticker.now()
+        self._active_at = self._timers.now()
         self._exchange.downstream.pause_body(blocked)
 
     # The response.
@@ -154,7 +154,7 @@ class Relay(Receiver):
     def on_response(self, response: Response) -> None:
         flush = self._settings.flush
         self.writer = ResponseWriter(self._exchange, response, flush)
-        self._replay, self._active_at = b"", self._ticker.now()
+        self._replay, self._active_at = b"", self._timers.now()
         if self.writer.is_text and flush.mode != "off":
             flow = self.upstream.batching = Flow(self._exchange.gateway.batcher, self.upstream, flush)
             flow.carry_lines(self.writer.lines_per_event, self.writer)
@@ -167,7 +167,7 @@ class Relay(Receiver):
     def on_payload(self, payload: bytes) -> None:
         writer = self.writer
         assert writer is not None
-        self._active_at = now = self._ticker.now()
+        self._active_at = now = self._timers.now()
         if writer.batched:
             self.upstream.note_events(writer.write_batch(payload, now) or 1, now)
         elif not writer.is_text:
@@ -201,7 +201,7 @@ class Relay(Receiver):
 
     def pause(self, paused: bool) -> None:
         """Time spent waiting for a slow client is not held against the upstream."""
-        self._deadlines.paused, self._active_at = paused, self._ticker.now()
+        self._deadlines.paused, self._active_at = paused, self._timers.now()
         self.upstream.pause(paused)
         self._deadlines.watch()
 

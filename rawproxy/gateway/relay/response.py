@@ -7,7 +7,7 @@ from rawproxy.gateway.exchange import Exchange
 from rawproxy.gateway.pump import Flow
 from rawproxy.gateway.relay.heads import EVENT_STREAM, client_fields, is_text_stream, media_type
 from rawproxy.net.connection import Connection
-from rawproxy.net.ticker import Timed
+from rawproxy.net.timers import Timed
 from rawproxy.wire.body import Fields
 from rawproxy.wire.heads import Response
 from rawproxy.wire.utf8 import BoundaryBuffer
@@ -76,7 +76,7 @@ class ResponseWriter(Timed):
             self.write(self._take_held() + text, now)
         elif text:
             if not held:
-                self._exchange.gateway.ticker.set_alarm(self, due)
+                self._exchange.gateway.timers.set_alarm(self, due)
             held += text
         return events
 
@@ -101,7 +101,7 @@ class ResponseWriter(Timed):
     def _take_held(self) -> bytes:
         if not self._held:
             return b""
-        self._exchange.gateway.ticker.clear_alarm(self)
+        self._exchange.gateway.timers.clear_alarm(self)
         held = bytes(self._held)
         self._held.clear()
         return held

@@ -80,7 +80,7 @@ class Pipe(Owner):
             return
         gateway.tunnels.discard(self)
         gateway.connections.discard(self)
-        gateway.ticker.clear_alarm(self)
+        gateway.timers.clear_alarm(self)
         for connection in self._connections:
             connection.close(linger=True)  # what one side said before it went still reaches the other
         self._on_end()
@@ -136,7 +136,7 @@ class _TunnelPipe(Pipe):
         super().on_lost()
 
     def _allow(self, seconds: float) -> None:
-        self._gateway.ticker.set_alarm(self, self._gateway.ticker.now() + seconds)
+        self._gateway.timers.set_alarm(self, self._gateway.timers.now() + seconds)
 
     async def _dial_upstream(self) -> None:
         try:
@@ -147,7 +147,7 @@ class _TunnelPipe(Pipe):
 
     def _on_upstream(self, upstream: Connection) -> None:
         client, self._dial = self._connections[0], None
-        self._gateway.ticker.clear_alarm(self)
+        self._gateway.timers.clear_alarm(self)
         self.join(client, upstream, b"", bytes(self._early))
         self._early.clear()
         if self._early_eof:

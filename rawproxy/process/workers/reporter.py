@@ -35,7 +35,7 @@ class Reporter:
 
 def take_snapshot(gateway: Gateway, *, silences: bool = True) -> Snapshot:
     """The `silences` take a look at every stream, and only the admin listener shows them."""
-    now = gateway.ticker.now()
+    now = gateway.timers.now()
     targets = fleet_report.targets(gateway.fleet, gateway.config, now)
     for exchange in gateway.exchanges if silences else ():
         if isinstance(exchange, ModelExchange) and (attempt := exchange.answering):

@@ -15,7 +15,7 @@ from rawproxy.gateway.relay.tunnel import listen_tunnel
 from rawproxy.http.downstream import Downstream
 from rawproxy.net.connection import Connection
 from rawproxy.net.listener import grow_descriptor_table
-from rawproxy.net.ticker import Ticker
+from rawproxy.net.timers import Timers
 from rawproxy.observe.logger import log
 from rawproxy.observe.report import Report
 from rawproxy.process.sockets import Sockets
@@ -59,7 +59,7 @@ class Worker:
         self._draining = asyncio.Event()
         self._deadline = math.inf
         self.gateway = gateway = Gateway(
-            Ticker(), config, self._reporter.observe, store, redactor=setup.redactor, instance=setup.instance
+            Timers(), config, self._reporter.observe, store, redactor=setup.redactor, instance=setup.instance
         )
         gateway.pages = setup.pages
         if self._table.workers > 1:
@@ -147,7 +147,7 @@ class Worker:
                 owner.close(linger=True)  # it is behind in reading, so it did not count as idle
         grace_ends = time.monotonic() + GRACE_S
         while True:
-            closing = [each for each in self.gateway.ticker.alarmed if isinstance(each, Connection) and each.closed]
+            closing = [each for each in self.gateway.timers.alarmed if isinstance(each, Connection) and each.closed]
             unsent = any(each.unsent_bytes for each in closing)
             if not closing or time.monotonic() > (max(self._deadline, grace_ends) if unsent else grace_ends):
                 return

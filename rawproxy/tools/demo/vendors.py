@@ -20,7 +20,7 @@ from rawproxy.http.server import Server
 from rawproxy.llm.jsonio import loads
 from rawproxy.net.address import Address
 from rawproxy.net.listener import Socket, bind, bound_address, raise_descriptor_limit
-from rawproxy.net.ticker import Ticker, Timed
+from rawproxy.net.timers import Timed, Timers
 from rawproxy.tools.demo.habits import VENDORS, Ending, Habits, Question, Reply, transcript_of
 from rawproxy.wire.body import Fields
 from rawproxy.wire.heads import Request
@@ -31,8 +31,8 @@ HEARTBEAT = b": keep-alive\n\n"
 
 
 class SimulatedVendor(App):
-    def __init__(self, ticker: Ticker, habits: type[Habits]) -> None:
-        self.ticker = ticker
+    def __init__(self, timers: Timers, habits: type[Habits]) -> None:
+        self.timers = timers
         self.habits = habits
 
     def serve(self, downstream: Downstream, request: Request) -> None:
@@ -56,7 +56,7 @@ class _Performance(Handler, Timed):
         self._body += data[: LIMITS.body - len(self._body)]
 
     def on_body_end(self, trailers: Fields) -> None:
-        now = self._vendor.ticker.now()
+        now = self._vendor.timers.now()
         self._reply = self._transcript() if self._request.path.startswith("/transcript") else self._answer()
         self._body.clear()
         self._heartbeat_at = now + self._heartbeat_s
@@ -95,11 +95,11 @@ class _Performance(Handler, Timed):
             if now >= self._heartbeat_at:
                 downstream.send(HEARTBEAT)
                 self._heartbeat_at = now + self._heartbeat_s
-            self._vendor.ticker.set_alarm(self, min(writes[0][0] if writes else math.inf, self._heartbeat_at))
+            self._vendor.timers.set_alarm(self, min(writes[0][0] if writes else math.inf, self._heartbeat_at))
 
     def on_client_gone(self) -> None:
         self._writes.clear()
-        self._vendor.ticker.clear_alarm(self)
+        self._vendor.timers.clear_alarm(self)
 
 
 def _read_question(body: bytes) -> Question:
@@ -139,9 +139,9 @@ def running_vendors() -> Iterator[dict[str, Address]]:
 
 def _live(sockets: Mapping[str, Socket], lifeline: int) -> NoReturn:
     async def serve() -> None:
-        ticker, orphaned = Ticker(), asyncio.Event()
+        timers, orphaned = Timers(), asyncio.Event()
         for name, sock in sockets.items():
-            Server(ticker, LIMITS).listen(sock, SimulatedVendor(ticker, VENDORS[name]))
+            Server(timers, LIMITS).listen(sock, SimulatedVendor(timers, VENDORS[name]))
         asyncio.get_running_loop().add_reader(lifeline, orphaned.set)
         await orphaned.wait()
 

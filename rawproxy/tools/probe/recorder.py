@@ -7,7 +7,7 @@ from rawproxy.gateway.deadlines import FAULT_CODES
 from rawproxy.http.upstream import Fault, Network, Receiver, Upstream
 from rawproxy.llm.errors.failure import Failure
 from rawproxy.net.connection import Connection
-from rawproxy.net.ticker import Ticker, Timed
+from rawproxy.net.timers import Timed, Timers
 from rawproxy.tools.probe.hops import Hop
 from rawproxy.tools.probe.timeline import Timeline
 from rawproxy.tools.probe.transcript import Transcript
@@ -29,19 +29,19 @@ async def record(hop: Hop, limit_s: float, secrets: Collection[str]) -> Timeline
 
 class _Recorder(Receiver, Timed):
     def __init__(self, hop: Hop, limit_s: float, secrets: Collection[str]) -> None:
-        self._ticker = Ticker()
-        self.upstream = Upstream(Network(self._ticker), self, hop.origin, hop.method, MAX_HEAD_BYTES)
+        self._timers = Timers()
+        self.upstream = Upstream(Network(self._timers), self, hop.origin, hop.method, MAX_HEAD_BYTES)
         self.done: asyncio.Future[Timeline] = asyncio.get_running_loop().create_future()
         self._request = hop.request
         self._transcript = Transcript(hop.profile, secrets)
-        self._started_at = self._ticker.now()
+        self._started_at = self._timers.now()
         self._deadline = self._started_at + limit_s
         self._ack_delayed: bool | None = None
-        self._ticker.set_alarm(self, self._deadline)
+        self._timers.set_alarm(self, self._deadline)
         self.upstream.connect()
 
     def _elapsed(self) -> float:
-        return self._ticker.now() - self._started_at
+        return self._timers.now() - self._started_at
 
     def on_connected(self, connection: Connection) -> None:
         self._transcript.timeline.connected_at = self._elapsed()
@@ -67,7 +67,7 @@ class _Recorder(Receiver, Timed):
         if self._transcript.full:
             self._finish(whole=False)
         elif self._transcript.settled:
-            self._ticker.set_alarm(self, min(self._deadline, self._ticker.now() + LINGER_S))
+            self._timers.set_alarm(self, min(self._deadline, self._timers.now() + LINGER_S))
 
     def on_complete(self, body: Body) -> None:
         self._finish(whole=True)
@@ -79,7 +79,7 @@ class _Recorder(Receiver, Timed):
         self._finish(whole=False)
 
     def _finish(self, *, whole: bool, failure: Failure | None = None) -> None:
-        self._ticker.clear_alarm(self)
+        self._timers.clear_alarm(self)
         self.upstream.close()
         if not self.done.done():
             self.done.set_result(self._transcript.close(self._elapsed(), whole=whole, failure=failure))

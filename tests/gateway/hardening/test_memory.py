@@ -165,7 +165,7 @@ def test_our_own_stall_is_not_blamed_on_the_vendor(start, vendor):
     vendor.plays([gate, *stream(text("Hi"), finish(), DONE)])
     client = proxy.send("POST", "/v1/stream", message(HELLO))
     vendor.wait_for_request()
-    proxy.call(lambda: setattr(proxy.ticker, "stalled_s", 30))
+    proxy.call(lambda: setattr(proxy.timers, "stalled_s", 30))
     proxy.skip(11)
     gate.set()
     assert text_of(events(client.getresponse())) == "Hi"

@@ -82,7 +82,7 @@ def test_every_ending_is_single_and_clean(start, vendor, backup, alive, mode):
         assert proxy.record(number).code != "INTERNAL"
 
     def leftovers():
-        alarms = [timed for timed in gateway.ticker.alarmed if isinstance(timed, Pipeline | Deadlines | Answer)]
+        alarms = [timed for timed in gateway.timers.alarmed if isinstance(timed, Pipeline | Deadlines | Answer)]
         streams = sum(state.open_streams for state in gateway.fleet.targets.values())
         counts = streams, gateway.batcher.fast_streams, gateway.memory.used, gateway.batcher.on_the_tick
         return alarms, counts, len(proxy.records)

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from rawproxy.net.ticker import SPARE_STEPS, Timed
+from rawproxy.net.timers import SPARE_STEPS, Timed
 from tests.support.harness import HELLO, events
 from tests.support.vendor import DONE, chunk, error, finish, frame, hang, head, sse, stream, text, usage, wait_until
 
@@ -52,7 +52,7 @@ def test_what_waits_for_the_tick_after_a_finish_is_read(start, vendor, sequel, f
         arrive(finish())
         attempt.upstream.catch_up()
         arrive(sequel + DONE)
-        attempt._deadlines.on_alarm(proxy.ticker.now() + 1.1)
+        attempt._deadlines.on_alarm(proxy.timers.now() + 1.1)
 
     proxy.call(finish_and_fall_silent)
     assert list(received)[-1][field] == value
@@ -83,7 +83,7 @@ def test_a_repeat_waits_as_long_as_the_vendor_asked(proxy, vendor):
     asked_at = []
 
     def note(peer):
-        asked_at.append(proxy.ticker.now())
+        asked_at.append(proxy.timers.now())
 
     vendor.plays([note, *error(503, headers={"Retry-After": "2"})], [note, *stream(text("Hi"), DONE)])
     client = proxy.send("POST", "/v1/stream", {"model": "chat", "messages": HELLO})
@@ -94,14 +94,14 @@ def test_a_repeat_waits_as_long_as_the_vendor_asked(proxy, vendor):
 
 
 def test_cleared_deadlines_do_not_pile_up(proxy):
-    ticker, kept, passing = proxy.ticker, Timed(), Timed()
+    timers, kept, passing = proxy.timers, Timed(), Timed()
 
     def churn():
-        ticker.set_alarm(kept, ticker.now() + 60)
+        timers.set_alarm(kept, timers.now() + 60)
         for second in range(5 * SPARE_STEPS):
-            ticker.set_alarm(passing, ticker.now() + 3600 + second)
-        return len(ticker._steps)
+            timers.set_alarm(passing, timers.now() + 3600 + second)
+        return len(timers._steps)
 
     assert proxy.call(churn) < 2 * SPARE_STEPS
     proxy.skip(61)
-    assert (kept in ticker.alarmed, passing in ticker.alarmed) == (False, True)
+    assert (kept in timers.alarmed, passing in timers.alarmed) == (False, True)

@@ -12,7 +12,7 @@ import uvloop
 from rawproxy.http.server import Server
 from rawproxy.net.address import Address
 from rawproxy.net.listener import bind, bound_address
-from rawproxy.net.ticker import Ticker
+from rawproxy.net.timers import Timers
 from rawproxy.tools.demo.answers import CHINESE, ENGLISH, tokens_of
 from rawproxy.tools.demo.habits import DONE, VENDORS, Question
 from rawproxy.tools.demo.vendors import HEARTBEAT, LIMITS, SimulatedVendor, _Performance
@@ -32,11 +32,11 @@ class Stage:
         self.call(self._start)
 
     def _start(self):
-        self.ticker = Ticker(lambda: self.now)
+        self.timers = Timers(lambda: self.now)
         for name, habits in VENDORS.items():
             sock = bind(Address("127.0.0.1", 0))
-            self.ports[name], self.servers[name] = bound_address(sock).port, Server(self.ticker, LIMITS)
-            self.servers[name].listen(sock, SimulatedVendor(self.ticker, habits))
+            self.ports[name], self.servers[name] = bound_address(sock).port, Server(self.timers, LIMITS)
+            self.servers[name].listen(sock, SimulatedVendor(self.timers, habits))
 
     def call(self, function):
         async def run():
@@ -46,13 +46,13 @@ class Stage:
 
     def skip(self, seconds):
         self.now += seconds
-        self.call(self.ticker.ring)
+        self.call(self.timers.ring)
 
     def post(self, name, body):
         """Returns 10 s after the request came, by when all of the answer is written."""
         connection = http.client.HTTPConnection("127.0.0.1", self.ports[name], timeout=PATIENCE_S)
         connection.request("POST", "/v1/chat/completions", body)
-        wait_until(lambda: self.call(lambda: any(isinstance(each, _Performance) for each in self.ticker.alarmed)))
+        wait_until(lambda: self.call(lambda: any(isinstance(each, _Performance) for each in self.timers.alarmed)))
         self.skip(10)
         return connection.getresponse()
 

@@ -23,7 +23,7 @@ log = logging.getLogger("rawproxy")
 
 
 class Timed:
-    """Something that the ticker can wake. It has at most one alarm."""
+    """Something that the timers can wake. It has at most one alarm."""
 
     __slots__ = ()
 
@@ -36,7 +36,7 @@ class Timed:
 
 
 class Writer(Timed):
-    """Something whose writes wait in `Ticker.batch` while a batch of reads is dealt with."""
+    """Something whose writes wait in `Timers.batch` while a batch of reads is dealt with."""
 
     __slots__ = ()
 
@@ -47,7 +47,7 @@ class Writer(Timed):
 Group = dict[Timed, None]
 
 
-class Ticker:
+class Timers:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.now = clock
         self.stalled_s = 0.0  # in all
