@@ -1,13 +1,19 @@
-"""Two promises: a program written against the release keeps working, and what the release stored opens whole.
+"""Two promises: a program written against a release keeps working, and what a release stored opens whole.
 
 The release itself says what is right. Both versions run as processes, so nothing here depends on the code's layout.
 """
 
 import pytest
 
-from tests.support.release import extract
+from tests.support.release import COMMITS, extract
 
 
 @pytest.fixture(scope="session")
-def release(tmp_path_factory):
-    return extract(tmp_path_factory.mktemp("release"))
+def releases(tmp_path_factory):
+    """Every release, by its version number."""
+    return {name: extract(name, tmp_path_factory.mktemp("release")) for name in COMMITS}
+
+
+@pytest.fixture(scope="session", params=COMMITS)
+def release(request, releases):
+    return releases[request.param]

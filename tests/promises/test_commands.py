@@ -1,24 +1,28 @@
 """The release's commands, flags and exit statuses, and the configs that it shipped or showed."""
 
+import json
 import re
 import subprocess
 import sys
 
 import pytest
 import trustme
+import yaml
 
-from tests.support.process import environment
+from tests.support.process import ROOT, environment
 from tests.support.release import TODAY
 
 
-@pytest.mark.parametrize("command", [[], ["serve"], ["check"], ["demo"], ["probe"]], ids=" ".join)
-def test_every_command_and_flag_is_still_there(release, tmp_path, command):
-    def names(version):
-        result = version.run(*command, "--help", cwd=tmp_path)
-        assert result.returncode == 0
-        return set(re.findall(r"(?m)(?<![\w-])--?[a-z][\w-]*|^    [a-z]+(?=  )", result.stdout))
+def test_every_command_and_flag_is_still_there(release, tmp_path):
+    def names(text):
+        return set(re.findall(r"(?m)(?<![\w-])--?[a-z][\w-]*|^    [a-z]+(?=  )", text))
 
-    assert {"--help"} < names(release) <= names(TODAY)
+    listed = re.findall(r"(?m)^    ([a-z]+)  ", release.run("--help", cwd=tmp_path).stdout)
+    assert "serve" in listed
+    commands = [["--help"], *([name, "--help"] for name in listed)]
+    old, new = (version.run_each(commands, cwd=tmp_path) for version in (release, TODAY))
+    for before, after in zip(old, new, strict=True):
+        assert {"--help"} <= names(before) <= names(after)
 
 
 @pytest.mark.parametrize(
@@ -42,11 +46,23 @@ def test_exit_statuses(tmp_path, words, status, output):
 
 
 def released_configs(folder):
+    sections = json.loads((ROOT / "config.schema.json").read_bytes())["properties"].keys()
     yield from ((folder / name).read_text() for name in ("config.yaml", "deploy/config.yaml"))
-    for page in ("README.md", "docs/configuration.md", "docs/quotas.md"):
-        for example in re.findall(r"(?s)```yaml\n(.*?)```", (folder / page).read_text()):
-            has_routes = re.search(r"(?m)^routes:", example)
-            yield example if has_routes else example + "routes: [{path: /app, to: 'http://127.0.0.1:9'}]\n"
+    for page in [folder / "README.md", *sorted(folder.glob("docs/*.md"))]:
+        for example in re.findall(r"(?s)```yaml\n(.*?)```", page.read_text()):
+            is_ours = yaml.safe_load(re.sub(r"\$\{.*?\}", "value", example)).keys() <= sections
+            if is_ours and "- match:" not in example:  # Envoy's file has `routes` too.
+                yield completed(example)
+
+
+def completed(example):
+    """Adds the routes or the providers that an example leaves to its reader."""
+    if not re.search(r"(?m)^routes:", example):
+        return example + "routes: [{path: /app, to: 'http://127.0.0.1:9'}]\n"
+    if not re.search(r"(?m)^providers:", example):
+        names = set(re.findall(r"[ \[]([a-z]+)/\w", example))
+        return example + yaml.safe_dump({"providers": {name: {"base_url": "http://127.0.0.1:9"} for name in names}})
+    return example
 
 
 def write_named_files(config, folder):
@@ -61,14 +77,15 @@ def write_named_files(config, folder):
 
 def test_released_configs_open_with_the_same_routes(release, tmp_path):
     configs = list(released_configs(release.folder))
-    assert len(configs) == 10
-    for config in configs:
-        (tmp_path / "config.yaml").write_text(config)
+    assert len(configs) >= 10
+    for number, config in enumerate(configs):
+        (tmp_path / f"{number}.yaml").write_text(config)
         write_named_files(config, tmp_path)
-        environ = {name: f"value-of-{name}" for name in re.findall(r"\$\{(\w+)\}", config)}
-        old, new = (version.run("check", cwd=tmp_path, environ=environ) for version in (release, TODAY))
-        assert (old.returncode, new.returncode) == (0, 0), config + old.stderr + new.stderr
-        assert set(re.findall(r"[\w./*:-]*[\w*]", old.stdout)) <= set(re.findall(r"[\w./*:-]*[\w*]", new.stdout))
+    environ = {name: f"value-of-{name}" for name in re.findall(r"\$\{(\w+)\}", "".join(configs))}
+    commands = [["check", "-c", f"{number}.yaml"] for number in range(len(configs))]
+    old, new = (version.run_each(commands, cwd=tmp_path, environ=environ) for version in (release, TODAY))
+    for config, before, after in zip(configs, old, new, strict=True):
+        assert set(re.findall(r"[\w./*:-]*[\w*]", before)) <= set(re.findall(r"[\w./*:-]*[\w*]", after)), config
 
 
 def test_the_installed_script_still_finds_its_function(tmp_path):

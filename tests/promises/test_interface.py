@@ -59,7 +59,7 @@ FAULTS = {
     "TRUNCATED": stream(text("Hel"), hang_up),
 }
 # These differ from one run to the next, or are for a person to read. Of them, only the type is promised.
-VARYING = re.compile(r"(.*_)?id|created|.*_at|.*_s|time|url|message|pid|hash|config|day|connections|writes_out")
+VARYING = re.compile(r"(.*_)?id|created|.*_at|.*_s|time|url|message|pid|hash|config|day|connections|writes_out|responseId|createTime")
 STEADY_HEADERS = {"content-type", "cache-control", "x-accel-buffering", "access-control-allow-origin"}
 
 
@@ -88,6 +88,13 @@ def cases():
     yield "ticket", post("/v1/tickets", "chat", messages=HELLO)
     yield "used ticket", ("GET", "/v1/stream/unknown", None, {}, ANSWER)
     yield "preflight", ("OPTIONS", "/v1/stream", None, ORIGIN | {"Access-Control-Request-Method": "POST"}, ANSWER)
+    gemini = {"contents": [{"role": "user", "parts": [{"text": "Hello"}]}]}
+    for method in "generateContent", "streamGenerateContent?alt=sse", "countTokens":
+        yield f"Gemini's {method}", ("POST", f"/v1beta/models/chat:{method}", gemini, WEB, ANSWER)
+    yield "Gemini's models", ("GET", "/v1beta/models", None, WEB, ANSWER)
+    yield "Azure's path", ("POST", "/openai/deployments/chat/chat/completions", {"messages": HELLO}, WEB, COMPLETION)
+    yield "no version", post("/chat/completions", "chat", COMPLETION, messages=HELLO)
+    yield "counted input", post("/v1/responses/input_tokens", "chat", input="Hello")
     yield "path route", ("GET", "/app/users", None, {}, ANY_JSON)
 
 
@@ -102,7 +109,6 @@ def read_answer(response):
         if isinstance(event, dict) and event.get("type") == "error" and "content" in event:
             event["message"] = event.pop("content")
     headers = {name.lower(): value for name, value in response.getheaders()}
-    headers.pop("x-should-retry", None)  # advice, which docs/behaviour.md keeps for what waiting cannot cure
     steady = {name: value if name in STEADY_HEADERS else "" for name, value in headers.items()}
     return {"status": response.status, "headers": steady, "body": body}
 
@@ -155,8 +161,9 @@ def kind(value):
 
 
 @pytest.fixture(scope="module")
-def runs(release, tmp_path_factory):
-    return [observe(version, tmp_path_factory.mktemp("run")) for version in (release, TODAY)]
+def runs(releases, tmp_path_factory):
+    """The last release answers for the earlier ones, since it passed these tests against them."""
+    return [observe(version, tmp_path_factory.mktemp("run")) for version in (releases["0.2"], TODAY)]
 
 
 def test_answers_and_log_lines(runs):
@@ -178,9 +185,4 @@ def test_admin_paths_and_metrics(runs):
     old, new = runs
     assert old["admin"] == new["admin"]
     assert len(old["metrics"]) > 15
-    added = {"gen_ai_response_model", "gen_ai_system", "server_address", "server_port"}  # the GenAI convention's
-    kept = {
-        name: (kind, {tuple(label for label in labels if label not in added) for labels in label_sets})
-        for name, (kind, label_sets) in new["metrics"].items()
-    }
-    assert old["metrics"] == {name: kept.get(name) for name in old["metrics"]}
+    assert old["metrics"] == {name: new["metrics"].get(name) for name in old["metrics"]}

@@ -59,7 +59,8 @@ def test_counts_and_tickets_outlive_an_upgrade(release, start):
     assert ask(new) == 429
 
 
-def test_a_rolling_upgrade_and_a_rollback_count_everything_once(release, start):
+def test_a_rolling_upgrade_and_a_rollback_count_everything_once(releases, start):
+    release = releases["0.2"]
     old = start(release)
     assert ask(old) == 200
     new = start(TODAY)
@@ -75,13 +76,13 @@ def test_a_rolling_upgrade_and_a_rollback_count_everything_once(release, start):
     sees(upgraded_again, 4)
 
 
-def test_usage_shows_what_both_versions_counted(release, start, store, tmp_path):
+def test_usage_shows_what_both_versions_counted(releases, start, store, tmp_path):
     def usage():
         (tmp_path / "config.yaml").write_text(f'store: "{store}"')
         rows = json.loads(TODAY.run("usage", "--json", "--by", "client,target", cwd=tmp_path).stdout)
         return [list(row.values()) for row in rows]
 
-    old = start(release)
+    old = start(releases["0.1"])
     assert [ask(old), ask(old), old.stop()] == [200, 200, 0]
     assert usage() == [["web", None, 2, 20, 40, None, 2]]
     assert ask(start(TODAY)) == 200
