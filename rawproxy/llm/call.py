@@ -13,15 +13,18 @@ from rawproxy.llm.adapt.rules import for_own_dialect, repaired
 from rawproxy.llm.adapt.server_tools import served_by, without_tools
 from rawproxy.llm.adapt.tailor import tailor
 from rawproxy.llm.errors.failure import Code, Refused, Repair
-from rawproxy.llm.formats import custom, unified
-from rawproxy.llm.formats.chat import decode as openai
-from rawproxy.llm.formats.chat import read_request as chat
-from rawproxy.llm.formats.common.decode import Reading, Written, count
-from rawproxy.llm.formats.common.dialect import Dialect
-from rawproxy.llm.formats.common.encode import Api, Asked, Members, peek
+from rawproxy.llm.formats.chat.decode import CompletionsDecoder
+from rawproxy.llm.formats.chat.description import CHAT_DIALECT
+from rawproxy.llm.formats.chat.read_request import refuse_extra_output
+from rawproxy.llm.formats.common.decode import Reading, count
+from rawproxy.llm.formats.common.description import Api, Dialect
+from rawproxy.llm.formats.common.encode import Asked
+from rawproxy.llm.formats.common.write_request import Written
+from rawproxy.llm.formats.custom.description import CUSTOM_DIALECT
 from rawproxy.llm.formats.registry import DIALECTS
+from rawproxy.llm.formats.unified.description import UNIFIED_API
 from rawproxy.llm.jsonio import dig, dumps
-from rawproxy.llm.node import JsonNode, bad_field
+from rawproxy.llm.node import JsonNode, Members, bad_field, peek
 from rawproxy.llm.outbound import Outbound, patched
 from rawproxy.llm.profile import Profile
 from rawproxy.llm.stream.codec import Decoder, Encoder
@@ -60,7 +63,7 @@ class Call:
         self.model = peek(fields, "model").need(str) if operation.model is None else operation.model
         if not 0 < len(self.model) <= MAX_MODEL_CHARS or not self.model.isprintable():
             raise bad_field("model", f"must be 1 to {MAX_MODEL_CHARS} printable characters")
-        self.stream = bool(peek(fields, "stream").get(bool)) or api is unified.API
+        self.stream = bool(peek(fields, "stream").get(bool)) or api is UNIFIED_API
         if operation.stream is not None:
             self.stream = operation.stream
         if operation.relay_to:
@@ -163,9 +166,9 @@ class Call:
     ) -> Outbound | None:
         """In the client's own form. None if a repair needs the answer read, and only a translation can do that."""
         fields, path = self._own_fields(profile, model, drop), self._operation.path
-        relayed = dialect is not custom.DIALECT and self._operation.api is not unified.API
+        relayed = dialect is not CUSTOM_DIALECT and self._operation.api is not UNIFIED_API
         traits = {} if relayed else _ready_for_events(fields, dialect, profile.models.traits(model))
-        asks_usage = dialect is openai.DIALECT and profile.ask_usage and not self._asked.usage
+        asks_usage = dialect is CHAT_DIALECT and profile.ask_usage and not self._asked.usage
         if asks_usage and self.stream:
             _ask_usage(fields)
         choices = count(peek(fields, "n").value) or 1
@@ -195,7 +198,7 @@ class Call:
             prompt = peek(self._fields, "prompt").value
             prompts = len(prompt) if isinstance(prompt, list) and not isinstance(dig(prompt, (0,)), int) else 1
             choices = prompts * (count(peek(self._fields, "n").value) or 1)
-            decoder = openai.CompletionsDecoder(Reading(profile, True, choices=choices))
+            decoder = CompletionsDecoder(Reading(profile, True, choices=choices))
         written = Written(operation.path, self._own_fields(profile, model, drop), self._headers)
         return _outbound(dialect, written, model, True, decoder)
 
@@ -238,8 +241,8 @@ def _ready_for_events(fields: Members, dialect: Dialect, traits: Traits) -> dict
     """
     fields["stream"] = True
     tools = peek(fields, "tools")
-    if dialect is custom.DIALECT:
-        chat.refuse_extra_output(JsonNode({name: peek(fields, name).value for name in fields if name != "messages"}))
+    if dialect is CUSTOM_DIALECT:
+        refuse_extra_output(JsonNode({name: peek(fields, name).value for name in fields if name != "messages"}))
         if tools.value:
             raise tools.bad("the custom dialect cannot carry tool calls back")
     needed: dict[str, Any] = {"think_tags": True} if traits.think_tags else {}

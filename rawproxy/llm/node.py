@@ -1,11 +1,12 @@
 """Reads a client's JSON with its path at hand, so that a complaint names the field and quotes none of the prompt."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from rawproxy.llm.errors.failure import Code, Refused
+from rawproxy.llm.jsonio import loads
 
 T = TypeVar("T")
 
@@ -78,3 +79,21 @@ class JsonNode(Struct, gc=False):
         for name in names:
             if self[name].value:
                 raise self[name].untranslatable()
+
+
+Members = dict[str, Any]  # a request's top level: msgspec.Raw as it came, or a value that we have set
+
+
+def peek(fields: Mapping[str, Any], name: str) -> JsonNode:
+    value = fields.get(name)
+    try:
+        return JsonNode(loads(bytes(value)) if isinstance(value, Raw) else value, name)
+    except ValueError:
+        raise JsonNode(None, name).bad("is nested too deep") from None
+
+
+def need_array(fields: Members, name: str) -> None:
+    """Checks for an array with something in it, and leaves that unparsed."""
+    start = bytes(memoryview(fields.get(name, b""))[:256])
+    if not start.startswith(b"[") or start[1:].lstrip().startswith(b"]"):
+        raise JsonNode(None, name).bad("must be an array that is not empty")

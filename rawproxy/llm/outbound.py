@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from rawproxy.llm.formats.common.encode import Members, peek
+from rawproxy.llm.node import Members, peek
 from rawproxy.llm.request import Expected
 from rawproxy.llm.stream.codec import Decoder
 

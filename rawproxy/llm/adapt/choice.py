@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from rawproxy.llm.adapt.rules import repaired
 from rawproxy.llm.errors.failure import Repair
-from rawproxy.llm.formats.common.encode import Members, peek
 from rawproxy.llm.formats.registry import DIALECTS
+from rawproxy.llm.node import Members, peek
 from rawproxy.llm.profile import Profile
 from rawproxy.llm.traits import Traits
 

@@ -4,12 +4,11 @@ from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
-from rawproxy.llm.formats.common.dialect import Dialect
-from rawproxy.llm.formats.common.encode import Members, peek
+from rawproxy.llm.formats.common.description import Dialect
 from rawproxy.llm.formats.gemini.proto import camel_case
 from rawproxy.llm.formats.gemini.read_request import SERVER_TOOLS as GOOGLE_TOOLS
 from rawproxy.llm.formats.registry import DIALECTS
-from rawproxy.llm.node import JsonNode, bad_field
+from rawproxy.llm.node import JsonNode, Members, bad_field, peek
 from rawproxy.llm.profile import Profile
 from rawproxy.llm.request import ModelRequest, ServerTool, text_of
 from rawproxy.llm.traits import Traits

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from rawproxy.llm.adapt.caching import with_marks
 from rawproxy.llm.adapt.server_tools import with_server_tools
-from rawproxy.llm.formats.common.dialect import Dialect
+from rawproxy.llm.formats.common.description import Dialect
 from rawproxy.llm.node import bad_field
 from rawproxy.llm.request import ModelRequest
 from rawproxy.llm.traits import Traits

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from rawproxy.llm.call import Call, Operation
 from rawproxy.llm.errors.failure import Code, Refused
-from rawproxy.llm.formats.common.decode import Written
-from rawproxy.llm.formats.common.encode import Api, Members, peek
+from rawproxy.llm.formats.common.description import Api
+from rawproxy.llm.formats.common.write_request import Written
 from rawproxy.llm.formats.gemini.proto import spelling
 from rawproxy.llm.formats.registry import DIALECTS
 from rawproxy.llm.jsonio import dig, dumps, loads, split_object
-from rawproxy.llm.node import bad_field
+from rawproxy.llm.node import Members, bad_field, peek
 from rawproxy.llm.outbound import Outbound
 from rawproxy.llm.profile import Profile
 from rawproxy.llm.request import present

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from rawproxy.llm.call import Call, Operation
 from rawproxy.llm.endpoints.counting import COUNTERS, CountingCall, unchecked
 from rawproxy.llm.errors.failure import Code, Failure, Refused
-from rawproxy.llm.formats import unified
-from rawproxy.llm.formats.chat import decode as openai
-from rawproxy.llm.formats.chat import read_request as chat
-from rawproxy.llm.formats.common.encode import Api
-from rawproxy.llm.formats.gemini import api as gemini
-from rawproxy.llm.formats.messages import decode as anthropic
-from rawproxy.llm.formats.messages import read_request as messages
-from rawproxy.llm.formats.responses import decode as responses_dialect
-from rawproxy.llm.formats.responses import read_request as responses
+from rawproxy.llm.formats.chat.description import CHAT_API
+from rawproxy.llm.formats.chat.write_request import CHAT_PATH
+from rawproxy.llm.formats.common.description import Api
+from rawproxy.llm.formats.gemini.description import GEMINI_API, GEMINI_ARRAY_API
+from rawproxy.llm.formats.messages.description import MESSAGES_API
+from rawproxy.llm.formats.messages.write_request import MESSAGES_PATH
+from rawproxy.llm.formats.responses.description import RESPONSES_API
+from rawproxy.llm.formats.responses.write_request import RESPONSES_PATH
+from rawproxy.llm.formats.unified.description import UNIFIED_API
 from rawproxy.llm.jsonio import has_more_values, split_object
 
 # A translation takes time and memory by its values, not by its bytes.
@@ -50,23 +50,23 @@ def _counting(api: Api) -> Endpoint:
 
 _OPENAI = ("openai", "responses")
 ENDPOINTS = {
-    "/v1/stream": Endpoint(unified.API, openai.PATH),
-    "/v1/chat/completions": Endpoint(chat.API, openai.PATH),
-    "/v1/messages": Endpoint(messages.API, anthropic.PATH),
-    "/v1/responses": Endpoint(responses.API, responses_dialect.PATH),
-    "/v1/messages/count_tokens": _counting(unchecked(messages.API)),
-    "/v1/responses/compact": Endpoint(responses.API, f"{responses_dialect.PATH}/compact", ("responses",)),
-    "/v1/embeddings": Endpoint(chat.API, "/embeddings", _OPENAI, has_history=False),
-    "/v1/completions": Endpoint(chat.API, "/completions", _OPENAI, has_history=False),
-    "/v1/rerank": Endpoint(chat.API, "/rerank", _OPENAI, has_history=False),
+    "/v1/stream": Endpoint(UNIFIED_API, CHAT_PATH),
+    "/v1/chat/completions": Endpoint(CHAT_API, CHAT_PATH),
+    "/v1/messages": Endpoint(MESSAGES_API, MESSAGES_PATH),
+    "/v1/responses": Endpoint(RESPONSES_API, RESPONSES_PATH),
+    "/v1/messages/count_tokens": _counting(unchecked(MESSAGES_API)),
+    "/v1/responses/compact": Endpoint(RESPONSES_API, f"{RESPONSES_PATH}/compact", ("responses",)),
+    "/v1/embeddings": Endpoint(CHAT_API, "/embeddings", _OPENAI, has_history=False),
+    "/v1/completions": Endpoint(CHAT_API, "/completions", _OPENAI, has_history=False),
+    "/v1/rerank": Endpoint(CHAT_API, "/rerank", _OPENAI, has_history=False),
 }
-INPUT_TOKENS = _counting(responses.API)
+INPUT_TOKENS = _counting(RESPONSES_API)
 # By what follows the model in the URL. Google is always asked for events, whichever form the client wants.
 GEMINI_ENDPOINTS = {
-    "generateContent": Endpoint(gemini.API, ":generateContent", stream=False),
-    "countTokens": _counting(gemini.API),
-    "streamGenerateContent": Endpoint(gemini.ARRAY_API, ":streamGenerateContent?alt=sse", stream=True),
-    "streamGenerateContent?alt=sse": Endpoint(gemini.API, ":streamGenerateContent?alt=sse", stream=True),
+    "generateContent": Endpoint(GEMINI_API, ":generateContent", stream=False),
+    "countTokens": _counting(GEMINI_API),
+    "streamGenerateContent": Endpoint(GEMINI_ARRAY_API, ":streamGenerateContent?alt=sse", stream=True),
+    "streamGenerateContent?alt=sse": Endpoint(GEMINI_API, ":streamGenerateContent?alt=sse", stream=True),
 }
 
 _APIS = [endpoint.api for endpoint in (*ENDPOINTS.values(), *GEMINI_ENDPOINTS.values())]

@@ -7,7 +7,7 @@ and has to keep listening, so it only looks things up by path.
 from collections.abc import Iterator
 from typing import Any
 
-from rawproxy.llm.formats.common.dialect import Format
+from rawproxy.llm.formats.common.description import Format
 from rawproxy.llm.formats.registry import DIALECTS
 from rawproxy.llm.profile import StreamSpec
 

@@ -17,7 +17,7 @@ from rawproxy.gateway.model.routes import writer_for
 from rawproxy.gateway.model.vendor_http import vendor_head
 from rawproxy.llm.endpoints.table import ENDPOINTS
 from rawproxy.llm.errors.failure import Refused
-from rawproxy.llm.formats.common.decode import Written
+from rawproxy.llm.formats.common.write_request import Written
 from rawproxy.llm.formats.registry import DIALECTS
 from rawproxy.llm.jsonio import dumps, loads
 from rawproxy.llm.profile import Profile

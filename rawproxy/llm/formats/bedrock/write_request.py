@@ -6,12 +6,9 @@ from urllib.parse import quote
 
 from msgspec.structs import replace
 
-from rawproxy.llm.formats.bedrock.decode import REDACTED, SERVER_TOOLS, SIGNED, ConverseDecoder
-from rawproxy.llm.formats.common.decode import Written, effort_changes, effort_for
-from rawproxy.llm.formats.common.dialect import Dialect
-from rawproxy.llm.formats.common.layout import Layout, untyped_text
+from rawproxy.llm.formats.bedrock.decode import REDACTED, SERVER_TOOLS, SIGNED
+from rawproxy.llm.formats.common.write_request import Written, effort_changes, effort_for
 from rawproxy.llm.formats.messages.write_request import DEFAULT_MAX_TOKENS, may_think
-from rawproxy.llm.jsonio import dig, dumps
 from rawproxy.llm.media import Media
 from rawproxy.llm.node import bad_field
 from rawproxy.llm.profile import Profile
@@ -243,47 +240,3 @@ def path_segment(model: str, safe: str = "") -> str:
     if not model.strip("."):
         raise bad_field("model", "must be a model's id")
     return quote(model, safe=safe)
-
-
-def _address(written: Written, model: str, stream: bool) -> Written:
-    """Converse takes an answer's schema as text, which it becomes only now that adaptations are done with it."""
-    if written.body.get("outputConfig") == {}:
-        del written.body["outputConfig"]
-    spec = dig(written.body, ("outputConfig", "textFormat", "structure", "jsonSchema")) or {}
-    if isinstance(spec.get("schema"), dict):
-        spec["schema"] = dumps(spec["schema"]).decode()
-    return replace(written, path=f"/model/{path_segment(model)}{written.path}", headers=HEADERS)
-
-
-DIALECT = Dialect(
-    name="bedrock",
-    form="bedrock",
-    layout=Layout(
-        fields={
-            "max_tokens": "inferenceConfig.maxTokens",
-            "stop": "inferenceConfig.stopSequences",
-            "top_p": "inferenceConfig.topP",
-            "thinking": "additionalModelRequestFields.thinking",
-            "budget": "additionalModelRequestFields.thinking.budget_tokens",
-            "answer": "outputConfig.textFormat",
-            "answer_schema": "outputConfig.textFormat.structure.jsonSchema.schema",
-        },
-        options="inferenceConfig.",
-        turns="messages",
-        tools="toolConfig.tools.*.toolSpec",
-        schema="inputSchema.json",
-        calls="messages.*.content.*.toolUse",
-        arguments="input",
-        names="toolConfig.toolChoice.tool.name",
-        ids="messages.*.content.*.toolUse.toolUseId messages.*.content.*.toolResult.toolUseId",
-        system="system",
-        bare_text=False,
-        text=untyped_text,
-    ),
-    write=write,
-    decoder=ConverseDecoder,
-    address=_address,
-    whole_path=WHOLE_PATH,
-    server_tools=tuple(SERVER_TOOLS),
-    forces_server_tools=False,
-)

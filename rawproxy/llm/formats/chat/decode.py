@@ -1,18 +1,14 @@
 """Chat completions, as OpenAI defines them and most vendors bend them."""
 
-from collections.abc import Collection
 from typing import Any
 
 from rawproxy.llm.errors.failure import Code, Failure
 from rawproxy.llm.events import Channel, Delta, End, Event, Finish, Frame, JsonPath, Search
 from rawproxy.llm.formats.chat.tool_calls import Calls
-from rawproxy.llm.formats.chat.write_request import HINTS, cache_key, chat_body, chat_effort
 from rawproxy.llm.formats.common.decode import (
     Reading,
     RelayDecoder,
-    Written,
     count,
-    effort_changes,
     ending,
     extras_of,
     is_blank,
@@ -23,15 +19,11 @@ from rawproxy.llm.formats.common.decode import (
     url_citation,
     wrapped,
 )
-from rawproxy.llm.formats.common.dialect import Dialect, Format
-from rawproxy.llm.formats.common.layout import chat_layout
 from rawproxy.llm.formats.common.usage import chat_usage
 from rawproxy.llm.jsonio import dig, dumps
-from rawproxy.llm.profile import Profile
-from rawproxy.llm.request import Json, ModelRequest, present
+from rawproxy.llm.request import Json
 from rawproxy.llm.seals import new_id
 
-PATH = "/chat/completions"
 MAX_CHOICES = 128  # OpenAI's own limit on `n`
 CHUNK = "chat.completion.chunk"
 FINISHES: dict[str, str | Code] = {
@@ -59,19 +51,6 @@ _KNOWN_IN_CHUNK = frozenset((*_HEAD, "choices", "usage", "obfuscation", "p", "re
 _KNOWN_IN_CHOICE = frozenset(("index", "delta", "text", "message"))
 _KNOWN_IN_DELTA = frozenset(("tool_calls", "token_id"))
 _KNOWN_IN_CALL = frozenset(("index", "type", "function"))
-
-
-def write(request: ModelRequest, model: str, profile: Profile) -> Written:
-    traits = profile.traits
-    effort = chat_effort(request, traits)
-    body = chat_body(request, model, profile) | present(reasoning_effort=effort, stream=True)
-    for search in request.server_tools:
-        location = search.location and {"type": "approximate", "approximate": search.location}
-        body["web_search_options"] = present(search_context_size=search.context_size, user_location=location)
-    body |= cache_key(request, traits)
-    if profile.ask_usage:
-        body["stream_options"] = {"include_usage": True}
-    return Written(PATH, body, (), effort_changes(request, effort))
 
 
 class _Choice:
@@ -329,41 +308,3 @@ class CompletionsDecoder(RelayDecoder):
             return [Delta(choices[0]["text"], block=count(choices[0], "index"), path=("choices", 0, "text")), *outcome]
         frame.preamble = not any(choice.get("text") for choice in choices)
         return [frame, *outcome, *finishes]
-
-
-def base_path(path: str, sharing: Collection[str]) -> str:
-    if "dashscope" in sharing:
-        return path.removesuffix("/api/v1").removesuffix("/compatible-mode/v1") + "/compatible-mode/v1"
-    return path or ("/v1" if {"anthropic", "gemini", "ollama"} & set(sharing) else "")
-
-
-DIALECT = Dialect(
-    name="openai",
-    form="openai",
-    layout=chat_layout("messages", ""),
-    write=write,
-    decoder=ChatDecoder,
-    client_headers={"openai-beta": None},
-    base_path=base_path,
-    endpoint=PATH,
-    telltales=(PATH, "/v1beta/openai"),
-    server_tools=("web_search",),
-    hints=HINTS,
-    logprobs=True,
-    sample=lambda prompt: Written(PATH, {"messages": [{"role": "user", "content": prompt}], "stream": True}),
-    format=Format(
-        "openai",
-        marks=("choices=*",),
-        text=(
-            *(f"choices.*.delta.{name}" for name in ("content", "refusal", "reasoning_content", "reasoning")),
-            "choices.*.delta.content.*.text",
-            "choices.*.delta.content.*.thinking.*.text",
-            "choices.*.text",
-        ),
-        ends=("choices.*.finish_reason",),
-        fails=tuple(
-            f"choices.*.finish_reason={why}" for why in ("error", "network_error", "insufficient_system_resource")
-        ),
-        other=("choices.*.delta.tool_calls", "choices.*.delta.reasoning_details"),
-    ),
-)

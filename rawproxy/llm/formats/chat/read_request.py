@@ -2,10 +2,8 @@
 
 import re
 
-from rawproxy.llm.formats.chat.encode import ChatEncoder
 from rawproxy.llm.formats.chat.write_request import NO_SIGNATURE, signature_slot
-from rawproxy.llm.formats.common.encode import Api, Members, need_array, peek
-from rawproxy.llm.formats.common.openai import error_body, read_audio, read_output
+from rawproxy.llm.formats.common.openai import read_audio, read_output
 from rawproxy.llm.formats.common.read_request import (
     marked,
     read_mark,
@@ -17,7 +15,7 @@ from rawproxy.llm.formats.common.read_request import (
 )
 from rawproxy.llm.jsonio import dig
 from rawproxy.llm.media import Media
-from rawproxy.llm.node import JsonNode
+from rawproxy.llm.node import JsonNode, Members, need_array, peek
 from rawproxy.llm.profile import Profile
 from rawproxy.llm.request import ModelRequest, Part, Reasoning, ServerTool, ToolUse, free_text_arguments
 from rawproxy.llm.seals import is_ours, seal, unseal
@@ -205,6 +203,3 @@ def scrub(fields: Members, profile: Profile) -> None:
                 if profile.traits.signed_calls:
                     call.value |= signature_slot(unseal("google", signature, profile.vendor) or NO_SIGNATURE)
     fields["messages"] = messages.value
-
-
-API = Api("openai", check, read, ChatEncoder, error_body, scrub)

@@ -1,6 +1,6 @@
 """Chat's form of a request, for the dialects that borrow it: openai, custom, dashscope and ollama."""
 
-from rawproxy.llm.formats.common.decode import cache_control, effort_for
+from rawproxy.llm.formats.common.write_request import Written, cache_control, effort_changes, effort_for
 from rawproxy.llm.media import Media
 from rawproxy.llm.profile import Profile
 from rawproxy.llm.request import (
@@ -21,6 +21,7 @@ from rawproxy.llm.request import (
 from rawproxy.llm.seals import unseal
 from rawproxy.llm.traits import Traits
 
+CHAT_PATH = "/chat/completions"
 # Stands in for reasoning that the client dropped. Some vendors take an empty string for none.
 LOST_REASONING = " "
 # Google's own stand-in, for a call whose signature is lost or that another model made.
@@ -220,3 +221,16 @@ def _response_format(output: JsonOutput) -> Json:
         return {"type": "json_object"}
     schema = present(name=output.name, description=output.description, schema=output.schema, strict=output.strict)
     return {"type": "json_schema", "json_schema": schema}
+
+
+def write(request: ModelRequest, model: str, profile: Profile) -> Written:
+    traits = profile.traits
+    effort = chat_effort(request, traits)
+    body = chat_body(request, model, profile) | present(reasoning_effort=effort, stream=True)
+    for search in request.server_tools:
+        location = search.location and {"type": "approximate", "approximate": search.location}
+        body["web_search_options"] = present(search_context_size=search.context_size, user_location=location)
+    body |= cache_key(request, traits)
+    if profile.ask_usage:
+        body["stream_options"] = {"include_usage": True}
+    return Written(CHAT_PATH, body, (), effort_changes(request, effort))

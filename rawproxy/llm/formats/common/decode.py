@@ -9,20 +9,12 @@ from rawproxy.llm.errors.failure import Code, Failure
 from rawproxy.llm.events import Channel, Citation, Delta, Event, Finish, Frame, JsonPath, Logprobs, Source, ToolCall
 from rawproxy.llm.jsonio import dig, dumps
 from rawproxy.llm.profile import Profile
-from rawproxy.llm.request import CacheMark, Json, ModelRequest
+from rawproxy.llm.request import Json
 from rawproxy.llm.seals import new_id
 from rawproxy.llm.stream.codec import Decoder
 from rawproxy.llm.stream.shape import envelope
-from rawproxy.llm.traits import Traits
 
 MAX_BLOCKS = 4096  # tool calls, items or content blocks in one answer; far beyond what any model gives
-
-
-class Written(msgspec.Struct):
-    path: str
-    body: Json
-    headers: tuple[tuple[str, str], ...] = ()
-    adapted: tuple[str, ...] = ()  # what the writer had to change or leave out, for the log's `adapted`
 
 
 class Reading(msgspec.Struct, frozen=True):
@@ -83,32 +75,6 @@ def string(value: Any) -> str:
     if value is not None and not isinstance(value, str):
         raise TypeError("not a string")
     return value or ""
-
-
-def effort_for(request: ModelRequest, traits: Traits) -> str | None:
-    """The effort to ask this model for, `none` included. None leaves it to the model."""
-    if traits.reasoning == "none":
-        return None
-    wanted = request.effort
-    if wanted is None and traits.efforts and request.think not in (None, traits.reasons_by_default):
-        wanted = "medium" if request.think else "none"
-    return wanted and traits.effort(wanted)
-
-
-def effort_changes(request: ModelRequest, effort: str | None) -> tuple[str, ...]:
-    """For `Written.adapted`."""
-    if effort is None:
-        return ("reasoning_left_out",) if request.effort not in (None, "none") else ()
-    return (
-        ("effort_clamped",)
-        if request.effort not in (None, effort) or (request.think is False and effort != "none")
-        else ()
-    )
-
-
-def cache_control(mark: CacheMark) -> Json:
-    """Anthropic's form of a mark, which others borrow."""
-    return {"type": "ephemeral", "ttl": "1h"} if mark.long else {"type": "ephemeral"}
 
 
 def logprobs(tokens: Any) -> list[Event]:

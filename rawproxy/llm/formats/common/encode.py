@@ -2,9 +2,7 @@
 
 from abc import abstractmethod
 from bisect import bisect_left
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 from msgspec import Raw, Struct
 from msgspec.structs import replace
@@ -26,10 +24,9 @@ from rawproxy.llm.events import (
 )
 from rawproxy.llm.formats.common.decode import MAX_BLOCKS
 from rawproxy.llm.jsonio import dumps, loads
-from rawproxy.llm.node import JsonNode
-from rawproxy.llm.profile import Profile
-from rawproxy.llm.request import Alias, Expected, Json, ModelRequest
-from rawproxy.llm.seals import holds_mark, new_id
+from rawproxy.llm.node import peek as peek
+from rawproxy.llm.request import Alias, Expected, Json
+from rawproxy.llm.seals import new_id
 from rawproxy.llm.stream.codec import Encoder
 from rawproxy.wire import sse
 
@@ -368,35 +365,3 @@ class BlockEncoder(Encoder):
     def _alias(self, block: Block) -> Alias:
         assert block.call is not None
         return self._asked.expects().aliases.get(block.call.name) or Alias(block.call.name, None, False)
-
-
-Members = dict[str, Any]  # a request's top level: msgspec.Raw as it came, or a value that we have set
-
-
-def peek(fields: Mapping[str, Any], name: str) -> JsonNode:
-    value = fields.get(name)
-    try:
-        return JsonNode(loads(bytes(value)) if isinstance(value, Raw) else value, name)
-    except ValueError:
-        raise JsonNode(None, name).bad("is nested too deep") from None
-
-
-def need_array(fields: Members, name: str) -> None:
-    """Checks for an array with something in it, and leaves that unparsed."""
-    start = bytes(memoryview(fields.get(name, b""))[:256])
-    if not start.startswith(b"[") or start[1:].lstrip().startswith(b"]"):
-        raise JsonNode(None, name).bad("must be an array that is not empty")
-
-
-@dataclass(frozen=True, slots=True)
-class Api:
-    form: str  # of its bodies: the dialects of this form take them as they are
-    check: Callable[[Members], None]  # the basics, at little cost
-    read: Callable[[JsonNode], ModelRequest]
-    encoder: Callable[[Asked, str, int], Encoder]
-    error_body: Callable[[Failure], tuple[str, bytes]]
-    # Takes what we made out of a request for a vendor of the client's own dialect, which would refuse it.
-    scrub: Callable[[Members, Profile], None]
-    is_pinned: Callable[[Members], bool] = field(default=lambda fields: False)
-    holds_ours: Callable[[bytes], bool] = holds_mark  # a quick look at a body, for whether it needs `scrub`
-    wants_thoughts: Callable[[Members], bool] = field(default=lambda fields: True)

@@ -5,8 +5,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from rawproxy.llm.formats.common.encode import Members, peek
-from rawproxy.llm.node import JsonNode
+from rawproxy.llm.node import JsonNode, Members, peek
 from rawproxy.llm.request import Json
 
 _SIZES = ("minItems", "maxItems", "minLength", "maxLength", "minProperties", "maxProperties")

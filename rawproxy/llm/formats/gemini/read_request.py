@@ -1,10 +1,9 @@
 """Reads a Gemini request into the common one."""
 
-from rawproxy.llm.formats.common.encode import Members
 from rawproxy.llm.formats.common.read_request import refuse_stored
 from rawproxy.llm.formats.gemini.contents import UPLOADS, read_contents, read_part
 from rawproxy.llm.formats.gemini.proto import ProtoNode, camel_case, json_schema, member, with_plain_types
-from rawproxy.llm.node import JsonNode, bad_field
+from rawproxy.llm.node import JsonNode, Members, bad_field
 from rawproxy.llm.request import Json, JsonOutput, ModelRequest, ServerTool
 
 SERVER_TOOLS = {

@@ -7,9 +7,9 @@ back word for word, so a signature of ours holds the text too.
 import base64
 
 from rawproxy.llm.formats.chat.write_request import NO_SIGNATURE
-from rawproxy.llm.formats.common.encode import Members
 from rawproxy.llm.formats.gemini.proto import ProtoNode, member, spelling
 from rawproxy.llm.jsonio import dumps, loads
+from rawproxy.llm.node import Members
 from rawproxy.llm.profile import Profile
 from rawproxy.llm.request import Json, Reasoning
 from rawproxy.llm.seals import seal

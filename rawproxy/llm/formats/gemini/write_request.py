@@ -1,7 +1,7 @@
 """Writes a request for Google's Gemini API."""
 
 from rawproxy.llm.formats.chat.write_request import call_signatures
-from rawproxy.llm.formats.common.decode import Written, effort_changes, effort_for
+from rawproxy.llm.formats.common.write_request import Written, effort_changes, effort_for
 from rawproxy.llm.media import Media
 from rawproxy.llm.node import bad_field
 from rawproxy.llm.profile import Profile

@@ -5,12 +5,13 @@ import dataclasses
 from msgspec.structs import replace
 
 from rawproxy.llm.formats.bedrock.write_request import HEADERS, path_segment
-from rawproxy.llm.formats.common.decode import Written
-from rawproxy.llm.formats.common.encode import peek
-from rawproxy.llm.formats.messages import decode as anthropic
+from rawproxy.llm.formats.common.write_request import Written
+from rawproxy.llm.formats.messages.decode import MessagesDecoder
+from rawproxy.llm.formats.messages.description import MESSAGES_DIALECT
+from rawproxy.llm.node import peek
 
 
-class InvokeDecoder(anthropic.MessagesDecoder):
+class InvokeDecoder(MessagesDecoder):
     __slots__ = ()
     binary = True
 
@@ -37,7 +38,7 @@ def _at_vertex(written: Written, model: str, stream: bool) -> Written:
 
 
 _SHARED = dataclasses.replace(
-    anthropic.DIALECT, base_path=lambda path, sharing: path, endpoint=None, telltales=(), format=None, sample=None
+    MESSAGES_DIALECT, base_path=lambda path, sharing: path, endpoint=None, telltales=(), format=None, sample=None
 )
 AT_BEDROCK = dataclasses.replace(_SHARED, name="bedrock-anthropic", address=_at_bedrock, decoder=InvokeDecoder)
 AT_VERTEX = dataclasses.replace(_SHARED, name="vertex-anthropic", address=_at_vertex)

@@ -6,7 +6,6 @@ from rawproxy.llm.formats.common.decode import (
     MAX_BLOCKS,
     Reading,
     RelayDecoder,
-    Written,
     ending,
     extras_of,
     is_blank,
@@ -14,12 +13,8 @@ from rawproxy.llm.formats.common.decode import (
     string,
     wrapped,
 )
-from rawproxy.llm.formats.common.dialect import Dialect, Format
-from rawproxy.llm.formats.common.layout import Layout
 from rawproxy.llm.formats.common.usage import messages_usage
 from rawproxy.llm.formats.messages.server_tools import ServerRuns
-from rawproxy.llm.formats.messages.write_request import PATH as PATH
-from rawproxy.llm.formats.messages.write_request import SERVER_TOOLS, VERSION, write
 from rawproxy.llm.jsonio import dumps
 from rawproxy.llm.request import Json
 from rawproxy.llm.seals import seal
@@ -163,51 +158,3 @@ def _own_delta(text: str, index: int, kind: str) -> Delta:
     member, channel = _DELTAS[kind]
     event = {"type": "content_block_delta", "index": index, "delta": {"type": kind}}
     return wrapped(text, channel, index, event, ("delta", member), "content_block_delta")
-
-
-def _sample(prompt: str) -> Written:
-    body = {"messages": [{"role": "user", "content": prompt}], "stream": True, "max_tokens": 1024}
-    return Written("/messages", body, (("anthropic-version", VERSION),))
-
-
-DIALECT = Dialect(
-    name="anthropic",
-    form="anthropic",
-    layout=Layout(
-        fields={
-            "stop": "stop_sequences",
-            "reasoning": "thinking",
-            "effort": "output_config.effort",
-            "budget": "thinking.budget_tokens",
-            "answer": "output_config.format",
-            "answer_schema": "output_config.format.schema",
-        },
-        turns="messages",
-        tools="tools.*",
-        schema="input_schema",
-        calls="messages.*.content.*tool_use",
-        arguments="input",
-        names="tool_choice.name messages.*.content.*tool_result.content.*tool_reference.tool_name",
-        ids="messages.*.content.*tool_use.id messages.*.content.*tool_result.tool_use_id",
-        system="system",
-        any_tool={"type": "auto"},
-    ),
-    write=write,
-    decoder=MessagesDecoder,
-    client_headers={"anthropic-version": VERSION, "anthropic-beta": None},
-    base_path=lambda path, sharing: path.removesuffix("/v1"),
-    endpoint="/messages",
-    telltales=(PATH, "/anthropic", "/anthropic/v1"),
-    server_tools=tuple(SERVER_TOOLS),
-    search_limits=("allowed_domains", "blocked_domains"),
-    hints=("top_k",),
-    sample=_sample,
-    format=Format(
-        "anthropic",
-        marks=("type=message_start", "type=content_block_*"),
-        text=("delta.text", "delta.thinking"),
-        ends=("type=message_stop",),
-        other=("delta.partial_json=*", "delta.signature", "delta.citation"),
-        only_if=("type=content_block_delta",),
-    ),
-)

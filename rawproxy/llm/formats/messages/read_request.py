@@ -5,7 +5,6 @@ import re
 from msgspec.structs import replace
 
 from rawproxy.llm.formats.common import built_in_tools
-from rawproxy.llm.formats.common.encode import Api, Members, need_array, peek
 from rawproxy.llm.formats.common.read_request import (
     marked,
     read_mark,
@@ -19,11 +18,10 @@ from rawproxy.llm.formats.common.read_request import (
     unknown,
     web_tool,
 )
-from rawproxy.llm.formats.messages.encode import MessagesEncoder, error_body
 from rawproxy.llm.formats.messages.write_request import may_think
 from rawproxy.llm.jsonio import dig, dumps
 from rawproxy.llm.media import Media, kind_of
-from rawproxy.llm.node import JsonNode
+from rawproxy.llm.node import JsonNode, Members, need_array, peek
 from rawproxy.llm.profile import Profile
 from rawproxy.llm.request import JsonOutput, ModelRequest, Part, Reasoning, ServerTool, ToolUse
 from rawproxy.llm.seals import is_ours, unescape_id
@@ -244,6 +242,3 @@ def scrub(fields: Members, profile: Profile) -> None:
         fields.pop("context_management", None)  # its clearing of thinking is refused when there is none
     if changed:
         fields["messages"] = messages
-
-
-API = Api("anthropic", check, read, MessagesEncoder, error_body, scrub, is_pinned)

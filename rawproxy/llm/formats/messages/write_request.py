@@ -1,6 +1,6 @@
 """Writes a request for Anthropic's Messages API."""
 
-from rawproxy.llm.formats.common.decode import Written, cache_control, effort_changes, effort_for
+from rawproxy.llm.formats.common.write_request import Written, cache_control, effort_changes, effort_for
 from rawproxy.llm.media import Media
 from rawproxy.llm.profile import Profile
 from rawproxy.llm.request import (
@@ -19,7 +19,7 @@ from rawproxy.llm.request import (
 from rawproxy.llm.seals import unseal, unseal_pair
 from rawproxy.llm.traits import Traits
 
-PATH = "/v1/messages"
+MESSAGES_PATH = "/v1/messages"
 VERSION = "2023-06-01"
 MIN_BUDGET = 1024
 # The API insists on a limit, and refuses one that is over the model's own.
@@ -59,7 +59,9 @@ def write(request: ModelRequest, model: str, profile: Profile) -> Written:
     effort = _ask_for_thinking(body, request, traits)
     if output and output.schema is not None:
         body.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": output.schema}
-    return Written(PATH, body, (("anthropic-version", VERSION),), (*request.adapted, *effort_changes(request, effort)))
+    return Written(
+        MESSAGES_PATH, body, (("anthropic-version", VERSION),), (*request.adapted, *effort_changes(request, effort))
+    )
 
 
 def _ask_for_thinking(body: Json, request: ModelRequest, traits: Traits) -> str | None:

@@ -2,12 +2,10 @@
 
 from rawproxy.llm.errors.failure import Code, Failure
 from rawproxy.llm.events import Channel, CodeRun, Delta, End, Event, Finish, Frame, Search, Signature, ToolCall
-from rawproxy.llm.formats.chat.decode import base_path
 from rawproxy.llm.formats.common.decode import (
     MAX_BLOCKS,
     Reading,
     RelayDecoder,
-    Written,
     count,
     extras_of,
     logprobs,
@@ -17,11 +15,7 @@ from rawproxy.llm.formats.common.decode import (
     url_citation,
     wrapped,
 )
-from rawproxy.llm.formats.common.dialect import Dialect, Format
-from rawproxy.llm.formats.common.layout import Layout
 from rawproxy.llm.formats.common.usage import responses_usage
-from rawproxy.llm.formats.responses.write_request import PATH as PATH
-from rawproxy.llm.formats.responses.write_request import SERVER_TOOLS, write
 from rawproxy.llm.jsonio import dig
 from rawproxy.llm.request import Json
 from rawproxy.llm.seals import new_id, seal
@@ -180,53 +174,3 @@ def _finish(kind: str, response: Json) -> str:
     if kind == "response.completed" and response.get("status") != "incomplete":
         return "stop"
     return "content_filter" if dig(response, ("incomplete_details", "reason")) == "content_filter" else "length"
-
-
-# They pick the form of Codex's request, and the server that has its conversation's cache.
-_CODEX_HEADERS = ("session-id", "session_id", "thread-id", "x-codex-*", "x-openai-internal-*", "x-openai-subagent")
-
-DIALECT = Dialect(
-    name="responses",
-    form="responses",
-    layout=Layout(
-        fields={
-            "max_tokens": "max_output_tokens",
-            "effort": "reasoning.effort",
-            "summary": "reasoning.summary",
-            "verbosity": "text.verbosity",
-            "answer": "text.format",
-            "answer_spec": "text.format",
-            "answer_schema": "text.format.schema",
-        },
-        lacks=("stop",),
-        turns="input",
-        tools="tools.*function tools.*namespace.tools.*function",
-        schema="parameters",
-        calls="input.*function_call",
-        arguments="arguments",
-        names="tool_choice.name tool_choice.tools.*function.name",
-        ids="input.*.call_id",
-        text=lambda text: {"type": "input_text", "text": text},
-    ),
-    write=write,
-    decoder=ResponsesDecoder,
-    client_headers=dict.fromkeys(("openai-beta", *_CODEX_HEADERS)),
-    base_path=base_path,
-    endpoint=PATH,
-    telltales=(PATH,),
-    server_tools=tuple(SERVER_TOOLS),
-    search_limits=("allowed_domains",),
-    logprobs=True,
-    sample=lambda prompt: Written(PATH, {"input": prompt, "stream": True}),
-    format=Format(
-        "responses",
-        marks=("type=response.*",),
-        text=("delta",),
-        ends=("type=response.completed", "type=response.incomplete"),
-        fails=("type=response.failed",),
-        only_if=tuple(
-            f"type=response.{part}.delta"
-            for part in ("output_text", "refusal", "reasoning_text", "reasoning_summary_text")
-        ),
-    ),
-)

@@ -3,8 +3,7 @@
 from rawproxy.llm.errors.failure import Refused
 from rawproxy.llm.formats.common import built_in_tools
 from rawproxy.llm.formats.common.built_in_tools import OPENAI_ARGUMENTS
-from rawproxy.llm.formats.common.encode import Api, Members, peek
-from rawproxy.llm.formats.common.openai import error_body, read_audio, read_output
+from rawproxy.llm.formats.common.openai import read_audio, read_output
 from rawproxy.llm.formats.common.read_request import (
     marked,
     record_text,
@@ -16,10 +15,9 @@ from rawproxy.llm.formats.common.read_request import (
     unknown,
     web_tool,
 )
-from rawproxy.llm.formats.responses.encode import ResponsesEncoder
 from rawproxy.llm.jsonio import dumps
 from rawproxy.llm.media import Media
-from rawproxy.llm.node import JsonNode, bad_field
+from rawproxy.llm.node import JsonNode, Members, bad_field, peek
 from rawproxy.llm.profile import Profile
 from rawproxy.llm.request import (
     Alias,
@@ -333,6 +331,3 @@ def scrub(fields: Members, profile: Profile) -> None:
             item.value.pop("id", None)  # the vendor would look for it among its own
             kept.append(item.value)
     fields["input"] = kept
-
-
-API = Api("responses", check, read, ResponsesEncoder, error_body, scrub, is_pinned)

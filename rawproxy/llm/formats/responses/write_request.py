@@ -1,7 +1,7 @@
 """Writes a request for OpenAI's Responses API."""
 
 from rawproxy.llm.formats.chat.write_request import BREAKPOINT, cache_key, split_results
-from rawproxy.llm.formats.common.decode import Written, effort_changes, effort_for
+from rawproxy.llm.formats.common.write_request import Written, effort_changes, effort_for
 from rawproxy.llm.media import Media
 from rawproxy.llm.profile import Profile
 from rawproxy.llm.request import (
@@ -20,7 +20,7 @@ from rawproxy.llm.request import (
 )
 from rawproxy.llm.seals import unseal
 
-PATH = "/responses"
+RESPONSES_PATH = "/responses"
 # For each kind of server tool: its type, its type in `tool_choice`, and what to include for its results.
 SERVER_TOOLS = {
     "web_search": ("web_search", "web_search_preview", "web_search_call.action.sources"),
@@ -55,7 +55,7 @@ def write(request: ModelRequest, model: str, profile: Profile) -> Written:
     )
     if tools := [*map(_server_tool, request.server_tools), *map(_tool, request.tools)]:
         body |= present(tools=tools, tool_choice=_tool_choice(request), parallel_tool_calls=request.parallel_tools)
-    return Written(PATH, body, (), effort_changes(request, effort))
+    return Written(RESPONSES_PATH, body, (), effort_changes(request, effort))
 
 
 def _include(request: ModelRequest, profile: Profile) -> list[str]:

@@ -1,23 +1,9 @@
-"""A vendor that takes a chat-completions body and answers in events of its own, which the config describes."""
+"""Turns an answer of the custom dialect into events."""
 
 from rawproxy.llm.events import Delta, End, Event, Frame, Usage
-from rawproxy.llm.formats.chat.write_request import HINTS, chat_body, chat_effort
-from rawproxy.llm.formats.common.decode import Reading, Written, count, string
-from rawproxy.llm.formats.common.dialect import Dialect
-from rawproxy.llm.formats.common.layout import chat_layout
+from rawproxy.llm.formats.common.decode import Reading, count, string
 from rawproxy.llm.jsonio import dig
-from rawproxy.llm.profile import Profile
-from rawproxy.llm.request import ModelRequest, present
 from rawproxy.llm.stream.codec import Decoder
-
-
-def write(request: ModelRequest, model: str, profile: Profile) -> Written:
-    if request.tools:
-        raise request.cannot("tools", "custom", "tool calls back")
-    body = chat_body(request, model, profile) | present(
-        reasoning_effort=chat_effort(request, profile.traits), stream=True
-    )
-    return Written("", body)
 
 
 class CustomDecoder(Decoder):
@@ -55,14 +41,3 @@ class CustomDecoder(Decoder):
             self._usage = Usage(tokens_in or self._usage.input, tokens_out or self._usage.output)
             events.append(self._usage)
         return [*events, End()] if done else events
-
-
-DIALECT = Dialect(
-    name="custom",
-    form="openai",
-    layout=chat_layout("messages", ""),
-    hints=HINTS,
-    write=write,
-    decoder=CustomDecoder,
-    address=lambda written, model, stream: Written("", written.body),  # its `base_url` is the whole address
-)

@@ -1,13 +1,18 @@
-"""What describes a dialect. Each dialect's module ends with one such description, and `registry` lists them."""
+"""The types that describe a format: `Api` for what clients speak to us, and `Dialect` for what we speak to vendors."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
-from rawproxy.llm.formats.common.decode import Reading, Written
+from rawproxy.llm.errors.failure import Failure
+from rawproxy.llm.formats.common.decode import Reading
+from rawproxy.llm.formats.common.encode import Asked
 from rawproxy.llm.formats.common.layout import Layout
+from rawproxy.llm.formats.common.write_request import Written
+from rawproxy.llm.node import JsonNode, Members
 from rawproxy.llm.profile import Profile
 from rawproxy.llm.request import ModelRequest
-from rawproxy.llm.stream.codec import Decoder
+from rawproxy.llm.seals import holds_mark
+from rawproxy.llm.stream.codec import Decoder, Encoder
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,3 +76,17 @@ class Dialect:
             name: value for name, value in headers.items() if value and (name in known or name.startswith(families))
         }
         return tuple(({name: default for name, default in known.items() if default} | sent).items())
+
+
+@dataclass(frozen=True, slots=True)
+class Api:
+    form: str  # of its bodies: the dialects of this form take them as they are
+    check: Callable[[Members], None]  # the basics, at little cost
+    read: Callable[[JsonNode], ModelRequest]
+    encoder: Callable[[Asked, str, int], Encoder]
+    error_body: Callable[[Failure], tuple[str, bytes]]
+    # Takes what we made out of a request for a vendor of the client's own dialect, which would refuse it.
+    scrub: Callable[[Members, Profile], None]
+    is_pinned: Callable[[Members], bool] = field(default=lambda fields: False)
+    holds_ours: Callable[[bytes], bool] = holds_mark  # a quick look at a body, for whether it needs `scrub`
+    wants_thoughts: Callable[[Members], bool] = field(default=lambda fields: True)

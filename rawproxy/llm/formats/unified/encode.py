@@ -1,10 +1,9 @@
-"""/v1/stream: a chat-completions request in, and the unified events out."""
+"""Turns events into the unified events of /v1/stream, and writes its errors."""
 
 from rawproxy.llm.errors.failure import Code, Failure, Refused
 from rawproxy.llm.events import Channel
-from rawproxy.llm.formats.chat import read_request as chat
 from rawproxy.llm.formats.chat.write_request import signature_slot
-from rawproxy.llm.formats.common.encode import Api, Block, BlockEncoder, Members, peek
+from rawproxy.llm.formats.common.encode import Block, BlockEncoder
 from rawproxy.llm.jsonio import dumps
 from rawproxy.llm.request import Json
 from rawproxy.wire import sse
@@ -12,18 +11,6 @@ from rawproxy.wire import sse
 MAX_REFUSAL_CHARS = 1000
 
 _TEXT, _REASONING = Channel.TEXT, Channel.REASONING
-
-
-def check(fields: Members) -> None:
-    chat.check(fields)
-    if peek(fields, "n").value not in (None, 1):
-        raise peek(fields, "n").bad("must be 1, since the unified events carry one choice")
-    for name in "audio", "functions":
-        if peek(fields, name).value:
-            raise peek(fields, name).bad("has no place in the unified events")
-    for tool in peek(fields, "tools").each():
-        if tool["type"].value == "custom":
-            raise tool.bad("a free-text tool has no place in the unified events")
 
 
 def error_body(failure: Failure) -> tuple[str, bytes]:
@@ -81,6 +68,3 @@ class UnifiedEncoder(BlockEncoder):
 
     def _error(self, failure: Failure) -> bytes:
         return error_body(failure)[1]
-
-
-API = Api("openai", check, chat.read, UnifiedEncoder, error_body, chat.scrub)

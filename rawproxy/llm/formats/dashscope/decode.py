@@ -1,0 +1,43 @@
+"""Turns an answer of DashScope's native API into events."""
+
+from rawproxy.llm.events import Channel, Delta, Event, Frame, Search
+from rawproxy.llm.formats.chat.decode import FINISHES
+from rawproxy.llm.formats.chat.tool_calls import Calls
+from rawproxy.llm.formats.common.decode import Reading, ending, logprobs, sources, string
+from rawproxy.llm.formats.common.usage import dashscope_usage
+from rawproxy.llm.jsonio import dig
+from rawproxy.llm.stream.codec import Decoder
+
+_MEMBERS = {Channel.TEXT: "content", Channel.REASONING: "reasoning_content", Channel.ARGUMENTS: "arguments"}
+
+
+class DashScopeDecoder(Decoder):
+    __slots__ = ("_calls", "_searches")
+
+    def __init__(self, reading: Reading) -> None:
+        super().__init__()
+        self._calls = Calls()
+        self._searches = reading.searches  # until its results have come
+
+    def decode(self, frame: Frame) -> list[Event]:
+        output = frame.json.get("output") or {}
+        choice = (output.get("choices") or [output])[0]
+        message = choice.get("message") or {"content": output.get("text")}
+        content = message.get("content")
+        if isinstance(content, list):
+            content = "".join(string(part.get("text")) for part in content)
+        texts = (message.get("reasoning_content"), Channel.REASONING), (content, Channel.TEXT)
+        events: list[Event] = [Delta(string(text), channel) for text, channel in texts if text]
+        events += logprobs(dig(choice, ("logprobs", "content")))
+        if self._searches and (pages := dig(output, ("search_info", "search_results"))):
+            self._searches = False
+            events.insert(0, Search("", sources(pages)))
+        events += self._calls.events(message.get("tool_calls") or [])
+        if len(events) == 1 and isinstance(events[0], Delta):
+            events[0].path = ("output", "choices", 0, "message", _MEMBERS[events[0].channel])
+        if usage := frame.json.get("usage"):
+            events.append(dashscope_usage(usage))
+        if (reason := string(choice.get("finish_reason"))) not in ("", "null"):
+            self.finished = True
+            events.append(ending(reason, FINISHES))
+        return events
