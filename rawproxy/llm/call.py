@@ -9,6 +9,7 @@ from rawproxy.llm.adapt.answer import RestoringDecoder
 from rawproxy.llm.adapt.betas import fit_betas
 from rawproxy.llm.adapt.draft import Draft
 from rawproxy.llm.adapt.fit import fit
+from rawproxy.llm.adapt.own_state import remove_own_state
 from rawproxy.llm.adapt.rules import for_own_dialect, repaired
 from rawproxy.llm.adapt.server_tools import served_by, without_tools
 from rawproxy.llm.adapt.tailor import tailor
@@ -148,7 +149,7 @@ class Call:
         draft = fit(written.body, dialect.form, profile.traits)
         draft.adapted[:] = dict.fromkeys([*request.adapted, *written.adapted, *draft.adapted])
         is_only_asked = "tool_choice_by_instruction" in draft.adapted
-        draft.way_back.needs_search = is_only_asked and request.forced_server_tool == "web_search"
+        draft.undo.needs_search = is_only_asked and request.forced_server_tool == "web_search"
         written.body = patched(draft.body, profile.body)
         reading = Reading(profile, searches=any(tool.kind.startswith("web_") for tool in request.server_tools))
         outbound = _outbound(dialect, written, model, False, dialect.decoder(reading), draft)
@@ -178,7 +179,7 @@ class Call:
             draft = fit(_parsed(fields), dialect.form, repaired(base, repairs))
             headers = fit_betas(headers, draft)
             fields = draft.body if draft.adapted else fields
-        if draft and draft.way_back and relayed:
+        if draft and draft.undo and relayed:
             if choices > 1 or any(tool.get("type") not in (None, "function") for tool in draft.each("tools.*")):
                 return None
             relayed, fields, path = False, fields | draft.layout.streaming, draft.layout.streaming_path or path
@@ -207,7 +208,7 @@ class Call:
         if self._operation.api.form == "gemini":
             del fields["model"]  # the dialect puts it in the URL
         if self._marked:
-            self._operation.api.scrub(fields, _for_model(profile, model))
+            remove_own_state(fields, self.form, _for_model(profile, model))
         return fields
 
 
@@ -228,8 +229,8 @@ def _outbound(
 ) -> Outbound:
     written = dialect.address(written, model, decoder is not None)
     adapted = draft.adapted if draft else []
-    if draft and draft.way_back and decoder:
-        decoder = RestoringDecoder(decoder, draft.way_back, adapted)
+    if draft and draft.undo and decoder:
+        decoder = RestoringDecoder(decoder, draft.undo, adapted)
     body = dumps(written.body)
     return Outbound(dialect.name, written.path, list(written.headers), body, relayed, decoder, adapted=adapted)
 

@@ -12,7 +12,7 @@ from rawproxy.llm.errors.failure import Refused
 from rawproxy.llm.jsonio import dig, dumps, raw_object
 from rawproxy.llm.media import Media
 from rawproxy.llm.node import JsonNode, bad_field
-from rawproxy.llm.seals import MARK
+from rawproxy.llm.tags import MARK
 
 T = TypeVar("T")
 Json = dict[str, Any]

@@ -6,7 +6,7 @@ import pytest
 from openai.types.responses import Response
 
 from rawproxy.llm.errors.failure import Refused
-from rawproxy.llm.seals import escape_id, seal, unescape_id
+from rawproxy.llm.tags import escape_id, tag_signature, unescape_id
 from tests.llm.drive import CHAT, HELLO, MESSAGES, RESPONSES, answer, documents, named, sent
 from tests.support.strict import refusal
 from tests.support.vendor import DONE, finish, frame, sse, text
@@ -172,7 +172,10 @@ def test_a_signature_whose_label_names_no_vendor_is_still_read():
 @pytest.mark.parametrize("state", ["", "[", "[{}]", '[{"type": 1}, {}]', "[{}, {}]", "[" * 5000, "\ud83d"])
 def test_a_sealed_record_that_was_tampered_with_is_ignored(state):
     for dialect, kind in ("anthropic", "anthropic-tool"), ("gemini", "google-tool"):
-        turn = [{"type": "reasoning", "encrypted_content": seal(kind, state)}, {"role": "assistant", "content": "So"}]
+        turn = [
+            {"type": "reasoning", "encrypted_content": tag_signature(kind, state)},
+            {"role": "assistant", "content": "So"},
+        ]
         assert sent(RESPONSES, {"input": [*HELLO, *turn]}, dialect) == sent(
             RESPONSES, {"input": [*HELLO, turn[1]]}, dialect
         )

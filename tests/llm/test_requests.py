@@ -5,7 +5,7 @@ import json
 import pytest
 
 from rawproxy.llm.errors.failure import Code, Refused
-from rawproxy.llm.seals import FEW_UNDERSCORES, MARK, holds_mark
+from rawproxy.llm.tags import FEW_UNDERSCORES, MARK, holds_mark
 from tests.llm.drive import CHAT, HELLO, MESSAGES, RESPONSES, UNIFIED, call_to, outbound, sent, without_marks
 from tests.llm.vendor_types import CHECKS
 from tests.support import captures

@@ -1,7 +1,7 @@
 """The way back: undoes a request's adaptations in the answer's events, and does the work that the vendor would not."""
 
-from rawproxy.llm.adapt.draft import WayBack
 from rawproxy.llm.adapt.schemas import WRAPPER
+from rawproxy.llm.adapt.undo import Undo
 from rawproxy.llm.errors.failure import Code, Failure, Refused
 from rawproxy.llm.events import Channel, Delta, End, Event, Finish, Frame, Search, Signature, ToolCall, Usage
 from rawproxy.llm.jsonio import split_object
@@ -19,19 +19,19 @@ class RestoringDecoder(Decoder):
 
     __slots__ = ("_decoder", "_steps", "binary", "ndjson")
 
-    def __init__(self, decoder: Decoder, way_back: WayBack, adapted: list[str]) -> None:
+    def __init__(self, decoder: Decoder, undo: Undo, adapted: list[str]) -> None:
         """It adds to `adapted` what shows only in the answer."""
         super().__init__()
         self.ndjson, self.binary = decoder.ndjson, decoder.binary
         self._decoder = decoder
         self._steps: list[Calls | ThinkTags | Stops | AwaitedSearch] = []
-        if way_back.names or way_back.wrapped:
-            self._steps.append(Calls(way_back.names, way_back.wrapped))
-        if way_back.think_tags:
+        if undo.names or undo.wrapped:
+            self._steps.append(Calls(undo.names, undo.wrapped))
+        if undo.think_tags:
             self._steps.append(ThinkTags(adapted))
-        if way_back.stops:
-            self._steps.append(Stops(way_back.stops))
-        if way_back.needs_search:
+        if undo.stops:
+            self._steps.append(Stops(undo.stops))
+        if undo.needs_search:
             self._steps.append(AwaitedSearch())
 
     def decode(self, frame: Frame) -> list[Event]:

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from msgspec import Struct, field
-
+from rawproxy.llm.adapt.undo import Undo
 from rawproxy.llm.formats.gemini.proto import snake_case
 from rawproxy.llm.formats.registry import DIALECTS
 from rawproxy.llm.request import Json
@@ -12,21 +11,8 @@ from rawproxy.llm.traits import Traits
 Slot = tuple[Any, str | int]  # an object or a list, and a key in it
 
 
-class WayBack(Struct):
-    """What is left to do to the answer."""
-
-    names: dict[str, str] = field(default_factory=dict)  # the client's name for a tool, by the vendor's
-    wrapped: set[str] = field(default_factory=set)  # the client's tools whose arguments come inside `input`
-    stops: list[str] = field(default_factory=list)
-    think_tags: bool = False
-    needs_search: bool = False  # the client forced one, and the model could only be asked for it
-
-    def __bool__(self) -> bool:
-        return bool(self.names or self.wrapped or self.stops or self.think_tags or self.needs_search)
-
-
 class Draft:
-    __slots__ = ("adapted", "body", "form", "layout", "traits", "way_back")
+    __slots__ = ("adapted", "body", "form", "layout", "traits", "undo")
 
     def __init__(self, body: Json, form: str, traits: Traits) -> None:
         self.body = body
@@ -34,7 +20,7 @@ class Draft:
         self.layout = DIALECTS[form].layout
         self.traits = traits
         self.adapted: list[str] = []
-        self.way_back = WayBack()
+        self.undo = Undo()
 
     def note(self, adaptation: str) -> None:
         if adaptation not in self.adapted:

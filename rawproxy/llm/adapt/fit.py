@@ -39,7 +39,7 @@ ADAPTATIONS: tuple[Callable[[Draft], None], ...] = (
 def fit(body: Json, form: str, traits: Traits) -> Draft:
     """Changes `body` in place, at any depth."""
     draft = Draft(body, form, traits)
-    draft.way_back.think_tags = traits.think_tags
+    draft.undo.think_tags = traits.think_tags
     for adaptation in ADAPTATIONS:
         try:
             adaptation(draft)

@@ -47,7 +47,7 @@ def take_over_stops(draft: Draft) -> None:
     if kept == stops:
         return
     draft.put("stop", kept) if kept else draft.pop("stop")
-    draft.way_back.stops = [stop for stop in stops if stop and stop not in kept]
+    draft.undo.stops = [stop for stop in stops if stop and stop not in kept]
     draft.note("stop")
 
 

@@ -22,7 +22,7 @@ _NOT_EXACT |= {"minProperties", "maxProperties", "dependentRequired", "dependent
 
 def wrap_roots(draft: Draft) -> None:
     """What is refused at a tool's root is taken under a property. Earlier calls follow, as models copy them."""
-    rules, layout, wrapped = draft.traits.schemas, draft.layout, draft.way_back.wrapped
+    rules, layout, wrapped = draft.traits.schemas, draft.layout, draft.undo.wrapped
     for tool in draft.tools() if rules else ():
         for holder, key in slots(tool, layout.schema):
             is_union = "no_root_union" in rules and holder[key].keys() & _NOT_AT_ROOT

@@ -20,7 +20,7 @@ def respell_names(draft: Draft) -> None:
             # The start stays, for the model to read. The digest tells `a.b` from `a/b`.
             plain = re.sub(r"[^A-Za-z0-9_]|^(?=[0-9])", "_", name[:64])
             holder[key] = _first_fit(pattern, *(f"{plain[:size]}_{_digest(name)[:8]}" for size in (55, 23, 7)))
-            draft.way_back.names[holder[key]] = name
+            draft.undo.names[holder[key]] = name
             draft.note("tool_names")
 
 

@@ -109,7 +109,7 @@ def test_sampling_stays_where_reasoning_is_off():
 )
 def test_we_take_over_the_stop_sequences_that_a_vendor_cannot_have(form, traits, kept, ours):
     draft = fitted({"stop": ["a", "\n", "b"]}, form, **traits)
-    assert (draft.body.get("stop"), draft.way_back.stops, draft.adapted) == (kept, ours, ["stop"])
+    assert (draft.body.get("stop"), draft.undo.stops, draft.adapted) == (kept, ours, ["stop"])
 
 
 @pytest.mark.parametrize("name", ["files.read", "x" * 100, "9 lives", "读取"])
@@ -117,14 +117,14 @@ def test_a_name_is_respelled_alike_wherever_it_stands(name):
     choice = {"type": "function", "function": {"name": name}}
     body = {"tools": [function(name), function()], "tool_choice": choice, "messages": calling(name)}
     draft = fitted(body, tool_name="[A-Za-z_][A-Za-z0-9_]{0,63}")
-    ((ours, theirs),) = draft.way_back.names.items()
+    ((ours, theirs),) = draft.undo.names.items()
     assert theirs == name
     assert ours.isascii() and ours.isidentifier() and len(ours) <= 64
     assert draft.body == json.loads(json.dumps(body).replace(json.dumps(name), json.dumps(ours)))
 
 
 def test_names_that_differ_stay_apart():
-    assert len(fitted({"tools": [function("a.b"), function("a/b")]}, tool_name=r"\w+").way_back.names) == 2
+    assert len(fitted({"tools": [function("a.b"), function("a/b")]}, tool_name=r"\w+").undo.names) == 2
 
 
 @pytest.mark.parametrize(("pattern", "length"), [(".{1,40}", 24), ("[A-Za-z0-9]{9}", 9), ("[a-z0-9_]+", 24)])
@@ -140,14 +140,14 @@ def test_a_root_union_is_wrapped_with_its_earlier_calls():
     draft = fitted(body, schemas=("no_root_union",))
     schema = draft.body["tools"][0]["function"]["parameters"]
     assert schema["properties"] == {"input": {"anyOf": [{"$ref": "#/$defs/a"}, {"$ref": "#/properties/input"}]}}
-    assert (schema["required"], schema["$defs"], draft.way_back.wrapped) == (["input"], {"a": PATH}, {"read"})
+    assert (schema["required"], schema["$defs"], draft.undo.wrapped) == (["input"], {"a": PATH}, {"read"})
     assert draft.body["messages"][0]["tool_calls"][0]["function"]["arguments"] == '{"input":{"path":"a"}}'
 
 
 def test_parameters_with_odd_names_are_wrapped():
     odd = {"type": "object", "properties": {"ids[]": {"type": "string"}}}
     draft = fitted({"tools": [function("a", odd), function("b")]}, schemas=("plain_keys",))
-    assert (draft.tools()[0]["parameters"]["properties"], draft.way_back.wrapped) == ({"input": odd}, {"a"})
+    assert (draft.tools()[0]["parameters"]["properties"], draft.undo.wrapped) == ({"input": odd}, {"a"})
 
 
 def test_keywords_move_into_the_description_but_properties_of_the_same_name_stay():

@@ -7,7 +7,7 @@ import random
 import pytest
 
 from rawproxy.llm.adapt.answer import MAX_HELD_CHARS, RestoringDecoder
-from rawproxy.llm.adapt.draft import WayBack
+from rawproxy.llm.adapt.undo import Undo
 from rawproxy.llm.errors.failure import Refused
 from rawproxy.llm.events import Channel, Delta, Finish, Frame, ToolCall
 from rawproxy.llm.stream.codec import Decoder
@@ -18,8 +18,8 @@ class Scripted(Decoder):
         return [frame.json]
 
 
-def restored(events, **way_back):
-    decoder = RestoringDecoder(Scripted(), WayBack(**way_back), [])
+def restored(events, **undo):
+    decoder = RestoringDecoder(Scripted(), Undo(**undo), [])
     return [out for event in events for out in decoder.decode(Frame("", b"", event))]
 
 
@@ -53,8 +53,8 @@ def test_think_tags(text, thought, answer):
 
 
 def test_the_fast_path_is_closed_only_while_a_step_must_see_the_text():
-    def paths(**way_back):
-        return [event.path for event in restored([Delta(text, path=("a",)) for text in "ab"], **way_back)]
+    def paths(**undo):
+        return [event.path for event in restored([Delta(text, path=("a",)) for text in "ab"], **undo)]
 
     assert (paths(think_tags=True), paths(stops=["x"])) == ([None, ("a",)], [None, None])
     assert paths(names={"a": "b"}) == [("a",), ("a",)]
@@ -100,7 +100,7 @@ def test_held_arguments_are_bounded():
 
 def test_it_reports_to_the_same_list_after_a_trip_to_another_process():
     adapted = []
-    decoder = RestoringDecoder(Scripted(), WayBack(think_tags=True), adapted)
+    decoder = RestoringDecoder(Scripted(), Undo(think_tags=True), adapted)
     decoder, adapted = pickle.loads(pickle.dumps((decoder, adapted)))
     decoder.decode(Frame("", b"", Delta("<think>a")))
     assert adapted == ["think_tags"]

@@ -21,10 +21,10 @@ from rawproxy.llm.formats.bedrock.unwrapper import WHOLE
 from rawproxy.llm.formats.common.decode import MAX_BLOCKS, Reading, count, ending, string
 from rawproxy.llm.jsonio import dig, dumps, loads
 from rawproxy.llm.request import Json
-from rawproxy.llm.seals import seal
 from rawproxy.llm.stream.codec import Decoder
+from rawproxy.llm.tags import tag_signature
 
-SIGNED, REDACTED = "converse", "converse-redacted"  # the kinds of state that we seal
+SIGNED, REDACTED = "converse", "converse-redacted"  # the kinds of state that we tag
 SERVER_TOOLS = {"web_search": "nova_grounding", "code_execution": "nova_code_interpreter"}
 MAX_SERVER_CALL_CHARS = 1 << 20
 FINISHES: dict[str, str | Code] = {
@@ -106,7 +106,9 @@ class ConverseDecoder(Decoder):
 
     def _reasoning(self, index: int, reasoning: Json) -> list[Event]:
         states = [(kind, reasoning.get(name)) for kind, name in ((SIGNED, "signature"), (REDACTED, "redactedContent"))]
-        events: list[Event] = [Signature(seal(kind, string(state), self._maker)) for kind, state in states if state]
+        events: list[Event] = [
+            Signature(tag_signature(kind, string(state), self._maker)) for kind, state in states if state
+        ]
         if text := string(reasoning.get("text")):
             events.insert(
                 0, Delta(text, Channel.REASONING, index, None if events else ("delta", "reasoningContent", "text"))

@@ -27,7 +27,7 @@ from rawproxy.llm.request import (
     ToolUse,
     present,
 )
-from rawproxy.llm.seals import unseal
+from rawproxy.llm.tags import untag_signature
 from rawproxy.llm.traits import Traits
 
 WHOLE_PATH = "/converse"
@@ -180,9 +180,9 @@ class _Blocks:
 
     def _reasoning(self, part: Reasoning) -> Json | None:
         maker = self._traits.maker or ""
-        if data := unseal(REDACTED, part.signature, maker):
+        if data := untag_signature(REDACTED, part.signature, maker):
             return {"redactedContent": data}
-        if signature := unseal(SIGNED, part.signature, maker):
+        if signature := untag_signature(SIGNED, part.signature, maker):
             return {"reasoningText": {"text": part.text, "signature": signature}}
         wanted = part.text and self._traits.reasoning_content in ("send", "require")
         return {"reasoningText": {"text": part.text}} if wanted else None

@@ -22,7 +22,7 @@ from rawproxy.llm.formats.common.decode import (
 from rawproxy.llm.formats.common.usage import chat_usage
 from rawproxy.llm.jsonio import dig, dumps
 from rawproxy.llm.request import Json
-from rawproxy.llm.seals import new_id
+from rawproxy.llm.tags import new_id
 
 MAX_CHOICES = 128  # OpenAI's own limit on `n`
 CHUNK = "chat.completion.chunk"

@@ -9,7 +9,6 @@ from rawproxy.llm.formats.chat.encode import ChatEncoder
 from rawproxy.llm.formats.chat.read_request import (
     check,
     read,
-    scrub,
 )
 from rawproxy.llm.formats.chat.write_request import CHAT_PATH, HINTS, write
 from rawproxy.llm.formats.common.description import Api, Dialect, Format
@@ -56,4 +55,4 @@ CHAT_DIALECT = Dialect(
 )
 
 
-CHAT_API = Api("openai", check, read, ChatEncoder, error_body, scrub)
+CHAT_API = Api("openai", check, read, ChatEncoder, error_body)

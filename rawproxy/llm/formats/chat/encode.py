@@ -12,8 +12,8 @@ from rawproxy.llm.formats.common.encode import Asked, Block, BlockEncoder
 from rawproxy.llm.formats.common.openai import error_object, url_citation
 from rawproxy.llm.jsonio import dumps
 from rawproxy.llm.request import Json
-from rawproxy.llm.seals import short_id
 from rawproxy.llm.stream.shape import HOLE
+from rawproxy.llm.tags import short_id
 from rawproxy.wire import sse
 
 _MEMBERS = {Channel.TEXT: "content", Channel.REASONING: "reasoning_content", Channel.REFUSAL: "refusal"}

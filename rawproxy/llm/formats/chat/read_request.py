@@ -2,7 +2,6 @@
 
 import re
 
-from rawproxy.llm.formats.chat.write_request import NO_SIGNATURE, signature_slot
 from rawproxy.llm.formats.common.openai import read_audio, read_output
 from rawproxy.llm.formats.common.read_request import (
     marked,
@@ -16,9 +15,8 @@ from rawproxy.llm.formats.common.read_request import (
 from rawproxy.llm.jsonio import dig
 from rawproxy.llm.media import Media
 from rawproxy.llm.node import JsonNode, Members, need_array, peek
-from rawproxy.llm.profile import Profile
 from rawproxy.llm.request import ModelRequest, Part, Reasoning, ServerTool, ToolUse, free_text_arguments
-from rawproxy.llm.seals import is_ours, seal, unseal
+from rawproxy.llm.tags import is_ours, tag_signature
 
 _NAMES = {"output": "response_format"}
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "user"}
@@ -33,7 +31,6 @@ _LINKS = {
     "file_url": "document",
 }
 _SEARCHES = ("web_search", "browser_search", "openrouter:web_search")
-_SIGNATURE = ("extra_content", "google", "thought_signature")
 
 
 def check(fields: Members) -> None:
@@ -173,7 +170,7 @@ def _read_call(call: JsonNode) -> ToolUse:
         arguments = source.get(str) or ""
     signature = call["extra_content"]["google"]["thought_signature"].get(str) if call.has("extra_content") else None
     if signature and not is_ours(signature):
-        signature = seal("google", signature)  # relayed from Google's own chat endpoint
+        signature = tag_signature("google", signature)  # relayed from Google's own chat endpoint
     return ToolUse(call_id, spec["name"].name(), arguments, source.path, signature)
 
 
@@ -189,17 +186,3 @@ def _read_tool_choice(request: ModelRequest, choice: JsonNode) -> None:
             )
         else:
             request.tool_choice, request.forced_tool = "required", choice[kind].string("name")
-
-
-def scrub(fields: Members, profile: Profile) -> None:
-    messages = peek(fields, "messages")
-    for message in messages.each():
-        if any(is_ours(detail["data"].value) for detail in message["reasoning_details"].each()):
-            del message.value["reasoning_details"]
-        for call in message["tool_calls"].each():
-            signature = dig(call.value, _SIGNATURE)
-            if is_ours(signature):
-                del call.value["extra_content"]
-                if profile.traits.signed_calls:
-                    call.value |= signature_slot(unseal("google", signature, profile.vendor) or NO_SIGNATURE)
-    fields["messages"] = messages.value

@@ -4,7 +4,7 @@ from rawproxy.llm.events import Channel, Delta, Event, ToolCall
 from rawproxy.llm.formats.common.decode import MAX_BLOCKS, string
 from rawproxy.llm.jsonio import dig, dumps
 from rawproxy.llm.request import Json
-from rawproxy.llm.seals import new_id, seal
+from rawproxy.llm.tags import new_id, tag_signature
 
 
 class Calls:
@@ -47,7 +47,7 @@ class Calls:
         self._count += 1
         signature = string(dig(piece, ("extra_content", "google", "thought_signature")))
         call = ToolCall(
-            piece["index"], piece["id"], name, seal("google", signature, self._vendor) if signature else None
+            piece["index"], piece["id"], name, tag_signature("google", signature, self._vendor) if signature else None
         )
         if not name:
             self._nameless[piece["index"]] = call

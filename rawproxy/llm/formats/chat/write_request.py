@@ -18,7 +18,7 @@ from rawproxy.llm.request import (
     present,
     text_of,
 )
-from rawproxy.llm.seals import unseal
+from rawproxy.llm.tags import untag_signature
 from rawproxy.llm.traits import Traits
 
 CHAT_PATH = "/chat/completions"
@@ -184,10 +184,10 @@ def call_signatures(parts: list[Part], vendor: str) -> list[str | None]:
     ahead = None
     for part in parts:
         if isinstance(part, Reasoning):
-            ahead = unseal("google", part.signature, vendor) or ahead
+            ahead = untag_signature("google", part.signature, vendor) or ahead
         elif isinstance(part, ToolUse):
             signatures.append(
-                unseal("google", part.signature, vendor) or ahead or (None if signatures else NO_SIGNATURE)
+                untag_signature("google", part.signature, vendor) or ahead or (None if signatures else NO_SIGNATURE)
             )
             ahead = None
     return signatures

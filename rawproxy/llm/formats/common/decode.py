@@ -10,9 +10,9 @@ from rawproxy.llm.events import Channel, Citation, Delta, Event, Finish, Frame, 
 from rawproxy.llm.jsonio import dig, dumps
 from rawproxy.llm.profile import Profile
 from rawproxy.llm.request import Json
-from rawproxy.llm.seals import new_id
 from rawproxy.llm.stream.codec import Decoder
 from rawproxy.llm.stream.shape import envelope
+from rawproxy.llm.tags import new_id
 
 MAX_BLOCKS = 4096  # tool calls, items or content blocks in one answer; far beyond what any model gives
 

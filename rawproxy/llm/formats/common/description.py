@@ -11,8 +11,8 @@ from rawproxy.llm.formats.common.write_request import Written
 from rawproxy.llm.node import JsonNode, Members
 from rawproxy.llm.profile import Profile
 from rawproxy.llm.request import ModelRequest
-from rawproxy.llm.seals import holds_mark
 from rawproxy.llm.stream.codec import Decoder, Encoder
+from rawproxy.llm.tags import holds_mark
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,8 +85,6 @@ class Api:
     read: Callable[[JsonNode], ModelRequest]
     encoder: Callable[[Asked, str, int], Encoder]
     error_body: Callable[[Failure], tuple[str, bytes]]
-    # Takes what we made out of a request for a vendor of the client's own dialect, which would refuse it.
-    scrub: Callable[[Members, Profile], None]
     is_pinned: Callable[[Members], bool] = field(default=lambda fields: False)
-    holds_ours: Callable[[bytes], bool] = holds_mark  # a quick look at a body, for whether it needs `scrub`
+    holds_ours: Callable[[bytes], bool] = holds_mark  # a quick look at a body, for ids and signatures that we made
     wants_thoughts: Callable[[Members], bool] = field(default=lambda fields: True)

@@ -26,8 +26,8 @@ from rawproxy.llm.formats.common.decode import MAX_BLOCKS
 from rawproxy.llm.jsonio import dumps, loads
 from rawproxy.llm.node import peek as peek
 from rawproxy.llm.request import Alias, Expected, Json
-from rawproxy.llm.seals import new_id
 from rawproxy.llm.stream.codec import Encoder
+from rawproxy.llm.tags import new_id
 from rawproxy.wire import sse
 
 MAX_KEPT_BYTES = 32 << 20  # of one answer, where the API needs it whole; many times any model's longest
@@ -71,7 +71,7 @@ class Block:
         self.record: Json = {}  # in the client's form
 
     def takes(self, channel: Channel) -> bool:
-        """A signature seals the reasoning before it."""
+        """A signature ends the reasoning before it."""
         return self.channel is channel and self.signature is None
 
     def json(self) -> Raw:

@@ -9,7 +9,7 @@ from rawproxy.llm.formats.gemini.signatures import unpack
 from rawproxy.llm.jsonio import dumps
 from rawproxy.llm.media import Media, kind_of
 from rawproxy.llm.request import ModelRequest, Part, Reasoning, ToolResult, ToolUse, only
-from rawproxy.llm.seals import MARK
+from rawproxy.llm.tags import MARK
 
 UPLOADS = "https://generativelanguage.googleapis.com/"  # where the files lie that only their owner's key opens
 

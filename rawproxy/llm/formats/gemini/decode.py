@@ -6,8 +6,8 @@ from rawproxy.llm.formats.common.decode import Reading, count, ending, logprobs,
 from rawproxy.llm.formats.common.usage import GeminiUsage
 from rawproxy.llm.jsonio import dig
 from rawproxy.llm.request import Json
-from rawproxy.llm.seals import seal, seal_pair
 from rawproxy.llm.stream.codec import Decoder
+from rawproxy.llm.tags import tag_signature, tag_tool_run
 
 MAX_CITATIONS = 256  # in one frame; placing each takes a pass over the text
 MAX_GROUNDED_BYTES = 256 << 10  # of text that is kept to place citations in
@@ -72,7 +72,10 @@ class GeminiDecoder(Decoder):
             self._calls += 1
             signature = string(part.get("thoughtSignature"))
             return whole_call(
-                self._calls, call, call.get("args"), seal("google", signature, self._vendor) if signature else None
+                self._calls,
+                call,
+                call.get("args"),
+                tag_signature("google", signature, self._vendor) if signature else None,
             )
         if part.get("inlineData") and not part.get("thought"):
             return [Failure(Code.UPSTREAM_ERROR, "answered with an image or sound, which cannot be translated")]
@@ -91,7 +94,7 @@ class GeminiDecoder(Decoder):
         if result := part.get("codeExecutionResult"):
             code = string(dig(call, ("executableCode", "code")))
             events.append(CodeRun(code, string(result.get("output")), result.get("outcome") not in ("OUTCOME_OK", 1)))
-        return [*events, Signature(seal_pair("google-tool", call, part, self._vendor))] if call else events
+        return [*events, Signature(tag_tool_run("google-tool", call, part, self._vendor))] if call else events
 
     def _grounding(self, grounding: Json) -> list[Event]:
         """The search comes last, so that the text which it supports is still open for its citations."""

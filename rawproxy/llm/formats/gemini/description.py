@@ -17,10 +17,10 @@ from rawproxy.llm.formats.gemini.encode import ArrayEncoder, GeminiEncoder
 from rawproxy.llm.formats.gemini.errors import error_body
 from rawproxy.llm.formats.gemini.read_request import check, is_pinned, read, wants_thoughts
 from rawproxy.llm.formats.gemini.relay import GeminiRelay
-from rawproxy.llm.formats.gemini.signatures import holds_ours, scrub
+from rawproxy.llm.formats.gemini.signatures import holds_ours
 from rawproxy.llm.formats.gemini.write_request import SERVER_TOOLS, write
 
-GEMINI_API = Api("gemini", check, read, GeminiEncoder, error_body, scrub, is_pinned, holds_ours, wants_thoughts)
+GEMINI_API = Api("gemini", check, read, GeminiEncoder, error_body, is_pinned, holds_ours, wants_thoughts)
 GEMINI_ARRAY_API = dataclasses.replace(GEMINI_API, encoder=ArrayEncoder)
 
 

@@ -7,15 +7,13 @@ back word for word, so a signature of ours holds the text too.
 import base64
 
 from rawproxy.llm.formats.chat.write_request import NO_SIGNATURE
-from rawproxy.llm.formats.gemini.proto import ProtoNode, member, spelling
+from rawproxy.llm.formats.gemini.proto import ProtoNode
 from rawproxy.llm.jsonio import dumps, loads
-from rawproxy.llm.node import Members
-from rawproxy.llm.profile import Profile
-from rawproxy.llm.request import Json, Reasoning
-from rawproxy.llm.seals import seal
+from rawproxy.llm.request import Reasoning
+from rawproxy.llm.tags import tag_signature
 
 # SDKs decode a signature, and encode it again in either alphabet of base64. These 12 characters come through that.
-_LABEL = "rawproxy0sig"
+LABEL = "rawproxy0sig"
 
 
 def pack(thoughts: list[Reasoning], call_signature: str | None = None) -> str:
@@ -23,17 +21,17 @@ def pack(thoughts: list[Reasoning], call_signature: str | None = None) -> str:
         "thoughts": [{"text": each.text, "signature": each.signature} for each in thoughts],
         "call": call_signature,
     }
-    return _LABEL + base64.b64encode(dumps(state)).decode()
+    return LABEL + base64.b64encode(dumps(state)).decode()
 
 
 def unpack(signature: ProtoNode) -> tuple[list[Reasoning] | None, str | None]:
     """The thoughts that led to a part, if the signature is ours, and the vendor's own signature for that part."""
     if signature.get(str) in (None, "", NO_SIGNATURE):
         return None, None
-    if not signature.value.startswith(_LABEL):
-        return None, seal("google", signature.value)
+    if not signature.value.startswith(LABEL):
+        return None, tag_signature("google", signature.value)
     try:
-        state = ProtoNode(loads(base64.b64decode(signature.base64()[len(_LABEL) :])), signature.path)
+        state = ProtoNode(loads(base64.b64decode(signature.base64()[len(LABEL) :])), signature.path)
     except ValueError:
         raise signature.bad("is not as it was given") from None
     thoughts = [Reasoning(each["text"].need(str), each["signature"].get(str)) for each in state["thoughts"].each()]
@@ -41,25 +39,4 @@ def unpack(signature: ProtoNode) -> tuple[list[Reasoning] | None, str | None]:
 
 
 def holds_ours(body: bytes) -> bool:
-    return _LABEL.encode() in body
-
-
-def scrub(fields: Members, profile: Profile) -> None:
-    """Google refuses a signature that it did not make, and a call with none."""
-    contents = []
-    for content in member(fields, "contents").each():
-        parts = [kept for part in content["parts"].each() if (kept := _without_ours(part))]
-        if parts:
-            contents.append(content.need(dict) | {"parts": parts})
-    fields["contents"] = contents
-
-
-def _without_ours(part: ProtoNode) -> Json | None:
-    members = part.need(dict)
-    name = spelling(members, "thoughtSignature")
-    if not (part[name].get(str) or "").startswith(_LABEL):
-        return members
-    if part["functionCall"].value:
-        return members | {name: NO_SIGNATURE}
-    del members[name]
-    return None if members == {"text": ""} else members
+    return LABEL.encode() in body

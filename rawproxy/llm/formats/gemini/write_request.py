@@ -17,7 +17,7 @@ from rawproxy.llm.request import (
     present,
     text_of,
 )
-from rawproxy.llm.seals import is_ours, unseal_pair
+from rawproxy.llm.tags import is_ours, untag_tool_run
 from rawproxy.llm.traits import Traits
 
 SERVER_TOOLS = {"web_search": "googleSearch", "web_fetch": "urlContext", "code_execution": "codeExecution"}
@@ -97,7 +97,7 @@ def _model_parts(turn: Message, vendor: str) -> list[Json]:
         if isinstance(part, str):
             parts.append({"text": part})
         elif isinstance(part, Reasoning):
-            parts += unseal_pair("google-tool", part.signature, vendor)
+            parts += untag_tool_run("google-tool", part.signature, vendor)
         elif isinstance(part, Media):
             parts.append(_media(part))
         elif isinstance(part, ToolUse):

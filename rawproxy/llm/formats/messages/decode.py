@@ -17,7 +17,7 @@ from rawproxy.llm.formats.common.usage import messages_usage
 from rawproxy.llm.formats.messages.server_tools import ServerRuns
 from rawproxy.llm.jsonio import dumps
 from rawproxy.llm.request import Json
-from rawproxy.llm.seals import seal
+from rawproxy.llm.tags import tag_signature
 
 FINISHES: dict[str, str | Code] = {
     "tool_use": "tool_calls",
@@ -85,7 +85,7 @@ class MessagesDecoder(RelayDecoder):
             if arguments := self._calls.pop(event["index"], ""):
                 return [Delta(arguments, Channel.ARGUMENTS, event["index"])]
             if signature:
-                return [Signature(seal("anthropic" if self._thought else "omitted", signature, self._vendor))]
+                return [Signature(tag_signature("anthropic" if self._thought else "omitted", signature, self._vendor))]
             return self._runs.stop()
         return self._continue(event) if kind == "content_block_delta" else []
 
@@ -117,7 +117,7 @@ class MessagesDecoder(RelayDecoder):
             self._calls[index] = dumps(block.get("input") or {}).decode()
             return [ToolCall(index, string(block["id"]), string(block["name"]))]
         if kind == "redacted_thinking":
-            return [Signature(seal("redacted", string(block["data"]), self._vendor))]
+            return [Signature(tag_signature("redacted", string(block["data"]), self._vendor))]
         self._signature = string(block.get("signature")) if kind == "thinking" else ""
         self._thought = bool(block.get("thinking"))
         events = self._runs.start(block)

@@ -9,7 +9,6 @@ from rawproxy.llm.formats.messages.read_request import (
     check,
     is_pinned,
     read,
-    scrub,
 )
 from rawproxy.llm.formats.messages.write_request import MESSAGES_PATH, SERVER_TOOLS, VERSION, write
 
@@ -62,4 +61,4 @@ MESSAGES_DIALECT = Dialect(
 )
 
 
-MESSAGES_API = Api("anthropic", check, read, MessagesEncoder, error_body, scrub, is_pinned)
+MESSAGES_API = Api("anthropic", check, read, MessagesEncoder, error_body, is_pinned)

@@ -8,7 +8,7 @@ from rawproxy.llm.events import Channel, Citation, CodeRun, Frame, Search, Usage
 from rawproxy.llm.formats.common.encode import Asked, Block, BlockEncoder
 from rawproxy.llm.jsonio import dig, dumps
 from rawproxy.llm.request import Json, present
-from rawproxy.llm.seals import escape_id, new_id, seal
+from rawproxy.llm.tags import escape_id, new_id, tag_signature
 from rawproxy.wire import sse
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use", "content_filter": "refusal"}
@@ -34,7 +34,7 @@ _DELTA_NAMES = {
     Channel.ARGUMENTS: (b"input_json_delta", b"partial_json"),
 }
 # Where clients want a signature or an encrypted text, and none came. It tells us later that Anthropic would refuse it.
-_UNSIGNED = seal("unsigned", "")
+_UNSIGNED = tag_signature("unsigned", "")
 
 
 def _error_document(failure: Failure) -> Json:

@@ -18,13 +18,11 @@ from rawproxy.llm.formats.common.read_request import (
     unknown,
     web_tool,
 )
-from rawproxy.llm.formats.messages.write_request import may_think
-from rawproxy.llm.jsonio import dig, dumps
+from rawproxy.llm.jsonio import dumps
 from rawproxy.llm.media import Media, kind_of
 from rawproxy.llm.node import JsonNode, Members, need_array, peek
-from rawproxy.llm.profile import Profile
 from rawproxy.llm.request import JsonOutput, ModelRequest, Part, Reasoning, ServerTool, ToolUse
-from rawproxy.llm.seals import is_ours, unescape_id
+from rawproxy.llm.tags import is_ours, unescape_id
 
 _NAMES = {"stop": "stop_sequences", "output": "output_config.format"}
 _TOOL_CHOICES = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
@@ -148,7 +146,7 @@ def _read_content(request: ModelRequest, content: JsonNode, place: str) -> list[
             parts += marked(_read_block(request, block, kind), block)
         elif place != "assistant" or not kind.endswith(_RECORDS):
             raise unknown(block, kind)
-        elif not _is_made_here(block):  # for ours, what the vendor wants back came sealed beside it
+        elif not is_made_here(block):  # for ours, what the vendor wants back came in a tagged signature beside it
             parts += marked([record_text(block)], block)
     return parts
 
@@ -215,30 +213,9 @@ def _change_tools(request: ModelRequest, tool: JsonNode, adds: bool) -> str:
     return tools_found([name]) if adds else tool_withdrawn(name)
 
 
-def _is_made_here(block: JsonNode) -> bool:
+def is_made_here(block: JsonNode) -> bool:
     """Whether it is thinking, or a record of a server tool, that we wrote for another vendor's."""
     members = block.need(dict)
     if members.get("type") in ("tool_use", "tool_result"):
         return False
     return any(is_ours(members.get(name)) for name in ("signature", "data", "id", "tool_use_id"))
-
-
-def scrub(fields: Members, profile: Profile) -> None:
-    messages = []
-    for message in peek(fields, "messages").each():
-        if isinstance(message["content"].value, list):
-            blocks = message["content"].each()
-            kept = [each for each in blocks if not _is_made_here(each)]
-            if blocks and not kept:
-                continue
-            for block in kept:
-                if is_ours(dig(block.value, ("citations", 0, "encrypted_index"))):
-                    del block.value["citations"]
-            message.value["content"] = [block.value for block in kept]
-        messages.append(message.need(dict))
-    changed = messages != (peek(fields, "messages").value or [])
-    if changed and peek(fields, "thinking")["type"].value == "enabled" and not may_think(messages):
-        fields["thinking"] = {"type": "disabled"}
-        fields.pop("context_management", None)  # its clearing of thinking is refused when there is none
-    if changed:
-        fields["messages"] = messages

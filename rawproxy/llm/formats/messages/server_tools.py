@@ -4,7 +4,7 @@ from rawproxy.llm.events import Citation, CodeRun, Event, Search, Signature
 from rawproxy.llm.formats.common.decode import MAX_BLOCKS, count, sources, string
 from rawproxy.llm.jsonio import dig, loads
 from rawproxy.llm.request import Json
-from rawproxy.llm.seals import seal_pair
+from rawproxy.llm.tags import tag_tool_run
 
 MAX_HELD_CHARS = 4 << 20  # of one answer's calls and citations
 
@@ -31,7 +31,7 @@ class ServerRuns:
         elif block.get("tool_use_id") in self._calls:
             call, pieces = self._calls.pop(block["tool_use_id"])
             call["input"] = loads("".join(pieces).encode()) if pieces else call.get("input") or {}
-            return [*_run(call, block["content"]), Signature(seal_pair("anthropic-tool", call, block, self._vendor))]
+            return [*_run(call, block["content"]), Signature(tag_tool_run("anthropic-tool", call, block, self._vendor))]
         return []
 
     def add_input(self, text: str) -> None:

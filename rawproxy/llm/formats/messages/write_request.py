@@ -16,7 +16,7 @@ from rawproxy.llm.request import (
     ToolUse,
     present,
 )
-from rawproxy.llm.seals import unseal, unseal_pair
+from rawproxy.llm.tags import untag_signature, untag_tool_run
 from rawproxy.llm.traits import Traits
 
 MESSAGES_PATH = "/v1/messages"
@@ -114,7 +114,7 @@ def _blocks(parts: list[Part], vendor: str) -> list[Json]:
                 present(type="tool_result", tool_use_id=part.id, content=content, is_error=part.is_error or None)
             )
         elif isinstance(part, Reasoning):
-            blocks += _sealed_blocks(part, vendor)
+            blocks += _signed_blocks(part, vendor)
         elif isinstance(part, Media):
             blocks.append({"type": part.kind, "source": _source(part)})
         elif blocks and not blocks[-1]["type"].endswith("thinking"):
@@ -122,15 +122,15 @@ def _blocks(parts: list[Part], vendor: str) -> list[Json]:
     return blocks
 
 
-def _sealed_blocks(part: Reasoning, vendor: str) -> list[Json]:
+def _signed_blocks(part: Reasoning, vendor: str) -> list[Json]:
     """What this vendor made, exactly as it was. A signature is good only with its text, which may have been empty."""
-    if part.text and (signature := unseal("anthropic", part.signature, vendor)):
+    if part.text and (signature := untag_signature("anthropic", part.signature, vendor)):
         return [{"type": "thinking", "thinking": part.text, "signature": signature}]
-    if signature := unseal("omitted", part.signature, vendor):
+    if signature := untag_signature("omitted", part.signature, vendor):
         return [{"type": "thinking", "thinking": "", "signature": signature}]
-    if data := unseal("redacted", part.signature, vendor):
+    if data := untag_signature("redacted", part.signature, vendor):
         return [{"type": "redacted_thinking", "data": data}]
-    return [block for block in unseal_pair("anthropic-tool", part.signature, vendor) if "type" in block]
+    return [block for block in untag_tool_run("anthropic-tool", part.signature, vendor) if "type" in block]
 
 
 def _source(media: Media) -> Json:

@@ -18,7 +18,7 @@ from rawproxy.llm.formats.common.decode import (
 from rawproxy.llm.formats.common.usage import responses_usage
 from rawproxy.llm.jsonio import dig
 from rawproxy.llm.request import Json
-from rawproxy.llm.seals import new_id, seal
+from rawproxy.llm.tags import new_id, tag_signature
 
 ENDINGS = ("response.completed", "response.incomplete")
 
@@ -122,7 +122,7 @@ class ResponsesDecoder(RelayDecoder):
         encrypted = string(item.get("encrypted_content"))
         # State that comes after the next item has started would land on the wrong block.
         if item["type"] == "reasoning" and (encrypted or item.get("content")) and index >= self._latest:
-            events.append(Signature(seal("responses", f"{string(item.get('id'))} {encrypted}", self._vendor)))
+            events.append(Signature(tag_signature("responses", f"{string(item.get('id'))} {encrypted}", self._vendor)))
         return events + _citations(item)
 
     def _whole(self, index: int, item: Json) -> list[Event]:

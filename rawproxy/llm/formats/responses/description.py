@@ -11,7 +11,6 @@ from rawproxy.llm.formats.responses.read_request import (
     check,
     is_pinned,
     read,
-    scrub,
 )
 from rawproxy.llm.formats.responses.write_request import RESPONSES_PATH, SERVER_TOOLS, write
 
@@ -66,4 +65,4 @@ RESPONSES_DIALECT = Dialect(
 )
 
 
-RESPONSES_API = Api("responses", check, read, ResponsesEncoder, error_body, scrub, is_pinned)
+RESPONSES_API = Api("responses", check, read, ResponsesEncoder, error_body, is_pinned)

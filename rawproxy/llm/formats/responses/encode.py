@@ -13,7 +13,7 @@ from rawproxy.llm.formats.common.encode import COMMENT, Asked, Block, BlockEncod
 from rawproxy.llm.formats.common.openai import error_object, url_citation
 from rawproxy.llm.jsonio import dig, dumps
 from rawproxy.llm.request import Json, present
-from rawproxy.llm.seals import MARK, new_id, seal, short_id
+from rawproxy.llm.tags import MARK, new_id, short_id, tag_signature
 from rawproxy.wire import sse
 
 # For each channel: its events' family, its parts' family and type, and the member that holds its whole text.
@@ -71,7 +71,11 @@ class ResponsesEncoder(BlockEncoder):
             return super().end()
         if not self._summary.strip():
             raise Refused(Code.UPSTREAM_ERROR, "the model wrote no summary of the conversation")
-        item = {"type": "compaction", "id": new_id("cmp"), "encrypted_content": seal("summary", self._summary.decode())}
+        item = {
+            "type": "compaction",
+            "id": new_id("cmp"),
+            "encrypted_content": tag_signature("summary", self._summary.decode()),
+        }
         return self._add_record(item) + super().end()
 
     def _fit_id(self, call_id: str) -> str:
@@ -150,8 +154,8 @@ class ResponsesEncoder(BlockEncoder):
         item: Json = {"id": self._item_id(block), "status": self._status(block) if done else "in_progress"}
         parts = [_part(block, block.json())] if done and block.escaped else []
         if block.channel is Channel.REASONING:
-            # Even where there is no state, the seal shows later that no vendor of this API made the item.
-            state = (block.signature or seal("unsigned", "")) if done else None
+            # Even where there is no state, the tag_signature shows later that no vendor of this API made the item.
+            state = (block.signature or tag_signature("unsigned", "")) if done else None
             return present(id=item["id"], type="reasoning", summary=parts, encrypted_content=state)
         if block.call is None:
             return item | {"type": "message", "role": "assistant", "content": parts}

@@ -18,7 +18,6 @@ from rawproxy.llm.formats.common.read_request import (
 from rawproxy.llm.jsonio import dumps
 from rawproxy.llm.media import Media
 from rawproxy.llm.node import JsonNode, Members, bad_field, peek
-from rawproxy.llm.profile import Profile
 from rawproxy.llm.request import (
     Alias,
     ModelRequest,
@@ -30,13 +29,13 @@ from rawproxy.llm.request import (
     flat_name,
     free_text_arguments,
 )
-from rawproxy.llm.seals import is_ours, unseal
+from rawproxy.llm.tags import is_ours, untag_signature
 
 _NAMES = {"output": "text.format", "logprobs": "include"}
 _STORED = {"previous_response_id": "response", "conversation": "conversation", "prompt": "prompt"}
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 # A vendor's records of the tools that it ran itself.
-_RECORDS = ("web_search_call", "file_search_call", "code_interpreter_call", "mcp_call", "mcp_list_tools")
+RECORDS = ("web_search_call", "file_search_call", "code_interpreter_call", "mcp_call", "mcp_list_tools")
 _BUILT_IN = ("tool_search_output", *(f"{name}_call{end}" for name in OPENAI_ARGUMENTS for end in ("", "_output")))
 _STORE_ADVICE = "; set `store: false`, and the client will send the items themselves"
 _ASK_FOR_SUMMARY = (
@@ -97,14 +96,14 @@ def _read_settings(request: ModelRequest, holder: JsonNode) -> None:
         request.output = read_output(form, form)
 
 
-def _kind(item: JsonNode) -> str:
+def item_type(item: JsonNode) -> str:
     if item.has("type"):
         return item.string("type")
     return "item_reference" if item.has("id") and not item.has("role") else "message"
 
 
 def _read_item(request: ModelRequest, item: JsonNode) -> None:
-    kind = _kind(item)
+    kind = item_type(item)
     match kind:
         case "message":
             role = _ROLES[item["role"].one_of(_ROLES)]
@@ -122,9 +121,9 @@ def _read_item(request: ModelRequest, item: JsonNode) -> None:
             text = "\n\n".join(part.string("text") for part in item["content"].each() or item["summary"].each())
             request.add("assistant", [Reasoning(text, item["encrypted_content"].get(str))])
         case "item_reference":
-            raise _reference_refused(item)
-        case _ if kind in _RECORDS:
-            # For ours, what the vendor wants back came sealed beside it.
+            raise reference_refused(item)
+        case _ if kind in RECORDS:
+            # For ours, what the vendor wants back came in a tagged signature beside it.
             request.add("assistant", [] if is_ours(item["id"].value) else [record_text(item)])
         case _ if kind in _BUILT_IN:
             _read_built_in(request, item, kind)
@@ -174,7 +173,7 @@ def _read_agent_item(request: ModelRequest, item: JsonNode, kind: str) -> None:
             request.adapted.append("compaction_by_summary")
             request.add("user", [_ASK_FOR_SUMMARY])
         case "compaction" | "compaction_summary" | "context_compaction":
-            if summary := _summary(item):
+            if summary := our_summary(item):
                 request.add("user", [summary])
             elif item["encrypted_content"].value:
                 raise stored(item, kind)
@@ -182,12 +181,12 @@ def _read_agent_item(request: ModelRequest, item: JsonNode, kind: str) -> None:
             raise unknown(item, kind)
 
 
-def _summary(item: JsonNode) -> str | None:
-    summary = unseal("summary", item["encrypted_content"].get(str))
+def our_summary(item: JsonNode) -> str | None:
+    summary = untag_signature("summary", item["encrypted_content"].get(str))
     return summary and _SUMMARY.format(summary)
 
 
-def _reference_refused(item: JsonNode) -> Refused:
+def reference_refused(item: JsonNode) -> Refused:
     if is_ours(item["id"].value):
         return item.bad(
             f"this item_reference names an answer that rawproxy translated and did not store{_STORE_ADVICE}"
@@ -311,23 +310,3 @@ def _read_tool_choice(request: ModelRequest, choice: JsonNode) -> None:
 def _chosen(tool: JsonNode) -> str:
     kind = tool.string("type")
     return _tool_name(tool) if kind in ("function", "custom") else _server_kind(kind)
-
-
-def scrub(fields: Members, profile: Profile) -> None:
-    if is_ours((previous := peek(fields, "previous_response_id")).value):
-        raise previous.bad("names an answer that rawproxy translated and did not store; send the history as `input`")
-    items = peek(fields, "input")
-    if not isinstance(items.value, list):
-        return
-    kept = []
-    for item in items.each():
-        if not (is_ours(item["id"].value) or is_ours(item["encrypted_content"].value)):
-            kept.append(item.value)
-        elif (kind := _kind(item)) == "item_reference":
-            raise _reference_refused(item)
-        elif summary := _summary(item):
-            kept.append({"role": "user", "content": summary})
-        elif kind != "reasoning" and kind not in _RECORDS:
-            item.value.pop("id", None)  # the vendor would look for it among its own
-            kept.append(item.value)
-    fields["input"] = kept

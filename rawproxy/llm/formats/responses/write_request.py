@@ -18,7 +18,7 @@ from rawproxy.llm.request import (
     present,
     text_of,
 )
-from rawproxy.llm.seals import unseal
+from rawproxy.llm.tags import untag_signature
 
 RESPONSES_PATH = "/responses"
 # For each kind of server tool: its type, its type in `tool_choice`, and what to include for its results.
@@ -88,7 +88,7 @@ def _assistant_item(part: Part, vendor: str) -> Json | None:
         return {"role": "assistant", "content": part}
     if isinstance(part, ToolUse):
         return {"type": "function_call", "call_id": part.id, "name": part.name, "arguments": part.arguments or "{}"}
-    if not isinstance(part, Reasoning) or not (state := unseal("responses", part.signature, vendor)):
+    if not isinstance(part, Reasoning) or not (state := untag_signature("responses", part.signature, vendor)):
         return None
     item_id, _, encrypted = state.partition(" ")
     item: Json = {"type": "reasoning", "id": item_id, "summary": []}

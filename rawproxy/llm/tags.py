@@ -17,10 +17,10 @@ FEW_UNDERSCORES = 32
 _ESCAPED = "toolu_x_"
 _WORDS = ("type", "id", "name", "tool_use_id", "thoughtSignature")
 _OBJECTS = ("input", "content", "caller", "toolCall", "toolResponse", "executableCode", "codeExecutionResult")
-_SealedPart = msgspec.defstruct(
-    "_SealedPart", [*((name, str, "") for name in _WORDS), *((name, msgspec.Raw, msgspec.Raw()) for name in _OBJECTS)]
+_RunPart = msgspec.defstruct(
+    "_RunPart", [*((name, str, "") for name in _WORDS), *((name, msgspec.Raw, msgspec.Raw()) for name in _OBJECTS)]
 )
-_decode_pair = msgspec.json.Decoder(tuple[_SealedPart, _SealedPart]).decode  # type: ignore[valid-type]
+_decode_pair = msgspec.json.Decoder(tuple[_RunPart, _RunPart]).decode  # type: ignore[valid-type]
 
 
 def new_id(kind: str) -> str:
@@ -47,28 +47,28 @@ def unescape_id(call_id: str) -> str:
     return unquote(call_id.removeprefix(_ESCAPED).replace("-", "%"))
 
 
-def seal(kind: str, state: str, vendor: str = "") -> str:
+def tag_signature(kind: str, state: str, vendor: str = "") -> str:
     """Labels a vendor's opaque state, so that it only ever goes back to where it came from."""
     return f"{MARK}{kind}@{vendor}:{state}" if vendor else f"{MARK}{kind}:{state}"
 
 
-def unseal(kind: str, signature: str | None, vendor: str = "") -> str | None:
+def untag_signature(kind: str, signature: str | None, vendor: str = "") -> str | None:
     """The state, if it is this vendor's. One whose label names no vendor goes to any that knows its kind."""
     if signature:
-        for label in seal(kind, "", vendor), seal(kind, ""):
+        for label in tag_signature(kind, "", vendor), tag_signature(kind, ""):
             if signature.startswith(label):
                 return signature[len(label) :]
     return None
 
 
-def seal_pair(kind: str, call: Any, result: Any, vendor: str) -> str:
+def tag_tool_run(kind: str, call: Any, result: Any, vendor: str) -> str:
     """A call to a vendor's own tool, and its result. No client's API can hold them, and the vendor wants them back."""
-    return seal(kind, dumps([call, result]).decode(), vendor)
+    return tag_signature(kind, dumps([call, result]).decode(), vendor)
 
 
-def unseal_pair(kind: str, signature: str | None, vendor: str) -> list[dict[str, Any]]:
+def untag_tool_run(kind: str, signature: str | None, vendor: str) -> list[dict[str, Any]]:
     """Only their top level is parsed, since a client may have put anything there."""
-    state = unseal(kind, signature, vendor)
+    state = untag_signature(kind, signature, vendor)
     try:
         parts = _decode_pair(state.encode()) if state else ()
     except (ValueError, RecursionError):
