@@ -14,7 +14,7 @@
 #   context, input                 the output limit is the difference, for this request alone
 #   too_many                       the output limit is a quarter of this, for this request alone
 
-# The output limit.
+# The output limit. A message that counts both the context and the prompt needs no rule: see llm/errors/keywords.py.
 - when:
     - 'max_tokens\b.{0,80}use \W?max_completion_tokens'
     - 'max_tokens\W{0,3}(is not supported.{0,80}|and \W?)max_completion_tokens\W(?!is too)'
@@ -24,13 +24,7 @@
     - '(unrecognized|unknown|unsupported|not permitted,) [a-z ]{0,30}\W{1,4}max_completion_tokens'
   set: {max_completion_tokens: false}
 - when:
-    - 'maximum context length is (?P<context>\d+) tokens and your request has (?P<input>\d+) input'
-    - 'maximum context length is (?P<context>\d+) tokens.{0,60}\((?P<input>\d+) (in the messages, |of text input, )\d+ in the'
-    - 'exceed context limit: (?P<input>\d+) \+ \d+ > (?P<context>\d+)'
-    - 'context length of (?P<context>\d+) tokens.{0,80} (?P<input>\d+) tokens from the input'
-    - 'context length is (?P<context>\d+) tokens.{0,80}your prompt contains (?P<input>\d+) input'
-    - 'max_new_tokens` must be <= (?P<context>\d+)\. given: (?P<input>\d+)'
-    # Newer vLLM stops counting at the limit, so its words do not say how much room is left.
+    # vLLM stops counting at the limit, so its words do not say how much room is left.
     - 'requested (?P<too_many>\d+) output tokens and your prompt contains at least'
     - 'cannot be greater than max_model_len=(max_total_tokens=)?(?P<too_many>\d+)'
 - when:

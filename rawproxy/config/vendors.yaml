@@ -1,6 +1,6 @@
 # Presets: provider entries that ship with rawproxy. What a user writes is merged over one, key by key.
 # They take a provider's own settings, and two more: `example_url`, where each user has an address of their own, and `note`.
-# An error table lists only what the common rules in llm/errors.py would get wrong.
+# An error table lists only what the common rules in llm/errors/ would get wrong.
 # After a change, run: python -m tests.config.vendor_page
 
 dialects:
@@ -14,7 +14,6 @@ dialects:
         FAILED_PRECONDITION: AUTH_FAILED # the account's region or billing
   bedrock: &bedrock_rules
     errors:
-      message: Message
       map:
         throttlingException: RATE_LIMIT
         serviceUnavailableException: OVERLOADED
@@ -22,12 +21,9 @@ dialects:
       phrases:
         tokens per day: QUOTA_EXCEEDED
         exceeds the service quota: RATE_LIMIT
-        model identifier is invalid: MODEL_NOT_FOUND
         on-demand throughput isn*t supported: MODEL_NOT_FOUND # it needs an inference profile
         doesn*t support the model: MODEL_NOT_FOUND
         operation not allowed: AUTH_FAILED
-        too many input tokens: CONTEXT_TOO_LONG
-        blocked by content filtering: CONTENT_BLOCKED
       statuses: {424: UPSTREAM_ERROR}
   bedrock-anthropic: *bedrock_rules
   vertex-anthropic:
@@ -46,8 +42,6 @@ dialects:
         Throttling.ServiceOverloaded: OVERLOADED
         ModelNotFound: MODEL_NOT_FOUND
         InvalidParameter: BAD_REQUEST
-        DataInspectionFailed: CONTENT_BLOCKED
-        data_inspection_failed: CONTENT_BLOCKED
       phrases: &dashscope_phrases
         free allocated quota: QUOTA_EXCEEDED
 
@@ -67,7 +61,7 @@ vendors:
     auth: {header: api-key}
     timeouts: *thinks_in_silence
     errors:
-      map: {RateLimitReached: RATE_LIMIT, DeploymentNotFound: MODEL_NOT_FOUND}
+      map: {DeploymentNotFound: MODEL_NOT_FOUND}
     note: >-
       The model is the deployment's name. For the older `/openai/deployments/NAME?api-version=...` address, set
       `dialect: openai` too. Its content filter sends text in bursts, which `flush: smooth` evens out.
@@ -114,10 +108,7 @@ vendors:
     timeouts: *queues
     errors:
       map:
-        rate_limit_reached_error: RATE_LIMIT
         exceeded_current_quota_error: QUOTA_EXCEEDED
-        engine_overloaded_error: OVERLOADED
-      phrases: {token length too long: CONTEXT_TOO_LONG}
     note: Outside China, set `base_url` to `https://api.moonshot.ai/v1`.
 
   zhipu:
@@ -161,7 +152,6 @@ vendors:
         QuotaExceeded: QUOTA_EXCEEDED
         SetLimitExceeded: QUOTA_EXCEEDED
         InvalidSubscription: QUOTA_EXCEEDED
-        ServerOverloaded: OVERLOADED
         InvalidEndpointOrModel.*: MODEL_NOT_FOUND
         ModelNotOpen: MODEL_NOT_FOUND
         OutofContextError: CONTEXT_TOO_LONG
@@ -176,7 +166,6 @@ vendors:
       map:
         account_overdue: QUOTA_EXCEEDED
         "*_quota_exceeded": QUOTA_EXCEEDED
-        invalid_model: MODEL_NOT_FOUND
         model_offline: MODEL_NOT_FOUND
         tokens_too_long: CONTEXT_TOO_LONG
         characters_too_long: CONTEXT_TOO_LONG
@@ -229,7 +218,6 @@ vendors:
     errors:
       code: code
       map: {30001: QUOTA_EXCEEDED, 50505: OVERLOADED}
-      phrases: {model does not exist: MODEL_NOT_FOUND} # its code, 20012, has other uses too
 
   openrouter:
     base_url:
@@ -262,14 +250,10 @@ vendors:
     dialect: [openai, responses]
     base_url: https://api.x.ai/v1
     timeouts: *thinks_in_silence
-    errors:
-      phrases: {used all available credits: QUOTA_EXCEEDED, have any credits: QUOTA_EXCEEDED, out of credits: QUOTA_EXCEEDED}
 
   together:
     base_url: https://api.together.xyz/v1
     timeouts: *queues
-    errors:
-      statuses: {403: CONTEXT_TOO_LONG}
 
   fireworks:
     base_url: https://api.fireworks.ai/inference/v1
@@ -301,7 +285,7 @@ vendors:
     base_url: http://127.0.0.1:8080/v1
     timeouts: *loads_in_silence
     errors:
-      map: {unavailable_error: OVERLOADED, exceed_context_size_error: CONTEXT_TOO_LONG}
+      map: {unavailable_error: OVERLOADED}
     note: Its usual port is also rawproxy's, so move one of the two.
 
   ollama:

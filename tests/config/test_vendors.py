@@ -105,7 +105,8 @@ def test_recordings_are_errors_of_the_right_code_or_no_errors(name):
         ("openrouter", 403, {"error": {"code": 403, "message": "Your input was flagged"}}, Code.CONTENT_BLOCKED),
         ("groq", 498, None, Code.OVERLOADED),
         ("xai", 400, {"error": "Incorrect API key provided"}, Code.AUTH_FAILED),
-        ("together", 403, None, Code.CONTEXT_TOO_LONG),
+        ("together", 403, {"error": "Input tokens must be less than the context length"}, Code.CONTEXT_TOO_LONG),
+        ("together", 403, None, Code.AUTH_FAILED),
         ("llamacpp", 400, {"error": {"code": 400, "type": "exceed_context_size_error"}}, Code.CONTEXT_TOO_LONG),
     ],
 )

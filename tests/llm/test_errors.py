@@ -1,14 +1,17 @@
 """The common error rules, on bodies of each shape that vendors use. Presets are tested in tests/config."""
 
+import json
 import random
 
 import pytest
 
+from rawproxy.config.repairs import rules_with
 from rawproxy.llm.errors.classify import ErrorTable
 from rawproxy.llm.errors.error_body import MAX_MESSAGE
 from rawproxy.llm.errors.failure import Code, Failure
 
 COMMON = ErrorTable()
+WITH_RULES = ErrorTable(rules=rules_with(None))
 
 
 def error(message="no", **fields):
@@ -81,10 +84,123 @@ def test_code_then_phrase_then_status(status, document, code):
         "However, the model is loaded with context length of only 4096 tokens, which is not enough.",
         "Input tokens exceed the configured limit of 272000 tokens.",
         "The input exceeds the model's context length.",
+        "length of prompt_tokens (70000) must be less than max_seq_len (65536).",  # SiliconFlow
+        "the prompt is longer than the context length",  # Ollama
+        "This model's maximum prompt length is 131072 but the request contains 537812 tokens.",  # xAI
+        "Your request exceeded model token limit: 262144",  # Kimi
+        "Invalid request: input token length too long",
+        "Too many input tokens. Max input tokens: 8192, request input token count: 9000",  # Bedrock
+        "Input is too long for requested model.",
+        "prompt token count of 140000 exceeds the limit of 128000",
+        "Prompt contains 40000 tokens and 0 draft tokens, too large for model with 32768 maximum context length",
+        "Input validation error: `inputs` must have less than 4096 tokens. Given: 5000",  # TGI
+        "Total tokens of image and text exceed max message tokens.",
+        "Prompt exceeds max length",
+        "Prompt 超长",
+        "输入内容过长，请缩短后重试",
+        "请求的 token 数超过了模型的最大上下文长度",
+        "Error code: 400 - {'error': {'message': 'prompt is too long: 9 tokens > 8 maximum'}}",
     ],
 )
 def test_a_long_prompt_is_known_by_its_words_so_that_an_agent_compacts(message):
-    assert COMMON.classify(400, error(message)).code is Code.CONTEXT_TOO_LONG
+    for status in 200, 400, 500:
+        assert WITH_RULES.classify(status, error(message)).code is Code.CONTEXT_TOO_LONG
+    assert WITH_RULES.classify(429, error(message)).code is Code.RATE_LIMIT
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "max_tokens: 64001 > 64000, which is the maximum allowed number of output tokens for this model",
+        "max_tokens is too large: 9000. This model supports at most 4096 completion tokens, whereas you provided 9000.",
+        "The maximum tokens you requested exceeds the model limit of 4096 tokens.",
+        "Invalid 'input[3].call_id': string too long. Expected a string with maximum length 64.",
+        "messages.1.content.0.image.source.base64: image exceeds 5 MB maximum: 6000000 bytes > 5242880 bytes",
+        "body.top_p: Input should be less than or equal to 1",
+        "thinking.budget_tokens: Input should be greater than or equal to 1024",
+        "The thinking budget 50 is invalid, and has exceeded its range",
+        "Invalid value: 'my prompt is too long, and my balance is insufficient'.",
+        "tools.0.name: 名称长度超过 64",
+    ],
+)
+def test_other_refusals_with_such_words_stay_bad_requests(message):
+    assert WITH_RULES.classify(400, error(message)).code is Code.BAD_REQUEST
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "Requested token count exceeds the model's maximum context length. This model's maximum context length is 8000 "
+        "tokens on this server. You requested a total of 9000 tokens: 5000 tokens from the input messages and 4000 "
+        "tokens for the completion.",
+        "This endpoint's maximum context length is 8,000 tokens. However, you requested about 9000 tokens (4500 of "
+        "text input, 500 of tool input, 4000 in the output).",
+        "This model's maximum context length is 8000 tokens. However, you requested 9000 tokens (4900 in the messages, "
+        "100 in the functions, and 4000 in the completion).",
+        "`inputs` tokens + `max_new_tokens` must be <= 8000. Given: 5000 `inputs` tokens and 4000 `max_new_tokens`",
+        "prompt_tokens (5000) + max_tokens (4000) exceeds max_seq_len (8000)",
+        "输入长度 5000 加上 max_tokens 4000 超过了上下文上限 8000",
+    ],
+)
+def test_where_only_the_output_limit_overflows_the_numbers_give_the_repair(message):
+    repair = WITH_RULES.classify(400, error(message)).repair
+    assert (dict(repair.traits), repair.lasting) == ({"max_output": 3000}, False)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "Your credit balance is too low to access the API.",
+        "Insufficient account balance",
+        "Sorry, your account balance is insufficient",
+        "Your team has either used all available credits or reached its monthly limit.",
+        "Your newly created team doesn't have any credits yet.",
+        "用户额度不足, 剩余额度: $-0.01 (request id: 2026)",
+        "账户已欠费，请充值后重试",
+    ],
+)
+def test_no_credit_is_known_by_its_words_but_they_alone_cool_no_key(message):
+    for status, cools_key in (200, False), (400, False), (500, False), (403, True), (429, True):
+        failure = COMMON.classify(status, error(message))
+        assert (failure.code, failure.cools_key) == (Code.QUOTA_EXCEEDED, cools_key)
+
+
+@pytest.mark.parametrize(
+    ("document", "code"),
+    [
+        ({"error": "Input validation error: `top_p` must be > 0.0", "error_type": "validation"}, Code.BAD_REQUEST),
+        ({"error": "Model is overloaded", "error_type": "overloaded"}, Code.OVERLOADED),
+        ({"error": "Request failed during generation", "error_type": "generation"}, Code.UPSTREAM_ERROR),
+        (error("Conversation roles must alternate user/assistant"), Code.BAD_REQUEST),
+        (error("请求参数有误"), Code.BAD_REQUEST),
+        (error("Too many requests, slow down"), Code.RATE_LIMIT),
+        (error(code="insufficient_user_quota"), Code.QUOTA_EXCEEDED),
+        ({"code": 401, "msg": "token expired", "success": False, "data": None}, Code.AUTH_FAILED),
+        ({"status": "503", "message": "later"}, Code.OVERLOADED),
+        ({"success": False, "errors": [{"code": 7, "message": "the input is too long"}]}, Code.CONTEXT_TOO_LONG),
+    ],
+)
+def test_an_error_inside_a_200_is_judged_by_what_it_is(document, code):
+    assert WITH_RULES.find(document).code is code
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda words: f"The model returned the following errors: {json.dumps(error(words, code='validation_error'))}",
+        lambda words: f"The model returned the following errors: {words}",
+        lambda words: f"upstream said: {json.dumps(error(json.dumps(error(words))))}",
+        lambda words: f"Error code: 400 - {error(words)}",
+        lambda words: f"{words} (request id: 20260101)",
+    ],
+)
+@pytest.mark.parametrize(
+    "words",
+    ["Unknown parameter: 'reasoning_effort'.", 'Unknown name "seed": Cannot find field.', "thinking: Extra inputs"],
+)
+def test_a_refusal_that_was_wrapped_on_its_way_gets_the_same_repair(wrap, words):
+    repair = WITH_RULES.classify(400, error(words)).repair
+    assert repair and WITH_RULES.classify(400, {"message": wrap(words)}).repair == repair
 
 
 def test_a_providers_own_paths():

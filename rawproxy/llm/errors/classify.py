@@ -1,6 +1,7 @@
 """Finds a vendor's error in a body or an event, and gives it one of our codes.
 
-The rules that hold for most vendors are here. What is particular to one is data, in its preset or in the config.
+An error is judged by the vendor's code, then by its words (`keywords.py`), then by its status. The codes and statuses
+that most vendors share are here. What is particular to one vendor is data, in its preset or in the config.
 """
 
 import re
@@ -9,19 +10,25 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
-from rawproxy.llm.adapt.rules import Rule, read_refusal
-from rawproxy.llm.errors.error_body import Complaint, as_text, read_complaint, unwrap
-from rawproxy.llm.errors.failure import Code, Failure
+from rawproxy.llm.adapt.rules import MIN_ROOM, Rule, read_refusal
+from rawproxy.llm.errors.error_body import ErrorBody, as_text, first_of_list, read_error_body
+from rawproxy.llm.errors.failure import Code, Failure, Repair
+from rawproxy.llm.errors.keywords import meaning_of, room_for_output
 from rawproxy.llm.events import JsonPath
 from rawproxy.llm.jsonio import dig
 
-# OpenAI's, Anthropic's and Google's codes, which other vendors copy.
+# OpenAI's, Anthropic's and Google's codes, and patterns for the variants that other vendors and relays make of them.
 COMMON_CODES = {
-    "rate_limit_exceeded": Code.RATE_LIMIT,
-    "rate_limit_error": Code.RATE_LIMIT,
+    "*rate*limit*": Code.RATE_LIMIT,
+    "too_many_requests*": Code.RATE_LIMIT,
     "slow_down": Code.RATE_LIMIT,
     "RESOURCE_EXHAUSTED": Code.RATE_LIMIT,
-    "insufficient_quota": Code.QUOTA_EXCEEDED,
+    "insufficient*quota*": Code.QUOTA_EXCEEDED,
+    "insufficient*balance*": Code.QUOTA_EXCEEDED,
+    "insufficient*credit*": Code.QUOTA_EXCEEDED,
+    "insufficient*funds*": Code.QUOTA_EXCEEDED,
+    "pre_consume*quota_failed": Code.QUOTA_EXCEEDED,
+    "usage_limit_reached": Code.QUOTA_EXCEEDED,
     "credit_balance_exhausted": Code.QUOTA_EXCEEDED,
     "billing_error": Code.QUOTA_EXCEEDED,
     "billing_hard_limit_reached": Code.QUOTA_EXCEEDED,
@@ -31,15 +38,20 @@ COMMON_CODES = {
     "authentication_error": Code.AUTH_FAILED,
     "permission_error": Code.AUTH_FAILED,
     "API_KEY_INVALID": Code.AUTH_FAILED,
-    "server_is_overloaded": Code.OVERLOADED,
-    "overloaded_error": Code.OVERLOADED,
+    "*overloaded*": Code.OVERLOADED,
     "model_not_found": Code.MODEL_NOT_FOUND,
     "not_found_error": Code.MODEL_NOT_FOUND,
     "invalid_model": Code.MODEL_NOT_FOUND,
     "model_decommissioned": Code.MODEL_NOT_FOUND,
     "model_not_available": Code.MODEL_NOT_FOUND,
-    "context_length_exceeded": Code.CONTEXT_TOO_LONG,
-    "content_filter": Code.CONTENT_BLOCKED,
+    "*context*exceeded*": Code.CONTEXT_TOO_LONG,
+    "exceed*context*": Code.CONTEXT_TOO_LONG,
+    "*context_too_l*": Code.CONTEXT_TOO_LONG,
+    "*prompt*too_long*": Code.CONTEXT_TOO_LONG,
+    "*prompt_tokens_exceeded": Code.CONTEXT_TOO_LONG,
+    "content_filter*": Code.CONTENT_BLOCKED,
+    "sensitive_words*": Code.CONTENT_BLOCKED,
+    "data*inspection*failed": Code.CONTENT_BLOCKED,
     "*_policy_violation": Code.CONTENT_BLOCKED,
     "cyber_policy": Code.CONTENT_BLOCKED,
     "bio_policy": Code.CONTENT_BLOCKED,
@@ -54,53 +66,6 @@ COMMON_CODES = {
     "unsupported_image_media_type": Code.BAD_REQUEST,
 }
 
-COMMON_PHRASES = {
-    "maximum context length": Code.CONTEXT_TOO_LONG,
-    "maximum prompt length": Code.CONTEXT_TOO_LONG,
-    "exceeds the context window": Code.CONTEXT_TOO_LONG,
-    "context window exceeds limit": Code.CONTEXT_TOO_LONG,
-    "longer than the model's context length": Code.CONTEXT_TOO_LONG,
-    "prompt is too long": Code.CONTEXT_TOO_LONG,
-    "prompt too long": Code.CONTEXT_TOO_LONG,
-    "input is too long": Code.CONTEXT_TOO_LONG,
-    "input token count*exceeds": Code.CONTEXT_TOO_LONG,
-    "range of input length": Code.CONTEXT_TOO_LONG,
-    "exceeded model token limit": Code.CONTEXT_TOO_LONG,
-    "reduce the length of the messages": Code.CONTEXT_TOO_LONG,
-    "exceeds the context length": Code.CONTEXT_TOO_LONG,
-    "exceed context limit": Code.CONTEXT_TOO_LONG,
-    "exceeds the model's context length": Code.CONTEXT_TOO_LONG,
-    "exceeds the available context size": Code.CONTEXT_TOO_LONG,
-    "longer than the maximum model length": Code.CONTEXT_TOO_LONG,
-    "tokens) exceeds the maximum allowed length": Code.CONTEXT_TOO_LONG,
-    "tokens) is too long and exceeds limit": Code.CONTEXT_TOO_LONG,
-    "input tokens exceed the configured limit": Code.CONTEXT_TOO_LONG,
-    "prompt is greater than the context length": Code.CONTEXT_TOO_LONG,
-    "loaded with context length of only": Code.CONTEXT_TOO_LONG,
-    "credit balance is too low": Code.QUOTA_EXCEEDED,
-    "reached your specified*usage limit": Code.QUOTA_EXCEEDED,
-    "billing hard limit": Code.QUOTA_EXCEEDED,
-    "spending limit": Code.QUOTA_EXCEEDED,
-    "spending cap": Code.QUOTA_EXCEEDED,
-    "insufficient balance": Code.QUOTA_EXCEEDED,
-    "insufficient credit": Code.QUOTA_EXCEEDED,
-    "exceeded your current quota": Code.QUOTA_EXCEEDED,
-    "flagged as potentially violating": Code.CONTENT_BLOCKED,
-    "incorrect api key": Code.AUTH_FAILED,
-    "invalid model id": Code.MODEL_NOT_FOUND,
-    "not a valid model id": Code.MODEL_NOT_FOUND,
-    "model identifier is invalid": Code.MODEL_NOT_FOUND,
-    "model not exist": Code.MODEL_NOT_FOUND,
-    "model not found": Code.MODEL_NOT_FOUND,
-    "not supported model ": Code.MODEL_NOT_FOUND,
-    "model*has been decommissioned": Code.MODEL_NOT_FOUND,
-    "model*has been deprecated": Code.MODEL_NOT_FOUND,
-    "model*has been retired": Code.MODEL_NOT_FOUND,
-    "model `*` does not exist": Code.MODEL_NOT_FOUND,
-    "model*is no longer available": Code.MODEL_NOT_FOUND,
-    "model*has reached the end of its life": Code.MODEL_NOT_FOUND,
-}
-
 # Any other 4xx is BAD_REQUEST, and anything else UPSTREAM_ERROR.
 COMMON_STATUSES = {
     401: Code.AUTH_FAILED,
@@ -113,22 +78,29 @@ COMMON_STATUSES = {
     529: Code.OVERLOADED,
 }
 
+# A document with one of these is an answer or a part of one, whatever else it has.
+_ANSWER_MEMBERS = ("choices", "candidates", "output", "content", "delta", "data", "results", "type", "id")
+_KEY_FAULTS = (Code.RATE_LIMIT, Code.QUOTA_EXCEEDED, Code.AUTH_FAILED)
+_REFUSALS = (Code.BAD_REQUEST, Code.CONTEXT_TOO_LONG)
+# Some servers and relays pass a refusal on under one of these, with no code that we know.
+_VAGUE_STATUSES = (200, 403, 404, 500, 502)
+
 
 @dataclass(frozen=True, slots=True)
 class ErrorTable:
     """One provider's rules, which come before the common ones. Codes and phrases ignore case, and `*` is any run."""
 
-    code: JsonPath | None = None  # a value here that is not in `ok` makes the document an error
+    code: JsonPath | None = None  # A value at this path that is not in `ok` makes the document an error.
     message: JsonPath | None = None
     ok: frozenset[str] = frozenset({"0"})
     map: Mapping[str, Code] = field(default_factory=dict)
     phrases: Mapping[str, Code] = field(default_factory=dict)
     statuses: Mapping[int, Code] = field(default_factory=dict)
-    rules: tuple[Rule, ...] = ()  # what a refusal of the request reveals about the model
+    rules: tuple[Rule, ...] = ()  # They say what a refusal of the request reveals about the model.
 
     def find(self, document: Any) -> Failure | None:
-        """The error in an event or a body that came with a 200, if there is one."""
-        document = unwrap(document)
+        """Returns the error in an event or a body that came with a 200, if there is one."""
+        document = first_of_list(document)
         if not isinstance(document, dict):
             return None
         if self._own_code(document) or self._has_error(document):
@@ -138,27 +110,55 @@ class ErrorTable:
             for choice in choices:
                 if isinstance(choice, dict) and _says_something(choice.get("error")):
                     return self.classify(200, choice)
+        elif self.code is None and _is_bare_error(document):
+            return self.classify(200, document)
         return None
 
     def classify(self, status: int, document: Any, body: bytes = b"") -> Failure:
-        """What a known error means. `document` is the parsed body, or None where that is not JSON."""
-        complaint = read_complaint(status, document, body, self.message)
-        if own := self._own_code(complaint.document):
-            complaint.codes.insert(0, own)
-        vendor_code, code = self._by_code(complaint.codes)
-        code = self._by_phrase(complaint, code) or code
-        # Some servers say what a model cannot take with a 403, a 404 or a 500, and no code that we know.
-        misfiled = code is None and complaint.status in (403, 404, 500) and complaint.status not in self.statuses
-        code = code or self._by_status(complaint.status)
-        repair, moves_on = None, False
-        if misfiled or code in (Code.BAD_REQUEST, Code.CONTEXT_TOO_LONG):
-            repair, moves_on = read_refusal(self.rules, complaint.message)
-        if misfiled and (repair or moves_on):
-            code, moves_on = Code.BAD_REQUEST, True
-        param = complaint.param if code is Code.BAD_REQUEST else None
-        return Failure(code, complaint.message, vendor_code, complaint.wait_s, param, moves_on, repair)
+        """Says what a known error means. `document` is the parsed body, or None where that is not JSON."""
+        error = read_error_body(status, document, body, self.message)
+        if own := self._own_code(error.document):
+            error.codes.insert(0, own)
+        vendor_code, by_code = self._by_code(error.codes)
+        stated = by_code or self._by_status(error.status)
+        # MiniMax ends its message with its code, as in "... (1027)".
+        if by_code is None and (closing := re.search(r"\((\d{4})\)$", error.message)):
+            vendor_code, by_code = self._by_code([closing[1]])
+        by_phrase = self._by_phrase(error, by_code)
+        by_keywords = None if by_phrase else _by_keywords(error, by_code)
+        code = by_phrase or by_keywords or by_code or stated
+
+        known = by_code or by_phrase or by_keywords or self.statuses.get(error.status)
+        is_vague = not known and error.status in _VAGUE_STATUSES
+        repair, moves_on = self._read_refusal(error, code) if is_vague or code in _REFUSALS else (None, False)
+        if is_vague and (repair or moves_on):
+            code = Code.BAD_REQUEST
+            moves_on = moves_on or error.status != 200
+        elif by_keywords is Code.CONTEXT_TOO_LONG and (repair.lasting if repair else moves_on):
+            code = Code.BAD_REQUEST  # A rule knows what is too long, and it is not the prompt.
+        return Failure(
+            code,
+            error.message,
+            vendor_code,
+            retry_after_s=error.wait_s,
+            field=error.param if code is Code.BAD_REQUEST else None,
+            moves_on=moves_on,
+            repair=repair,
+            cools_key=code not in _KEY_FAULTS or stated in _KEY_FAULTS,
+        )
+
+    def _read_refusal(self, error: ErrorBody, code: Code) -> tuple[Repair | None, bool]:
+        """Returns the repair that a refusal calls for, and whether another target may do better."""
+        if code is Code.CONTEXT_TOO_LONG and (room := room_for_output(error.cause)) is not None:
+            return Repair((("max_output", room),), lasting=False) if room >= MIN_ROOM else None, False
+        for words in dict.fromkeys((error.cause, error.message)):
+            repair, moves_on = read_refusal(self.rules, words)
+            if repair or moves_on:
+                return repair, moves_on
+        return None, False
 
     def _own_code(self, document: Any) -> str | None:
+        """Returns the error code at the path that this provider names, unless it means success."""
         code = as_text(dig(document, self.code)) if self.code else None
         return None if code in self.ok else code
 
@@ -168,30 +168,41 @@ class ErrorTable:
         return _says_something(document.get("error")) or "error" in (document.get("type"), document.get("object"))
 
     def _by_code(self, codes: list[str]) -> tuple[str | None, Code | None]:
-        """The vendor's code that decided the matter (or else its first), and ours for it."""
+        """Returns the first of the vendor's codes that a table knows, and ours for it. Failing that, its first."""
         for table in (self.map, COMMON_CODES):
             for code in codes:
                 if fits := [pattern for pattern in table if _like(code, pattern)]:
-                    return code, table[max(fits, key=lambda pattern: ("*" not in pattern, len(pattern)))]
+                    most_exact = max(fits, key=lambda pattern: ("*" not in pattern, len(pattern)))
+                    return code, table[most_exact]
         return next(iter(codes), None), None
 
-    def _by_phrase(self, complaint: Complaint, code: Code | None) -> Code | None:
-        """Vendors file many things under "bad request" and "rate limit", so wording may sharpen those two."""
-        tables = []
-        if code in (None, Code.BAD_REQUEST, Code.RATE_LIMIT):
-            tables.append(self.phrases)
-        # A limit on tokens a minute is often worded like one on the prompt's length.
-        if code in (None, Code.BAD_REQUEST) and complaint.status != 429:
-            tables.append(COMMON_PHRASES)
-        for table in tables:
-            for phrase, meaning in table.items():
-                if _like(complaint.message, f"*{phrase}*"):
-                    return meaning
-        return None
+    def _by_phrase(self, error: ErrorBody, code: Code | None) -> Code | None:
+        """Vendors file many things under "bad request" and "rate limit", so their own phrases may sharpen those two."""
+        if code not in (None, Code.BAD_REQUEST, Code.RATE_LIMIT):
+            return None
+        return next((meaning for phrase, meaning in self.phrases.items() if _like(error.message, f"*{phrase}*")), None)
 
     def _by_status(self, status: int) -> Code:
         other = Code.BAD_REQUEST if 400 <= status < 500 else Code.UPSTREAM_ERROR
         return self.statuses.get(status) or COMMON_STATUSES.get(status, other)
+
+
+def _by_keywords(error: ErrorBody, code: Code | None) -> Code | None:
+    """Key words may sharpen "bad request" and "rate limit" too, and stand in for a code that we do not know."""
+    if code is Code.RATE_LIMIT:
+        return meaning_of(error.cause, 429)
+    if code not in (None, Code.BAD_REQUEST):
+        return None
+    return meaning_of(error.cause, error.status)
+
+
+def _is_bare_error(document: dict[str, Any]) -> bool:
+    """Whether a document with no `error` member is one all the same, as `{"code": 500, "msg": "..."}` is."""
+    if not any(map(document.get, ("message", "msg", "detail", "errors"))) or any(map(document.get, _ANSWER_MEMBERS)):
+        return False
+    codes = [as_text(document.get(name)) or "" for name in ("code", "status", "status_code", "statusCode")]
+    has_error_code = any(code.isdecimal() and int(code) >= 400 for code in codes)
+    return has_error_code or document.get("success") is False or document.keys() == {"detail"}
 
 
 def _says_something(error: Any) -> bool:
@@ -200,4 +211,5 @@ def _says_something(error: Any) -> bool:
 
 
 def _like(text: str, pattern: str) -> bool:
+    """Matches in any letter case. Only `*` is special in the pattern."""
     return fnmatchcase(text.lower(), re.sub(r"[\[?]", r"[\g<0>]", pattern.lower()))

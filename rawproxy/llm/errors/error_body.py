@@ -9,62 +9,77 @@ from typing import Any
 from rawproxy.llm.events import JsonPath
 from rawproxy.llm.jsonio import dig
 
-MAX_MESSAGE = 2000
-MAX_CODE = 100
-MAX_ITEMS = 8  # read from any one list
-MAX_BODY = 16 * 1024  # searched, of a body that is not JSON
+MAX_MESSAGE = 2000  # characters
+MAX_CODE = 100  # characters
+MAX_ITEMS = 8  # No more items than this are read from any one list.
+MAX_BODY = 16 * 1024  # No more bytes than this are searched in a body that is not JSON.
+MAX_WRAPPINGS = 3
 
-_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
-_SPAN = r"(\d{1,9}(?:\.\d{1,12})?) ?(ms|s|m|h)(?:ec|in|our)?(?:ond|ute)?s?(?![a-z])"
-_WAIT = re.compile(rf"(?:try again|retry) (?:in|after) ((?:{_SPAN} ?)+)")
+_SECONDS_PER_UNIT = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_DURATION = r"(\d{1,9}(?:\.\d{1,12})?) ?(ms|s|m|h)(?:ec|in|our)?(?:ond|ute)?s?(?![a-z])"
+_WAIT = re.compile(rf"(?:try again|retry) (?:in|after) ((?:{_DURATION} ?)+)")
+# The `message` member of an error that another server has quoted, as JSON or as a Python dict.
+_QUOTED_MESSAGE = re.compile(r"""["'](?:[mM]essage|msg)["']\s*:\s*(["'])((?:\\.|(?!\1)[^\\])++)""")
+# What Bedrock and DashScope put before a model server's words, and the request id that relays put after them.
+_DECORATION = re.compile(
+    r"^.{0,100}returned the following errors: |^<\d{3}> [\w.]+: |\s*[(\[]?\b(?:request|trace)[ _]?id: .*", re.IGNORECASE
+)
+_BAD_REQUEST_TYPE = re.compile(r"invalid_?(request|argument|param)|bad_?request|validation", re.IGNORECASE)
 
 
 @dataclass(slots=True)
-class Complaint:
+class ErrorBody:
+    """The facts in one error."""
+
     document: Any
-    status: int  # inside a 200, the one that the body names, if any
-    codes: list[str]  # the most specific first
-    message: str  # never empty
+    status: int  # For an error inside a 200, this is the status that the body names or implies, if it does.
+    codes: list[str]  # The most specific comes first.
+    message: str  # The client is shown this. It is never empty.
+    cause: str  # The message without what relays and clouds have wrapped around the model server's own words.
     wait_s: float | None
     param: str | None
 
 
 def as_text(value: Any) -> str | None:
-    """A code as text, since vendors send the same one as a string or a number."""
+    """Returns a code as text, since vendors send the same one as a string or as a number."""
     if isinstance(value, str):
-        return _bounded(value, MAX_CODE) or None
+        return _shortened(value, MAX_CODE) or None
     return json.dumps(value)[:MAX_CODE] if isinstance(value, int | float) else None
 
 
-def unwrap(document: Any) -> Any:
-    """Google sends some errors as a list of one."""
+def first_of_list(document: Any) -> Any:
+    """Google sends some errors as a list of one. Any other value is returned as it is."""
     return document[0] if isinstance(document, list) and document else document
 
 
-def read_complaint(status: int, document: Any, body: bytes, message_path: JsonPath | None) -> Complaint:
+def read_error_body(status: int, document: Any, body: bytes, message_path: JsonPath | None) -> ErrorBody:
+    """`document` is the parsed body, or None if that is not JSON. A provider may say where its message lies."""
     text = ""
     if document is None:
         text = body[:MAX_BODY].decode(errors="replace").strip()
-        document = _framed_json(text)
-    document = unwrap(document)
+        document = _json_in_event(text)
+    document = first_of_list(document)
     error = _error_object(document)
-    words = (message_path and _words(dig(document, message_path))) or _wording(document, error)
+    words = (message_path and _words(dig(document, message_path))) or _find_message(document, error)
     param = as_text(error.get("param"))
-    if param and param.count(" ") > 1:  # Xiaomi says only "Param Incorrect", and keeps the reason here
-        words, param = ": ".join(filter(None, (words, param))), None
-    message = _bounded(words, MAX_MESSAGE) or _describe(status, text if document is None else "")
-    return Complaint(
+    if param and param.count(" ") > 1:
+        # Xiaomi's message is only "Param Incorrect", and its reason is in `param`.
+        words = ": ".join(filter(None, (words, param)))
+        param = None
+    message = _shortened(words, MAX_MESSAGE) or _describe(status, text if document is None else "")
+    return ErrorBody(
         document=document,
         status=status if status >= 300 else _inner_status(error, text) or status,
-        codes=_codes(error, message),
+        codes=_codes(error),
         message=message,
+        cause=_innermost(message),
         wait_s=_wait(error, message),
         param=param,
     )
 
 
-def _framed_json(text: str) -> Any:
-    """The JSON of an error that was sent as a server-sent event."""
+def _json_in_event(text: str) -> Any:
+    """Parses an error that was sent as a server-sent event. Returns None if there is no JSON in it."""
     line = re.search(r"^data:(.*)", text, re.MULTILINE)
     try:
         return json.loads(line[1] if line else text)
@@ -73,9 +88,10 @@ def _framed_json(text: str) -> Any:
 
 
 def _error_object(document: Any) -> dict[str, Any]:
+    """Returns the object that holds the error's code and message, which may be the document itself."""
     if not isinstance(document, dict):
         return {}
-    nested = unwrap(document.get("error") or document.get("detail"))
+    nested = first_of_list(document.get("error") or document.get("errors") or document.get("detail"))
     return nested if isinstance(nested, dict) and "loc" not in nested else document
 
 
@@ -83,8 +99,8 @@ def _items(value: Any) -> list[Any]:
     return value[:MAX_ITEMS] if isinstance(value, list) else [value]
 
 
-def _wording(document: Any, error: dict[str, Any]) -> str:
-    places = [error.get(key) for key in ("message", "msg", "error_msg", "error", "detail")]
+def _find_message(document: Any, error: dict[str, Any]) -> str:
+    places = [error.get(key) for key in ("message", "Message", "msg", "error_msg", "error", "detail")]
     words = next(filter(None, map(_words, [*places, document])), "")
     # OpenRouter says only "Provider returned error", and keeps the provider's words here.
     raw = _words(dig(error, ("metadata", "raw")))
@@ -92,9 +108,9 @@ def _wording(document: Any, error: dict[str, Any]) -> str:
 
 
 def _words(value: Any) -> str:
-    """A message, or pydantic's list of faults without the inputs that it echoes, which are the user's prompt."""
+    """Reads a message, or pydantic's list of faults. The inputs that pydantic echoes are left out: they are prompts."""
     if isinstance(value, dict):
-        value = value.get("detail")
+        value = value.get("detail") or value.get("message")
     faults = []
     for item in _items(value):
         if isinstance(item, str):
@@ -105,34 +121,52 @@ def _words(value: Any) -> str:
     return "; ".join(faults)
 
 
+def _innermost(message: str) -> str:
+    """Takes off the layers that servers on the way have put around an error, each quoting the one behind it."""
+    for _ in range(MAX_WRAPPINGS):
+        quoted = _QUOTED_MESSAGE.search(message)
+        if quoted is None:
+            break
+        message = _unescaped(quoted[2])
+    return _DECORATION.sub("", message).strip() or message
+
+
+def _unescaped(text: str) -> str:
+    try:
+        return str(json.loads(f'"{text}"'))
+    except ValueError:
+        return text.replace("\\'", "'")  # It is a Python string, or was cut short.
+
+
 def _describe(status: int, text: str) -> str:
-    """How it failed, for an error with no message of its own."""
+    """Says how a call failed, for an error that has no message of its own."""
     how = f"HTTP {status} {responses.get(status, '')}".strip() if status != 200 else "an error"
     if text.startswith("<"):
         return f"answered {how} with an HTML page"
     if text and text[0] not in "{[" and "\ufffd" not in text:
-        return f"answered {how}: {_bounded(' '.join(text.split()), MAX_MESSAGE)}"
+        return f"answered {how}: {_shortened(' '.join(text.split()), MAX_MESSAGE)}"
     return f"answered {how} with no message"
 
 
-def _bounded(text: str, limit: int) -> str:
-    """Text that is safe to encode. A cut drops the word that it splits: half a key would escape redaction."""
+def _shortened(text: str, limit: int) -> str:
+    """Returns text that is safe to encode. A cut drops the word that it splits: half a key would escape redaction."""
     if len(text) > limit:
         text = text[:limit].rstrip("".join(map(chr, range(0x21, 0x7F)))) + "…"
     return text.encode(errors="replace").decode().strip()
 
 
 def _inner_status(error: dict[str, Any], text: str) -> int | None:
-    framed = re.search(r"^:HTTP_STATUS/(\d+)", text, re.MULTILINE)
-    named = [error.get(key) for key in ("status_code", "http_code", "status", "code")]
-    for value in map(as_text, [*named, framed and framed[1]]):
+    """Returns the status that an error inside a 200 would have had by itself, if its body tells."""
+    in_comment = re.search(r"^:HTTP_STATUS/(\d+)", text, re.MULTILINE)
+    named = [error.get(key) for key in ("status_code", "statusCode", "http_code", "http_status_code", "status", "code")]
+    for value in map(as_text, [*named, in_comment and in_comment[1]]):
         if value and re.fullmatch(r"[45][0-9][0-9]", value):
             return int(value)
-    # This type also comes with a 401 or a 402, so it counts only where there is no status.
-    return 400 if error.get("type") == "invalid_request_error" else None
+    # These types also come with a 401 or a 402, so they count only where there is no status.
+    return 400 if any(map(_BAD_REQUEST_TYPE.search, _codes(error))) else None
 
 
-def _codes(error: dict[str, Any], message: str) -> list[str]:
+def _codes(error: dict[str, Any]) -> list[str]:
     found = []
     for detail in _items(error.get("details")):
         found += [dig(detail, ("error_code",)), dig(detail, ("reason",))]
@@ -140,14 +174,13 @@ def _codes(error: dict[str, Any], message: str) -> list[str]:
     if isinstance(error.get("status"), str):
         found.append(error["status"])
     found += [error.get("code"), error.get("error_code")]
-    if closing := re.search(r"\((\d{4})\)$", message):  # MiniMax: "... (1027)"
-        found.append(closing[1])
-    found += [dig(error, ("metadata", "error_type")), error.get("type")]
+    found += [dig(error, ("metadata", "error_type")), error.get("error_type"), error.get("type")]
     return [code for code in map(as_text, found) if code and code != "error"]
 
 
 def _wait(error: dict[str, Any], message: str) -> float | None:
+    """Returns the seconds that the vendor asks us to wait, in Google's `retryDelay` or in words."""
     delays = (as_text(dig(detail, ("retryDelay",))) for detail in _items(error.get("details")))
-    named = _WAIT.search(message.lower())
-    spans = re.findall(_SPAN, next(filter(None, delays), named[1] if named else ""))
-    return sum(float(number) * _UNITS[unit] for number, unit in spans) if spans else None
+    in_words = _WAIT.search(message.lower())
+    parts = re.findall(_DURATION, next(filter(None, delays), in_words[1] if in_words else ""))
+    return sum(float(number) * _SECONDS_PER_UNIT[unit] for number, unit in parts) if parts else None

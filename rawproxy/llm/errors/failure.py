@@ -17,7 +17,7 @@ class Code(StrEnum):
     BAD_REQUEST = "BAD_REQUEST"
     CONTEXT_TOO_LONG = "CONTEXT_TOO_LONG"
     CONTENT_BLOCKED = "CONTENT_BLOCKED"
-    # From here on, the gateway's own: no vendor's error maps to these.
+    # The rest are the gateway's own. No vendor's error maps to them.
     UNAUTHORIZED = "UNAUTHORIZED"
     FORBIDDEN = "FORBIDDEN"
     NOT_FOUND = "NOT_FOUND"
@@ -53,25 +53,28 @@ class Repair(Struct, frozen=True):
     """The traits that a refusal has revealed, by name. A request that is fitted to them may be accepted."""
 
     traits: tuple[tuple[str, object], ...]
-    lasting: bool = True  # it holds for the model's next request too
+    lasting: bool = True  # It holds for the model's next request too, so it is remembered.
 
 
 class Failure(Struct, frozen=True):
     """Why there is no answer, or no whole one."""
 
     code: Code
-    message: str  # a vendor's own words, if it had any; the gateway puts the target's name in front
+    message: str  # These are the vendor's own words, if it had any. The gateway puts the target's name in front.
     vendor_code: str | None = None
     retry_after_s: float | None = None
-    field: str | None = None  # the part of the request that is at fault
-    moves_on: bool = False  # it is about the account or the model, so another target may do, whatever the code
+    field: str | None = None  # This part of the request is at fault.
+    moves_on: bool = False  # It is about the account or the model, so another target may do, whatever the code.
     repair: Repair | None = None
-    is_final: bool = False  # the client is told not to try again
-    unadvised: bool = False  # its client cannot be told that, and goes by the status and the code alone
+    is_final: bool = False  # The client is told not to try again.
+    unadvised: bool = False  # The client ignores `x-should-retry`, and goes by the status and the code alone.
+    # False where only the message's words blame our key. They may be an echo of the request, and one client's text
+    # must not take a key away from the others.
+    cools_key: bool = True
 
     @property
     def status(self) -> int:
-        """An unadvised client would try any 5xx again for minutes. A 400 it shows, and stops."""
+        """A client that ignores our advice repeats any 5xx for minutes, so it gets a final failure as a 400."""
         status = STATUS[self.code]
         return 400 if self.unadvised and self.is_final and status >= 500 else status
 

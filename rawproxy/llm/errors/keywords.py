@@ -1,0 +1,116 @@
+"""Tells what an error's message is about by its key words and numbers, in English and Chinese.
+
+Every server words the same few failures in its own way, so no rule here is one vendor's sentence. A failure is known by
+a subject, such as "context length", near a fault, such as "exceeds".
+"""
+
+import re
+
+from rawproxy.llm.errors.failure import Code
+
+MAX_SEARCHED = 800  # characters of a message. Other streams wait while the patterns pass over it.
+
+
+def _near(subject: str, fault: str, gap: int) -> str:
+    """Returns a pattern for the two in either order, with at most `gap` characters between them."""
+    return rf"(?:{subject}).{{0,{gap}}}(?:{fault})|(?:{fault}).{{0,{gap}}}(?:{subject})"
+
+
+_PROMPT = r"prompt|input|messages?|conversation|history"
+_WINDOW = r"context[ _-]?(?:length|window|size|limit)|\bn_ctx|max\w*[ _](?:seq\w*|model|prompt|input)[ _](?:len|tokens)"
+_PROMPT_SIZE = (
+    rf"{_WINDOW}|(?:{_PROMPT}|total|request(?:ed)?)s?(?:'s)?[ _`]{{1,2}}(?:token|length|characters)|token (?:limit|count)"
+    rf"|(?:length|tokens) (?:of|in) (?:the |your |all )?(?:{_PROMPT}|image and text)|\d tokens|number of tokens"
+)
+_EXCESS = (
+    r"exceed|too (?:long|large|big|many)|(?:long|great|larg|bigg)er than|more than|less than|over the|overflow|beyond"
+    r"|reduce|shorten|not enough|(?:must|should) (?:be|have) (?:<|at most)|out of range|range of|\d > ?\d"
+)
+_TOO_LONG = "|".join(
+    (
+        _near(_PROMPT_SIZE, _EXCESS, 80),
+        rf"(?:{_PROMPT}|context)(?: \([^)]{{0,30}}\))?(?: is| are| was)? (?:too (?:long|large|big)|overflow)",
+        r"(?:prompt|conversation) exceeds|too many (?:\w+ ){0,2}tokens|maximum (?:context|prompt) length",
+        _near("上下文|输入|提示词|对话|消息|文本|prompt|tokens?", "超长|过长|太长", 8),
+        _near("上下文|(?:输入|提示词|对话|消息|文本|内容|prompt).{0,6}(?:长度|tokens?)|tokens? ?(?:数|总|长度)", "超[过出限]", 30),
+    )
+)
+_MONEY = r"\bbalance|\bcredits?\b|\bfunds\b"
+_SHORTAGE = r"insufficient|(?:not|n't) (?:\w+ )?(?:enough|sufficient|any)|too low|exhausted|depleted|out of|used (?:up|all)"
+_NO_MONEY = "|".join(
+    (
+        _near(_MONEY, _SHORTAGE, 30),
+        r"\bno (?:\w+ )?(?:credits|balance)|(?:billing|spend(?:ing)?) (?:hard )?(?:limit|cap)|in arrears|overdue|recharge",
+        r"(?:余额|额度|积分|点数|资源包).{0,8}(?:不足|用[尽完]|耗尽)|欠费|请.{0,4}充值",
+    )
+)
+# With a 429, vendors use these words for a limit that passes in a minute too.
+_NO_QUOTA = _near(r"\bquota|usage limit|(?<!thinking )\bbudget\b", "exceeded|exhausted|insufficient|not enough|reached", 30)
+_RATE_LIMITED = r"rate.?limit|too many requests|per min|\b[rt]pm\b|concurrency limit|限流|频率|频繁|并发.{0,6}(?:限|过|超)"
+_FILTERED = "|".join(
+    (
+        _near(r"content (?:\w+ )?(?:filter|policy|moderation)|usage polic|safety system", "block|violat|trigger|reject", 60),
+        r"flagged as|(?:inappropriate|sensitive|unsafe) content|敏感(?:内容|词|信息)|内容.{0,6}(?:违规|不合规|审核)",
+    )
+)
+_BAD_KEY = r"(?:incorrect|invalid) api.?key|api.?key (?:is )?(?:not valid|invalid|expired)|无效的?(?:令牌|密钥)|令牌.{0,3}(?:无效|过期)"
+_NO_MODEL = (
+    r"\b(?:invalid|not a valid) model\b(?! (?:output|response|input))|model identifier is invalid|not supported model "
+    r"|unknown model\b|no such model|model(?: `[^`]*`| \S*)? (?:is |was |does )?not (?:found|exist)|模型.{0,40}(?:不存在|已下线)"
+    r"|model.*(?:has been (?:decommissioned|deprecated|retired)|is no longer available|reached the end of its life)"
+)
+_OVERLOADED = r"overloaded|(?:server|service|system) is (?:too )?busy|at capacity|繁忙|负载.{0,4}(?:饱和|过高)"
+_INVALID = (
+    r"input validation|validation error|bad request|(?:invalid|unsupported|unknown) (?:request|param|argument|value|schema)"
+    r"|参数.{0,4}(?:错误|非法|有误|无效)|(?:无效|非法)的?(?:请求|参数)"
+)
+
+# In each list the first that fits wins. A limit on tokens a minute is often worded like one on the prompt's length.
+_IN_A_REFUSAL = (
+    (_NO_MONEY, Code.QUOTA_EXCEEDED),
+    (_RATE_LIMITED, Code.RATE_LIMIT),
+    (_NO_QUOTA, Code.QUOTA_EXCEEDED),
+    (_TOO_LONG, Code.CONTEXT_TOO_LONG),
+    (_FILTERED, Code.CONTENT_BLOCKED),
+    (_BAD_KEY, Code.AUTH_FAILED),
+    (_NO_MODEL, Code.MODEL_NOT_FOUND),
+)
+_WITH_NO_STATUS = ((_OVERLOADED, Code.OVERLOADED), (_INVALID, Code.BAD_REQUEST))
+
+_QUOTATION = r"""(?<![a-z0-9])(?:'[^']*'|"[^"]*")(?![a-z0-9])"""
+_OUTPUT = r"max\w*[ _](?:new_|output_|completion_)?tokens|(?:output|completion|budget)[ _]tokens?"
+_NUMBER = r"(?<![\w.-])(\d{1,9})"
+# How a message that adds up the tokens labels each of its numbers.
+_CONTEXT_NUMBER = rf"context limit: \d+ \+ \d+ > (\d+)|(?:{_WINDOW}|must be <=|上下文)\D{{0,40}}{_NUMBER}"
+_INPUT_NUMBER = (
+    rf"{_NUMBER} (?:tokens )?(?:(?:in|from|of|for) )?(?:the |your |text |tool |image )?`?(?:input|prompt|messages|functions)"
+    rf"|(?:input|prompt|输入)[ _]?(?:tokens?|length|长度)?(?: count)?(?: is| has| of)?[ :=(（为]{{1,3}}{_NUMBER}|(\d+) \+ \d+ >"
+)
+
+
+def meaning_of(message: str, status: int) -> Code | None:
+    """Returns the code that a message's words point to, if any. `status` is 200 for an error that named none."""
+    # What stands in quotes is a name or an echo of the request, and not the vendor's own judgement.
+    text = re.sub(_QUOTATION, "''", message[:MAX_SEARCHED].lower())
+    if status == 429:
+        return Code.QUOTA_EXCEEDED if re.search(_NO_MONEY, text) else None
+    for pattern, code in _IN_A_REFUSAL + (_WITH_NO_STATUS if status == 200 else ()):
+        if re.search(pattern, text, re.DOTALL) and not (code is Code.CONTEXT_TOO_LONG and _is_about_output(text)):
+            return code
+    return None
+
+
+def _is_about_output(text: str) -> bool:
+    """Whether a message about too many tokens speaks of the output limit alone."""
+    return bool(re.search(_OUTPUT, text)) and not re.search(rf"{_WINDOW}|{_PROMPT}|total|上下文|输入", text)
+
+
+def room_for_output(message: str) -> int | None:
+    """Returns the tokens that the prompt leaves free in the context, if the message counts both."""
+    text = re.sub(r"(?<=\d),(?=\d{3})", "", message[:MAX_SEARCHED].lower())
+    context = re.search(_CONTEXT_NUMBER, text)
+    # A count may be said twice. One that is "at least" so much is where the server stopped counting.
+    inputs = {int("".join(groups)) for groups in re.findall(_INPUT_NUMBER, text)}
+    if context is None or not inputs or "at least" in text:
+        return None
+    return int(context[1] or context[2]) - sum(inputs)
