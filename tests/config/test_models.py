@@ -9,7 +9,7 @@ import pytest
 from rawproxy.config import models, repairs
 from rawproxy.config.loader import ConfigError
 from rawproxy.llm.adapt.fit import fit
-from rawproxy.llm.adapt.rules import read_refusal, repaired
+from rawproxy.llm.adapt.rules import repaired
 from rawproxy.llm.errors.classify import ErrorTable
 from rawproxy.llm.traits import Traits
 from tests.support import recorded
@@ -112,7 +112,7 @@ def test_every_recorded_refusal_gets_its_code_and_is_repaired_or_moves_on():
     ],
 )
 def test_what_other_refusals_reveal(message, traits):
-    repair, _ = read_refusal(repairs.rules_with(None), message)
+    repair = ErrorTable(rules=repairs.rules_with(None)).classify(400, {"message": message}).repair
     assert (repair and dict(repair.traits)) == traits
 
 

@@ -11,58 +11,75 @@ from rawproxy.llm.errors.failure import Code
 MAX_SEARCHED = 800  # characters of a message. Other streams wait while the patterns pass over it.
 
 
+def _any(*patterns: str) -> str:
+    return "|".join(patterns)
+
+
 def _near(subject: str, fault: str, gap: int) -> str:
     """Returns a pattern for the two in either order, with at most `gap` characters between them."""
     return rf"(?:{subject}).{{0,{gap}}}(?:{fault})|(?:{fault}).{{0,{gap}}}(?:{subject})"
 
 
 _PROMPT = r"prompt|input|messages?|conversation|history"
-_WINDOW = r"context[ _-]?(?:length|window|size|limit)|\bn_ctx|max\w*[ _](?:seq\w*|model|prompt|input)[ _](?:len|tokens)"
-_PROMPT_SIZE = (
-    rf"{_WINDOW}|(?:{_PROMPT}|total|request(?:ed)?)s?(?:'s)?[ _`]{{1,2}}(?:token|length|characters)|token (?:limit|count)"
-    rf"|(?:length|tokens) (?:of|in) (?:the |your |all )?(?:{_PROMPT}|image and text)|\d tokens|number of tokens"
+_WINDOW = _any(
+    r"context[ _-]?(?:length|window|size|limit)|\bn_ctx",
+    r"max\w*[ _](?:seq\w*|model|prompt|input)[ _](?:len|tokens)",
 )
-_EXCESS = (
-    r"exceed|too (?:long|large|big|many)|(?:long|great|larg|bigg)er than|more than|less than|over the|overflow|beyond"
-    r"|reduce|shorten|not enough|(?:must|should) (?:be|have) (?:<|at most)|out of range|range of|\d > ?\d"
+_PROMPT_SIZE = _any(
+    _WINDOW,
+    rf"(?:{_PROMPT}|total|request(?:ed)?)s?(?:'s)?[ _`]{{1,2}}(?:token|length|characters)",
+    rf"(?:length|tokens) (?:of|in) (?:the |your |all )?(?:{_PROMPT})",
+    r"token (?:limit|count)|number of tokens|\d tokens",
 )
-_TOO_LONG = "|".join(
-    (
-        _near(_PROMPT_SIZE, _EXCESS, 80),
-        rf"(?:{_PROMPT}|context)(?: \([^)]{{0,30}}\))?(?: is| are| was)? (?:too (?:long|large|big)|overflow)",
-        r"(?:prompt|conversation) exceeds|too many (?:\w+ ){0,2}tokens|maximum (?:context|prompt) length",
-        _near("上下文|输入|提示词|对话|消息|文本|prompt|tokens?", "超长|过长|太长", 8),
-        _near("上下文|(?:输入|提示词|对话|消息|文本|内容|prompt).{0,6}(?:长度|tokens?)|tokens? ?(?:数|总|长度)", "超[过出限]", 30),
-    )
+_EXCESS = _any(
+    r"exceed|overflow|beyond|over the|too (?:long|large|big|many)|(?:longer|greater|larger|bigger|more) than",
+    r"less than|(?:must|should) (?:be|have) (?:<|at most)|out of range|range of|\d > ?\d",
+    r"reduce|shorten|not enough",
 )
-_MONEY = r"\bbalance|\bcredits?\b|\bfunds\b"
-_SHORTAGE = r"insufficient|(?:not|n't) (?:\w+ )?(?:enough|sufficient|any)|too low|exhausted|depleted|out of|used (?:up|all)"
-_NO_MONEY = "|".join(
-    (
-        _near(_MONEY, _SHORTAGE, 30),
-        r"\bno (?:\w+ )?(?:credits|balance)|(?:billing|spend(?:ing)?) (?:hard )?(?:limit|cap)|in arrears|overdue|recharge",
-        r"(?:余额|额度|积分|点数|资源包).{0,8}(?:不足|用[尽完]|耗尽)|欠费|请.{0,4}充值",
-    )
+_TOO_LONG = _any(
+    _near(_PROMPT_SIZE, _EXCESS, 80),
+    rf"(?:{_PROMPT}|context)(?: \([^)]{{0,30}}\))?(?: is| are| was)? (?:too (?:long|large|big)|overflow)",
+    r"(?:prompt|conversation) exceeds|too many (?:\w+ ){0,2}tokens|maximum (?:context|prompt) length",
+    _near("上下文|输入|提示词|对话|消息|文本|prompt|tokens?", "超长|过长|太长", 8),
+    _near("上下文|(?:输入|提示词|对话|消息|文本|内容|prompt).{0,6}(?:长度|token)|tokens? ?[数总长]", "超[过出限]", 30),
 )
-# With a 429, vendors use these words for a limit that passes in a minute too.
-_NO_QUOTA = _near(r"\bquota|usage limit|(?<!thinking )\bbudget\b", "exceeded|exhausted|insufficient|not enough|reached", 30)
-_RATE_LIMITED = r"rate.?limit|too many requests|per min|\b[rt]pm\b|concurrency limit|限流|频率|频繁|并发.{0,6}(?:限|过|超)"
-_FILTERED = "|".join(
-    (
-        _near(r"content (?:\w+ )?(?:filter|policy|moderation)|usage polic|safety system", "block|violat|trigger|reject", 60),
-        r"flagged as|(?:inappropriate|sensitive|unsafe) content|敏感(?:内容|词|信息)|内容.{0,6}(?:违规|不合规|审核)",
-    )
+_SHORTAGE = _any(
+    r"insufficient|too low|exhausted|depleted|out of|used (?:up|all)",
+    r"(?:not|n't) (?:\w+ )?(?:enough|sufficient|any)",
 )
-_BAD_KEY = r"(?:incorrect|invalid) api.?key|api.?key (?:is )?(?:not valid|invalid|expired)|无效的?(?:令牌|密钥)|令牌.{0,3}(?:无效|过期)"
-_NO_MODEL = (
-    r"\b(?:invalid|not a valid) model\b(?! (?:output|response|input))|model identifier is invalid|not supported model "
-    r"|unknown model\b|no such model|model(?: `[^`]*`| \S*)? (?:is |was |does )?not (?:found|exist)|模型.{0,40}(?:不存在|已下线)"
-    r"|model.*(?:has been (?:decommissioned|deprecated|retired)|is no longer available|reached the end of its life)"
+_NO_MONEY = _any(
+    _near(r"\bbalance|\bcredits?\b|\bfunds\b", _SHORTAGE, 30),
+    r"\bno (?:\w+ )?(?:credits|balance)|in arrears|overdue|recharge",
+    r"(?:billing|spend(?:ing)?) (?:hard )?(?:limit|cap)",
+    r"(?:余额|额度|积分|点数|资源包).{0,8}(?:不足|用[尽完]|耗尽)|欠费|请.{0,4}充值",
+)
+# With a 429, vendors also use these words for a limit that passes in a minute.
+_NO_QUOTA = _near(r"\bquota|usage limit|(?<!thinking )\bbudget\b", _any("exceeded|reached", _SHORTAGE), 30)
+_RATE_LIMITED = _any(
+    r"rate.?limit|too many requests|per min|\b[rt]pm\b|concurrency limit",
+    r"限流|请求频率|频繁|并发.{0,6}[限过超]",
+)
+_FILTERED = _any(
+    _near(r"content (?:\w+ )?(?:filter|policy|moderation)|usage polic", "block|violat|trigger|reject", 60),
+    r"flagged as|(?:inappropriate|sensitive|unsafe) content",
+    r"敏感(?:内容|词|信息)|内容.{0,6}(?:违规|不合规|审核)",
+)
+_BAD_KEY = _any(
+    r"(?:incorrect|invalid) api.?key|api.?key (?:is )?(?:not valid|invalid|expired)",
+    r"无效的?(?:令牌|密钥)|令牌.{0,3}(?:无效|过期)",
+)
+_NO_MODEL = _any(
+    r"\b(?:invalid|not a valid) model\b(?! (?:output|response|input))|model identifier is invalid",
+    r"not supported model |unknown model\b|no such model",
+    r"model(?: `[^`]*`| \S*)? (?:is |was |does )?not (?:found|exist)",
+    r"model.*(?:has been (?:decommissioned|deprecated|retired)|is no longer available|reached the end of its life)",
+    r"模型.{0,40}(?:不存在|已下线)",
 )
 _OVERLOADED = r"overloaded|(?:server|service|system) is (?:too )?busy|at capacity|繁忙|负载.{0,4}(?:饱和|过高)"
-_INVALID = (
-    r"input validation|validation error|bad request|(?:invalid|unsupported|unknown) (?:request|param|argument|value|schema)"
-    r"|参数.{0,4}(?:错误|非法|有误|无效)|(?:无效|非法)的?(?:请求|参数)"
+_INVALID = _any(
+    r"input validation|validation error|bad request",
+    r"(?:invalid|unsupported|unknown) (?:request|param|argument|value|schema)",
+    r"参数.{0,4}(?:错误|非法|有误|无效)|(?:无效|非法)的?(?:请求|参数)",
 )
 
 # In each list the first that fits wins. A limit on tokens a minute is often worded like one on the prompt's length.
@@ -82,9 +99,10 @@ _OUTPUT = r"max\w*[ _](?:new_|output_|completion_)?tokens|(?:output|completion|b
 _NUMBER = r"(?<![\w.-])(\d{1,9})"
 # How a message that adds up the tokens labels each of its numbers.
 _CONTEXT_NUMBER = rf"context limit: \d+ \+ \d+ > (\d+)|(?:{_WINDOW}|must be <=|上下文)\D{{0,40}}{_NUMBER}"
-_INPUT_NUMBER = (
-    rf"{_NUMBER} (?:tokens )?(?:(?:in|from|of|for) )?(?:the |your |text |tool |image )?`?(?:input|prompt|messages|functions)"
-    rf"|(?:input|prompt|输入)[ _]?(?:tokens?|length|长度)?(?: count)?(?: is| has| of)?[ :=(（为]{{1,3}}{_NUMBER}|(\d+) \+ \d+ >"
+_INPUT_NUMBER = _any(
+    rf"{_NUMBER} (?:tokens |in |from |of |for |the |your |text |tool |image )*`?(?:input|prompt|messages|functions)",
+    rf"(?:input|prompt|输入)[ _]?(?:tokens?|length|长度)?(?: count)?(?: is| has| of)?[ :=(为]{{1,3}}{_NUMBER}",
+    r"(\d+) \+ \d+ >",
 )
 
 
