@@ -15,7 +15,7 @@ from rawproxy.config.schema import Config
 from rawproxy.routing.failover import Failover
 from rawproxy.routing.fleet import Fleet
 from rawproxy.routing.lease import Lease
-from rawproxy.routing.slots import Place
+from rawproxy.routing.slots import QueuePosition
 
 STREAM_S = 10.0  # on average, and as long again between turns
 TURNS = 5
@@ -41,7 +41,9 @@ def config_of(replicas: int) -> Config:
 
 
 def _lease(fleet: Fleet, config: Config, conversation: int | None, now: float) -> Lease:
-    lease = Failover(fleet, config.model_routes[0], "chat", Place.of(0, now), conversation=conversation).next(now)
+    lease = Failover(fleet, config.model_routes[0], "chat", QueuePosition.of(0, now), conversation=conversation).next(
+        now
+    )
     assert isinstance(lease, Lease)
     lease.answered(now)
     return lease
@@ -65,17 +67,17 @@ def simulate(sidecars: int, replicas: int, streams: int, affinity: bool) -> Outc
         heapq.heapreplace(events, (now + rng.uniform(0, 2 * STREAM_S), user))
         if lease := leases.pop(user, None):
             lease.succeeded()
-            loads[lease.pick.replica] -= 1
+            loads[lease.selection.replica] -= 1
             if rng.random() < 1 / TURNS:
                 del last[conversations[user]]
                 conversations[user] = rng.getrandbits(64)
             continue
         conversation = conversations[user]
         lease = leases[user] = _lease(rng.choice(fleets), config, conversation if affinity else None, now)
-        loads[lease.pick.replica] += 1
+        loads[lease.selection.replica] += 1
         if conversation in last:
-            stays.append(last[conversation] == lease.pick.replica)
-        last[conversation] = lease.pick.replica
+            stays.append(last[conversation] == lease.selection.replica)
+        last[conversation] = lease.selection.replica
         if now > WARM_UP_S + len(busiest):
             busiest.append(max(loads.values()) * replicas / len(leases))
     return Outcome(statistics.median(busiest), statistics.mean(stays))

@@ -1,15 +1,14 @@
 """Sends each request to what serves it: a model endpoint, a page or a path route."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from rawproxy.gateway.endpoints import tickets
 from rawproxy.gateway.endpoints.listing import list_models
 from rawproxy.gateway.exchange import REDEEM_PATH, Exchange, without_ticket
 from rawproxy.gateway.gateway import Gateway
-from rawproxy.gateway.model import forward
+from rawproxy.gateway.model import forwarder
 from rawproxy.gateway.model.exchange import ModelExchange
-from rawproxy.gateway.pipeline import Steps
 from rawproxy.gateway.relay.paths import serve_path
 from rawproxy.http.downstream import Downstream
 from rawproxy.llm.endpoints.paths import find_way, is_under
@@ -28,7 +27,7 @@ _CODE_OF_STATUS = {408: Code.TIMEOUT, 413: Code.TOO_LARGE, 431: Code.TOO_LARGE, 
 
 class Service(NamedTuple):
     methods: tuple[str, ...]
-    steps: Callable[[ModelExchange, Request], Steps]
+    serve: Callable[[ModelExchange, Request], Awaitable[None]]
     endpoint: Endpoint  # the shape of its body and its errors
 
 
@@ -36,7 +35,7 @@ async def _preflight(exchange: Exchange, request: Request) -> None:
     exchange.respond(204, exchange.gateway.access.preflight_fields(request))
 
 
-_SERVICES = {path: Service(_POST, forward.serve, endpoint) for path, endpoint in ENDPOINTS.items()} | {
+_SERVICES = {path: Service(_POST, forwarder.serve, endpoint) for path, endpoint in ENDPOINTS.items()} | {
     "/v1/models": Service(_READ, list_models, ENDPOINTS["/v1/chat/completions"]),
     "/v1/tickets": Service(_POST, tickets.issue, ENDPOINTS["/v1/stream"]),
     REDEEM_PATH: Service(("GET",), tickets.redeem, ENDPOINTS["/v1/stream"]),  # a HEAD must not use the ticket up
@@ -74,21 +73,21 @@ class Dispatch:
         if any(is_under(request.path, route.prefix) for route in config.path_routes):
             return None
         if way := find_way(request.target):
-            methods, steps = (_READ, list_models) if way.lists else (_POST, forward.serve)
-            return Service(methods, steps, way.endpoint)
+            methods, serve = (_READ, list_models) if way.lists else (_POST, forwarder.serve)
+            return Service(methods, serve, way.endpoint)
         return None
 
     def _begin(self, service: Service, downstream: Downstream, request: Request) -> ModelExchange:
         exchange = ModelExchange(self._gateway, downstream, request)
         exchange.endpoint = service.endpoint
-        exchange.for_event_source = service.steps is tickets.redeem and request.method == "GET"
+        exchange.for_event_source = service.serve is tickets.redeem and request.method == "GET"
         exchange.fields += self._gateway.access.cors_fields(request)
         return exchange
 
 
 def _serve_with(service: Service, exchange: ModelExchange, request: Request) -> None:
     if request.method == "OPTIONS" and "access-control-request-method" in request.headers:
-        exchange.run(_preflight(exchange, request))
+        exchange.run(_preflight, request)
     elif "websocket" in request.tokens("upgrade"):  # on this status, and no other, Codex falls back at once
         exchange.fields.append(("Upgrade", "HTTP/1.1"))
         exchange.refuse(Failure(Code.BAD_REQUEST, "this endpoint has no WebSocket; send plain HTTP requests"), 426)
@@ -96,4 +95,4 @@ def _serve_with(service: Service, exchange: ModelExchange, request: Request) -> 
         exchange.fields.append(("Allow", ", ".join(service.methods)))
         exchange.refuse(Failure(Code.BAD_REQUEST, f"{without_ticket(request.path)} takes {service.methods[0]}"), 405)
     else:
-        exchange.run(service.steps(exchange, request))
+        exchange.run(service.serve, request)

@@ -1,19 +1,23 @@
 """One request and its response: its id, its client, its steps, its errors, and the single way in which it ends."""
 
+import asyncio
 import logging
 import math
 import os
 import re
-from collections.abc import Mapping
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Self
 
 from rawproxy.config.schema import Client
 from rawproxy.gateway.gateway import Gateway
 from rawproxy.gateway.memory import Share
-from rawproxy.gateway.pipeline import Pipeline, Steps
 from rawproxy.gateway.upload import Upload
 from rawproxy.http.downstream import Downstream, Handler
+from rawproxy.llm.call import Call
 from rawproxy.llm.endpoints.table import ENDPOINTS, Endpoint
 from rawproxy.llm.errors.failure import Code, Failure, Refused
+from rawproxy.llm.stream.codec import Encoder
 from rawproxy.observe.record import MAX_LOGGED_CHARS, Record
 from rawproxy.observe.trace import parent_of
 from rawproxy.quota.ledger import Admission
@@ -42,6 +46,10 @@ class Exchange(Handler):
     """By itself it gives answers that need no upstream. One that has more releases it in `on_finish`."""
 
     __slots__ = (
+        "_body_ended",
+        "_early_body",
+        "_started",
+        "_task",
         "_upload",
         "admission",
         "client",
@@ -51,12 +59,12 @@ class Exchange(Handler):
         "fields",
         "finished",
         "gateway",
-        "pipeline",
+        "ignores_retry_advice",
+        "queued_at",
         "record",
         "share",
         "started_at",
         "trace",
-        "unadvised",
     )
 
     def __init__(self, gateway: Gateway, downstream: Downstream, request: Request | None) -> None:
@@ -66,11 +74,15 @@ class Exchange(Handler):
         self.started_at = gateway.timers.now()
         self.finished = False
         self.endpoint: Endpoint = _DEFAULT_ENDPOINT  # whose shape errors have
-        self.unadvised = False  # the client ignores `x-should-retry`, so its errors must say that another way
+        self.ignores_retry_advice = False  # If so, errors must say by their status that a retry is futile.
         self.client: Client | None = None
         self.admission: Admission | None = None
-        self.pipeline = Pipeline(gateway.timers)
+        self.queued_at: float | None = None  # When its present wait in a queue began.
         self.share = Share(gateway.memory)  # of limits.bodies, for its request
+        self._task: asyncio.Task[None] | None = None
+        self._started = False  # Whether the task has begun to run.
+        self._early_body = b""  # What arrived of the body before then, which is a read or two at most.
+        self._body_ended = False
         self._upload: Upload | None = None
         request_id = request.headers.get("x-request-id", "") if request else ""
         if _SANE_ID.fullmatch(request_id):
@@ -90,17 +102,37 @@ class Exchange(Handler):
         known = self.trace or parent
         self.record.trace_id = known.trace_id if known else None
 
-    # The steps.
+    # The request.
 
-    def run(self, steps: Steps) -> None:
-        """They may raise Refused. If the exchange ends while one waits, as when the client leaves, they are closed."""
-        self.pipeline.start(steps, self._on_error)
+    def run(self, serve: Callable[[Self, Request], Awaitable[None]], request: Request) -> None:
+        """Serves the request in a task. If `serve` raises Refused, the client gets that error.
 
-    def _on_error(self, error: Exception) -> None:
-        if not isinstance(error, Refused):
+        The task is cancelled if the exchange ends while it waits, as when the client leaves. So it must shield any
+        future that it shares with others.
+        """
+        self._task = asyncio.create_task(self._run(serve, request))
+
+    async def _run(self, serve: Callable[[Self, Request], Awaitable[None]], request: Request) -> None:
+        self._started = True
+        try:
+            await serve(self, request)
+        except Refused as refusal:
+            if not self.finished:
+                self.fail(refusal.failure)
+        except Exception as error:
             self.crash(error)
-        elif not self.finished:
-            self.fail(error.failure)
+        finally:
+            self._task = None
+
+    def end_queueing(self) -> None:
+        """Adds the wait that began at `queued_at`, if there is one, to the log's record and the trace."""
+        if self.queued_at is None:
+            return
+        now = self.gateway.timers.now()
+        self.record.queued_s = round((self.record.queued_s or 0) + now - self.queued_at, 4)
+        if self.trace is not None:
+            self.trace.queued.append((self.queued_at, now))
+        self.queued_at = None
 
     def authenticate(self, request: Request) -> None:
         self.set_client(self.gateway.access.admit(request, self.downstream.connection))
@@ -110,12 +142,17 @@ class Exchange(Handler):
         self.record.client = client.name if client else None
 
     async def read_body(self, request: Request) -> bytes:
-        self._upload = Upload(request, self.config.limits.body, self.share)
+        """Returns the whole body, inflated. Call it before the task's first wait, or the body is dropped."""
+        early_body, self._early_body = self._early_body, b""
+        self._upload = upload = Upload(request, self.config.limits.body, self.share)
         try:
             self.gateway.ledger.check(self.client)
             if "100-continue" in request.tokens("expect"):
                 self.downstream.send_interim(100, [])
-            return await self._upload.whole(self.gateway.timers.turns)
+            upload.add(early_body)
+            if not self._body_ended:
+                await upload.received
+            return await upload.whole(self.gateway.timers.turns)
         finally:
             self._upload = None
 
@@ -123,14 +160,21 @@ class Exchange(Handler):
         try:
             if self._upload is not None:
                 self._upload.add(data)
+            elif not self._started:
+                self._early_body += data
         except Refused as refusal:
             self.refuse(refusal.failure)
 
     def on_body_end(self, trailers: Fields) -> None:
+        self._body_ended = True
         if self._upload is not None:
-            self.pipeline.settle(self._upload.received, None)
+            self._upload.received.set_result(None)
 
     # The response.
+
+    def make_encoder(self, call: Call) -> Encoder:
+        """Returns a new encoder of an answer in the client's API."""
+        return call.encoder(self.record.request_id, int(time.time()))
 
     def respond(self, status: int, fields: Fields, body: bytes = b"", code: str = OK) -> None:
         """Sends a whole response, and finishes."""
@@ -167,7 +211,8 @@ class Exchange(Handler):
         record.status = status or record.status
         record.duration_s = round(gateway.timers.now() - self.started_at, 4)
         try:
-            self.pipeline.cancel()
+            self._cancel_task()
+            self.end_queueing()
             self.on_finish()
         finally:
             self.share.close()
@@ -175,6 +220,12 @@ class Exchange(Handler):
             if self.admission is not None:
                 gateway.ledger.release(self.admission, record)
             self._log()
+
+    def _cancel_task(self) -> None:
+        """The task's `finally` blocks run on the loop's next turn. A task that ends its own exchange just returns."""
+        task, self._task = self._task, None
+        if task is not None and task is not asyncio.current_task():
+            task.cancel()
 
     def on_finish(self) -> None:
         pass

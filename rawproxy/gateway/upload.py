@@ -32,7 +32,6 @@ class Upload:
 
     async def whole(self, turns: Turns) -> bytes:
         """Raises Refused."""
-        await self.received
         if self._coding in DECOMPRESSORS:
             await self._inflate(turns)
         return self._gathered.getvalue()

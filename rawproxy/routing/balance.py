@@ -26,7 +26,7 @@ MIN_STREAMS = 4  # an agent's side requests must not push its main one off an id
 MAX_CONVERSATIONS = 20_000
 CONVERSATION_S = 600.0  # by then a replica has dropped its cache
 
-_by_load = attrgetter("open_streams", "last_pick")
+_by_load = attrgetter("open_streams", "last_selection")
 
 
 def by_weight(equals: Sequence[Target], turn: int) -> list[Target]:

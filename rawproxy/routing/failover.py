@@ -10,9 +10,9 @@ from rawproxy.llm.errors.failure import Code, Failure
 from rawproxy.routing.balance import by_weight, by_weight_for
 from rawproxy.routing.fleet import Fleet
 from rawproxy.routing.health import KEY_COOLDOWN_S, KeyCooldown, KeyUse, ReplicaHealth
-from rawproxy.routing.lease import Lease, Pick
+from rawproxy.routing.lease import Lease, Selection
 from rawproxy.routing.rendezvous import score
-from rawproxy.routing.slots import Place, line_for
+from rawproxy.routing.slots import QueuePosition, line_for
 
 WORTH_REPEATING = frozenset({Code.OVERLOADED, Code.UPSTREAM_ERROR, Code.TRUNCATED})
 CLIENTS_FAULT = frozenset({Code.BAD_REQUEST, Code.CONTEXT_TOO_LONG, Code.CONTENT_BLOCKED})
@@ -44,12 +44,12 @@ class Failover:
         fleet: Fleet,
         route: ModelRoute,
         model: str,
-        place: Place,
+        position: QueuePosition,
         *,
         pinned: bool = False,
         conversation: int | None = None,
     ) -> None:
-        self.place = place
+        self.position = position
         self.soonest_cooldown: tuple[KeyCooldown, Target] | None = None  # of those that kept a target from its try
         self._fleet = fleet
         self._route = route
@@ -61,11 +61,11 @@ class Failover:
         self._used_keys: set[KeyUse] = set()
         self._ruled_out: set[str] = set()  # targets, by label
         self._cooling: list[tuple[Target, ReplicaHealth]] = []  # those that the last search passed over
-        self._full: list[Pick] = []  # likewise
+        self._full: list[Selection] = []  # likewise
         self._had_last_resort = False
         self._repeatable: list[tuple[Lease, float]] = []  # with when the wait that the vendor asked for ends
         self._repeats = 0
-        self._repeating: Lease | None = None  # its pick comes next
+        self._repeating: Lease | None = None  # its selection comes next
         self._given_up = False
 
     def next(self, now: float) -> Lease | Backoff | Full | None:
@@ -83,7 +83,10 @@ class Failover:
     def _lines(self) -> frozenset[str]:
         """One that waits for many replicas gets a slot soon, so it can stand in their provider's line."""
         particular = bool(self._pinned or self._tried) and len(self._full) <= MAX_REPLICAS
-        return frozenset(line_for(pick.target.provider.name, pick.replica if particular else "") for pick in self._full)
+        return frozenset(
+            line_for(selection.target.provider.name, selection.replica if particular else "")
+            for selection in self._full
+        )
 
     def failed(self, lease: Lease, failure: Failure, now: float) -> None:
         label = lease.replica.target.label
@@ -96,7 +99,7 @@ class Failover:
             self._repeatable.append((lease, now + (failure.retry_after_s or 0)))
 
     def again(self, lease: Lease) -> None:
-        """In place of `failed`, when the request has been changed: the same pick comes next."""
+        """In place of `failed`, when the request has been changed: the same selection comes next."""
         lease.close()
         self._repeating = lease
 
@@ -111,7 +114,7 @@ class Failover:
         """As if it had not had its try: it was skipped or cancelled only because another attempt was running."""
         self._ruled_out.discard(lease.replica.target.label)
         self._tried.pop(lease.replica, None)
-        self._used_keys.discard(lease.pick.key_use)
+        self._used_keys.discard(lease.selection.key_use)
 
     def ready(self, now: float) -> Lease | None:
         """The best that is healthy, has a free slot, and has not been tried."""
@@ -119,10 +122,10 @@ class Failover:
         for target, replica in self._candidates(now):
             if replica.target.label in self._ruled_out or not self._tried.get(replica, True):
                 continue
-            pick = self._with_ready_key(target, replica, now) if replica.is_ready(now) else None
-            if pick is None:
+            selection = self._with_ready_key(target, replica, now) if replica.is_ready(now) else None
+            if selection is None:
                 self._cooling.append((target, replica))
-            elif self._may_spread_to(replica) and (lease := self._lease(pick, replica, now)):
+            elif self._may_spread_to(replica) and (lease := self._lease(selection, replica, now)):
                 return lease
         return None
 
@@ -156,18 +159,18 @@ class Failover:
             return [balancer.home(self._conversation, now)]
         return balancer.by_affinity(self._conversation, now)
 
-    def _picks(self, target: Target, replica: ReplicaHealth) -> Iterator[Pick]:
+    def _selections(self, target: Target, replica: ReplicaHealth) -> Iterator[Selection]:
         """Vendors keep caches by account, so a conversation has its own order of keys too."""
         keys: Sequence[str] = target.provider.keys or ("",)
         if (conversation := self._conversation) is not None and len(keys) > 1:
             keys = sorted(keys, key=lambda key: score(conversation, key), reverse=True)
-        return (Pick(target, target.model_for(self._model), key, replica.name) for key in keys)
+        return (Selection(target, target.model_for(self._model), key, replica.name) for key in keys)
 
-    def _with_ready_key(self, target: Target, replica: ReplicaHealth, now: float) -> Pick | None:
-        for pick in self._picks(target, replica):
-            use = pick.key_use
+    def _with_ready_key(self, target: Target, replica: ReplicaHealth, now: float) -> Selection | None:
+        for selection in self._selections(target, replica):
+            use = selection.key_use
             if use not in self._used_keys and self._fleet.keys.cooldown(use, now) is None:
-                return pick
+                return selection
         return None
 
     def _may_spread_to(self, replica: ReplicaHealth) -> bool:
@@ -179,11 +182,11 @@ class Failover:
             return 0
         return sum(other.target is replica.target and other is not replica for other in self._tried)
 
-    def _lease(self, pick: Pick, replica: ReplicaHealth, now: float) -> Lease | None:
-        provider = pick.target.provider
+    def _lease(self, selection: Selection, replica: ReplicaHealth, now: float) -> Lease | None:
+        provider = selection.target.provider
         if most := self._fleet.max_streams(provider):
-            if not self._fleet.slots.take(provider.name, pick.replica, most, self.place):
-                self._full.append(pick)
+            if not self._fleet.slots.take(provider.name, selection.replica, most, self.position):
+                self._full.append(selection)
                 return None
             replica.slots += 1
         if replica not in self._tried:
@@ -192,37 +195,37 @@ class Failover:
             elif siblings >= FREE_REPLICAS:
                 replica.target.retries.spend()
         self._tried[replica] = False
-        self._used_keys.add(pick.key_use)
-        return Lease(self._fleet, pick, replica, self._conversation, now)
+        self._used_keys.add(selection.key_use)
+        return Lease(self._fleet, selection, replica, self._conversation, now)
 
     def _last_resort(self, now: float) -> Lease | None:
         """The first to end its cooldown. A wait that the vendor asked for is never cut short."""
         candidates = []
         for target, replica in () if self._had_last_resort else self._cooling:
-            for pick in () if replica in self._tried else self._picks(target, replica):
-                cooldown = self._fleet.keys.cooldown(pick.key_use, now)
+            for selection in () if replica in self._tried else self._selections(target, replica):
+                cooldown = self._fleet.keys.cooldown(selection.key_use, now)
                 if cooldown is None or not cooldown.by_request:
-                    candidates.append((max(cooldown.until if cooldown else 0, replica.cools_until), pick, replica))
+                    candidates.append((max(cooldown.until if cooldown else 0, replica.cools_until), selection, replica))
                 elif self.soonest_cooldown is None or cooldown.until < self.soonest_cooldown[0].until:
                     self.soonest_cooldown = cooldown, target
-        for _, pick, replica in sorted(candidates, key=lambda candidate: candidate[0]):
-            if lease := self._lease(pick, replica, now):
+        for _, selection, replica in sorted(candidates, key=lambda candidate: candidate[0]):
+            if lease := self._lease(selection, replica, now):
                 self._had_last_resort = True
                 return lease
         return None
 
     def _repeat(self, now: float) -> Lease | Backoff | None:
         if self._repeating is not None:
-            lease = self._lease(self._repeating.pick, self._repeating.replica, now)
+            lease = self._lease(self._repeating.selection, self._repeating.replica, now)
             self._repeating = None if lease else self._repeating
             return lease
         while self._repeatable:
             failed, not_before = self._repeatable.pop(0)
-            cooldown = self._fleet.keys.cooldown(failed.pick.key_use, now)
+            cooldown = self._fleet.keys.cooldown(failed.selection.key_use, now)
             target = failed.replica.target
             if (cooldown and cooldown.by_request) or target.label in self._ruled_out:
                 continue
-            if self._repeats < failed.pick.target.settings.retries and target.retries.spend():
+            if self._repeats < failed.selection.target.settings.retries and target.retries.spend():
                 wait_s = min(FIRST_WAIT_S * 2 ** min(self._repeats, 8), MAX_WAIT_S) * random.uniform(0.5, 1)
                 self._repeats += 1
                 self._repeating = failed

@@ -20,7 +20,7 @@ class Fleet:
         self.targets: dict[str, TargetHealth] = {}  # by label
         self.keys = KeyHealth()
         self.slots = Slots(table or SharedTable())
-        self.picks = itertools.count(1)
+        self.selections = itertools.count(1)
         self.hedges: defaultdict[str, Budget] = defaultdict(hedge_budget)  # by route
         # By route and group. Each process starts at a turn of its own, or all would begin with the same equal.
         self.turns: defaultdict[tuple[str, int], Iterator[int]] = defaultdict(_turns)
@@ -64,8 +64,8 @@ class Fleet:
 
     def configured(self) -> dict[str, Collection[str]]:
         """Each target's replicas, by its label."""
-        groups: Iterable[Sequence[Target]] = (equals for route in self._config.model_routes for equals in route.targets)
-        return {target.label: self.replica_names(target.provider) for equals in groups for target in equals}
+        groups: Iterable[Sequence[Target]] = (group for route in self._config.model_routes for group in route.targets)
+        return {target.label: self.replica_names(target.provider) for group in groups for target in group}
 
     def _count_running(self) -> None:
         """Streams that began before their provider had a `max_streams` count against it too."""

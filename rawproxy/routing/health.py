@@ -41,10 +41,10 @@ class TargetHealth:
 class ReplicaHealth:
     target: TargetHealth = field(repr=False)
     name: str
-    open_streams: int = 0  # counted from the pick
+    open_streams: int = 0  # counted from the selection
     slots: int = 0  # that those hold: one each, while there is a `max_streams`
     requests: int = 0
-    last_pick: int = 0
+    last_selection: int = 0
     failures: int = 0  # in a row
     cools_until: float = 0  # it stays set through the trial that follows
     # Open attempts that began after its last output, and when. The oldest is first.

@@ -8,7 +8,7 @@ from rawproxy.routing.fleet import Fleet
 from rawproxy.routing.health import KEY_COOLDOWN_S, REPLICA_FAULTS, KeyUse, ReplicaHealth
 
 
-class Pick(Struct, frozen=True):
+class Selection(Struct, frozen=True):
     target: Target
     model: str
     key: str  # empty where the provider needs none
@@ -30,21 +30,23 @@ class Pick(Struct, frozen=True):
 class Lease:
     """Counts as an open stream, and holds a slot if there is a limit. It must be closed, and may be twice."""
 
-    __slots__ = ("_conversation", "_fleet", "_open", "_opened_at", "pick", "replica")
+    __slots__ = ("_conversation", "_fleet", "_open", "_opened_at", "replica", "selection")
 
-    def __init__(self, fleet: Fleet, pick: Pick, replica: ReplicaHealth, conversation: int | None, now: float) -> None:
-        self.pick = pick
+    def __init__(
+        self, fleet: Fleet, selection: Selection, replica: ReplicaHealth, conversation: int | None, now: float
+    ) -> None:
+        self.selection = selection
         self.replica = replica
         self._fleet = fleet
         self._conversation = conversation
         self._opened_at = now
         self._open = True
-        replica.last_pick = next(fleet.picks)
+        replica.last_selection = next(fleet.selections)
         replica.opened(self, conversation, now)
 
     def answered(self, now: float) -> None:
         """Its first output has come."""
-        self._fleet.keys.answered(self.pick.key_use, now)
+        self._fleet.keys.answered(self.selection.key_use, now)
         self.replica.answered(now - self._opened_at, now)
 
     def succeeded(self) -> None:
@@ -53,14 +55,14 @@ class Lease:
 
     def failed(self, failure: Failure, now: float) -> None:
         if failure.code in KEY_COOLDOWN_S:
-            self._fleet.keys.refused(self.pick.key_use, failure, now)
+            self._fleet.keys.refused(self.selection.key_use, failure, now)
         elif failure.code in REPLICA_FAULTS:
             self.replica.failed(now)
         self.close()
 
     def abandoned(self, now: float) -> None:
         """The client left, or a hedge won. A target with no replicas is judged by our own timeouts alone."""
-        if self._open and self.pick.replica:
+        if self._open and self.selection.replica:
             self.replica.abandoned(self, now)
         self.close()
 
@@ -70,4 +72,4 @@ class Lease:
             self.replica.closed(self, self._conversation)
             if self.replica.slots > self.replica.open_streams:
                 self.replica.slots -= 1
-                self._fleet.slots.give_back(self.pick.target.provider.name, self.pick.replica)
+                self._fleet.slots.give_back(self.selection.target.provider.name, self.selection.replica)

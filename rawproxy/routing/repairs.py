@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from rawproxy.llm.errors.failure import Code, Failure, Repair
-from rawproxy.routing.lease import Pick
+from rawproxy.routing.lease import Selection
 
 MAX_REPAIRS = 4  # of one request, for one model
 REMEMBERED_S = 600
@@ -17,8 +17,8 @@ MAX_REMEMBERED = 16  # for one subject
 Subject = tuple[str, str, str]
 
 
-def subject_of(client: str | None, pick: Pick) -> Subject:
-    return client or "", pick.target.provider.name, pick.model
+def subject_of(client: str | None, selection: Selection) -> Subject:
+    return client or "", selection.target.provider.name, selection.model
 
 
 class LearnedRepairs:

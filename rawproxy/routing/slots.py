@@ -19,7 +19,7 @@ SAME_AGE_S = 0.05
 _arrivals = itertools.count()
 
 
-class Place(NamedTuple):
+class QueuePosition(NamedTuple):
     """A request's standing: the lowest rank goes first. It keeps this if it has to queue again."""
 
     rank: float
@@ -27,7 +27,7 @@ class Place(NamedTuple):
     since: float
 
     @classmethod
-    def of(cls, priority: int, now: float) -> "Place":
+    def of(cls, priority: int, now: float) -> "QueuePosition":
         return cls((MAX_PRIORITY + 1 - priority) * PRIORITY_S + now, next(_arrivals), now)
 
 
@@ -51,22 +51,22 @@ class Slots:
 
     def __init__(self, table: SharedTable) -> None:
         self.table = table
-        self.lines: dict[str, list[Place]] = {}  # by name, in order, and never empty
-        self._waiters: dict[Place, _Waiter] = {}
+        self.lines: dict[str, list[QueuePosition]] = {}  # by name, in order, and never empty
+        self._waiters: dict[QueuePosition, _Waiter] = {}
 
-    def take(self, provider: str, replica: str, most: int, place: Place) -> bool:
-        if self._has_ahead(provider, place) or (replica and self._has_ahead(line_for(provider, replica), place)):
+    def take(self, provider: str, replica: str, most: int, position: QueuePosition) -> bool:
+        if self._has_ahead(provider, position) or (replica and self._has_ahead(line_for(provider, replica), position)):
             return False
         return self.table.take(("slots", provider, replica), most)
 
-    def _has_ahead(self, name: str, place: Place) -> bool:
+    def _has_ahead(self, name: str, position: QueuePosition) -> bool:
         line = self.lines.get(name)
-        if line and line[0] < place:
+        if line and line[0] < position:
             return True
-        clearly_ahead_ms = (place.rank - SAME_AGE_S) * 1000
+        clearly_ahead_ms = (position.rank - SAME_AGE_S) * 1000
         return any(0 < rank_ms < clearly_ahead_ms for rank_ms in self.table.others(("first in line", name)))
 
-    def _show_first(self, name: str, line: list[Place]) -> None:
+    def _show_first(self, name: str, line: list[QueuePosition]) -> None:
         """Shows the other workers the rank of our first waiter in this line, or 0 if it is empty."""
         self.table.put(("first in line", name), round(line[0].rank * 1000) if line else 0)
 
@@ -79,32 +79,32 @@ class Slots:
         for name in {provider, line_for(provider, replica)} & self.lines.keys():
             self._waiters[self.lines[name][0]].wake()
 
-    def join(self, place: Place, lines: Collection[str], wake: Callable[[], None]) -> None:
+    def join(self, position: QueuePosition, lines: Collection[str], wake: Callable[[], None]) -> None:
         """Past the bound, whoever stands last is put out and woken. That may be the newcomer."""
-        if place in self._waiters and self._waiters[place].lines == lines:
+        if position in self._waiters and self._waiters[position].lines == lines:
             return
-        self.leave(place)
-        self._waiters[place] = _Waiter(lines, wake)
+        self.leave(position)
+        self._waiters[position] = _Waiter(lines, wake)
         for name in lines:
             line = self.lines.setdefault(name, [])
-            bisect.insort(line, place)
+            bisect.insort(line, position)
             self._show_first(name, line)
         if len(self._waiters) > MAX_QUEUED:
             last = max(line[-1] for line in self.lines.values())
             self._waiters[last].wake()
             self.leave(last)
 
-    def is_waiting(self, place: Place) -> bool:
-        return place in self._waiters
+    def is_waiting(self, position: QueuePosition) -> bool:
+        return position in self._waiters
 
-    def is_first(self, place: Place) -> bool:
-        return any(line[0] is place for line in self.lines.values())
+    def is_first(self, position: QueuePosition) -> bool:
+        return any(line[0] is position for line in self.lines.values())
 
-    def leave(self, place: Place) -> None:
-        waiter = self._waiters.pop(place, None)
+    def leave(self, position: QueuePosition) -> None:
+        waiter = self._waiters.pop(position, None)
         for name in waiter.lines if waiter else ():
             line = self.lines[name]
-            at = bisect.bisect_left(line, place)
+            at = bisect.bisect_left(line, position)
             del line[at]
             self._show_first(name, line)
             if not line:

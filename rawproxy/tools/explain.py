@@ -9,13 +9,13 @@ from typing import Any
 
 from rawproxy.config.schema import Config, ModelRoute, Target
 from rawproxy.credentials.redactor import REDACTED, Redactor
-from rawproxy.gateway.model.routes import writer_for
+from rawproxy.gateway.model.plan import writer_for
 from rawproxy.gateway.model.vendor_http import vendor_head
 from rawproxy.llm.call import Call
 from rawproxy.llm.endpoints.paths import find_way
 from rawproxy.llm.endpoints.table import ENDPOINTS, Endpoint
 from rawproxy.llm.errors.failure import Code, Refused
-from rawproxy.routing.lease import Pick
+from rawproxy.routing.lease import Selection
 
 BAD_INPUT = 2
 
@@ -48,13 +48,13 @@ def explain(config: Config, endpoint: Endpoint, body: bytes) -> list[Plan]:
 
 def _plan(call: Call, route: ModelRoute, target: Target) -> Plan:
     provider = target.provider
-    pick = Pick(target, target.model_for(call.model), REDACTED if provider.keys else "")
-    name = f"{provider.name}/{pick.model}"
+    selection = Selection(target, target.model_for(call.model), REDACTED if provider.keys else "")
+    name = f"{provider.name}/{selection.model}"
     try:
         outbound = writer_for(call, route, target)()
     except Refused as refusal:
         return {"target": name, "skipped": str(refusal)}
-    request_line, *lines = vendor_head(pick, outbound, []).decode("latin-1").strip().split("\r\n")
+    request_line, *lines = vendor_head(selection, outbound, []).decode("latin-1").strip().split("\r\n")
     headers = dict(line.split(": ", 1) for line in lines)
     if provider.identity:
         headers["Authorization"] = "(from the cloud's own credentials, when the request is sent)"

@@ -5,7 +5,7 @@ import pytest
 from rawproxy.config.loader import load
 from rawproxy.routing.failover import Failover
 from rawproxy.routing.fleet import Fleet
-from rawproxy.routing.slots import Place
+from rawproxy.routing.slots import QueuePosition
 
 
 class Router:
@@ -15,27 +15,27 @@ class Router:
         self.now = 1000.0
 
     def request(self, priority=0, **options):
-        return Failover(self.fleet, self.config.model_routes[0], "m", Place.of(priority, self.now), **options)
+        return Failover(self.fleet, self.config.model_routes[0], "m", QueuePosition.of(priority, self.now), **options)
 
     def open(self, **options):
         return self.request(**options).next(self.now)
 
     def serve(self, **options):
-        """A whole request that succeeds. Returns its pick."""
+        """A whole request that succeeds. Returns its selection."""
         lease = self.open(**options)
         lease.answered(self.now)
         lease.succeeded()
-        return lease.pick
+        return lease.selection
 
     def fail(self, failover, failure):
-        """Fails every try that it gives. Returns their picks."""
-        picks = []
+        """Fails every try that it gives. Returns their selections."""
+        selections = []
         while step := failover.next(self.now):
-            if hasattr(step, "pick"):
-                picks.append(step.pick)
+            if hasattr(step, "selection"):
+                selections.append(step.selection)
                 step.failed(failure, self.now)
                 failover.failed(step, failure, self.now)
-        return picks
+        return selections
 
     def reload(self, config):
         self.config = config

@@ -31,7 +31,7 @@ def test_a_ranking_is_even_and_losing_a_name_leaves_the_order_of_the_rest(count)
 @pytest.mark.parametrize("count", [8, 100])
 def test_least_streams_keeps_replicas_level(router_of, count):
     router = router_of(count)
-    loads = Counter(router.open().pick.replica for _ in range(count * 10))
+    loads = Counter(router.open().selection.replica for _ in range(count * 10))
     assert len(loads) == count
     assert max(loads.values()) <= 11
 
@@ -51,7 +51,7 @@ def test_under_affinity_weights_are_shares_of_conversations(router_of):
 @pytest.mark.parametrize("conversation", [None, 7])
 def test_weight_0_takes_none_while_another_can(router_of, conversation):
     router = router_of(2, "to: [[{target: q, weight: 0}, {target: p, weight: 1}]]", "max_streams: 5")
-    labels = [router.open(conversation=conversation).pick.target.label for _ in range(11)]
+    labels = [router.open(conversation=conversation).selection.target.label for _ in range(11)]
     assert labels == ["p/*"] * 10 + ["q/*"]
 
 
@@ -70,9 +70,9 @@ def test_conversations_stay_and_the_load_is_bounded(router_of, processes, seed):
         for key in rng.sample(keys, len(keys)):
             running.append(lease := rng.choice(routers).open(conversation=key))
             lease.answered(routers[0].now)
-            loads[lease.pick.replica] += 1
-            stays += [homes[key] == lease.pick.replica] if key in homes else []
-            homes[key] = lease.pick.replica
+            loads[lease.selection.replica] += 1
+            stays += [homes[key] == lease.selection.replica] if key in homes else []
+            homes[key] = lease.selection.replica
             if len(running) > 64:
                 running.pop(rng.randrange(64)).succeeded()
     assert sum(stays) >= 0.95 * len(stays)
@@ -82,12 +82,12 @@ def test_conversations_stay_and_the_load_is_bounded(router_of, processes, seed):
 def test_one_long_conversation_stays_on_an_idle_fleet_beside_its_side_requests(router_of):
     router = router_of()
     side = [router.open(conversation=7) for _ in range(2)]
-    assert {router.serve(conversation=7).replica for _ in range(200)} == {side[0].pick.replica}
+    assert {router.serve(conversation=7).replica for _ in range(200)} == {side[0].selection.replica}
 
 
 def test_many_requests_under_one_key_spread_within_the_bound(router_of):
     router = router_of()
-    assert max(Counter(router.open(conversation=7).pick.replica for _ in range(160)).values()) <= 1.25 * 20
+    assert max(Counter(router.open(conversation=7).selection.replica for _ in range(160)).values()) <= 1.25 * 20
 
 
 @pytest.mark.parametrize("loss", ["cools", "is removed"])

@@ -13,7 +13,7 @@ def traffic(router, count, to_bad):
     for _ in range(count):
         router.now += 0.1
         lease = router.open(conversation=int(router.now * 1e3) * 2654435761 % 2**64)
-        if lease.pick.replica == "r0:80":
+        if lease.selection.replica == "r0:80":
             bad.append(lease)
             to_bad(lease)
         else:
@@ -52,14 +52,14 @@ def test_a_fleet_that_is_slow_all_over_is_not_hung(router_of):
     router = router_of(2, "to: [p, q]")
     for _ in range(20):
         router.now += 5
-        assert router.open().pick.target.label == "p/*"
+        assert router.open().selection.target.label == "p/*"
 
 
 def test_a_rate_limit_is_one_replicas_own(router_of):
     router = router_of(2)
     limited = router.open()
     limited.failed(Failure(Code.RATE_LIMIT, "", retry_after_s=60), router.now)
-    assert limited.pick.replica not in {router.serve().replica for _ in range(4)}
+    assert limited.selection.replica not in {router.serve().replica for _ in range(4)}
 
 
 def test_a_reload_keeps_health_and_a_removed_replica_finishes_its_streams(router_of, config_of):
@@ -77,7 +77,7 @@ def test_a_reload_keeps_health_and_a_removed_replica_finishes_its_streams(router
 
 def test_one_request_does_not_visit_a_whole_fleet(router_of):
     router = router_of(100, "to: [p, q], retries: 0")
-    assert [pick.target.label for pick in router.fail(router.request(), BROKEN)] == ["p/*"] * 8 + ["q/*"]
+    assert [selection.target.label for selection in router.fail(router.request(), BROKEN)] == ["p/*"] * 8 + ["q/*"]
 
 
 def test_an_outage_is_not_multiplied_and_repeats_come_back_after_it(router_of):
@@ -93,7 +93,7 @@ def test_an_outage_is_not_multiplied_and_repeats_come_back_after_it(router_of):
 def test_a_refusal_moves_on_only_if_the_route_or_a_rule_says_so(router_of):
     def targets(route, failure):
         router = router_of(route=route)
-        return [pick.target.label for pick in router.fail(router.request(), failure)]
+        return [selection.target.label for selection in router.fail(router.request(), failure)]
 
     assert targets("to: [p, q]", TOO_LONG) == ["p/*"]
     assert targets("to: [p, q], failover_on: [BAD_REQUEST]", TOO_LONG) == ["p/*"]

@@ -8,8 +8,8 @@ from rawproxy.routing.failover import Full
 
 def test_a_full_replica_gives_way_to_its_equals_and_then_to_the_next_target(router_of):
     router = router_of(2, "to: [p, q]", "max_streams: 1")
-    assert sorted(router.open(conversation=7).pick.replica for _ in range(2)) == ["r0:80", "r1:80"]
-    assert router.open(conversation=7).pick.target.label == "q/*"
+    assert sorted(router.open(conversation=7).selection.replica for _ in range(2)) == ["r0:80", "r1:80"]
+    assert router.open(conversation=7).selection.target.label == "q/*"
 
 
 def test_slots_are_the_replicas_whichever_model_takes_them(router_of):
@@ -18,14 +18,14 @@ def test_slots_are_the_replicas_whichever_model_takes_them(router_of):
     assert router.open() == Full(frozenset("p"), 7)
     held.close()
     held.close()
-    assert router.open().pick.model == "a"
+    assert router.open().selection.model == "a"
     assert isinstance(router.open(), Full)
 
 
 def test_a_request_that_waits_for_one_replica_holds_up_nobody_at_the_others(router_of):
     router, woken = router_of(2, provider="max_streams: 1"), []
     held, pinned = router.open(pinned=True), router.request(pinned=True)
-    router.fleet.slots.join(pinned.place, pinned.next(router.now).lines, lambda: woken.append(pinned))
+    router.fleet.slots.join(pinned.position, pinned.next(router.now).lines, lambda: woken.append(pinned))
     router.now += 1
     assert router.open().replica is not held.replica
     held.close()
@@ -42,7 +42,7 @@ def line(router_of):
     def join(priority):
         router.now += 1
         request = router.request(priority)
-        router.fleet.slots.join(request.place, request.next(router.now).lines, lambda: woken.append(request))
+        router.fleet.slots.join(request.position, request.next(router.now).lines, lambda: woken.append(request))
         return request
 
     return router, router.open(), join, woken
@@ -57,7 +57,7 @@ def test_the_queue_goes_by_priority_and_then_age_and_nobody_jumps_it(line):
         router.now += 1
         assert isinstance(router.open(priority=-1), Full)
         held = request.next(router.now)
-        router.fleet.slots.leave(request.place)
+        router.fleet.slots.leave(request.position)
     assert not router.fleet.slots.lines
 
 
@@ -65,9 +65,9 @@ def test_a_waiter_that_leaves_as_its_turn_comes_passes_the_turn_on(line):
     router, held, join, woken = line
     first, second = join(0), join(0)
     held.close()
-    router.fleet.slots.leave(first.place)
+    router.fleet.slots.leave(first.position)
     assert woken == [first, second]
-    assert second.next(router.now).pick
+    assert second.next(router.now).selection
 
 
 def test_a_full_queue_puts_out_whoever_stands_last(line, monkeypatch):
@@ -75,4 +75,4 @@ def test_a_full_queue_puts_out_whoever_stands_last(line, monkeypatch):
     router, _, join, woken = line
     old, new, urgent, newest = join(-1), join(-1), join(0), join(-1)
     assert woken == [new, newest]
-    assert router.fleet.slots.lines == {"p": [urgent.place, old.place]}
+    assert router.fleet.slots.lines == {"p": [urgent.position, old.position]}

@@ -16,8 +16,8 @@ def cannot_count(attempt: Attempt, failure: Failure) -> bool:
     """Many vendors copy an API without its counting. That says nothing of their health, or of the client's request."""
     if not attempt.same_dialect:
         return attempt.record.status in (200, 400, 422, *_NO_SUCH_ENDPOINT)
-    vendors_words = failure.message.removeprefix(attempt.pick.name)
-    lacks_model = failure.code is Code.MODEL_NOT_FOUND and attempt.pick.model in vendors_words
+    vendors_words = failure.message.removeprefix(attempt.selection.name)
+    lacks_model = failure.code is Code.MODEL_NOT_FOUND and attempt.selection.model in vendors_words
     return attempt.record.status in _NO_SUCH_ENDPOINT and not lacks_model
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rawproxy.config.schema import Config, ModelRoute, Target
 from rawproxy.gateway.access import may_use
 from rawproxy.gateway.exchange import Exchange
-from rawproxy.gateway.model.routes import find_route
+from rawproxy.gateway.model.plan import find_route
 from rawproxy.llm.call import MAX_MODEL_CHARS
 from rawproxy.llm.endpoints.model_list import describe_model, models_body
 from rawproxy.llm.errors.failure import Code, Refused
@@ -47,4 +47,4 @@ def _wild_targets(config: Config) -> Iterator[tuple[ModelRoute, Target]]:
     """Those that are sent whichever model was asked for."""
     for route in config.model_routes:
         if "*" in route.model:
-            yield from ((route, target) for equals in route.targets for target in equals if target.model is None)
+            yield from ((route, target) for group in route.targets for target in group if target.model is None)

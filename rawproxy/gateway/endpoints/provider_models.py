@@ -11,7 +11,7 @@ from rawproxy.gateway.model.vendor_http import vendor_head
 from rawproxy.http.fetch import Fetch
 from rawproxy.http.upstream import Network
 from rawproxy.llm.endpoints.model_list import list_request, read_names
-from rawproxy.routing.lease import Pick
+from rawproxy.routing.lease import Selection
 
 KEEP_S = 300
 RETRY_S = 30  # after a failure, through which the last good list is kept
@@ -47,8 +47,8 @@ class ProviderModels:
         request = list_request(provider.dialects)
         if request is None or provider.identity:  # a cloud's list is another service's, with other names
             return
-        pick = Pick(target, "", provider.keys[0] if provider.keys else "")
-        head, origin = vendor_head(pick, request, [], "GET"), pick.dialect(request.dialect).origin
+        selection = Selection(target, "", provider.keys[0] if provider.keys else "")
+        head, origin = vendor_head(selection, request, [], "GET"), selection.dialect(request.dialect).origin
         listed.fetching = Fetch(self._network, origin, head, MAX_LIST_BYTES, TIMEOUT_S).body
         listed.fetching.add_done_callback(lambda body: self._keep(listed, body.result()))
 

@@ -9,10 +9,11 @@ from rawproxy.config.schema import Client, ModelRoute
 from rawproxy.gateway.access import FOREIGN_PAGE
 from rawproxy.gateway.exchange import REDEEM_PREFIX, Exchange
 from rawproxy.gateway.model.exchange import ModelExchange
-from rawproxy.gateway.model.forward import forward
-from rawproxy.gateway.model.routes import parse_call, writer_for
+from rawproxy.gateway.model.forwarder import forward, parse_call
+from rawproxy.gateway.model.plan import writer_for
 from rawproxy.gateway.model.vendor_http import trace_fields
 from rawproxy.gateway.upload import check_size
+from rawproxy.gateway.waiting import wait_for
 from rawproxy.gateway.work import Work
 from rawproxy.llm.call import Call
 from rawproxy.llm.errors.failure import Code, Refused
@@ -33,7 +34,7 @@ async def issue(exchange: Exchange, request: Request) -> None:
     gateway = exchange.gateway
     exchange.authenticate(request)
     body = await exchange.read_body(request)
-    await _check_carried(gateway.work, len(body), *await parse_call(exchange, body, request.headers))
+    await _check_carried(gateway.work, len(body), *await parse_call(gateway.work, exchange, body, request.headers))
     expires_at = gateway.ledger.now() + TICKET_LIFETIME_S
     ticket = Ticket(exchange.record.client or "", expires_at, dict(trace_fields(request.headers)), body)
     if ticket.size > gateway.tickets.for_client.size:
@@ -65,7 +66,7 @@ async def redeem(exchange: ModelExchange, request: Request) -> None:
     exchange.join_trace(ticket.headers)
     check_size(len(ticket.body), exchange.config.limits.body)
     exchange.share.take(len(ticket.body))
-    await forward(exchange, ticket.body, ticket.headers)
+    await forward(gateway, exchange, ticket.body, ticket.headers)
 
 
 def _may_redeem(name: str, clients: Mapping[str, Client]) -> bool:
@@ -76,7 +77,9 @@ async def _ask_store(exchange: Exchange, ask: Callable[[], asyncio.Future[T]]) -
     answer = None
     try:
         answer = ask()
-        return await exchange.pipeline.within(PATIENCE_S, answer)
+        if not await wait_for(exchange.gateway.timers, PATIENCE_S, answer):
+            raise TimeoutError
+        return answer.result()
     except (StoreError, TimeoutError):
         raise Refused(Code.OVERLOADED, "tickets need the `store`, which is not answering", retry_after_s=1) from None
     finally:
@@ -87,7 +90,7 @@ async def _ask_store(exchange: Exchange, ask: Callable[[], asyncio.Future[T]]) -
 async def _check_carried(work: Work, size: int, call: Call, route: ModelRoute) -> None:
     """Raises Refused unless some target can carry the call."""
     failures = []
-    for target in (target for equals in route.targets for target in equals):
+    for target in (target for group in route.targets for target in group):
         try:
             await work.run(size, writer_for(call, route, target))
             return

@@ -10,13 +10,14 @@ from rawproxy.flush.flusher import Flusher
 from rawproxy.flush.smooth import Smoother
 from rawproxy.gateway.exchange import OK, Exchange
 from rawproxy.gateway.pump import Flow, Source
+from rawproxy.http.batching import Batcher
 from rawproxy.http.upstream import Upstream
 from rawproxy.llm.errors.failure import Failure, Refused
 from rawproxy.llm.events import Delta, End, Event, Frame, Usage
 from rawproxy.llm.stream.codec import Encoder
 from rawproxy.llm.stream.shape import HOLE
 from rawproxy.net.connection import Connection
-from rawproxy.net.timers import Timed
+from rawproxy.net.timers import Timed, Timers
 
 LARGE_BYTES = 1024 * 1024  # as an image is. Each copy of one would hold up other streams.
 
@@ -33,6 +34,7 @@ def _flusher_for(flush: Flush) -> Flusher:
 class Answer(Timed):
     __slots__ = (
         "_alarm_at",
+        "_batcher",
         "_direct",
         "_downstream",
         "_exchange",
@@ -49,12 +51,13 @@ class Answer(Timed):
         "writes",
     )
 
-    def __init__(self, exchange: Exchange, encoder: Encoder) -> None:
+    def __init__(self, exchange: Exchange, timers: Timers, batcher: Batcher[Flow], encoder: Encoder) -> None:
         self.writes = 0
         self._flow: Flow | None = None  # the pump may be writing to the client too
         self._exchange = exchange
         self._downstream = exchange.downstream
-        self._timers = exchange.gateway.timers
+        self._timers = timers
+        self._batcher = batcher
         self.encoder = encoder
         self._flusher = Flusher()
         self._mode = "off"
@@ -85,7 +88,7 @@ class Answer(Timed):
             self._write(self._flusher.drain(now), now)
 
     def open_flow(self, upstream: Upstream, flush: Flush, source: Source | None) -> Flow:
-        self._flow = Flow(self._exchange.gateway.batcher, upstream, flush)
+        self._flow = Flow(self._batcher, upstream, flush)
         if source is not None:
             self._flow.carry_deltas(source, self)
         return self._flow

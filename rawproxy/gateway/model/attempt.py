@@ -90,13 +90,13 @@ class Attempt(Receiver):
         "lease",
         "outcome",
         "phase",
-        "pick",
         "reading",
         "record",
         "recorder",
         "repairs",
         "same_dialect",
         "secret",
+        "selection",
         "share",
         "started_at",
         "upstream",
@@ -116,8 +116,8 @@ class Attempt(Receiver):
         secret: str,
         repairs: tuple[Repair, ...],
     ) -> None:
-        self.pick = pick = lease.pick
-        dialect = pick.dialect(outbound.dialect)
+        self.selection = selection = lease.selection
+        dialect = selection.dialect(outbound.dialect)
         # These three are kept for the listener. The outcome is a failure, or None once some attempt has answered.
         self.lease = lease
         self.repairs = repairs  # that this request has called for so far
@@ -128,11 +128,11 @@ class Attempt(Receiver):
         self.same_dialect = outbound.same_dialect
         self.adapted = outbound.adapted
         self.errors = dialect.profile.errors
-        self.recorder = Recorder(pick, redactor)
+        self.recorder = Recorder(selection, redactor)
         self.record = self.recorder.record
         self.share = share  # of limits.bodies, for the answer; whoever takes the answer closes it
         self.upstream = Upstream(network, self, dialect.origin, "POST", limits.head)
-        self.reading = reading_for(outbound, self.errors, limits, secret, streamed, pick.target.settings.flush)
+        self.reading = reading_for(outbound, self.errors, limits, secret, streamed, selection.target.settings.flush)
         self.started_at = self._since = network.timers.now()  # `_since`: when the present wait began
         self._listener = listener
         self._timers = network.timers
@@ -157,7 +157,7 @@ class Attempt(Receiver):
             and self.reading.ending is None
         ):
             self._sink, source = answer, None if self._inflating else self.reading
-            self.upstream.batching = answer.open_flow(self.upstream, self.pick.target.settings.flush, source)
+            self.upstream.batching = answer.open_flow(self.upstream, self.selection.target.settings.flush, source)
 
     def pause(self, reason: Pause, paused: bool) -> None:
         """The time is not held against the vendor."""
@@ -324,7 +324,7 @@ class Attempt(Receiver):
     # The deadlines.
 
     def deadline(self) -> Deadline:
-        timeouts = self.pick.target.settings.timeouts
+        timeouts = self.selection.target.settings.timeouts
         if self.phase is Phase.CONNECTING:
             return self._since + timeouts.connect, "connect"
         if self.phase is Phase.REFUSED:
@@ -345,4 +345,4 @@ class Attempt(Receiver):
             self._end_reading(None)
         else:
             self.record.timeout = setting
-            self.fail(timed_out(_AWAITED[setting], self.pick.target.settings.timeouts, setting))
+            self.fail(timed_out(_AWAITED[setting], self.selection.target.settings.timeouts, setting))

@@ -1,63 +1,89 @@
-"""Listens to an exchange's attempts, and settles each. `streaming.py` and `whole.py` bring the answer to the client."""
+"""Brings an attempt's answer to the client, as a stream or as one document.
+
+A delivery listens to all of its exchange's attempts. It tells the Forwarder how each turned out, through
+`Attempt.outcome`, and it outlives the Forwarder, since it does not hold the prompt.
+"""
 
 from urllib.parse import quote
 
+from msgspec.structs import replace
+
 from rawproxy.config.schema import ModelRoute
-from rawproxy.gateway.exchange import Exchange
-from rawproxy.gateway.model.attempt import Attempt, Listener
+from rawproxy.credentials.redactor import without_key
+from rawproxy.gateway.endpoints.counting import NOT_COUNTED
+from rawproxy.gateway.exchange import CANCELLED, Exchange
+from rawproxy.gateway.gateway import Gateway
+from rawproxy.gateway.model.answer import Answer
+from rawproxy.gateway.model.attempt import Attempt, Listener, Pause
+from rawproxy.gateway.model.reading import DocumentReading, EventReading
+from rawproxy.gateway.model.resume import Resume
 from rawproxy.gateway.model.retry_advice import has_one_account, with_rate_limits
 from rawproxy.gateway.model.usage import Meter
-from rawproxy.llm.errors.failure import Failure
+from rawproxy.llm.call import Call
+from rawproxy.llm.endpoints.answers import usage_of
+from rawproxy.llm.endpoints.counting import reworded
+from rawproxy.llm.errors.classify import ErrorTable
+from rawproxy.llm.errors.failure import Code, Failure, Refused
+from rawproxy.llm.events import Delta, End, Event, Usage
+from rawproxy.llm.jsonio import outline
+from rawproxy.llm.stream.codec import Encoder
 from rawproxy.routing.repairs import subject_of
 from rawproxy.wire.heads import Response
 
 ADAPTED_HEADER = "X-Rawproxy-Adapted"
+# Of a document with more values than this, only the small members are read. A parsed value takes about 100 bytes.
+MAX_VALUES = 250_000
 
 
 class Delivery(Listener):
-    __slots__ = ("_attempts", "_one_account", "answering", "exchange", "meter")
+    """What the two kinds share: the open attempts, and the headers and log fields that describe the answer."""
 
-    def __init__(self, exchange: Exchange, route: ModelRoute, meter: Meter) -> None:
+    __slots__ = ("_attempts", "_learned_repairs", "_one_account", "_timers", "answering", "exchange", "meter")
+
+    def __init__(self, gateway: Gateway, exchange: Exchange, route: ModelRoute, meter: Meter) -> None:
         self.exchange = exchange
         self.meter = meter
-        self.answering: Attempt | None = None  # the one whose output streams to the client
-        self._attempts: list[Attempt] = []  # not yet settled: one, or two during a hedge
+        self.answering: Attempt | None = None  # The attempt whose output is streaming to the client.
+        self._attempts: list[Attempt] = []  # Those that have not been ended: one, or two during a hedge.
         self._one_account = has_one_account(route)
+        self._timers = gateway.timers
+        self._learned_repairs = gateway.learned_repairs
 
-    # For the pipeline.
+    # What the Forwarder asks of it.
 
     def hold_head(self) -> None:
-        """Until the next attempt, so that a wait in the queue can still end in a 503."""
+        """Keeps the response's head back until the next attempt, so that a wait in the queue can end in a 503."""
 
     def add(self, attempt: Attempt) -> None:
         self._attempts.append(attempt)
         self.exchange.record.attempts.append(attempt.record)
-        self._note_adapted(attempt)  # already, since a heartbeat may send the head before any output
+        self._note_adapted(attempt)  # A heartbeat may send the head before there is any output.
 
     async def outcome(self, attempt: Attempt) -> Failure | None:
-        """None once the client has its answer, or the start of it."""
+        """Waits for the attempt. Returns its failure, or None once the client has its answer or the start of it."""
         return await attempt.outcome
 
-    def settle(self, attempt: Attempt) -> None:
-        """Every attempt ends here, once."""
+    def end_attempt(self, attempt: Attempt) -> None:
+        """Closes an attempt, completes its record, frees what it holds and charges it. Every attempt ends here."""
         if attempt not in self._attempts:
             return
         self._attempts.remove(attempt)
-        if streamed := attempt is self.answering:
+        streamed = attempt is self.answering
+        if streamed:
             self.answering = None
-        record = self.exchange.record
         attempt.close()
         attempt.complete_record(streamed=streamed)
+        record = self.exchange.record
         if attempt.record.streamed:
             record.longest_gap_s = max(record.longest_gap_s or 0.0, attempt.record.longest_gap_s or 0.0)
         record.events_in += attempt.reading.frames
         attempt.share.close()
-        attempt.lease.abandoned(self.exchange.gateway.timers.now())  # unless it has succeeded or failed
+        attempt.lease.abandoned(self._timers.now())  # This does nothing if it has already succeeded or failed.
         self.meter.settle(attempt)
 
     def close(self) -> None:
         for attempt in list(self._attempts):
-            self.settle(attempt)
+            self.end_attempt(attempt)
 
     # What an attempt reports.
 
@@ -67,38 +93,202 @@ class Delivery(Listener):
     def on_head(self, attempt: Attempt, response: Response) -> None:
         if self._one_account:
             fields = self.exchange.fields
-            fields[:] = with_rate_limits(fields, response.headers, self.exchange.gateway.redactor.hide)
+            fields[:] = with_rate_limits(fields, response.headers, attempt.recorder.redactor.hide)
 
     def crash(self, error: Exception) -> None:
         self.exchange.crash(error)
 
-    def _decide(self, attempt: Attempt, outcome: Failure | None, *, at_once: bool = True) -> None:
-        if attempt.outcome.done():
-            return
-        if at_once:
-            self.exchange.pipeline.settle(attempt.outcome, outcome)
-        else:
+    def _set_outcome(self, attempt: Attempt, outcome: Failure | None) -> None:
+        if not attempt.outcome.done():
             attempt.outcome.set_result(outcome)
 
     def _note_first_output(self, attempt: Attempt, now: float) -> None:
         attempt.record.first_token_s = round(now - attempt.started_at, 4)
         attempt.lease.answered(now)
         if attempt.repairs:
-            subject = subject_of(self.exchange.record.client, attempt.pick)
-            self.exchange.gateway.learned_repairs.remember(subject, attempt.repairs, now)
+            subject = subject_of(self.exchange.record.client, attempt.selection)
+            self._learned_repairs.remember(subject, attempt.repairs, now)
 
     def _commit(self, attempt: Attempt) -> None:
-        """This attempt's answer is the one."""
-        exchange, waited_s = self.exchange, attempt.record.first_token_s
+        """Makes this attempt the one that the response's headers and the log describe."""
+        exchange = self.exchange
         self._note_adapted(attempt)
-        exchange.fields.append(("X-Rawproxy-Target", quote(attempt.pick.name, safe="/:@")))
-        if waited_s is not None:
+        exchange.fields.append(("X-Rawproxy-Target", quote(attempt.selection.name, safe="/:@")))
+        if (waited_s := attempt.record.first_token_s) is not None:
             exchange.record.first_token_s = round(attempt.started_at - exchange.started_at + waited_s, 4)
 
     def _note_adapted(self, attempt: Attempt) -> None:
-        record, fields = self.exchange.record, self.exchange.fields
+        record = self.exchange.record
+        fields = self.exchange.fields
         if record.adapted:
             fields[:] = [field for field in fields if field[0] != ADAPTED_HEADER]
         record.adapted = attempt.adapted
         if attempt.adapted:
             fields.append((ADAPTED_HEADER, ", ".join(attempt.adapted)))
+
+
+class StreamDelivery(Delivery):
+    """For a client that streams. The first output is the point of no return: the attempt that gives it has won."""
+
+    __slots__ = ("answer", "resume")
+
+    def __init__(self, gateway: Gateway, exchange: Exchange, call: Call, route: ModelRoute, meter: Meter) -> None:
+        super().__init__(gateway, exchange, route, meter)
+        self.answer = Answer(exchange, gateway.timers, gateway.batcher, exchange.make_encoder(call))
+        self.resume: Resume | None = None
+
+    def hold_head(self) -> None:
+        if self.exchange.downstream.status is None:
+            self.answer.set_heartbeat(None)
+
+    def add(self, attempt: Attempt) -> None:
+        super().add(attempt)
+        attempt.record.resume = self.resume is not None and self.resume.was_cut
+        self.answer.set_heartbeat(attempt.selection.target.settings.heartbeat)
+
+    def close(self) -> None:
+        self.resume = None
+        self.answer.close()
+        self.exchange.record.writes_out = self.answer.writes
+        super().close()
+
+    def on_output(self, attempt: Attempt, events: list[Event], now: float) -> None:
+        if attempt.record.first_token_s is None:
+            self._begin_answer(attempt, now)
+        self.answer.add(events, now)
+
+    def on_end(self, attempt: Attempt, preamble: list[Event], now: float) -> None:
+        attempt.lease.succeeded()
+        self.on_output(attempt, [*preamble, End()], now)
+
+    def on_failure(self, attempt: Attempt, failure: Failure) -> None:
+        if attempt.record.first_token_s is None:
+            self._set_outcome(attempt, failure)
+            return
+        now = self._timers.now()
+        attempt.lease.failed(failure, now)
+        resumed = self.resume is not None and self.resume.take_over(attempt, failure)
+        if not resumed and not self.exchange.finished:
+            self.answer.add([replace(failure, unadvised=self.exchange.ignores_retry_advice)], now)
+
+    def _begin_answer(self, attempt: Attempt, now: float) -> None:
+        selection = attempt.selection
+        self._note_first_output(attempt, now)
+        self.answering = attempt
+        if len(self.exchange.record.attempts) > 1:
+            self._cancel_others(attempt)
+        if self.resume is not None and attempt.record.resume:
+            self.resume.join(selection)
+        else:
+            self._commit(attempt)
+        if self.exchange.downstream.connection.blocked:
+            attempt.pause(Pause.CLIENT, True)
+        self.answer.begin(selection.name, attempt.same_dialect, selection.target.settings.flush)
+        attempt.stream_to(self.answer)
+        self._set_outcome(attempt, None)
+
+    def _cancel_others(self, winner: Attempt) -> None:
+        for loser in [attempt for attempt in self._attempts if attempt is not winner]:
+            loser.record.code = loser.record.code or CANCELLED
+            self._set_outcome(loser, None)
+            self.end_attempt(loser)
+        # The log's last attempt is the one that answered.
+        self.exchange.record.attempts.sort(key=lambda record: record is winner.record)
+
+
+class DocumentDelivery(Delivery):
+    """For a client that wants one document. Nothing is sent until the end, so any failure can be retried.
+
+    In the client's own dialect, the vendor's document passes as it is. In another dialect the vendor is asked for a
+    stream, and an encoder gathers its events into a document.
+    """
+
+    __slots__ = ("_call", "_encoder", "_work")
+
+    def __init__(self, gateway: Gateway, exchange: Exchange, call: Call, route: ModelRoute, meter: Meter) -> None:
+        super().__init__(gateway, exchange, route, meter)
+        self._call = call
+        self._work = gateway.work
+        self._encoder: Encoder | None = None  # It lasts from an attempt's first output to that attempt's end.
+
+    async def outcome(self, attempt: Attempt) -> Failure | None:
+        if (failure := await attempt.outcome) is not None:
+            return failure
+        if isinstance(attempt.reading, DocumentReading):
+            return await self._send_document(attempt, attempt.reading)
+        self._send_gathered(attempt)
+        return None
+
+    def end_attempt(self, attempt: Attempt) -> None:
+        self._encoder = None
+        super().end_attempt(attempt)
+
+    def on_output(self, attempt: Attempt, events: list[Event], now: float) -> None:
+        if self._encoder is None:
+            self._note_first_output(attempt, now)
+            self._encoder = self.exchange.make_encoder(self._call)
+            self._encoder.begin(attempt.selection.name, attempt.same_dialect)
+        try:
+            for event in events:
+                if isinstance(event, Delta):
+                    self._encoder.delta(event)
+                else:
+                    self._encoder.event(event)
+        except Refused as refusal:
+            self._refuse_answer(attempt, refusal)
+
+    def on_end(self, attempt: Attempt, preamble: list[Event], now: float) -> None:
+        if isinstance(attempt.reading, EventReading):
+            self.on_output(attempt, preamble, now)
+        self._set_outcome(attempt, None)
+
+    def on_failure(self, attempt: Attempt, failure: Failure) -> None:
+        self._set_outcome(attempt, failure)
+
+    async def _send_document(self, attempt: Attempt, reading: DocumentReading) -> Failure | None:
+        endpoint = self.exchange.endpoint
+        document = reading.document.getvalue()
+        redacted, reading.usage, failure = await self._work.run(
+            len(document), inspect, document, attempt.errors, attempt.secret
+        )
+        if failure is not None:
+            return attempt.recorder.blame(failure)
+        document = redacted or document
+        if endpoint.counts and not attempt.same_dialect:
+            document = reworded(document, endpoint.api.form)
+            if not document:
+                return attempt.recorder.blame(NOT_COUNTED)
+        self._note_first_output(attempt, self._timers.now())
+        attempt.lease.succeeded()
+        self._respond(attempt, document)
+        return None
+
+    def _send_gathered(self, attempt: Attempt) -> None:
+        assert self._encoder is not None
+        attempt.lease.succeeded()
+        try:
+            self._respond(attempt, self._encoder.end())
+        except Refused as refusal:
+            self._refuse_answer(attempt, refusal)
+
+    def _respond(self, attempt: Attempt, document: bytes) -> None:
+        self._commit(attempt)
+        self.exchange.record.writes_out = 1
+        self.exchange.respond(200, [("Content-Type", "application/json")], document)
+
+    def _refuse_answer(self, attempt: Attempt, refusal: Refused) -> None:
+        """Fails the exchange: the vendor has answered, and will bill for it, but the client's API cannot carry that."""
+        self._commit(attempt)
+        self.exchange.fail(attempt.recorder.blame(refusal.failure))
+
+
+def inspect(body: bytes, errors: ErrorTable, key: str) -> tuple[bytes | None, Usage | None, Failure | None]:
+    """Reads a vendor's document. Returns a redacted copy if it held our key, its usage, and any error inside it."""
+    redacted = without_key(key, body)
+    try:
+        document = outline(redacted, MAX_VALUES)
+    except ValueError:
+        if body.lstrip().startswith((b"{", b"[")):
+            return None, None, Failure(Code.TRUNCATED, "answered 200 with JSON that is unfinished or malformed")
+        return None, None, Failure(Code.UPSTREAM_ERROR, "answered 200 with a body that is not JSON")
+    return None if redacted is body else redacted, usage_of(document), errors.find(document)

@@ -1,4 +1,4 @@
-"""A request to a model endpoint, as its client sees it. `forward.py` finds its answer, and a `Delivery` brings it."""
+"""A request to a model endpoint, as its client sees it. A `Forwarder` finds its answer, and a `Delivery` brings it."""
 
 from msgspec.structs import replace
 
@@ -6,9 +6,8 @@ from rawproxy.gateway.exchange import Exchange
 from rawproxy.gateway.gateway import Gateway
 from rawproxy.gateway.model.answer import STREAM_FIELDS
 from rawproxy.gateway.model.attempt import Attempt, Pause
-from rawproxy.gateway.model.delivery import Delivery
-from rawproxy.gateway.model.retry_advice import is_unadvised
-from rawproxy.gateway.model.streaming import StreamDelivery
+from rawproxy.gateway.model.delivery import Delivery, StreamDelivery
+from rawproxy.gateway.model.retry_advice import ignores_retry_advice
 from rawproxy.http.downstream import Downstream
 from rawproxy.llm.errors.failure import Failure
 from rawproxy.wire.heads import Request
@@ -21,7 +20,7 @@ class ModelExchange(Exchange):
         super().__init__(gateway, downstream, request)
         self.for_event_source = False  # a browser's, with a ticket
         self.delivery: Delivery | None = None  # from the admission on
-        self.unadvised = is_unadvised(request.headers)
+        self.ignores_retry_advice = ignores_retry_advice(request.headers)
 
     @property
     def answering(self) -> Attempt | None:
@@ -40,7 +39,7 @@ class ModelExchange(Exchange):
             super().refuse(failure, status)
 
     def fail(self, failure: Failure) -> None:
-        failure = replace(failure, unadvised=self.unadvised)
+        failure = replace(failure, unadvised=self.ignores_retry_advice)
         if isinstance(self.delivery, StreamDelivery) and self.downstream.status is not None:
             self.delivery.answer.fail(failure)
         else:

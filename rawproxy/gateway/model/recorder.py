@@ -8,17 +8,17 @@ from rawproxy.llm.errors.failure import Failure
 from rawproxy.llm.events import Usage
 from rawproxy.observe.reason import CUT, opening_words
 from rawproxy.observe.record import MAX_LOGGED_CHARS, AttemptRecord
-from rawproxy.routing.lease import Pick
+from rawproxy.routing.lease import Selection
 from rawproxy.wire.heads import Response
 
 
 class Recorder:
-    __slots__ = ("_pick", "_retry_after_s", "record", "redactor")
+    __slots__ = ("_retry_after_s", "_selection", "record", "redactor")
 
-    def __init__(self, pick: Pick, redactor: Redactor) -> None:
-        self.record = AttemptRecord(pick.target.label, replica=pick.replica or None)
+    def __init__(self, selection: Selection, redactor: Redactor) -> None:
+        self.record = AttemptRecord(selection.target.label, replica=selection.replica or None)
         self.redactor = redactor
-        self._pick = pick
+        self._selection = selection
         self._retry_after_s: float | None = None
 
     def note_head(self, response: Response) -> None:
@@ -40,7 +40,7 @@ class Recorder:
         record.code, record.vendor_code = failure.code.value, self._loggable(failure.vendor_code)
         return replace(
             failure,
-            message=hide(f"{self._pick.name}: {failure.message}"),
+            message=hide(f"{self._selection.name}: {failure.message}"),
             vendor_code=record.vendor_code,
             field=failure.field and hide(failure.field),
             retry_after_s=failure.retry_after_s if self._retry_after_s is None else self._retry_after_s,

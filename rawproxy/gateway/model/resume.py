@@ -1,39 +1,47 @@
 """Resuming: when a stream of plain text is cut, a target that can continue an assistant's turn is asked to."""
 
 import asyncio
-from collections.abc import Iterable
 from dataclasses import replace
 
-from rawproxy.config.schema import Target
+from rawproxy.config.schema import ModelRoute, Target
+from rawproxy.gateway.memory import Share
 from rawproxy.gateway.model.answer import Answer
 from rawproxy.gateway.model.attempt import Attempt
-from rawproxy.gateway.model.search import Search
+from rawproxy.gateway.work import Work
 from rawproxy.llm.adapt.continuation import continuation_of, continued
+from rawproxy.llm.call import Call
+from rawproxy.llm.endpoints.table import Endpoint
 from rawproxy.llm.errors.classify import ErrorTable
 from rawproxy.llm.errors.failure import Code, Failure, Refused
+from rawproxy.llm.events import Usage
 from rawproxy.llm.formats.common.decode import Reading
 from rawproxy.llm.formats.registry import DIALECTS
 from rawproxy.llm.outbound import Outbound
 from rawproxy.llm.profile import Profile
 from rawproxy.llm.stream.splice import Splice
-from rawproxy.routing.lease import Pick
+from rawproxy.routing.lease import Selection
+
+
+def may_resume(route: ModelRoute, call: Call, endpoint: Endpoint) -> bool:
+    if not route.resume or call.pinned or endpoint.relay_to:
+        return False
+    return any(_continuations(target, target.model_for(call.model)) for group in route.targets for target in group)
 
 
 class Resume:
-    """While an exchange has one, its pipeline outlives the first output, and so does the prompt."""
+    """Keeps the text that the client has been sent. The Forwarder stays, with the prompt, to wait for a cut."""
 
-    __slots__ = ("_answer", "_cut", "_search", "_splice", "was_cut")
+    __slots__ = ("_answer", "_cut", "_splice", "was_cut")
 
-    def __init__(self, search: Search, answer: Answer) -> None:
-        self.was_cut = False  # if so, attempts are for the rest of the answer
-        decoder = DIALECTS[search.call.form].decoder(Reading(Profile(ErrorTable())))
-        self._splice = answer.encoder = Splice(answer.encoder, decoder, search.exchange.share.take)
-        self._search = search
+    def __init__(self, answer: Answer, form: str, share: Share) -> None:
+        self.was_cut = False  # Once this is set, every attempt asks for the rest of the answer.
+        decoder = DIALECTS[form].decoder(Reading(Profile(ErrorTable())))
+        self._splice = answer.encoder = Splice(answer.encoder, decoder, share.take)
         self._answer = answer
         self._cut: asyncio.Future[tuple[Attempt, Failure]] = asyncio.get_running_loop().create_future()
 
-    def takes(self, attempt: Attempt, failure: Failure) -> bool:
-        """For an attempt that has failed after output. If so, `next_cut` gives it to the pipeline."""
+    def take_over(self, attempt: Attempt, failure: Failure) -> bool:
+        """Hands an attempt that failed after its first output to `next_cut`, if the answer can be continued."""
         self._answer.drain()
         if self._cut.done() or not self._splice.cut():
             return False
@@ -41,47 +49,42 @@ class Resume:
         self._cut.set_result((attempt, failure))
         return True
 
-    async def next_cut(self) -> Failure:
-        """Waits for one, and settles the attempt that was cut."""
-        attempt, failure = await self._cut
-        self._cut, search = asyncio.get_running_loop().create_future(), self._search
-        search.failover.failed(attempt.lease, failure, search.exchange.gateway.timers.now())
-        search.delivery.settle(attempt)
-        self._splice.add_spent(search.delivery.meter.usage(attempt)[0])
-        return failure
+    async def next_cut(self) -> tuple[Attempt, Failure]:
+        cut = await self._cut
+        self._cut = asyncio.get_running_loop().create_future()
+        return cut
 
-    async def write(self, pick: Pick) -> Outbound:
-        """The request for the rest of the answer. Raises Refused."""
-        ways, splice, work = _ways(pick.target, pick.model), self._splice, self._search.exchange.gateway.work
-        if not ways:
-            raise Refused(Code.BAD_REQUEST, f"{pick.target.label} cannot continue an assistant's turn")
-        outbound = await self._search.writer.write(_speaking_only(ways, pick))
-        body, way = outbound.body, ways[outbound.dialect]
-        outbound.body = await work.run(len(body), continued, body, way, splice.prefix, splice.spent.output)
-        if outbound.same_dialect:  # its own frames would begin an answer anew, so they are decoded
-            reading = Reading(pick.dialect(outbound.dialect).profile)
-            outbound.same_dialect, outbound.decoder = False, DIALECTS[outbound.dialect].decoder(reading)
-        return outbound
+    def add_spent(self, usage: Usage) -> None:
+        """Counts what an attempt that was cut has used, so that the client is told the whole answer's usage."""
+        self._splice.add_spent(usage)
 
-    def join(self, pick: Pick) -> None:
-        """A continuation's first output has come."""
-        self._splice.join(echoes="prefix" in _ways(pick.target, pick.model).values())
+    def narrow(self, selection: Selection) -> Selection:
+        """Leaves the provider only those dialects in which its model can continue. Raises Refused if it has none."""
+        target = selection.target
+        dialects = {name: target.provider.dialects[name] for name in _continuations(target, selection.model)}
+        if not dialects:
+            raise Refused(Code.BAD_REQUEST, f"{target.label} cannot continue an assistant's turn")
+        target = replace(target, provider=replace(target.provider, dialects=dialects))
+        return Selection(target, selection.model, selection.key, selection.replica)
 
+    async def ask_for_rest(self, outbound: Outbound, selection: Selection, work: Work) -> None:
+        """Turns the request for a whole answer into one for what follows the text so far. Raises Refused."""
+        splice = self._splice
+        way = _continuations(selection.target, selection.model)[outbound.dialect]
+        outbound.body = await work.run(
+            len(outbound.body), continued, outbound.body, way, splice.prefix, splice.spent.output
+        )
+        if outbound.same_dialect:
+            # The vendor's own frames would begin a new answer, so they are decoded rather than relayed.
+            outbound.same_dialect = False
+            outbound.decoder = DIALECTS[outbound.dialect].decoder(Reading(selection.dialect(outbound.dialect).profile))
 
-def may_resume(search: Search) -> bool:
-    call, route = search.call, search.route
-    if not route.resume or call.pinned or search.exchange.endpoint.relay_to:
-        return False
-    return any(_ways(target, target.model_for(call.model)) for equals in route.targets for target in equals)
-
-
-def _speaking_only(dialects: Iterable[str], pick: Pick) -> Pick:
-    provider = pick.target.provider
-    provider = replace(provider, dialects={name: provider.dialects[name] for name in dialects})
-    return Pick(replace(pick.target, provider=provider), pick.model, pick.key, pick.replica)
+    def join(self, selection: Selection) -> None:
+        """Joins a continuation, whose first output has just come, to the text so far."""
+        self._splice.join(echoes="prefix" in _continuations(selection.target, selection.model).values())
 
 
-def _ways(target: Target, model: str) -> dict[str, str]:
-    """By dialect, for those in which the model can continue."""
+def _continuations(target: Target, model: str) -> dict[str, str]:
+    """Returns how the model is asked to continue a turn, for each dialect in which it can."""
     dialects = target.provider.dialects
     return {name: way for name in dialects if (way := continuation_of(name, dialects[name].profile, model))}

@@ -13,15 +13,15 @@ from rawproxy.wire.body import Fields
 RATE_LIMIT_HEADERS = ("x-ratelimit-", "anthropic-ratelimit-", "ratelimit")
 MAX_RATE_LIMIT_HEADERS = 32
 _PASSING = (Code.RATE_LIMIT, Code.OVERLOADED, Code.UPSTREAM_ERROR, Code.TRUNCATED, Code.TIMEOUT)
-_UNADVISED = re.compile("codex|gemini-?cli", re.IGNORECASE)
+_AGENTS_THAT_IGNORE_ADVICE = re.compile("codex|gemini-?cli", re.IGNORECASE)
 
 
-def is_unadvised(headers: Mapping[str, str]) -> bool:
+def ignores_retry_advice(headers: Mapping[str, str]) -> bool:
     """Whether the client is one of the agents that ignore `x-should-retry`."""
-    return _UNADVISED.match(headers.get("user-agent", "")) is not None
+    return _AGENTS_THAT_IGNORE_ADVICE.match(headers.get("user-agent", "")) is not None
 
 
-def verdict_on(failures: Sequence[Failure]) -> Failure:
+def failure_to_report(failures: Sequence[Failure]) -> Failure:
     """The last that waiting may cure, with the shortest wait: a backup's bad key must not hide a rate limit."""
     last, passing = failures[-1], [failure for failure in failures if _may_pass(failure)]
     if passing and (last.code not in CLIENTS_FAULT or last.moves_on):

@@ -11,7 +11,7 @@ from rawproxy.llm.events import End, Usage
 from rawproxy.llm.price import DOLLAR
 from rawproxy.llm.sizes import media_bytes
 from rawproxy.quota.ledger import MAX_RESERVED_OUTPUT, Admission, Ledger, Reservation
-from rawproxy.routing.lease import Lease, Pick
+from rawproxy.routing.lease import Lease, Selection
 
 MEDIA_BYTES_PER_TOKEN = 512  # vendors count a photograph by its size in pixels: a few thousand tokens at most
 MAX_EMPTY_ANSWER_BYTES = 64 * 1024
@@ -41,8 +41,10 @@ class Meter:
     def reserve(self, lease: Lease) -> None:
         """Raises Refused if the client's quota rules this target out."""
         if not self._path.endswith(_FREE):
-            pick, expected = lease.pick, Usage(self._input, self._output)
-            self._reservations[lease] = self._ledger.reserve(self._admission, pick.target, pick.model, expected)
+            selection, expected = lease.selection, Usage(self._input, self._output)
+            self._reservations[lease] = self._ledger.reserve(
+                self._admission, selection.target, selection.model, expected
+            )
 
     def free(self, lease: Lease) -> Reservation | None:
         if reservation := self._reservations.pop(lease, None):
@@ -59,7 +61,7 @@ class Meter:
         """Also whether it is an estimate."""
         reading = attempt.reading
         usage = reading.usage or Usage(0, 0)
-        if usage.searches > 1 and _bills_one_search(attempt.pick):
+        if usage.searches > 1 and _bills_one_search(attempt.selection):
             usage = msgspec.structs.replace(usage, searches=1)
         is_final = isinstance(reading, DocumentReading) or reading.finished or isinstance(reading.ending, End)
         # Some vendors send zeros in place of nothing, and a negative or absurd count is read as zero too.
@@ -79,9 +81,9 @@ class Meter:
         return reading.held_bytes > MAX_EMPTY_ANSWER_BYTES or bool(_TEXT_OR_CALL.search(reading.document.getvalue()))
 
 
-def _bills_one_search(pick: Pick) -> bool:
-    dialects = pick.target.provider.dialects.values()
-    return any(dialect.profile.models.traits(pick.model).one_search_billed for dialect in dialects)
+def _bills_one_search(selection: Selection) -> bool:
+    dialects = selection.target.provider.dialects.values()
+    return any(dialect.profile.models.traits(selection.model).one_search_billed for dialect in dialects)
 
 
 def _is_billed(attempt: Attempt) -> bool:

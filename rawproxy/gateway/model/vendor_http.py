@@ -1,14 +1,19 @@
-"""The HTTP around a model request: the head that a vendor gets, and what its response's head tells us."""
+"""The HTTP around a model request: the head that a vendor gets, its signature, and what the response's head says."""
 
 import math
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from urllib.parse import quote
 
-from rawproxy.gateway.model.identity import Signer
+from rawproxy.config.schema import Identity, Target
+from rawproxy.credentials import sigv4
+from rawproxy.credentials.cache import CredentialCache
+from rawproxy.credentials.credential import Credential
+from rawproxy.llm.errors.failure import Failure, Refused
 from rawproxy.llm.outbound import Outbound
-from rawproxy.routing.lease import Pick
+from rawproxy.routing.lease import Selection
 from rawproxy.wire.body import Fields
 from rawproxy.wire.heads import request_head
 
@@ -17,15 +22,45 @@ _REQUEST_ID_HEADERS = ("x-request-id", "request-id", "apim-request-id", "x-amzn-
 MAX_RETRY_AFTER_S = 86_400.0
 
 
+@dataclass(frozen=True, slots=True)
+class Signer:
+    """Authenticates one request to a provider that has a cloud identity in place of keys."""
+
+    identity: Identity
+    credential: Credential
+    body_hash: str | None  # Only AWS signs the body.
+
+    @property
+    def secret(self) -> str:
+        """The part of the credential that is sent, and that the vendor might therefore echo."""
+        return self.credential.token or self.credential.access_key
+
+    def headers(self, target: str, others: Mapping[str, str]) -> Mapping[str, str]:
+        if self.body_hash is None:
+            return {**self.credential.headers, "Authorization": f"Bearer {self.credential.token}"}
+        return sigv4.sign(self.credential, self.identity.scope, target, others, self.body_hash, time.time())
+
+
+async def signer_for(target: Target, cache: CredentialCache, body: bytes) -> Signer | Failure | None:
+    """Returns None for a provider with keys. It waits only for a first credential, or to hash a large body."""
+    if (identity := target.provider.identity) is None:
+        return None
+    try:
+        credential = await cache.get(identity, target.settings.timeouts.connect)
+    except Refused as refusal:
+        return refusal.failure
+    return Signer(identity, credential, await sigv4.hash_body(body) if credential.secret_key else None)
+
+
 def trace_fields(headers: Mapping[str, str]) -> Fields:
     return [(name, value) for name, value in headers.items() if name in TRACE_HEADERS or name[:5] in TRACE_HEADERS]
 
 
 def vendor_head(
-    pick: Pick, outbound: Outbound, trace: Fields, method: str = "POST", signer: Signer | None = None
+    selection: Selection, outbound: Outbound, trace: Fields, method: str = "POST", signer: Signer | None = None
 ) -> bytes:
-    provider = pick.target.provider
-    dialect = pick.dialect(outbound.dialect)
+    provider = selection.target.provider
+    dialect = selection.dialect(outbound.dialect)
     path, _, outbound_query = outbound.path.partition("?")
     queries = [dialect.query, outbound_query]
     fields = [
@@ -39,10 +74,10 @@ def vendor_head(
         *provider.headers.items(),
         ("Content-Length", str(len(outbound.body))),
     ]
-    if pick.key and dialect.auth.query:
-        queries.append(f"{quote(dialect.auth.query, safe='')}={quote(pick.key, safe='')}")
-    elif pick.key:
-        fields.append((dialect.auth.header, dialect.auth.prefix + pick.key))
+    if selection.key and dialect.auth.query:
+        queries.append(f"{quote(dialect.auth.query, safe='')}={quote(selection.key, safe='')}")
+    elif selection.key:
+        fields.append((dialect.auth.header, dialect.auth.prefix + selection.key))
     query = "&".join(filter(None, queries))
     target = (dialect.path + path or "/") + (f"?{query}" if query else "")
     last_of_each = {name.lower(): (name, value) for name, value in fields}
@@ -57,7 +92,7 @@ def vendor_request_id(headers: Mapping[str, str]) -> str | None:
 
 
 def retry_after_s(headers: Mapping[str, str]) -> float | None:
-    """In the order in which the official SDKs look."""
+    """Returns the wait that a response asks for. The headers are tried in the order that the official SDKs use."""
     if "retry-after" not in headers and "retry-after-ms" not in headers:
         return None
     readings = (

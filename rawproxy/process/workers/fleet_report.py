@@ -8,7 +8,7 @@ from rawproxy.config.schema import Config
 from rawproxy.observe.report import KeyNow, QueueNow, ReplicaNow, TargetNow
 from rawproxy.routing.fleet import Fleet
 from rawproxy.routing.health import KeyCooldown, ReplicaHealth
-from rawproxy.routing.slots import Place, provider_of
+from rawproxy.routing.slots import QueuePosition, provider_of
 
 
 def targets(fleet: Fleet, config: Config, now: float) -> dict[str, TargetNow]:
@@ -51,11 +51,11 @@ def _replica(health: ReplicaHealth, now: float) -> ReplicaNow:
 
 def queues(fleet: Fleet, config: Config, now: float) -> dict[str, QueueNow]:
     found = {name: QueueNow() for name, provider in config.providers.items() if provider.max_streams}
-    waiting: dict[str, set[Place]] = {}
+    waiting: dict[str, set[QueuePosition]] = {}
     for name, line in fleet.slots.lines.items():
         waiting.setdefault(provider_of(name), set()).update(line)
-    for name, places in waiting.items():
-        found[name] = QueueNow(len(places), round(now - min(place.since for place in places), 1))
+    for name, positions in waiting.items():
+        found[name] = QueueNow(len(positions), round(now - min(position.since for position in positions), 1))
     return found
 
 

@@ -13,7 +13,7 @@ from rawproxy.config.node import Node
 from rawproxy.config.origins import Origins
 from rawproxy.config.source import Source
 from rawproxy.credentials.redactor import Redactor
-from rawproxy.gateway.model.routes import writer_for
+from rawproxy.gateway.model.plan import writer_for
 from rawproxy.gateway.model.vendor_http import vendor_head
 from rawproxy.llm.endpoints.table import ENDPOINTS
 from rawproxy.llm.errors.failure import Refused
@@ -22,7 +22,7 @@ from rawproxy.llm.formats.registry import DIALECTS
 from rawproxy.llm.jsonio import dumps, loads
 from rawproxy.llm.profile import Profile
 from rawproxy.net.address import Origin
-from rawproxy.routing.lease import Pick
+from rawproxy.routing.lease import Selection
 from rawproxy.tools.probe.wording import tame
 from rawproxy.wire.heads import request_head
 
@@ -115,8 +115,8 @@ class Planner:
         hops = []
         for target in (target for group in route.targets for target in group):
             provider = target.provider
-            pick = Pick(target, target.model_for(model), next(iter(provider.keys), ""))
-            label = tame(f"{provider.name}/{pick.model}")
+            selection = Selection(target, target.model_for(model), next(iter(provider.keys), ""))
+            label = tame(f"{provider.name}/{selection.model}")
             if provider.identity:
                 raise node.error(f"{label} has a cloud identity, which only the gateway uses; probe the gateway's URL")
             try:
@@ -127,7 +127,9 @@ class Planner:
                 raise node.error(f"{label} cannot take this request: {why}") from None
             dialect = provider.dialects[outbound.dialect]
             hops.append(
-                Hop(label, dialect.origin, "POST", vendor_head(pick, outbound, []) + outbound.body, dialect.profile)
+                Hop(
+                    label, dialect.origin, "POST", vendor_head(selection, outbound, []) + outbound.body, dialect.profile
+                )
             )
         return hops
 

@@ -11,7 +11,7 @@ from rawproxy.gateway.deadlines import Deadlines
 from rawproxy.gateway.exchange import Exchange
 from rawproxy.gateway.model.answer import Answer
 from rawproxy.gateway.model.attempt import Attempt
-from rawproxy.gateway.pipeline import Pipeline
+from rawproxy.gateway.waiting import _Wakeup
 from rawproxy.llm.call import Call
 from tests.support.harness import HELLO, events
 from tests.support.vendor import (
@@ -66,7 +66,7 @@ def script(rng):
 @pytest.mark.parametrize("mode", ["'off'", "coalesce", "smooth"])
 def test_every_ending_is_single_and_clean(start, vendor, backup, alive, mode):
     proxy = start(f"{{retries: 0, flush: {{mode: {mode}, tick: always, max_wait: 4ms, max_lag: 12ms}}}}")
-    rng, gateway, count = random.Random(mode), proxy.gateway, 60
+    rng, count = random.Random(mode), 60
     for number in range(1, count + 1):
         vendor.plays(script(rng))
         backup.plays(script(rng))
@@ -82,9 +82,9 @@ def test_every_ending_is_single_and_clean(start, vendor, backup, alive, mode):
         assert proxy.record(number).code != "INTERNAL"
 
     def leftovers():
-        alarms = [timed for timed in gateway.timers.alarmed if isinstance(timed, Pipeline | Deadlines | Answer)]
-        streams = sum(state.open_streams for state in gateway.fleet.targets.values())
-        counts = streams, gateway.batcher.fast_streams, gateway.memory.used, gateway.batcher.on_the_tick
+        alarms = [timed for timed in proxy.timers.alarmed if isinstance(timed, _Wakeup | Deadlines | Answer)]
+        streams = sum(proxy.open_streams.values())
+        counts = streams, proxy.batcher.fast_streams, proxy.memory_used, proxy.batcher.on_the_tick
         return alarms, counts, len(proxy.records)
 
     assert proxy.call(leftovers) == ([], (0, 0, 0, 0), count)

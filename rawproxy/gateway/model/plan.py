@@ -1,12 +1,10 @@
-"""Which route serves a model's name, and the request for one of its targets."""
+"""Which route serves a model's name, and how a request is written for one of that route's targets."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from rawproxy.config.schema import Client, Config, ModelRoute, Target
 from rawproxy.gateway.access import may_use
-from rawproxy.gateway.exchange import Exchange
-from rawproxy.gateway.work import MAX_INLINE_BYTES
 from rawproxy.llm.adapt.server_tools import served_by
 from rawproxy.llm.call import Call
 from rawproxy.llm.errors.failure import Code, Failure, Refused, Repair
@@ -16,7 +14,7 @@ from rawproxy.observe.record import Record
 
 
 def find_route(config: Config, client: Client | None, model: str, record: Record) -> ModelRoute:
-    """One with a target. Notes in `record` how far it got. Raises Refused."""
+    """Returns a route that has at least one target, or raises Refused. The model and the route go in `record`."""
     record.model = model
     if not may_use(client, model):
         raise Refused(Code.FORBIDDEN, f"this token may not use the model {model!r}", "model")
@@ -31,24 +29,18 @@ def find_route(config: Config, client: Client | None, model: str, record: Record
     return route
 
 
-async def parse_call(exchange: Exchange, body: bytes, headers: Mapping[str, str]) -> tuple[Call, ModelRoute]:
-    """Raises Refused."""
-    if len(body) > MAX_INLINE_BYTES:
-        exchange.share.take(len(body))  # for the copy that comes back from the child process
-    call = await exchange.gateway.work.run(len(body), exchange.endpoint.parse, body, headers)
-    return call, find_route(exchange.config, exchange.client, call.model, exchange.record)
-
-
 def writer_for(call: Call, route: ModelRoute, target: Target, repairs: Sequence[Repair] = ()) -> Callable[[], Outbound]:
-    """A job for `Work`, which raises Refused if the target cannot carry the call."""
+    """Returns a function that writes the target's request, or raises Refused if the target cannot carry the call.
+
+    The function can be pickled, so that a large request can be written in the child process.
+    """
     served = frozenset[str]()
     if call.form not in target.provider.dialects or repairs:
-        everywhere = [(_profiles(each), each.model_for(call.model)) for equals in route.targets for each in equals]
+        everywhere = [(_profiles(each), each.model_for(call.model)) for group in route.targets for each in group]
         served = served_by(everywhere, call.form)
-    smooth, cache = target.settings.flush.mode == "smooth", target.settings.cache
-    return partial(
-        call.prepare, _profiles(target), target.model_for(call.model), route.drop, smooth, served, cache, repairs
-    )
+    smooth = target.settings.flush.mode == "smooth"
+    model = target.model_for(call.model)
+    return partial(call.prepare, _profiles(target), model, route.drop, smooth, served, target.settings.cache, repairs)
 
 
 def _profiles(target: Target) -> dict[str, Profile]:

@@ -1,0 +1,373 @@
+"""Finds the answer to one model request: it tries what `routing` offers, in turn, until a target gives output.
+
+`Forwarder._find_answer` is the retry loop, and the methods below it are that loop's steps, in order. A Forwarder holds
+the prompt, and only the request's task holds the Forwarder. So the prompt is freed when `run` returns, which for a
+stream is at its first output. From then on, the attempt's reports to its `Delivery` drive the answer.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Mapping
+
+from rawproxy.config.schema import ModelRoute
+from rawproxy.gateway.endpoints.counting import NOT_COUNTED, cannot_count, needs_estimate, send_estimate
+from rawproxy.gateway.exchange import CANCELLED, Exchange
+from rawproxy.gateway.gateway import Gateway
+from rawproxy.gateway.memory import Share
+from rawproxy.gateway.model.attempt import Attempt
+from rawproxy.gateway.model.delivery import Delivery, DocumentDelivery, StreamDelivery
+from rawproxy.gateway.model.exchange import ModelExchange
+from rawproxy.gateway.model.hedge import has_server_tools, may_hedge
+from rawproxy.gateway.model.plan import find_route, writer_for
+from rawproxy.gateway.model.queue import wait_for_slot
+from rawproxy.gateway.model.resume import Resume, may_resume
+from rawproxy.gateway.model.retry_advice import failure_to_report
+from rawproxy.gateway.model.usage import Meter
+from rawproxy.gateway.model.vendor_http import Signer, signer_for, trace_fields, vendor_head
+from rawproxy.gateway.waiting import sleep, wait_for
+from rawproxy.gateway.work import MAX_INLINE_BYTES, Work
+from rawproxy.llm.call import Call
+from rawproxy.llm.errors.failure import Code, Failure, Refused, Repair
+from rawproxy.llm.outbound import Outbound
+from rawproxy.observe.record import MAX_LOGGED_CHARS
+from rawproxy.routing.conversation import conversation_of
+from rawproxy.routing.failover import Backoff, Failover, Full
+from rawproxy.routing.lease import Lease, Selection
+from rawproxy.routing.repairs import Repairs, subject_of
+from rawproxy.routing.slots import QueuePosition
+from rawproxy.wire.body import Fields
+from rawproxy.wire.heads import Request
+
+
+async def serve(exchange: ModelExchange, request: Request) -> None:
+    """Serves a POST to an endpoint that names a model."""
+    exchange.authenticate(request)
+    await forward(exchange.gateway, exchange, await exchange.read_body(request), request.headers)
+
+
+async def forward(gateway: Gateway, exchange: ModelExchange, body: bytes, headers: Mapping[str, str]) -> None:
+    """Routes and admits a request whose client is known, and gets it its answer. Raises Refused."""
+    call, route = await parse_call(gateway.work, exchange, body, headers)
+
+    # A ticket's request was counted when the ticket was issued.
+    exchange.admission = gateway.ledger.admit(exchange.client, request=not exchange.for_event_source)
+    meter = Meter(gateway.ledger, exchange.admission, exchange.endpoint.path, body, call.max_output)
+    kind = StreamDelivery if call.stream else DocumentDelivery
+    exchange.delivery = kind(gateway, exchange, call, route, meter)
+
+    conversation = None
+    if route.balance == "affinity" and exchange.endpoint.has_history:
+        conversation = await gateway.work.run(len(body), conversation_of, headers, body)
+    await gateway.discovery.wait_for_first_lookups(route)
+    position = QueuePosition.of(exchange.client.priority if exchange.client else 0, exchange.started_at)
+    failover = Failover(gateway.fleet, route, call.model, position, pinned=call.pinned, conversation=conversation)
+
+    await Forwarder(gateway, exchange.delivery, failover, route, call, body, headers).run()
+    exchange.share.close()
+
+
+async def parse_call(
+    work: Work, exchange: Exchange, body: bytes, headers: Mapping[str, str]
+) -> tuple[Call, ModelRoute]:
+    """Reads the top level of a request's body, and finds the route for its model. Raises Refused."""
+    if len(body) > MAX_INLINE_BYTES:
+        exchange.share.take(len(body))  # A second copy comes back from the child process.
+    call = await work.run(len(body), exchange.endpoint.parse, body, headers)
+    return call, find_route(exchange.config, exchange.client, call.model, exchange.record)
+
+
+class Forwarder:
+    __slots__ = (
+        "_body",
+        "_call",
+        "_delivery",
+        "_exchange",
+        "_failover",
+        "_failures",
+        "_gateway",
+        "_headers",
+        "_repairs",
+        "_resume",
+        "_route",
+        "_skip_reason",
+        "_timers",
+    )
+
+    def __init__(
+        self,
+        gateway: Gateway,
+        delivery: Delivery,
+        failover: Failover,
+        route: ModelRoute,
+        call: Call,
+        body: bytes,
+        headers: Mapping[str, str],
+    ) -> None:
+        self._gateway = gateway
+        self._timers = gateway.timers
+        self._delivery = delivery
+        self._exchange = delivery.exchange
+        self._failover = failover
+        self._route = route
+        self._call = call
+        self._body = body
+        self._headers = headers
+        self._repairs = Repairs(gateway.learned_repairs)
+        self._failures: list[Failure] = []
+        self._skip_reason: Failure | None = None  # Why a target was passed over without being sent anything.
+        self._resume: Resume | None = None
+
+    async def run(self) -> None:
+        """Returns once the client has its answer, the start of it, or an error. Raises Refused."""
+        delivery = self._delivery
+        if isinstance(delivery, StreamDelivery) and may_resume(self._route, self._call, self._exchange.endpoint):
+            self._resume = delivery.resume = Resume(delivery.answer, self._call.form, self._exchange.share)
+        if not await self._find_answer():
+            self._give_up()
+        elif self._resume is not None:
+            await self._resume_after_cuts(self._resume)
+
+    # The retry loop.
+
+    async def _find_answer(self) -> bool:
+        """Returns True once the client has its answer or the start of it, and False when nothing is left to try."""
+        while lease := await self._next_lease():
+            attempt = await self._send(lease)
+            if attempt is None:
+                continue
+            if may_hedge(self._route, self._call):
+                answered = await self._race(attempt)
+            else:
+                answered = await self._is_answered_by(attempt)
+            if answered:
+                return True
+        return False
+
+    async def _next_lease(self) -> Lease | None:
+        """Asks `routing` where to send the request, and waits if it says to. Raises Refused if the queue times out."""
+        while True:
+            step = self._failover.next(self._timers.now())
+            if isinstance(step, Full):
+                self._delivery.hold_head()
+                step = await wait_for_slot(
+                    self._exchange, self._timers, self._gateway.fleet.slots, self._failover, step
+                )
+            if not isinstance(step, Backoff):
+                return step
+            await sleep(self._timers, step.seconds)
+
+    async def _send(self, lease: Lease) -> Attempt | None:
+        """Reserves the cost, writes the request, signs it and starts an attempt. Returns None if nothing was sent."""
+        attempt = None
+        selection = lease.selection
+        try:
+            try:
+                self._delivery.meter.reserve(lease)
+                outbound = await self._write(selection)
+            except Refused as refusal:
+                self._note_skipped(refusal.failure)
+                return None
+            signer = await signer_for(selection.target, self._gateway.credentials, outbound.body)
+            if self._delivery.answering is None:  # Otherwise this was to be a hedge, and is no longer needed.
+                attempt = self._start_attempt(lease, outbound, signer)
+            return attempt
+        finally:
+            # This also runs when the client leaves during one of the waits above.
+            if attempt is None:
+                self._failover.skip(lease)
+                self._delivery.meter.free(lease)
+
+    async def _write(self, selection: Selection) -> Outbound:
+        """Writes the request as this target is to get it. Raises Refused if the target cannot carry it."""
+        work = self._gateway.work
+        resume = self._resume if self._resume is not None and self._resume.was_cut else None
+        if resume is not None:
+            selection = resume.narrow(selection)
+        outbound = self._call.expect(await work.run(len(self._body), self._writer(selection)))
+        if resume is not None:
+            await resume.ask_for_rest(outbound, selection, work)
+        return outbound
+
+    def _writer(self, selection: Selection, *new_repairs: Repair) -> Callable[[], Outbound]:
+        repairs: tuple[Repair, ...] = ()
+        if selection.target.settings.adapt:
+            subject = subject_of(self._exchange.record.client, selection)
+            repairs = self._repairs.so_far(subject, self._timers.now()) + new_repairs
+        return writer_for(self._call, self._route, selection.target, repairs)
+
+    def _start_attempt(self, lease: Lease, outbound: Outbound, signer: Signer | Failure | None) -> Attempt:
+        """If there is a Failure in place of a signer, the attempt fails with it at once, and is logged as usual."""
+        gateway = self._gateway
+        selection = lease.selection
+        if not isinstance(signer, Failure):
+            self._exchange.share.take(len(outbound.body))  # It is given back when the attempt drops the body.
+        attempt = Attempt(
+            self._delivery,
+            lease,
+            outbound,
+            streamed=self._call.stream,
+            network=gateway.network,
+            limits=self._exchange.config.limits,
+            redactor=gateway.redactor,
+            share=Share(gateway.memory),
+            secret=signer.secret if isinstance(signer, Signer) else selection.key,
+            repairs=self._repairs.made(subject_of(self._exchange.record.client, selection)),
+        )
+        self._delivery.add(attempt)
+        trace = self._trace_fields(attempt)
+        if isinstance(signer, Failure):
+            attempt.fail(signer)
+        else:
+            attempt.start(vendor_head(selection, outbound, trace, signer=signer), outbound.body)
+        return attempt
+
+    def _trace_fields(self, attempt: Attempt) -> Fields:
+        """Returns the headers by which the vendor's log and spans can be joined to ours."""
+        fields = trace_fields(self._headers)
+        fields.append(("X-Request-Id", self._exchange.record.request_id))
+        if (trace := self._exchange.trace) is not None:
+            provider = attempt.selection.target.provider
+            model = self._gateway.redactor.hide(attempt.selection.model)[:MAX_LOGGED_CHARS]
+            fields += trace.add_attempt(attempt.record, attempt.started_at, provider, model, list(attempt.adapted))
+        return fields
+
+    async def _is_answered_by(self, attempt: Attempt) -> bool:
+        """Waits for the attempt's outcome. After a failure, it tells `routing` what the next lease must allow for."""
+        failure = await self._delivery.outcome(attempt)
+        if failure is None:
+            return True
+        if self._exchange.endpoint.counts and cannot_count(attempt, failure):
+            self._note_skipped(NOT_COUNTED)
+            self._failover.skip(attempt.lease)
+        elif await self._repair(attempt, failure):
+            self._failures.append(failure)
+            self._failover.again(attempt.lease)  # A repair is not held against the target, which is tried next.
+        else:
+            self._note_failed(attempt, failure)
+        self._delivery.end_attempt(attempt)
+        return False
+
+    async def _repair(self, attempt: Attempt, refusal: Failure) -> bool:
+        """Adopts the repair that a refusal calls for. Returns whether the request will now be written differently."""
+        selection = attempt.selection
+        repair = refusal.repair
+        if repair is None or not selection.target.settings.adapt:
+            return False
+        subject = subject_of(self._exchange.record.client, selection)
+        if attempt.repairs != self._repairs.made(subject):
+            return True  # The other attempt of a hedge was refused first, and has already led to a repair.
+        if not self._repairs.may_try(subject, repair):
+            return False
+        writers = self._writer(selection), self._writer(selection, repair)
+        if not await self._gateway.work.run(len(self._body), _write_differently, *writers):
+            return False
+        self._repairs.add(subject, repair, refusal)
+        return True
+
+    def _note_failed(self, attempt: Attempt, failure: Failure) -> None:
+        selection = attempt.selection
+        # Without a status, it was we who failed to get a credential, so there is none to forget.
+        if failure.code is Code.AUTH_FAILED and attempt.record.status:
+            self._gateway.credentials.refused(selection.target.provider.identity)
+        failure = self._repairs.for_client(subject_of(self._exchange.record.client, selection), failure)
+        self._failures.append(failure)
+        now = self._timers.now()
+        attempt.lease.failed(failure, now)
+        self._failover.failed(attempt.lease, failure, now)
+
+    def _note_skipped(self, reason: Failure) -> None:
+        """Keeps the first reason for the client, unless a later one can be cured by waiting."""
+        if self._skip_reason is None or reason.retry_after_s is not None:
+            self._skip_reason = reason
+
+    def _give_up(self) -> None:
+        """Tells the client why there is no answer. A request to count tokens gets an estimate instead."""
+        failures = self._failures
+        if self._failover.soonest_cooldown is not None:
+            # A key was passed over because it is cooling down. Its wait may be the client's Retry-After.
+            cooldown, target = self._failover.soonest_cooldown
+            message = f"{target.label}: asked us to wait, and no other target or key is free"
+            wait_s = max(cooldown.until - self._timers.now(), 0)
+            failures = [Failure(cooldown.code, message, retry_after_s=wait_s), *failures]
+        failure = failure_to_report(failures) if failures else self._skip_reason
+        assert failure is not None
+        if needs_estimate(self._exchange.endpoint, failure):
+            send_estimate(self._exchange, self._body)
+        else:
+            self._exchange.fail(failure)
+
+    # Hedging: a stream that is slow to give output gets a second attempt beside it.
+
+    async def _race(self, first: Attempt) -> bool:
+        """Returns whether `first` answers, or else the hedge that joins it if it is slow."""
+        second = await self._hedge_if_slow(first)
+        if second is None:
+            return await self._is_answered_by(first)
+        await asyncio.wait([first.outcome, second.outcome], return_when=asyncio.FIRST_COMPLETED)
+        # A failure is taken first, so that `routing` hears of it even if the other attempt has answered since.
+        first_failed = first.outcome.done() and first.outcome.result() is not None
+        one, other = (first, second) if first_failed else (second, first)
+        answered = await self._is_answered_by(one) or await self._is_answered_by(other)
+        for attempt in first, second:
+            if attempt.record.code == CANCELLED:  # It did not fail, so it may yet resume the winner's answer.
+                self._failover.offer_again(attempt.lease)
+        return answered
+
+    async def _hedge_if_slow(self, first: Attempt) -> Attempt | None:
+        route = self._route
+        assert route.hedge is not None
+        budget = self._gateway.fleet.hedges[route.model]
+        if len(self._exchange.record.attempts) == 1:
+            budget.earn()
+        if await wait_for(self._timers, route.hedge, first.outcome):
+            return None
+        if await self._gateway.work.run(len(self._body), has_server_tools, self._body, route.drop):
+            return None
+        if not budget.spend():
+            return None
+        second = await self._send_hedge(first)
+        if second is None:
+            budget.refund()
+        else:
+            second.record.hedge = True
+        return second
+
+    async def _send_hedge(self, first: Attempt) -> Attempt | None:
+        """A hedge never queues, and a lack of memory or money for it costs the request none of its later tries."""
+        unsent = []
+        try:
+            while not first.outcome.done() and (lease := self._failover.ready(self._timers.now())):
+                unsent.append(lease)
+                if second := await self._send(lease):
+                    unsent.pop()
+                    return second
+        except Refused:
+            pass
+        finally:
+            for lease in unsent:
+                self._failover.offer_again(lease)
+        return None
+
+    # Resuming: when a stream of text is cut, another attempt is asked for the rest.
+
+    async def _resume_after_cuts(self, resume: Resume) -> None:
+        """Whatever keeps the answer from going on, even a full queue, the client is told of the cut itself."""
+        while True:
+            attempt, cut = await resume.next_cut()
+            self._failover.failed(attempt.lease, cut, self._timers.now())
+            self._delivery.end_attempt(attempt)
+            resume.add_spent(self._delivery.meter.usage(attempt)[0])
+            with contextlib.suppress(Refused):
+                if await self._find_answer():
+                    continue
+            self._exchange.fail(cut)
+            return
+
+
+def _write_differently(one: Callable[[], Outbound], other: Callable[[], Outbound]) -> bool:
+    try:
+        before = one()
+        after = other()
+    except Refused:
+        return False
+    return any(getattr(before, part) != getattr(after, part) for part in ("dialect", "path", "headers", "body"))
