@@ -1,5 +1,6 @@
 """`rawproxy import litellm`: what it prints loads, does the same, and says what it left behind."""
 
+import os
 import re
 import textwrap
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import yaml
 from rawproxy.cli import main
 from rawproxy.config.loader import load
 from tests.support.harness import events, text_of
+from tests.support.process import run
 from tests.support.vendor import error
 
 
@@ -27,8 +29,11 @@ class Imported:
 
 
 @pytest.fixture
-def imported(tmp_path, capsys):
+def imported(tmp_path, capsys, monkeypatch):
     """Imports YAML text or a document, and has the loader accept the result."""
+    for name in list(os.environ):  # The import reads the environment, which may hold the developer's own settings.
+        if re.search("_(KEY|TOKEN|BASE|URL|ORGANIZATION)$|^(AWS|VERTEX)", name):
+            monkeypatch.delenv(name)
 
     def run(config):
         text = textwrap.dedent(config) if isinstance(config, str) else yaml.safe_dump(config, sort_keys=False)
@@ -139,6 +144,84 @@ def test_a_deployment_that_could_never_answer_is_left_out_and_named(imported, mo
     assert re.search(rf"\(odd\): a deployment is left out: .*{re.escape(why)}", result.comments)
 
 
+@pytest.fixture(params=["in the config", "in the environment"])
+def with_variables(request, imported, monkeypatch):
+    """Imports one deployment, with variables set in either of the two places where LiteLLM finds them."""
+
+    def run(model, variables):
+        if request.param == "in the config":
+            return imported(models(deployment("chat", model), environment_variables=variables))
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        return imported(models(deployment("chat", model)))
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("model", "variable", "setting", "value"),
+    [
+        ("gpt-4o", "OPENAI_API_BASE", "base_url", "https://inside.example/v1"),
+        ("openai/q", "OPENAI_BASE_URL", "base_url", "https://inside.example/v1"),
+        ("anthropic/c", "ANTHROPIC_API_BASE", "base_url", "https://inside.example"),
+        ("anthropic/c", "ANTHROPIC_BASE_URL", "base_url", "https://inside.example"),
+        ("ollama_chat/q", "OLLAMA_API_BASE", "base_url", "http://gpu:11434"),
+        ("groq/q", "GROQ_API_BASE", "base_url", "https://inside.example/v1"),
+        ("cerebras/q", "CEREBRAS_API_BASE", "base_url", "https://inside.example/v1"),
+        ("hosted_vllm/q", "HOSTED_VLLM_API_BASE", "base_url", "http://gpu:8000/v1"),
+        ("azure/q", "AZURE_API_BASE", "base_url", "https://r.openai.azure.com/openai/v1"),
+        ("bedrock/m", "AWS_BEDROCK_RUNTIME_ENDPOINT", "base_url", "https://inside.example"),
+        ("bedrock/m", "AWS_REGION", "region", "eu-central-1"),
+        ("bedrock/m", "AWS_DEFAULT_REGION", "region", "eu-central-1"),
+        ("vertex_ai/gemini-3", "VERTEXAI_LOCATION", "region", "europe-west4"),
+    ],
+)
+def test_an_address_in_a_variable_is_the_one_used(with_variables, model, variable, setting, value):
+    (provider,) = with_variables(model, {variable: value})["providers"].values()
+    assert provider[setting] == value
+
+
+@pytest.mark.parametrize(
+    ("model", "variable", "others"),
+    [
+        ("gpt-4o", "OPENAI_API_KEY", {"OPENAI_API_BASE": "https://inside.example/v1"}),
+        ("bedrock/m", "AWS_BEARER_TOKEN_BEDROCK", {}),
+        ("gemini/g", "GOOGLE_API_KEY", {}),
+        ("anthropic/c", "ANTHROPIC_AUTH_TOKEN", {}),
+        ("azure/q", "AZURE_AD_TOKEN", {}),
+        ("hosted_vllm/q", "HOSTED_VLLM_API_KEY", {"HOSTED_VLLM_API_BASE": "http://gpu/v1"}),
+    ],
+)
+def test_a_key_in_a_variable_is_the_one_sent(request, with_variables, model, variable, others):
+    (provider,) = with_variables(model, {variable: "the-key", **others})["providers"].values()
+    assert provider["keys"] == ("the-key" if "in the config" in request.node.name else f"${{{variable}}}")
+    assert ("auth" in provider) == variable.endswith("_TOKEN")
+
+
+def test_a_master_key_in_a_variable_keeps_the_gateway_closed(with_variables):
+    token = with_variables("xai/g", {"LITELLM_MASTER_KEY": "sk-1234"})["clients"]["master"]["token"]
+    assert token in ("sk-1234", "${LITELLM_MASTER_KEY}")
+
+
+def test_the_variables_that_would_change_the_result_are_named(imported):
+    comments = imported(models(deployment("chat", "gpt-4o"), deployment("nova", "bedrock/m"))).comments
+    for name in "OPENAI_API_BASE", "AWS_REGION", "LITELLM_MASTER_KEY", "aws_region_name (nova)":
+        assert name in comments
+
+
+def test_an_address_and_a_key_for_all_deployments(imported):
+    shared = {"api_base": "https://inside.example/v1", "api_key": "os.environ/K"}
+    result = imported(models(deployment("a", "openai/a"), deployment("b", "openai/b"), litellm_settings=shared))
+    assert result["providers"] == {"openai": {"base_url": "https://inside.example/v1", "keys": "${K}"}}
+
+
+def test_it_writes_utf8_under_any_locale(tmp_path):
+    (tmp_path / "theirs.yaml").write_text(yaml.safe_dump(models(deployment("résumé", "xai/g"))))
+    ascii_only = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    result = run("import", "litellm", tmp_path / "theirs.yaml", environ=ascii_only)
+    assert yaml.safe_load(result.stdout)["routes"] == [{"model": "résumé", "to": "xai/g"}]
+
+
 def test_a_credential_that_is_not_in_the_file_is_named(imported):
     assert "litellm_credential_name (q)" in imported(models(local("q", 1, litellm_credential_name="stored"))).comments
 
@@ -148,7 +231,7 @@ def test_deployments_of_one_name_become_replicas_weights_or_ranks(imported):
         models(
             *(local("alike", port) for port in (1, 2)),
             local("weighted", 1, weight=9),
-            local("weighted", 2),
+            local("weighted", 2, rpm=500),
             *(local("by-limit", port, rpm=port * 10) for port in (1, 2)),
             *(local("ranked", port, order=3 - port) for port in (1, 2)),
         )
@@ -156,7 +239,7 @@ def test_deployments_of_one_name_become_replicas_weights_or_ranks(imported):
     assert result["providers"]["vllm"]["base_url"] == ["http://127.0.0.1:1/v1", "http://127.0.0.1:2/v1"]
     assert [route["to"] for route in result["routes"]] == [
         "vllm/q",
-        [[{"target": "vllm-2/q", "weight": 9}, {"target": "vllm-3/q", "weight": 1}]],
+        [[{"target": "vllm-2/q", "weight": 9}, {"target": "vllm-3/q", "weight": 0}]],
         [[{"target": "vllm-2/q", "weight": 10}, {"target": "vllm-3/q", "weight": 20}]],
         ["vllm-3/q", "vllm-2/q"],
     ]

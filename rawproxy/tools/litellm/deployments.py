@@ -18,7 +18,8 @@ from rawproxy.llm.request import Json, present
 from rawproxy.tools.litellm.source import FACTS, CannotImport, Section
 
 VARIABLE = re.compile(r"(?<!\$)\$\{(\w+)(:-[^{}]*)?\}")
-MAX_WEIGHT = 10**8
+MAX_WEIGHT = 10**9
+SHARE_MEASURES = ("weight", "rpm", "tpm")
 
 _PRICES = {
     "input": "input_cost_per_token",
@@ -29,6 +30,8 @@ _PRICES = {
 _API_CHOICE = re.compile(r"^(?:converse|invoke|responses|o_series|gpt5_series)/")  # before a model's name
 _IN_REGION = re.compile(r"([a-z]{2}(?:-[a-z]+)+-[0-9])/(.+)")
 _SERVERLESS = re.compile(r"\.(?:models|inference)\.ai\.azure\.com")  # one model each, with a plain chat API
+_AWS_REGION_VARIABLES = ("AWS_REGION_NAME", "AWS_REGION", "AWS_DEFAULT_REGION")
+_AZURE_SECRET_VARIABLES = ("AZURE_OPENAI_API_KEY", "AZURE_API_KEY", "AZURE_AD_TOKEN")
 _ENTRA_SETTINGS = ("tenant_id", "client_id", "client_secret", "azure_username", "azure_ad_token")
 
 
@@ -40,11 +43,11 @@ class Deployment:
     model: str
     price: Json | None
     order: float
-    weight: float | None
+    shares: dict[str, float]  # its `weight`, `rpm` and `tpm`, by one of which a group shares out its requests
 
 
 def read_deployment(entry: Section, shared: Section, credentials: dict[str, Any]) -> Deployment:
-    """`shared` is `litellm_settings`. Raises CannotImport."""
+    """Reads one item of `model_list`, with `litellm_settings` as `shared`. Raises CannotImport."""
     entry.model = entry.text("model_name") or ""
     params, info = entry.section("litellm_params"), entry.section("model_info")
     if (credential := params.text("litellm_credential_name")) and credential not in credentials:
@@ -53,10 +56,9 @@ def read_deployment(entry: Section, shared: Section, credentials: dict[str, Any]
     prefix, written = _prefix_and_model(params)
     model = _API_CHOICE.sub("", written)
     known = FACTS["providers"].get(prefix, {})
-    provider = present(
-        vendor=known.get("vendor"), base_url=params.text("api_base", "base_url") or known.get("base_url")
-    )
-    key = params.text("api_key")
+    own_address = params.text("api_base", "base_url")
+    provider = present(vendor=known.get("vendor"), base_url=own_address or _implied_address(params, shared, known))
+    key = params.text("api_key") or (shared.inherited("api_key") if "key" in known else None)
     match provider.get("vendor"):
         case "bedrock":
             model = _at_bedrock(params, provider, model)
@@ -70,20 +72,44 @@ def read_deployment(entry: Section, shared: Section, credentials: dict[str, Any]
             model = f"accounts/fireworks/{'routers' if model.endswith('-fast') else 'models'}/{model}"
         case "openai" if "//api.openai.com" not in provider.get("base_url", "//api.openai.com"):
             del provider["vendor"]  # another server of the dialect, which may have no Responses API and need no key
-            if key is None:
+            if key is None and own_address:
                 params.note("api_key", f"none is given, so none is sent; LiteLLM would send {known['key']}")
-            known = {}
+                known = {}
+        case "anthropic" if key is None:
+            key = _anthropic_bearer_token(params, provider)
     if re.match(FACTS["other_apis"].get(provider.get("vendor"), "(?!)"), model):
         raise CannotImport("LiteLLM reaches this model by an API of the cloud's that is not spoken here")
     if written.startswith("responses/"):
         provider["dialect"] = "responses"
-    if "key" in known and "auth" not in provider:
-        key = key or params.reading.in_our_words(f"os.environ/{known['key']}")
+    if key is None and "auth" not in provider:
+        key = _implied_key(params, known)
     provider |= present(keys=key) | _extras(params, provider) | read_limits(params)
     _check(entry.model, model, provider)
     _note_other_uses(info, provider, model)
     order = params.number("order")
-    return Deployment(entry.model, prefix, provider, model, _price(params, info), order or 0, _weight(params))
+    return Deployment(entry.model, prefix, provider, model, _price(params, info), order or 0, _shares(params))
+
+
+def _implied_address(params: Section, shared: Section, known: Json) -> str | None:
+    """Finds where LiteLLM sends a deployment that has no `api_base`. None stands for our preset's address."""
+    if known.get("shares_address") and (address := shared.inherited("api_base")):
+        return address
+    return params.from_variables("api_base", known.get("addresses", ())) or known.get("base_url")
+
+
+def _implied_key(params: Section, known: Json) -> str | None:
+    """Finds the variable whose key LiteLLM sends for a deployment that has no `api_key`."""
+    if key := params.reading.secret_from(known.get("keys", ())):
+        return key
+    return params.reading.variable(known["key"]) if "key" in known else None
+
+
+def _anthropic_bearer_token(params: Section, provider: Json) -> str | None:
+    """Relays of Anthropic's API often take a bearer token, which LiteLLM sends if there is no key."""
+    if params.reading.environment.first_set(["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"]) != "ANTHROPIC_AUTH_TOKEN":
+        return None
+    provider["auth"] = {"header": "Authorization"}
+    return params.reading.variable("ANTHROPIC_AUTH_TOKEN")
 
 
 def _prefix_and_model(params: Section) -> tuple[str, str]:
@@ -117,15 +143,22 @@ def _at_bedrock(params: Section, provider: Json, model: str) -> str:
     in_region = _IN_REGION.fullmatch(model)
     model = params.text("model_id") or (in_region[2] if in_region else model)
     named = in_region or re.match(r"arn:[^:]+:bedrock:([^:]+):", model)
-    region = params.text("aws_region_name") or (named and named[1]) or "${AWS_REGION_NAME:-us-west-2}"
-    provider |= present(region=region, base_url=params.text("aws_bedrock_runtime_endpoint"))
+    region = params.text("aws_region_name") or (named and named[1])
+    region = region or params.from_variables("aws_region_name", _AWS_REGION_VARIABLES)
+    if not region:
+        params.note("aws_region_name", "none is given, so it is us-west-2; LiteLLM would first try AWS's profile")
+        region = "${AWS_REGION_NAME:-us-west-2}"
+    address = provider.get("base_url") or params.text("aws_bedrock_runtime_endpoint")
+    address = address or params.from_variables("aws_bedrock_runtime_endpoint", ["AWS_BEDROCK_RUNTIME_ENDPOINT"])
+    provider |= present(region=region, base_url=address)
     return model
 
 
 def _at_vertex(params: Section, shared: Section, model: str) -> Json:
     def setting(name: str, default: str) -> str:
-        inherited = shared.reading.in_our_words(shared.left.get(f"vertex_{name}"))
-        return params.text(f"vertex_{name}", f"vertex_ai_{name}") or str(inherited or default)
+        written = params.text(f"vertex_{name}", f"vertex_ai_{name}") or shared.inherited(f"vertex_{name}")
+        variables = [f"VERTEXAI_{name.upper()}", f"VERTEX_{name.upper()}"]
+        return written or params.from_variables(f"vertex_{name}", variables) or default
 
     return present(
         project=setting("project", "${VERTEXAI_PROJECT}"),
@@ -147,6 +180,9 @@ def _at_azure(params: Section, shared: Section, provider: Json, key: str | None)
     if key is None and not str(params.left.get("azure_ad_token", "oidc/")).startswith("oidc/"):
         provider["auth"] = {"header": "Authorization"}
         return params.text("azure_ad_token")
+    if key is None and params.reading.environment.first_set(_AZURE_SECRET_VARIABLES) == "AZURE_AD_TOKEN":
+        provider["auth"] = {"header": "Authorization"}
+        return params.reading.variable("AZURE_AD_TOKEN")
     if key is None and (params.left.keys() & _ENTRA_SETTINGS or shared.left.get("enable_azure_ad_token_refresh")):
         provider["auth"] = "entra"
     return key
@@ -154,13 +190,16 @@ def _at_azure(params: Section, shared: Section, provider: Json, key: str | None)
 
 def _extras(params: Section, provider: Json) -> Json:
     headers = (params.take("extra_headers", dict) or {}) | (params.take("headers", dict) or {})
-    headers |= present(**{"OpenAI-Organization": params.text("organization")})
+    organization = params.text("organization")
+    if provider.get("vendor") == "openai":
+        organization = organization or params.reading.secret_from(["OPENAI_ORGANIZATION"])
+    headers |= present(**{"OpenAI-Organization": organization})
     speaks_chat = provider.get("vendor") not in ("anthropic", "gemini", "bedrock", "vertex")
     return present(headers=headers or None, body=params.take("extra_body", dict) if speaks_chat else None)
 
 
 def read_limits(section: Section) -> Json:
-    """The timeouts and retries of a deployment, or of all. For a stream, LiteLLM times only the wait for its start."""
+    """Reads the timeouts and retries of a deployment, or of all. LiteLLM times only a stream's wait for its start."""
     whole = section.number("timeout", 0.001, 7 * DAY) or section.number("request_timeout", 0.001, 7 * DAY)
     start = section.number("stream_timeout", 0.001, 7 * DAY) or whole
     waits = present(first_byte=start, first_token=start, response=whole)
@@ -172,12 +211,8 @@ def read_limits(section: Section) -> Json:
     )
 
 
-def _weight(params: Section) -> float | None:
-    """Without a weight, LiteLLM shares requests by the deployments' limits."""
-    if (weight := params.number("weight", most=MAX_WEIGHT)) is not None:
-        return round(weight, 4)
-    limits = (params.left.get(name) for name in ("rpm", "tpm"))
-    return next((limit for limit in limits if type(limit) is int and 0 < limit <= MAX_WEIGHT), None)
+def _shares(params: Section) -> dict[str, float]:
+    return {measure: round(params.number(measure, most=MAX_WEIGHT) or 0, 4) for measure in SHARE_MEASURES}
 
 
 def _price(params: Section, info: Section) -> Json | None:

@@ -1,46 +1,190 @@
 # What the import knows of LiteLLM.
 
-# By the prefix of a model: our `vendor` or a `base_url`, and the variable that LiteLLM reads if no key is given.
+# By the prefix of a model:
+#   vendor, base_url  our preset, and the address if it is not the preset's
+#   addresses         the variables that LiteLLM reads, in order, for a deployment with no `api_base`
+#   shares_address    whether `litellm_settings.api_base` comes before those
+#   keys              the variables that it reads, in order, for a deployment with no `api_key`
+#   key               the one to ask for if none of them is set, where the vendor needs a key
 providers:
-  openai: {vendor: openai, key: OPENAI_API_KEY}
-  text-completion-openai: {vendor: openai, key: OPENAI_API_KEY}
-  azure: {vendor: azure, key: AZURE_API_KEY, base_url: "${AZURE_API_BASE}"}
-  azure_ai: {vendor: azure, key: AZURE_AI_API_KEY, base_url: "${AZURE_AI_API_BASE}"}
-  anthropic: {vendor: anthropic, key: ANTHROPIC_API_KEY}
-  gemini: {vendor: gemini, key: GEMINI_API_KEY}
-  bedrock: {vendor: bedrock}
-  bedrock_converse: {vendor: bedrock}
-  vertex_ai: {vendor: vertex}
-  vertex_ai_beta: {vendor: vertex}
-  deepseek: {vendor: deepseek, key: DEEPSEEK_API_KEY}
-  dashscope: {vendor: dashscope, key: DASHSCOPE_API_KEY}
-  moonshot: {vendor: kimi, key: MOONSHOT_API_KEY, base_url: "https://api.moonshot.ai/v1"}
-  zai: {vendor: zhipu, key: ZAI_API_KEY, base_url: "https://api.z.ai/api/paas/v4"}
-  minimax: {vendor: minimax, key: MINIMAX_API_KEY}
-  volcengine: {vendor: ark, key: VOLCENGINE_API_KEY}
-  openrouter: {vendor: openrouter, key: OPENROUTER_API_KEY}
-  groq: {vendor: groq, key: GROQ_API_KEY}
-  mistral: {vendor: mistral, key: MISTRAL_API_KEY}
-  codestral: {vendor: mistral, key: CODESTRAL_API_KEY, base_url: "https://codestral.mistral.ai/v1"}
-  xai: {vendor: xai, key: XAI_API_KEY}
-  together_ai: {vendor: together, key: TOGETHERAI_API_KEY}
-  fireworks_ai: {vendor: fireworks, key: FIREWORKS_AI_API_KEY}
-  ollama: {vendor: ollama}
-  ollama_chat: {vendor: ollama}
-  hosted_vllm: {vendor: vllm, base_url: "${HOSTED_VLLM_API_BASE}"}
-  lm_studio: {base_url: "${LM_STUDIO_API_BASE:-http://127.0.0.1:1234/v1}"}
-  litellm_proxy: {base_url: "${LITELLM_PROXY_API_BASE}", key: LITELLM_PROXY_API_KEY}
-  openai_like: {}
-  custom_openai: {}
-  cerebras: {base_url: "https://api.cerebras.ai/v1", key: CEREBRAS_API_KEY}
-  cohere: {base_url: "https://api.cohere.ai/compatibility/v1", key: COHERE_API_KEY}
-  cohere_chat: {base_url: "https://api.cohere.ai/compatibility/v1", key: COHERE_API_KEY}
-  deepinfra: {base_url: "https://api.deepinfra.com/v1/openai", key: DEEPINFRA_API_KEY}
-  nebius: {base_url: "https://api.studio.nebius.ai/v1", key: NEBIUS_API_KEY}
-  nvidia_nim: {base_url: "https://integrate.api.nvidia.com/v1", key: NVIDIA_NIM_API_KEY}
-  perplexity: {base_url: "https://api.perplexity.ai", key: PERPLEXITYAI_API_KEY}
-  sambanova: {base_url: "https://api.sambanova.ai/v1", key: SAMBANOVA_API_KEY}
-  vercel_ai_gateway: {base_url: "https://ai-gateway.vercel.sh/v1", key: VERCEL_AI_GATEWAY_API_KEY}
+  openai:
+    vendor: openai
+    addresses: [OPENAI_BASE_URL, OPENAI_API_BASE]
+    shares_address: true
+    key: OPENAI_API_KEY
+  text-completion-openai:
+    vendor: openai
+    addresses: [OPENAI_BASE_URL, OPENAI_API_BASE]
+    shares_address: true
+    key: OPENAI_API_KEY
+  azure:
+    vendor: azure
+    base_url: ${AZURE_API_BASE}
+    addresses: [AZURE_API_BASE]
+    shares_address: true
+    keys: [AZURE_OPENAI_API_KEY, AZURE_API_KEY]
+    key: AZURE_API_KEY
+  azure_ai:
+    vendor: azure
+    base_url: ${AZURE_AI_API_BASE}
+    addresses: [AZURE_AI_API_BASE]
+    shares_address: true
+    key: AZURE_AI_API_KEY
+  anthropic:
+    vendor: anthropic
+    addresses: [ANTHROPIC_API_BASE, ANTHROPIC_BASE_URL]
+    shares_address: true
+    key: ANTHROPIC_API_KEY
+  gemini:
+    vendor: gemini
+    addresses: [GEMINI_API_BASE]
+    shares_address: true
+    keys: [GOOGLE_API_KEY, GEMINI_API_KEY, PALM_API_KEY]
+    key: GEMINI_API_KEY
+  bedrock:
+    vendor: bedrock
+    keys: [AWS_BEARER_TOKEN_BEDROCK]
+  bedrock_converse:
+    vendor: bedrock
+    keys: [AWS_BEARER_TOKEN_BEDROCK]
+  vertex_ai:
+    vendor: vertex
+    addresses: [VERTEXAI_API_BASE]
+    shares_address: true
+  vertex_ai_beta:
+    vendor: vertex
+    addresses: [VERTEXAI_API_BASE]
+    shares_address: true
+  deepseek:
+    vendor: deepseek
+    addresses: [DEEPSEEK_API_BASE]
+    key: DEEPSEEK_API_KEY
+  dashscope:
+    vendor: dashscope
+    addresses: [DASHSCOPE_API_BASE]
+    key: DASHSCOPE_API_KEY
+  moonshot:
+    vendor: kimi
+    base_url: https://api.moonshot.ai/v1
+    addresses: [MOONSHOT_API_BASE]
+    key: MOONSHOT_API_KEY
+  zai:
+    vendor: zhipu
+    base_url: https://api.z.ai/api/paas/v4
+    addresses: [ZAI_API_BASE]
+    key: ZAI_API_KEY
+  minimax:
+    vendor: minimax
+    addresses: [MINIMAX_API_BASE]
+    key: MINIMAX_API_KEY
+  volcengine:
+    vendor: ark
+    addresses: [VOLCENGINE_API_BASE, ARK_API_BASE]
+    keys: [VOLCENGINE_API_KEY, ARK_API_KEY]
+    key: VOLCENGINE_API_KEY
+  openrouter:
+    vendor: openrouter
+    addresses: [OPENROUTER_API_BASE]
+    shares_address: true
+    keys: [OPENROUTER_API_KEY, OR_API_KEY]
+    key: OPENROUTER_API_KEY
+  groq:
+    vendor: groq
+    addresses: [GROQ_API_BASE]
+    key: GROQ_API_KEY
+  mistral:
+    vendor: mistral
+    addresses: [MISTRAL_AZURE_API_BASE]
+    keys: [MISTRAL_AZURE_API_KEY, MISTRAL_API_KEY]
+    key: MISTRAL_API_KEY
+  codestral:
+    vendor: mistral
+    base_url: https://codestral.mistral.ai/v1
+    addresses: [CODESTRAL_API_BASE]
+    key: CODESTRAL_API_KEY
+  xai:
+    vendor: xai
+    addresses: [XAI_API_BASE]
+    key: XAI_API_KEY
+  together_ai:
+    vendor: together
+    addresses: [TOGETHER_AI_API_BASE]
+    keys: [TOGETHER_API_KEY, TOGETHER_AI_API_KEY, TOGETHERAI_API_KEY, TOGETHER_AI_TOKEN]
+    key: TOGETHERAI_API_KEY
+  fireworks_ai:
+    vendor: fireworks
+    addresses: [FIREWORKS_API_BASE]
+    keys: [FIREWORKS_API_KEY, FIREWORKS_AI_API_KEY, FIREWORKSAI_API_KEY, FIREWORKS_AI_TOKEN]
+    key: FIREWORKS_AI_API_KEY
+  ollama:
+    vendor: ollama
+    addresses: [OLLAMA_API_BASE]
+    shares_address: true
+    keys: [OLLAMA_API_KEY]
+  ollama_chat:
+    vendor: ollama
+    addresses: [OLLAMA_API_BASE]
+    shares_address: true
+    keys: [OLLAMA_API_KEY]
+  hosted_vllm:
+    vendor: vllm
+    base_url: ${HOSTED_VLLM_API_BASE}
+    addresses: [HOSTED_VLLM_API_BASE]
+    keys: [HOSTED_VLLM_API_KEY]
+  lm_studio:
+    base_url: ${LM_STUDIO_API_BASE:-http://127.0.0.1:1234/v1}
+    addresses: [LM_STUDIO_API_BASE]
+    keys: [LM_STUDIO_API_KEY]
+  litellm_proxy:
+    base_url: ${LITELLM_PROXY_API_BASE}
+    addresses: [LITELLM_PROXY_API_BASE]
+    key: LITELLM_PROXY_API_KEY
+  openai_like:
+    addresses: [OPENAI_LIKE_API_BASE]
+    keys: [OPENAI_LIKE_API_KEY]
+  custom_openai:
+    addresses: [OPENAI_BASE_URL, OPENAI_API_BASE]
+    shares_address: true
+  cerebras:
+    base_url: https://api.cerebras.ai/v1
+    addresses: [CEREBRAS_API_BASE]
+    key: CEREBRAS_API_KEY
+  cohere:
+    base_url: https://api.cohere.ai/compatibility/v1
+    addresses: [COHERE_API_BASE]
+    keys: [COHERE_API_KEY, CO_API_KEY]
+    key: COHERE_API_KEY
+  cohere_chat:
+    base_url: https://api.cohere.ai/compatibility/v1
+    addresses: [COHERE_API_BASE]
+    keys: [COHERE_API_KEY, CO_API_KEY]
+    key: COHERE_API_KEY
+  deepinfra:
+    base_url: https://api.deepinfra.com/v1/openai
+    addresses: [DEEPINFRA_API_BASE]
+    key: DEEPINFRA_API_KEY
+  nebius:
+    base_url: https://api.studio.nebius.ai/v1
+    addresses: [NEBIUS_API_BASE]
+    key: NEBIUS_API_KEY
+  nvidia_nim:
+    base_url: https://integrate.api.nvidia.com/v1
+    addresses: [NVIDIA_NIM_API_BASE]
+    key: NVIDIA_NIM_API_KEY
+  perplexity:
+    base_url: https://api.perplexity.ai
+    addresses: [PERPLEXITY_API_BASE]
+    keys: [PERPLEXITYAI_API_KEY, PERPLEXITY_API_KEY]
+    key: PERPLEXITYAI_API_KEY
+  sambanova:
+    base_url: https://api.sambanova.ai/v1
+    addresses: [SAMBANOVA_API_BASE]
+    key: SAMBANOVA_API_KEY
+  vercel_ai_gateway:
+    base_url: https://ai-gateway.vercel.sh/v1
+    addresses: [VERCEL_AI_GATEWAY_API_BASE]
+    keys: [VERCEL_AI_GATEWAY_API_KEY, VERCEL_OIDC_TOKEN]
+    key: VERCEL_AI_GATEWAY_API_KEY
 
 # The prefix that LiteLLM assumes for a model that has none.
 bare_models:

@@ -1,7 +1,9 @@
 """Reads a LiteLLM config, and prints ours with a comment for each thing that was not carried over."""
 
+import io
 import re
 import sys
+import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,11 +12,13 @@ import yaml
 
 from rawproxy.llm.request import Json, present
 from rawproxy.tools.litellm.deployments import VARIABLE, Deployment, read_deployment, read_limits
+from rawproxy.tools.litellm.environment import Environment
 from rawproxy.tools.litellm.routes import Routes
 from rawproxy.tools.litellm.source import CannotImport, Reading, Section, read_config
 
 LITELLM_PORT = 4000
 BAD_FILE = 2
+COMMENT_WIDTH = 118
 
 _EXTRAS = {"bedrock": "aws", "vertex": "google", "azure": "azure"}
 _SECRET_NAME = re.compile(r"key|secret|pass|signature|credential|auth|cookie|(?<!first_)token(?!s)", re.IGNORECASE)
@@ -35,9 +39,14 @@ def run(path: Path) -> int:
     ]
     body = _as_yaml(config)
     comments = ["Imported from a LiteLLM config.", *_needs(config, body), *warnings]
+    if unset := [name for name in reading.environment.unset if f"${{{name}}}" not in body]:
+        advice = f"LiteLLM also reads {', '.join(unset)}. If its environment has any of them, set it and import again."
+        comments += textwrap.wrap(advice, COMMENT_WIDTH)
     if reading.notes:
         comments += ["", "Not carried over, or not exactly:", *_notes(reading)]
         warnings.append(f"Not carried over, or not exactly: {len(reading.notes)}, listed in the comments")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # A config is read as UTF-8, whatever the locale is.
     print(*(f"# {_printable(line)}".rstrip() for line in comments), "", body, sep="\n", end="")
     for warning in warnings:
         print(_printable(warning), file=sys.stderr)
@@ -45,14 +54,13 @@ def run(path: Path) -> int:
 
 
 def convert(document: dict[Any, Any]) -> tuple[Json, Reading]:
-    variables = document.get("environment_variables")
-    root = Section(document, "", Reading(variables if isinstance(variables, dict) else {}))
-    for name in root.take("environment_variables", dict) or ():
-        root.note(f"environment_variables.{name}", "filled in where the config names it; else set it yourself")
+    has_variables = isinstance(document.get("environment_variables"), dict)
+    environment = Environment(document.pop("environment_variables") if has_variables else {})
+    root = Section(document, "", Reading(environment))
     shared, router, general = map(root.section, ("litellm_settings", "router_settings", "general_settings"))
     routes = Routes(_deployments(root, shared), [router, shared])
     built = routes.build()
-    token = general.text("master_key")
+    token = general.text("master_key") or root.reading.secret_from(["LITELLM_MASTER_KEY"])
     if token and not re.fullmatch("[!-~]+", token):
         general.note("master_key", "it is not one word of ASCII, so the variable LITELLM_MASTER_KEY stands in")
         token = "${LITELLM_MASTER_KEY}"
@@ -63,6 +71,9 @@ def convert(document: dict[Any, Any]) -> tuple[Json, Reading]:
         providers=routes.providers.by_name,
         routes=built,
     )
+    for name in environment.written:
+        if name not in environment.used:
+            root.note(f"environment_variables.{name}", "nothing here reads it; if a library needs it, set it yourself")
     root.reading.note_leftovers()
     return config, root.reading
 
@@ -99,7 +110,7 @@ def _notes(reading: Reading) -> Iterator[str]:
 
 
 def _secrets(value: Any, place: str = "", suspect: bool = False) -> Iterator[str]:
-    """The places of literal text that is a key, or might be: any header, and the query of a URL."""
+    """Finds the places of literal text that is a key, or might be: any header, and the query of a URL."""
     if isinstance(value, dict):
         for name, each in value.items():
             is_setting = place not in ("providers", "clients") and not place.endswith(".models")
@@ -114,7 +125,7 @@ def _secrets(value: Any, place: str = "", suspect: bool = False) -> Iterator[str
 
 
 def _as_yaml(config: Json) -> str:
-    """A line for each provider, client and route."""
+    """Writes the config with one line for each provider, client and route."""
 
     def line(value: Any) -> str:
         return yaml.safe_dump(
@@ -133,5 +144,5 @@ def _as_yaml(config: Json) -> str:
 
 
 def _printable(text: str) -> str:
-    """A name with a line break in it would end its comment."""
+    """Replaces control characters, since a line break in a name would end its comment."""
     return "".join(char if char.isprintable() else "?" for char in text)

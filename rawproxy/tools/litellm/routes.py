@@ -7,7 +7,7 @@ from typing import Any
 
 from rawproxy.llm.patterns import matches, wild_part
 from rawproxy.llm.request import Json, present
-from rawproxy.tools.litellm.deployments import Deployment
+from rawproxy.tools.litellm.deployments import SHARE_MEASURES, Deployment
 from rawproxy.tools.litellm.source import Section
 
 # Each kind of fallback, and the refusal on which ours would not otherwise move on.
@@ -53,7 +53,7 @@ class Routes:
             self._read_fallbacks(section)
 
     def build(self) -> list[Json]:
-        """Plain names first, and then the narrowest patterns, since our first match wins."""
+        """Lists the routes with plain names first, and then the narrowest patterns, since our first match wins."""
         with_fallbacks = [name for by_name in self._fallbacks.values() for name in by_name if name != "*"]
         names = dict.fromkeys([*self._groups, *self._aliases, *with_fallbacks])
         ordered = sorted(names, key=lambda name: ("*" in name, -len(name) * ("*" in name)))
@@ -93,7 +93,8 @@ class Routes:
         usable = [each for each in own if "*" not in each.model or each.model == (strips or name)]
         if len(usable) < len(own):
             self._reading.note("model_list", "a deployment is left out, as its `*` cannot be filled in", name)
-        groups, failover_on = self._ranked(usable), []
+        groups = self._ranked(usable)
+        failover_on = []
         for kind, code in _FALLBACKS.items():
             others = self._fallback_groups(kind, name)
             groups += [group for group in others if group not in groups]
@@ -128,25 +129,28 @@ class Routes:
         return [group for at, group in enumerate(groups) if group not in groups[:at]]
 
     def _ranked(self, deployments: list[Deployment]) -> list[Any]:
-        """Groups of equals, by their `order`. Those without one come last."""
+        """Sorts deployments into priority groups by their `order`. Those without one come last."""
         orders = sorted({each.order for each in deployments}, key=lambda order: (not order, order))
-        return [self._equals([each for each in deployments if each.order == order]) for order in orders]
+        return [self._priority_group([each for each in deployments if each.order == order]) for order in orders]
 
-    def _equals(self, deployments: list[Deployment]) -> Any:
+    def _priority_group(self, deployments: list[Deployment]) -> Any:
+        """Writes the targets of one priority group, with weights where they differ."""
+        measure = _measure_of(deployments)
         weights: dict[str, float] = {}
         for each in _as_replicas(deployments):
             name = self.providers.name_for(each)
             target = name if "*" in each.model else f"{name}/{each.model}"
-            weights[target] = weights.get(target, 0) + (1 if each.weight is None else each.weight)
+            weights[target] = weights.get(target, 0) + (each.shares[measure] if measure else 1)
         if len(weights) == 1:
             return next(iter(weights))
-        if len(set(weights.values())) == 1 or not _are_weighted(deployments):
+        if len(set(weights.values())) == 1 or measure is None:
             return list(weights)
         return [{"target": target, "weight": weight} for target, weight in weights.items()]
 
 
-def _are_weighted(deployments: list[Deployment]) -> bool:
-    return any(each.weight is not None for each in deployments)
+def _measure_of(deployments: list[Deployment]) -> str | None:
+    """LiteLLM shares a group's requests by the first measure that any deployment has. One without it gets none."""
+    return next((measure for measure in SHARE_MEASURES if any(each.shares[measure] for each in deployments)), None)
 
 
 def _as_replicas(deployments: list[Deployment]) -> list[Deployment]:

@@ -1,14 +1,17 @@
 """Reads a LiteLLM config so that nothing is lost unseen: what no one takes from a section is reported."""
 
 import math
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
+
+from rawproxy.tools.litellm.environment import Environment
 
 T = TypeVar("T")
 
@@ -24,7 +27,7 @@ class CannotImport(Exception):
 
 
 def read_config(path: Path) -> dict[Any, Any]:
-    """With the files that it includes, whose lists add to its own."""
+    """Reads a config and the files that it includes, whose lists add to its own."""
     document = _read_file(path)
     included = document.pop("include", None) or []
     for name in included if isinstance(included, list) else [included]:
@@ -56,12 +59,12 @@ def _read_file(path: Path) -> dict[Any, Any]:
 class Reading:
     """What the sections of one config share."""
 
-    environment: dict[Any, Any]  # its `environment_variables`, which LiteLLM sets before it reads the rest
+    environment: Environment
     notes: dict[tuple[str, str], list[str]] = field(default_factory=dict)  # the models concerned, by place and text
     sections: list["Section"] = field(default_factory=list)
 
     def note(self, place: str, text: str, model: str = "") -> None:
-        """A note never holds a setting's value, which might be a secret."""
+        """Records something to tell the operator. The text must not hold a setting's value, which may be a secret."""
         models = self.notes.setdefault((place, text), [])
         if model and model not in models:
             models.append(model)
@@ -81,20 +84,34 @@ class Reading:
             return [self.in_our_words(each) for each in value]
         if not isinstance(value, str):
             return value
-        if (reference := _REFERENCE.fullmatch(value.strip())) and self.environment.get(reference[1]) is not None:
-            value = str(self.environment[reference[1]])
+        if reference := _REFERENCE.fullmatch(value.strip()):
+            value = self.environment.as_written(reference[1]) or value
         reference = _REFERENCE.fullmatch(value.strip())
         return f"${{{reference[1]}}}" if reference else _NO_VARIABLE.sub("$${", value)
 
+    def variable(self, name: str) -> str:
+        """Returns a reference to a variable, or its value if `environment_variables` has one."""
+        text: str = self.in_our_words(f"os.environ/{name}")
+        return text
+
+    def secret_from(self, names: Iterable[str]) -> str | None:
+        """Refers to the first of these variables that is set, so that its value stays out of the config."""
+        name = self.environment.first_set(names)
+        return name and self.variable(name)
+
 
 class Section:
-    """One mapping. A value of the wrong kind is not taken, and so is reported too."""
+    """One mapping of the config, from which settings are taken as they are carried over.
+
+    What is left at the end is reported. A value of the wrong kind is not taken, and so is reported too.
+    """
 
     def __init__(self, members: dict[Any, Any], place: str, reading: Reading, model: str = "") -> None:
         self.left = {str(name): value for name, value in members.items() if value is not None}
         self.place = place
         self.reading = reading
         self.model = model  # the name of the deployment that it is part of
+        self._inherited: dict[str, str | None] = {}
         reading.sections.append(self)
 
     def note(self, name: str, text: str) -> None:
@@ -107,11 +124,30 @@ class Section:
         return value
 
     def text(self, *names: str) -> str | None:
-        """The first of several spellings."""
+        """Takes a setting as text, under the first of its spellings that is present."""
         for name in names:
             if type(self.left.get(name)) in (str, int, float):
                 return self.reading.in_our_words(str(self.left.pop(name))).strip() or None
         return None
+
+    def from_variables(self, setting: str, names: Iterable[str]) -> str | None:
+        """Copies the value of the first of these variables that is set.
+
+        This is for addresses and regions. As a copy, one cannot go missing later and send prompts somewhere else.
+        """
+        name = self.reading.environment.first_set(names)
+        if name is None:
+            return None
+        if name in self.reading.environment.written:
+            return self.reading.variable(name)
+        self.note(setting, f"taken from the variable {name} as it is now")
+        return os.environ[name].strip().replace("${", "$${")
+
+    def inherited(self, name: str) -> str | None:
+        """Reads a setting that stands in for every deployment's own, so it can be read more than once."""
+        if name not in self._inherited:
+            self._inherited[name] = self.text(name)
+        return self._inherited[name]
 
     def number(self, name: str, least: float = 0, most: float = 10**9) -> float | None:
         try:
@@ -128,7 +164,7 @@ class Section:
         return Section(members, f"{self.place}.{name}".strip("."), self.reading, self.model)
 
     def sections(self, name: str) -> Iterator["Section"]:
-        """The mappings in a list."""
+        """Takes a list, and gives each mapping in it as a section."""
         for item in self.left.pop(name) if isinstance(self.left.get(name), list) else ():
             if isinstance(item, dict):
                 yield Section(item, name, self.reading)
