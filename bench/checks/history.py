@@ -9,11 +9,10 @@ import time
 from pathlib import Path
 
 from bench.results import Finding
-from rawproxy.quota.accounts import EMPTY, Account, by_client, charged
-from rawproxy.quota.history import sums_of
+from rawproxy.quota.accounts import EMPTY, Account, with_charges
+from rawproxy.quota.history import write_account
 from rawproxy.quota.spent import Spent, day_of, days_before
 from rawproxy.quota.store import open_store
-from rawproxy.quota.store.base import Write
 
 DAYS, CLIENTS, TARGETS = 365, 1000, 50
 TARGETS_A_DAY = 3  # of each client, drawn afresh, so that within a month it uses most of them
@@ -32,8 +31,8 @@ def fill(location: str) -> None:
                 for client in range(CLIENTS)
                 for target in chance.sample(range(TARGETS), TARGETS_A_DAY)
             }
-            account = Account(2, charged(EMPTY.document, {key[1:]: spent for key, spent in charges.items()}))
-            store.counts.write(Write(day, "v2-bench", 0, account, by_client(account), sums_of(charges)))
+            account = Account(2, with_charges(EMPTY.document, {key[1:]: spent for key, spent in charges.items()}))
+            write_account(store.counts, (day, "v2-bench"), EMPTY, account)
         store.counts.prune(day)
 
 

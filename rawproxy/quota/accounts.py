@@ -10,16 +10,16 @@ from collections.abc import Mapping
 import msgspec
 from msgspec import Raw, Struct, field
 
-from rawproxy.quota.spent import NOTHING, Charges, Spent, days_before, month_of
+from rawproxy.quota.spent import NOTHING, Charges, Spent, days_before, month_of, trusted_day
 
-LATE_DAYS = 7  # how long an account of last month waits for a store that is away
+LATE_DAYS = 7  # How long an account of last month is held, in case the store is down and does not have it yet.
 
-AccountKey = tuple[str, str]  # day, process
+AccountKey = tuple[str, str]  # A day, and the id of a process.
 
 
 class Account(Struct, frozen=True):
     revision: int
-    document: bytes  # JSON: an _Entry for each client
+    document: bytes  # A JSON object with an _Entry for each client.
 
 
 class _Entry(Struct):
@@ -39,26 +39,35 @@ _read_totals = msgspec.json.Decoder(dict[str, _Total]).decode
 _NO_ENTRY = Raw(b"{}")
 
 
-def charged(document: bytes, charges: Mapping[tuple[str, str], Spent]) -> bytes:
-    """`charges` are by client and target. Other clients' entries are not decoded."""
+def with_charges(document: bytes, charges: Mapping[tuple[str, str], Spent]) -> bytes:
+    """Returns an account's document with more charges, given by client and target.
+
+    Only the entries of the clients that are charged are decoded, since there may be thousands of others.
+    """
     entries = _split(document)
     changed: dict[str, _Entry] = {}
     for (client, target), spent in charges.items():
-        entry = changed.get(client) or changed.setdefault(client, _read_entry(entries.get(client, _NO_ENTRY)))
+        if client not in changed:
+            changed[client] = _read_entry(entries.get(client, _NO_ENTRY))
+        entry = changed[client]
         entry.total += spent
         entry.targets[target] = entry.targets.get(target, NOTHING) + spent
     return msgspec.json.encode(entries | changed)
 
 
 def difference(day: str, before: Account, after: Account) -> Charges:
-    old, new = _split(before.document), _split(after.document)
+    """Returns the charges that turn one revision of an account into another."""
+    old_entries = _split(before.document)
+    new_entries = _split(after.document)
     charges = {}
-    for client in old.keys() | new.keys():
-        if old.get(client) != new.get(client):
-            was, now = (_read_entry(entries.get(client, _NO_ENTRY)).targets for entries in (old, new))
-            for target in was.keys() | now.keys():
-                if was.get(target) != now.get(target):
-                    charges[day, client, target] = now.get(target, NOTHING) - was.get(target, NOTHING)
+    for client in old_entries.keys() | new_entries.keys():
+        if old_entries.get(client) == new_entries.get(client):
+            continue
+        old = _read_entry(old_entries.get(client, _NO_ENTRY)).targets
+        new = _read_entry(new_entries.get(client, _NO_ENTRY)).targets
+        for target in old.keys() | new.keys():
+            if old.get(target) != new.get(target):
+                charges[day, client, target] = new.get(target, NOTHING) - old.get(target, NOTHING)
     return charges
 
 
@@ -78,8 +87,7 @@ class Accounts:
             days[day][client, target] = spent
         for day, more in days.items():
             account = self.copies.get((day, process), EMPTY)
-            # From 2, to outrank a copy that was rebuilt from release 0.1's format, which has no costs.
-            self.copies[day, process] = Account(max(account.revision, 1) + 1, charged(account.document, more))
+            self.copies[day, process] = Account(account.revision + 1, with_charges(account.document, more))
 
     def merge(self, copies: Mapping[AccountKey, Account]) -> None:
         for key, account in copies.items():
@@ -87,5 +95,7 @@ class Accounts:
                 self.copies[key] = account
 
     def prune(self, today: str) -> None:
-        oldest = min(month_of(today), days_before(today, LATE_DAYS))
-        self.copies = {key: account for key, account in self.copies.items() if key[0] >= oldest}
+        """Forgets the accounts that no quota depends on any more."""
+        if day := trusted_day({day for day, _ in self.copies}, today):
+            oldest = min(month_of(day), days_before(day, LATE_DAYS))
+            self.copies = {key: account for key, account in self.copies.items() if key[0] >= oldest}

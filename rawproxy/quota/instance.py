@@ -7,20 +7,20 @@ import msgspec
 
 from rawproxy.quota.accounts import Account, AccountKey, Accounts
 from rawproxy.quota.spent import day_of
-from rawproxy.quota.store.base import PROCESS_MARK
+from rawproxy.quota.store.base import PROCESS_PREFIX
 from rawproxy.shared_table import SharedTable
 
 
 class Instance:
     def __init__(self, workers: int = 1) -> None:
-        self.name = f"{PROCESS_MARK}{os.urandom(6).hex()}-"  # starts the id of each of its processes
+        self.name = f"{PROCESS_PREFIX}{os.urandom(6).hex()}-"  # The id of each of its processes starts with this.
         # The main process keeps a copy, from which a new worker starts even if the store is down or has lost them.
         self.accounts = Accounts()
         # A rush of requests is over before a round with the store is, so reservations are shared in memory.
         self.table = SharedTable(workers)
 
     def keep(self, backup: bytes) -> None:
-        """In the main process: what a worker's `Tally.backup` gave."""
+        """Takes what a worker's `Tally.backup` returned. The main process calls this."""
         if backup:
             self.accounts.merge(msgspec.msgpack.decode(backup, type=dict[AccountKey, Account]))
             self.accounts.prune(day_of(time.time()))

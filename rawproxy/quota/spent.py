@@ -2,23 +2,25 @@
 
 import functools
 import operator
+from collections.abc import Collection
 from datetime import UTC, date, datetime, timedelta
 
 from msgspec import Struct
 from msgspec.structs import astuple
 
 DAY_S = 86400
+DOUBTED_DAYS = 3  # So many of the latest days with spending may be the work of a wrong clock.
 
 
 class Spent(Struct, frozen=True, array_like=True, gc=False):
-    """The order of these is part of the stored formats."""
+    """Requests, tokens and money. The order of the fields is part of the stored formats."""
 
     requests: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
-    unpriced_requests: int = 0  # whose cost is not known, and so not in `cost`
+    unpriced_requests: int = 0  # Their cost is not known, so it is missing from `cost`.
     estimated_requests: int = 0
-    cost: int = 0  # in picodollars
+    cost: int = 0  # In picodollars.
 
     @property
     def tokens(self) -> int:
@@ -26,7 +28,7 @@ class Spent(Struct, frozen=True, array_like=True, gc=False):
 
     @property
     def known_cost(self) -> int | None:
-        """What is unpriced is never shown as free."""
+        """The cost, or None if all of it is unpriced, so that it is never shown as free."""
         return None if self.unpriced_requests and not self.cost else self.cost
 
     def __add__(self, other: "Spent") -> "Spent":
@@ -44,9 +46,9 @@ class Spent(Struct, frozen=True, array_like=True, gc=False):
 
 
 NOTHING = Spent()
-NO_TARGET = ""  # of a request that no vendor billed, and of all that release 0.1 counted
+NO_TARGET = ""  # The target of a request that no vendor billed, and of all that release 0.1 counted.
 
-Charges = dict[tuple[str, str, str], Spent]  # by day, client and target
+Charges = dict[tuple[str, str, str], Spent]  # The key is a day, a client and a target.
 
 
 def day_of(when: float) -> str:
@@ -66,9 +68,18 @@ def days_before(day: str, count: int) -> str:
     return str(date.fromisoformat(day) - timedelta(count))
 
 
+def trusted_day(days_with_spending: Collection[str], today: str) -> str | None:
+    """Returns a day that has surely come, from which to count back when deleting old data. There may be none yet.
+
+    The clock alone cannot be trusted with that: if it jumped a year ahead for a moment, everything would seem old.
+    """
+    past = sorted(day for day in days_with_spending if day <= today)
+    return past[-DOUBTED_DAYS - 1] if len(past) > DOUBTED_DAYS else None
+
+
 @functools.lru_cache(maxsize=32)
 def end_of(period: str) -> datetime:
-    """Of a day or a month."""
+    """Returns the moment at which a day or a month ends."""
     if period != month_of(period):
         return datetime.fromisoformat(period).replace(tzinfo=UTC) + timedelta(1)
     return (datetime.fromisoformat(f"{period}-01") + timedelta(31)).replace(day=1, tzinfo=UTC)

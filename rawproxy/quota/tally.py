@@ -13,7 +13,7 @@ from rawproxy.net.timers import Timed, Timers
 from rawproxy.quota.accounts import EMPTY, Account, AccountKey, difference
 from rawproxy.quota.activity import Activities, add_up
 from rawproxy.quota.instance import Instance
-from rawproxy.quota.spent import NO_TARGET, NOTHING, Charges, Spent, day_of, month_of
+from rawproxy.quota.spent import NO_TARGET, NOTHING, Charges, Spent, day_of, month_of, trusted_day
 from rawproxy.quota.store.base import Presence, Store, StoreError
 from rawproxy.quota.store.thread import PATIENCE_S, StoreThread
 from rawproxy.quota.sync import Sync, Synced, Totals
@@ -101,7 +101,8 @@ class Tally(Timed):
         today = day_of(now)
         self._update_account()
         self._accounts.prune(today)
-        self._totals = {key: each for key, each in self._totals.items() if key[1] >= today or key[1] == month_of(today)}
+        if day := trusted_day({period for _, period in self._totals if period != month_of(period)}, today):
+            self._totals = {key: each for key, each in self._totals.items() if key[1] >= day or key[1] == month_of(day)}
         self._since_round = {}
         return functools.partial(self._round, dict(self._accounts.copies), self.activities.presence(now))
 
@@ -125,10 +126,13 @@ class Tally(Timed):
     def _take(self, synced: Synced) -> None:
         self.activities.others = add_up(synced.presences, self._now(), self._instance.name)
         self._accounts.merge(synced.accounts)
-        if synced.totals is not None:
-            self._totals = synced.totals
+        if synced.totals:
+            earlier = self._totals
+            self._totals = {}
+            self._totals.update(synced.totals)
             for key, spent in self._since_round.items():
                 self._add_to_totals(*key, spent)
+            self._totals |= {key: each for key, each in earlier.items() if key not in synced.totals}
         if synced.restored:
             self.restores += 1
             log.warning("the store lacked some of this month's counts, which were kept here and are written back")

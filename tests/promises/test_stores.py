@@ -1,11 +1,16 @@
-"""What the release stored opens whole, and the two versions can share a store."""
+"""What a release stored opens whole, and the last release can share a store with this one."""
 
 import contextlib
 import json
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support.harness import HELLO, events, text_of
+from tests.support.process import ROOT
 from tests.support.redis_server import RedisServer
 from tests.support.release import TODAY
 from tests.support.vendor import DONE, finish, stream, text, usage, wait_until
@@ -87,3 +92,38 @@ def test_usage_shows_what_both_versions_counted(releases, start, store, tmp_path
     assert usage() == [["web", None, 2, 20, 40, None, 2]]
     assert ask(start(TODAY)) == 200
     wait_until(lambda: usage() == [["web", None, 2, 20, 40, None, 2], ["web", "mock/m", 1, 10, 20, None, 1]])
+
+
+@pytest.fixture
+def store_of_both_releases(releases, start):
+    """Release 0.2 has taken over the first process's counts, but not those of the last two. There are four requests."""
+    for name in ("0.1", "0.2", "0.1", "0.1"):
+        proxy = start(releases[name])
+        assert [ask(proxy), proxy.stop()] == [200, 0]
+
+
+def test_two_instances_that_start_at_once_count_both_releases_once(store_of_both_releases, start):
+    with ThreadPoolExecutor(2) as pool:
+        proxies = list(pool.map(start, [TODAY, TODAY]))
+    for proxy in proxies:
+        sees(proxy, 4)
+        assert ask(proxy) == 429
+
+
+MIGRATE_ONE_ACCOUNT_AND_DIE = """
+import os, signal, sys, time
+from rawproxy.quota.migration import Migration
+from rawproxy.quota.spent import day_of
+from rawproxy.quota.store import open_store
+
+counts = open_store(sys.argv[1]).counts
+write = counts.write
+counts.write = lambda change: (write(change), os.kill(os.getpid(), signal.SIGKILL))
+Migration(counts).run(day_of(time.time()))
+"""
+
+
+def test_a_migration_that_is_killed_half_way_is_finished_by_the_next_start(store_of_both_releases, start, store):
+    killed = subprocess.run([sys.executable, "-c", MIGRATE_ONE_ACCOUNT_AND_DIE, store], cwd=ROOT)
+    assert killed.returncode == -signal.SIGKILL
+    sees(start(TODAY), 4)

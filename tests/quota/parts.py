@@ -1,8 +1,13 @@
 """A config with clients, a wall clock that stands still, and the requests that these tests make."""
 
+import contextlib
+import hashlib
 import json
+import sqlite3
 from datetime import UTC, datetime
 
+from rawproxy.quota.report import read_report
+from rawproxy.quota.store import open_store
 from tests.support.harness import HELLO, events
 from tests.support.vendor import DONE, finish, hang, stream, text, usage
 
@@ -46,3 +51,34 @@ def ticket_url(proxy, headers=WEB, **fields):
     response = post_ticket(proxy, headers, **fields)
     assert response.status == 201
     return json.load(response)["url"]
+
+
+def stored(location, day, by=("client", "target")):
+    with contextlib.closing(open_store(str(location))) as store:
+        return read_report(store.counts, [day], by, day)
+
+
+# Never edit these: they are what users' stores hold.
+BODY = '{"model":"chat","messages":[{"role":"user","content":"Hi"}]}'
+DIGEST = hashlib.sha256(b"the-id").hexdigest()
+ACTIVITY = '{"web":{"streams":2,"requests":{"1893499199":3}}}'
+VERSION_1 = f"""
+    PRAGMA application_id = 1380013904;
+    PRAGMA user_version = 1;
+    CREATE TABLE spending (day TEXT NOT NULL, client TEXT NOT NULL, process TEXT NOT NULL, requests INTEGER NOT NULL,
+        input_tokens INTEGER NOT NULL, output_tokens INTEGER NOT NULL, PRIMARY KEY (day, client, process))
+        WITHOUT ROWID;
+    CREATE TABLE presence (process TEXT PRIMARY KEY, at REAL NOT NULL, clients TEXT NOT NULL);
+    CREATE TABLE tickets (digest TEXT PRIMARY KEY, client TEXT NOT NULL, expires_at REAL NOT NULL,
+        size INTEGER NOT NULL, headers TEXT NOT NULL, body BLOB NOT NULL);
+    CREATE INDEX tickets_by_expiry ON tickets (expires_at, client, size);
+    INSERT INTO spending VALUES ('2030-01-01', 'web', 'a', 3, 20, 50), ('2029-12-31', 'web', 'a', 9, 9, 9),
+        ('2029-01-01', 'web', 'a', 9, 9, 9);
+    INSERT INTO presence VALUES ('a', 1893499199.5, '{ACTIVITY}');
+    INSERT INTO tickets VALUES ('{DIGEST}', 'web', 1893499230, 60, '{{}}', CAST('{BODY}' AS BLOB));
+"""
+
+
+def run_sql(path, script):
+    with contextlib.closing(sqlite3.connect(path)) as db:
+        db.executescript(script)

@@ -1,7 +1,6 @@
 """What has been stored must open in every later release, and what cannot be used must say why."""
 
 import contextlib
-import hashlib
 import re
 import sqlite3
 import subprocess
@@ -11,35 +10,12 @@ from pathlib import Path
 
 import pytest
 
+from rawproxy.quota.spent import Spent, day_of
 from rawproxy.quota.store import StoreError, open_store
-from tests.quota.parts import NOON
+from tests.quota.parts import ACTIVITY, BODY, DIGEST, NOON, VERSION_1, ask, run_sql, stored
 from tests.support.harness import events, text_of
 from tests.support.process import ROOT
-
-# Never edit these: they are what users' stores hold.
-BODY = '{"model":"chat","messages":[{"role":"user","content":"Hi"}]}'
-DIGEST = hashlib.sha256(b"the-id").hexdigest()
-ACTIVITY = '{"web":{"streams":2,"requests":{"1893499199":3}}}'
-VERSION_1 = f"""
-    PRAGMA application_id = 1380013904;
-    PRAGMA user_version = 1;
-    CREATE TABLE spending (day TEXT NOT NULL, client TEXT NOT NULL, process TEXT NOT NULL, requests INTEGER NOT NULL,
-        input_tokens INTEGER NOT NULL, output_tokens INTEGER NOT NULL, PRIMARY KEY (day, client, process))
-        WITHOUT ROWID;
-    CREATE TABLE presence (process TEXT PRIMARY KEY, at REAL NOT NULL, clients TEXT NOT NULL);
-    CREATE TABLE tickets (digest TEXT PRIMARY KEY, client TEXT NOT NULL, expires_at REAL NOT NULL,
-        size INTEGER NOT NULL, headers TEXT NOT NULL, body BLOB NOT NULL);
-    CREATE INDEX tickets_by_expiry ON tickets (expires_at, client, size);
-    INSERT INTO spending VALUES ('2030-01-01', 'web', 'a', 3, 20, 50), ('2029-12-31', 'web', 'a', 9, 9, 9),
-        ('2029-01-01', 'web', 'a', 9, 9, 9);
-    INSERT INTO presence VALUES ('a', 1893499199.5, '{ACTIVITY}');
-    INSERT INTO tickets VALUES ('{DIGEST}', 'web', 1893499230, 60, '{{}}', CAST('{BODY}' AS BLOB));
-"""
-
-
-def run_sql(path, script):
-    with contextlib.closing(sqlite3.connect(path)) as db:
-        db.executescript(script)
+from tests.support.vendor import wait_until
 
 
 def assert_version_1_was_read(proxy):
@@ -58,11 +34,41 @@ def assert_version_1_was_read(proxy):
     assert text_of(events(proxy.request("GET", "/v1/stream/the-id"))) == "Hello"
 
 
-def test_a_version_1_file_opens_and_is_pruned(start, tmp_path):
+def test_a_version_1_file_opens(start, tmp_path):
     run_sql(tmp_path / "old.db", VERSION_1)
     assert_version_1_was_read(start(store=tmp_path / "old.db"))
-    with contextlib.closing(sqlite3.connect(tmp_path / "old.db")) as db:
+
+
+def test_old_days_are_pruned_and_never_migrated_again(start, tmp_path, clock):
+    path = tmp_path / "old.db"
+    run_sql(path, VERSION_1)
+    clock.now += 40 * 86400
+    for _ in range(6):
+        proxy = start(store=path)
+        ask(proxy)
+        proxy.close()
+        clock.now += 86400
+    with contextlib.closing(sqlite3.connect(path)) as db:
         assert db.execute("SELECT min(day) FROM spending").fetchone() == ("2029-12-31",)
+    assert stored(path, "2029-01-01", by=["day"]) == {}
+    assert stored(path, "2029-12-31") == {("web", ""): Spent(9, 9, 9, 9)}
+
+
+@pytest.mark.parametrize("store", ["memory", "sqlite", "redis"], indirect=True)
+def test_a_clock_that_jumps_far_ahead_loses_nothing(start, store, clock):
+    proxy = start("{tokens_per_day: 30}", store)
+    for count, days in enumerate([1, 1, 1, 1, 1, 500], 1):
+        clock.now += days * 86400
+        ask(proxy)
+        assert proxy.record(count).status == 200
+    if store != "off":
+        wait_until(lambda: stored(store, day_of(clock.now)))
+    start(store=store).close()  # A process that starts under the wrong clock must be as careful.
+    proxy.skip(1)
+    clock.now -= 500 * 86400
+    assert ask(proxy)[0] == 429
+    if store != "off":
+        assert [bool(stored(store, f"2030-01-0{day}")) for day in range(2, 7)] == [True] * 5
 
 
 def test_version_1_keys_in_redis_are_read(start, redis_server):

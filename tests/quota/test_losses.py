@@ -11,9 +11,7 @@ import pytest
 from rawproxy.quota.report import read_report
 from rawproxy.quota.spent import Spent
 from rawproxy.quota.store import open_store
-from rawproxy.quota.sync import Sync
-from tests.quota.parts import ask, config
-from tests.quota.test_formats import VERSION_1, run_sql
+from tests.quota.parts import VERSION_1, ask, config, run_sql, stored
 from tests.support.process import ROOT, serve
 from tests.support.vendor import wait_until
 
@@ -45,11 +43,6 @@ def replace_workers(proxy):
     for pid in old:
         os.kill(pid, signal.SIGKILL)
     wait_until(lambda: len(set(proxy.workers()) - set(old)) == 2, "new workers")
-
-
-def stored(location, day, by=("client", "target")):
-    with closing(open_store(str(location))) as store:
-        return read_report(store.counts, [day], by, day)
 
 
 def assert_written_back(proxy, location):
@@ -144,10 +137,9 @@ def test_kill_9_at_any_point_of_the_migration_loses_nothing(tmp_path):
     run_sql(tmp_path / "old.db", VERSION_1)
     subprocess.run([sys.executable, "-c", KILL_AT_EVERY_STEP, tmp_path / "old.db"], cwd=ROOT, check=True)
     copies = list(tmp_path.glob("*.copy"))
-    assert len(copies) > 40
+    assert len(copies) > 30
     days = ["2029-01-01", "2029-12-31", "2030-01-01"]
     for path in copies:
         with closing(open_store(str(path))) as store:
-            Sync(store.counts, "").adopt(days)
             found = read_report(store.counts, days, ["day"], days[-1])
         assert list(found.values()) == [Spent(9, 9, 9, 9), Spent(9, 9, 9, 9), Spent(3, 20, 50, 3)], path.name

@@ -55,7 +55,11 @@ def test_counts_and_tickets_outlive_kill_9_and_slots_do_not(run, vendor, tmp_pat
     ask(killed)
     url = ticket_url(killed)
     with killed.stream(headers=WEB):
-        wait_until(lambda: stored("SELECT sum(requests) FROM spending") == [(3,)])
+        wait_until(
+            lambda: (
+                stored("SELECT sum(requests) FROM history_v2 WHERE view = 'client' AND length(period) = 10") == [(3,)]
+            )
+        )
         killed.signal(signal.SIGKILL)
         killed.wait()
     restarted = run(*options)

@@ -1,35 +1,34 @@
-"""A report over counts that release 0.1 wrote, and that no proxy has adopted yet."""
+"""A report over counts that release 0.1 wrote, and that no proxy has migrated yet."""
 
 import contextlib
-import sqlite3
 
 import pytest
 
+from rawproxy.quota.migration import Migration
 from rawproxy.quota.report import read_report
 from rawproxy.quota.spent import Spent
 from rawproxy.quota.store import open_store
-from rawproxy.quota.sync import Sync
+from tests.quota.parts import VERSION_1, run_sql
 
-DAYS = ["2026-01-31", "2026-02-01"]
+DAYS = ["2029-12-31", "2030-01-01"]
 
 
-@pytest.mark.parametrize("adopted_meanwhile", [False, True])
-def test_old_counts_are_in_it_once(tmp_path, cleanup, monkeypatch, adopted_meanwhile):
-    counts = cleanup.enter_context(contextlib.closing(open_store(str(tmp_path / "usage.db")))).counts
-    old = cleanup.enter_context(contextlib.closing(sqlite3.connect(tmp_path / "usage.db", isolation_level=None)))
-    old.executemany("INSERT INTO spending VALUES (?, 'web', 'old', 1, 10, 20)", zip(DAYS))
-    Sync(counts, "").adopt(DAYS[1:])
-    old.execute("UPDATE spending SET requests = 3 WHERE day = ?", DAYS[1:])
-    history = counts.history
+@pytest.mark.parametrize("migrated_meanwhile", [False, True])
+def test_old_counts_are_in_it_once(tmp_path, cleanup, monkeypatch, migrated_meanwhile):
+    path = tmp_path / "usage.db"
+    run_sql(path, VERSION_1)
+    ours, theirs = (cleanup.enter_context(contextlib.closing(open_store(str(path)))).counts for _ in range(2))
+    Migration(ours).run(DAYS[-1], seconds=0)
+    run_sql(path, "UPDATE spending SET requests = 5 WHERE day = '2030-01-01'")
+    write = ours.write
 
-    def history_after_adoption(view, periods):
-        Sync(counts, "").adopt(DAYS)
-        return history(view, periods)
+    def write_after_the_other_process(change):
+        Migration(theirs).run(DAYS[-1])
+        return write(change)
 
-    if adopted_meanwhile:
-        monkeypatch.setattr(counts, "history", history_after_adoption)
-    assert read_report(counts, DAYS, ["month", "client", "target"], DAYS[-1]) == {
-        ("2026-01", "web", ""): Spent(1, 10, 20, unpriced_requests=1),
-        ("2026-02", "web", ""): Spent(3, 10, 20, unpriced_requests=3),
+    if migrated_meanwhile:
+        monkeypatch.setattr(ours, "write", write_after_the_other_process)
+    assert read_report(ours, DAYS, ["month", "client", "target"], DAYS[-1]) == {
+        ("2029-12", "web", ""): Spent(9, 9, 9, unpriced_requests=9),
+        ("2030-01", "web", ""): Spent(5, 20, 50, unpriced_requests=5),
     }
-    assert bool(counts.revisions("2026-01")) == adopted_meanwhile

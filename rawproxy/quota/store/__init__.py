@@ -7,9 +7,9 @@ __all__ = ["Store", "StoreError", "open_store"]
 
 
 def open_store(location: str | None, checked: bool = True) -> Store:
-    """Blocks. Raises StoreError if the store can never work; a Redis that does not answer may do so later.
+    """Opens the store that the config names, which may block. Raises StoreError if that store can never work.
 
-    Unless it is `checked`, a file that cannot be used is taken for an outage too.
+    A Redis that does not answer only counts as an outage. So does a file that cannot be used, unless `checked` is set.
     """
     # Imported on demand: Redis is an extra, and a process that needs neither should not carry them.
     if location is None:

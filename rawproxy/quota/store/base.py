@@ -1,8 +1,7 @@
 """What every store does, and the values that pass through one.
 
-Counts are stored in two versions side by side. Version 2 has accounts and history. Version 1, which release 0.1 reads
-and writes, has only each process's requests and tokens by day and client. The field names of `Activity` and `Presence`
-are part of the stored formats (docs/quotas.md): add to them, and never rename one.
+The field names of `Activity` and `Presence` are part of the stored formats (docs/quotas.md): add to them, and never
+rename one.
 """
 
 from collections import defaultdict
@@ -15,14 +14,13 @@ from msgspec import Struct, field
 from rawproxy.quota.accounts import Account, AccountKey
 from rawproxy.quota.spent import Spent
 
-KEEP_DAYS = 400
-V1_KEEP_DAYS = 90
-PROCESS_MARK = "v2-"  # starts the id of a process that writes both versions
-WINDOW_S = 60  # of requests_per_minute
-SLOT_LIFETIME_S = 10  # a process that has been silent for so long is taken to have no streams
+KEEP_DAYS = 400  # How long the history is kept.
+PROCESS_PREFIX = "v2-"  # Every process's id starts with this. In a store, an id without it is one of release 0.1.
+WINDOW_S = 60  # The length of the sliding window of a limit per minute.
+SLOT_LIFETIME_S = 10  # A process that has been silent for so long is taken to have no streams.
 PRESENCE_LIFETIME_S = 2 * WINDOW_S
 TICKET_LIFETIME_S = 60
-TICKET_HORIZON_S = 2 * TICKET_LIFETIME_S  # one that expires later still is from before the clock was set back
+TICKET_HORIZON_S = 2 * TICKET_LIFETIME_S  # A ticket that expires later still was made before the clock was set back.
 
 
 class StoreError(Exception):
@@ -33,7 +31,7 @@ class Activity(Struct, omit_defaults=True):
     """What one client is doing now."""
 
     streams: int = 0
-    requests: dict[int, int] = field(default_factory=dict)  # by the second of Unix time
+    requests: dict[int, int] = field(default_factory=dict)  # How many began in each second of Unix time.
     reserved_tokens: int = 0
     reserved_cost: int = 0
 
@@ -45,33 +43,33 @@ class Presence(Struct):
     clients: dict[str, Activity]
 
     def holds_slots(self, now: float) -> bool:
-        """Not from far ahead either, or a clock that was set back would keep a dead process's slots taken."""
+        """Whether it is recent enough to be believed.
+
+        One from far ahead is not, or a clock that was set back would keep a dead process's slots taken.
+        """
         return abs(now - self.at) < SLOT_LIFETIME_S
 
 
 # Client, target, requests, input and output tokens, unpriced and estimated requests, microdollars, picodollars.
 Row = tuple[Any, ...]
-Sums = dict[tuple[str, str], list[Row]]  # by view and period
+Sums = dict[tuple[str, str], list[Row]]  # The key is a view and a period.
 
 
 class Write(Struct):
-    """All of it is done or none, and none unless the stored account is still at the revision that it `replaces`."""
+    """A new revision of an account, with the rows that it adds to the history.
+
+    All of it is written or none, and none unless the stored account is still at the revision that it `replaces`.
+    """
 
     day: str
     process: str
     replaces: int
     account: Account
-    by_client: dict[str, Spent]  # for version 1
-    sums: Sums  # to add to the history
-
-    @property
-    def owns_v1(self) -> bool:
-        """Otherwise version 1 has the original, which is only put back if it is missing."""
-        return self.process.startswith(PROCESS_MARK)
+    sums: Sums
 
 
 def add_rows(rows: Iterable[Row]) -> list[Row]:
-    """Of the same client and target. By columns, which is several times quicker than row by row."""
+    """Adds up the rows of each client and target. Summing columns is several times quicker than adding row by row."""
     groups = defaultdict(list)
     for row in rows:
         groups[row[:2]].append(row[2:])
@@ -79,37 +77,44 @@ def add_rows(rows: Iterable[Row]) -> list[Row]:
 
 
 def v1_spent(requests: int, input_tokens: int, output_tokens: int) -> Spent:
+    """Release 0.1 knew no prices, so all of its requests are unpriced."""
     return Spent(requests, input_tokens, output_tokens, unpriced_requests=requests)
 
 
 class Counts(Protocol):
-    """Each method may raise StoreError."""
+    """The part of a store that holds what was spent. Each method may raise StoreError."""
 
-    def revisions(self, month: str) -> dict[AccountKey, int]: ...
+    def revisions(self, month: str) -> dict[AccountKey, int]:
+        """Returns the revision of each account of this month."""
 
-    def accounts(self, keys: Sequence[AccountKey]) -> dict[AccountKey, Account]: ...
+    def accounts(self, keys: Sequence[AccountKey]) -> dict[AccountKey, Account]:
+        """Returns those of these accounts that exist."""
 
-    def write(self, write: Write) -> bool: ...
+    def write(self, write: Write) -> bool:
+        """Returns whether it was written."""
 
     def history(self, view: str, periods: Sequence[str]) -> list[Row]:
-        """One row for each client and target, added up over the periods."""
-
-    def v1_days(self, today: str) -> list[str]:
-        """At least those that it has."""
-
-    def v1_spending(self, day: str, skipped: Collection[str]) -> dict[str, dict[str, Spent]]:
-        """By process, then client."""
+        """Returns one row for each client and target, added up over the periods."""
 
     def exchange_presence(self, process: str, presence: Presence) -> dict[str, Presence]:
-        """Gives that of the other processes."""
+        """Stores this process's presence, and returns that of each other process."""
 
-    def prune(self, today: str) -> None: ...
+    def prune(self, today: str) -> None:
+        """Deletes what is too old to keep."""
+
+    # Only the migration uses these two.
+
+    def v1_days(self, today: str) -> list[str]:
+        """Returns the days for which there are counts in the format of release 0.1."""
+
+    def v1_spending(self, day: str, skipped: Collection[str]) -> dict[str, dict[str, Spent]]:
+        """Returns a day's counts in that format by process and client, except those of the `skipped` processes."""
 
 
 class Ticket(Struct, frozen=True):
-    client: str  # empty where the gateway has no clients
+    client: str  # It is empty where the gateway has no clients.
     expires_at: float
-    headers: dict[str, str]  # the POST's trace headers
+    headers: dict[str, str]  # What the GET needs to know of the POST, such as its trace.
     body: bytes
 
     @property
@@ -121,7 +126,7 @@ class Ticket(Struct, frozen=True):
 
 
 class Room(Struct, frozen=True):
-    """How many unused tickets, of how many bytes."""
+    """A limit on unused tickets: how many there may be, and how many bytes they may hold together."""
 
     tickets: int
     size: int
@@ -141,12 +146,12 @@ class Store(Protocol):
 
     @property
     def counts(self) -> Counts | None:
-        """None in a lone process's memory, which is the one store that does not block."""
+        """It is None for the store in memory, where a lone process has nobody to share counts with."""
 
     def put_ticket(self, digest: str, ticket: Ticket, now: float, for_client: Room, for_all: Room) -> Put: ...
 
     def take_ticket(self, digest: str) -> Ticket | None:
-        """Removes it: of all who ask, in any process, one gets it. It may have expired."""
+        """Removes and returns a ticket, which may have expired. Of all who ask, in any process, only one gets it."""
 
     def drop_tickets(self, client: str) -> None: ...
 

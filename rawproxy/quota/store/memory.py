@@ -9,8 +9,8 @@ class MemoryStore:
     counts = None
 
     def __init__(self) -> None:
-        self._tickets: dict[str, Ticket] = {}  # oldest first
-        self._held: Counter[str] = Counter()  # by client
+        self._tickets: dict[str, Ticket] = {}  # The oldest is first.
+        self._held: Counter[str] = Counter()  # How many tickets each client has.
         self._sizes: Counter[str] = Counter()
 
     def put_ticket(self, digest: str, ticket: Ticket, now: float, for_client: Room, for_all: Room) -> Put:

@@ -77,7 +77,7 @@ class RedisStore:
                 retry=Retry(NoBackoff(), 0),
             )
             pool = self._redis.connection_pool
-            pool.connection_class(**pool.connection_kwargs)  # checks the URL's options, and dials nothing
+            pool.connection_class(**pool.connection_kwargs)  # This checks the URL's options, and dials nothing.
         except (ValueError, TypeError, redis.RedisError):
             raise StoreError("the Redis URL in `store` has a port or an option that is not valid") from None
         self.counts = RedisCounts(self._redis)
@@ -99,7 +99,7 @@ class RedisStore:
         self._run(_DROP, client)
 
     def expire_tickets(self, now: float) -> None:
-        """Redis does that by itself."""
+        """There is nothing to do, because Redis expires tickets by itself."""
 
     def _run(self, script: str, *arguments: str | bytes | float) -> Any:
         with errors():

@@ -20,26 +20,23 @@ from rawproxy.quota.store.base import (
     v1_spent,
 )
 
-V1, V2 = "rawproxy:v1:", "rawproxy:v2:"
-V1_DAYS = 7
-ACCOUNT_DAYS = 45  # a month, and the time for which version 1 may still have its last day
+# A key is named for the format that introduced it.
+V1 = "rawproxy:v1:"
+V2 = "rawproxy:v2:"
+V1_DAYS = 14  # Release 0.1 could write a day's counts a week late, and then kept them for a week.
+ACCOUNT_DAYS = 45  # An account must outlive its month, and also the counts of release 0.1 that it was made from.
 
 _PRESENCE = V1 + "presence"
 
 # Lua's own JSON would round large numbers, so counts are text with commas between them.
 _WRITE = f"""
-local revisions, accounts, v1_revisions, v1_spending = unpack(KEYS)
-local day, process, replaces, revision, document, v1_set, v1_revision, v1_document, sums = unpack(ARGV)
+local revisions, accounts = unpack(KEYS)
+local day, process, replaces, revision, document, sums = unpack(ARGV)
 local account = day .. ' ' .. process
 if (redis.call('HGET', revisions, account) or '0') ~= replaces then return 0 end
-local function put(command, key, field, value, days)
-    redis.call(command, key, field, value)
-    redis.call('EXPIRE', key, days * {DAY_S})
-end
-put('HSET', revisions, account, revision, {ACCOUNT_DAYS})
-put('HSET', accounts, account, document, {ACCOUNT_DAYS})
-put(v1_set, v1_revisions, process, v1_revision, {V1_DAYS})
-put(v1_set, v1_spending, process, v1_document, {V1_DAYS})
+redis.call('HSET', revisions, account, revision)
+redis.call('HSET', accounts, account, document)
+for _, key in ipairs(KEYS) do redis.call('EXPIRE', key, {ACCOUNT_DAYS * DAY_S}) end
 for key, rows in pairs(cjson.decode(sums)) do
     for names, more in pairs(rows) do
         local stored = string.gmatch(redis.call('HGET', key, names) or '', '[^,]+')
@@ -68,13 +65,12 @@ class _V1Spent(msgspec.Struct):
 
 
 class _V1Account(msgspec.Struct):
-    revision: int
     clients: dict[str, _V1Spent]
 
 
 @contextlib.contextmanager
 def errors() -> Iterator[None]:
-    """Only an error's kind is told: Redis quotes commands in its messages, passwords and prompts included."""
+    """Raises a StoreError that names only the kind of error, since Redis's messages quote passwords and prompts."""
     try:
         yield
     except (redis.RedisError, OSError, ValueError) as error:
@@ -102,29 +98,27 @@ class RedisCounts:
 
     @errors()
     def write(self, write: Write) -> bool:
-        day, month, account = write.day, month_of(write.day), write.account
-        keys = f"{V2}revisions:{month}", f"{V2}accounts:{month}", f"{V1}revisions:{day}", f"{V1}spending:{day}"
-        command, revision = ("HSET", account.revision) if write.owns_v1 else ("HSETNX", 1)
-        clients = {
-            client: _V1Spent(spent.requests, spent.input_tokens, spent.output_tokens)
-            for client, spent in write.by_client.items()
-        }
+        month = month_of(write.day)
+        keys = f"{V2}revisions:{month}", f"{V2}accounts:{month}"
         sums = {
-            _history_key(*key): {msgspec.json.encode(row[:2])[1:-1].decode(): row[2:] for row in rows}
-            for key, rows in write.sums.items()
+            _history_key(view, period): {msgspec.json.encode(row[:2])[1:-1].decode(): row[2:] for row in rows}
+            for (view, period), rows in write.sums.items()
         }
-        v2 = day, write.process, write.replaces, account.revision, account.document
-        v1 = command, revision, msgspec.json.encode(_V1Account(revision, clients))
-        return bool(self._redis.eval(_WRITE, len(keys), *keys, *v2, *v1, msgspec.json.encode(sums)))
+        account = write.day, write.process, write.replaces, write.account.revision, write.account.document
+        return bool(self._redis.eval(_WRITE, len(keys), *keys, *account, msgspec.json.encode(sums)))
 
     @errors()
     def history(self, view: str, periods: Sequence[str]) -> list[Row]:
         texts = (self._redis.eval(_ROWS, 1, _history_key(view, period)) for period in periods)
         return add_rows(row for text in texts for row in _read_rows(text))
 
+    @errors()
     def v1_days(self, today: str) -> list[str]:
-        """A day can be written a week late, and is then kept for a week."""
-        return [days_before(today, count) for count in range(2 * V1_DAYS + 1)]
+        days = [days_before(today, count) for count in range(V1_DAYS + 1)]
+        batch = self._redis.pipeline()
+        for day in days:
+            batch.exists(f"{V1}spending:{day}")
+        return [day for day, exists in zip(days, batch.execute(), strict=True) if exists]
 
     @errors()
     def v1_spending(self, day: str, skipped: Collection[str]) -> dict[str, dict[str, Spent]]:
@@ -154,7 +148,7 @@ class RedisCounts:
         return others
 
     def prune(self, today: str) -> None:
-        """Every key expires by itself."""
+        """There is nothing to do. Every key expires by Redis's own clock, whatever ours says."""
 
 
 def _history_key(view: str, period: str) -> str:

@@ -8,7 +8,7 @@ from rawproxy.quota.store.base import TICKET_HORIZON_S, Put, Room, Ticket
 from rawproxy.quota.store.sqlite_counts import SqliteCounts
 from rawproxy.quota.store.sqlite_file import BUSY_MS, SqliteFile, delete
 
-SCRUB_BUSY_MS = 50  # emptying the log keeps other writers out for as long as it waits for a reader
+SCRUB_BUSY_MS = 50  # It is short, because emptying the log keeps other writers out while it waits for a reader.
 
 _TICKETS_HELD = """SELECT total(client = :client), total((client = :client) * size), count(*), total(size) FROM tickets
     WHERE expires_at > :now"""
@@ -18,7 +18,7 @@ class SqliteStore:
     def __init__(self, path: str, checked: bool = True) -> None:
         self._file = SqliteFile(path)
         self.counts = SqliteCounts(self._file)
-        self._log_has_prompts = True  # a process that was killed may have left some
+        self._log_has_prompts = True  # A process that was killed may have left some in the write-ahead log.
         if checked:
             with self._file.connection():
                 pass
@@ -61,7 +61,7 @@ class SqliteStore:
         return deleted
 
     def _scrub(self, db: sqlite3.Connection) -> None:
-        """A deleted row lives on in the write-ahead log, and in the file, until the log is applied and emptied."""
+        """Applies and empties the write-ahead log. Until then, a deleted ticket's prompt is still on the disk."""
         if self._log_has_prompts:
             db.execute(f"PRAGMA busy_timeout = {SCRUB_BUSY_MS}")
             try:

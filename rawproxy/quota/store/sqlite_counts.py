@@ -6,11 +6,10 @@ from collections.abc import Collection, Sequence
 import msgspec
 
 from rawproxy.quota.accounts import Account, AccountKey
-from rawproxy.quota.spent import Spent, days_before, month_of
+from rawproxy.quota.spent import Spent, days_before, month_of, trusted_day
 from rawproxy.quota.store.base import (
     KEEP_DAYS,
     PRESENCE_LIFETIME_S,
-    V1_KEEP_DAYS,
     Activity,
     Presence,
     Row,
@@ -18,6 +17,8 @@ from rawproxy.quota.store.base import (
     v1_spent,
 )
 from rawproxy.quota.store.sqlite_file import SqliteFile, delete
+
+ACCOUNT_DAYS = 91  # How long accounts are kept.
 
 _COUNTS = (
     "requests",
@@ -42,7 +43,7 @@ _read_activity = msgspec.json.Decoder(dict[str, Activity]).decode
 class SqliteCounts:
     def __init__(self, file: SqliteFile) -> None:
         self._file = file
-        self._present = False  # the last presence written had activity in it
+        self._present = False  # Whether the last presence that we wrote had any activity in it.
 
     def _select(self, query: str, *values: str) -> list[Row]:
         with self._file.connection() as db:
@@ -57,32 +58,27 @@ class SqliteCounts:
         return {key: Account(*row) for key in keys for row in self._select(query, *key)}
 
     def write(self, write: Write) -> bool:
-        day, process, account = write.day, write.process, write.account
-        changed = {client: write.by_client.get(client) for client, *_ in write.sums.get(("client", day), ())}
+        key = write.day, write.process
         with self._file.connection() as db:
             db.execute("BEGIN IMMEDIATE")
-            stored = db.execute("SELECT total(revision) FROM accounts_v2 WHERE day = ? AND process = ?", (day, process))
+            stored = db.execute("SELECT total(revision) FROM accounts_v2 WHERE day = ? AND process = ?", key)
             if stored.fetchall() != [(write.replaces,)]:
                 return False
-            db.execute(
-                "REPLACE INTO accounts_v2 VALUES (?, ?, ?, ?)", (day, process, account.revision, account.document)
-            )
-            db.executemany(_ADD_TO_HISTORY, (key + row for key, rows in write.sums.items() for row in rows))
-            db.executemany(
-                f"INSERT OR {'REPLACE' if write.owns_v1 else 'IGNORE'} INTO spending VALUES (?, ?, ?, ?, ?, ?)",
-                (
-                    (day, client, process, spent.requests, spent.input_tokens, spent.output_tokens)
-                    for client, spent in changed.items()
-                    if spent is not None
-                ),
-            )
+            account = *key, write.account.revision, write.account.document
+            db.execute("REPLACE INTO accounts_v2 VALUES (?, ?, ?, ?)", account)
+            db.executemany(_ADD_TO_HISTORY, (names + row for names, rows in write.sums.items() for row in rows))
             return True
 
     def history(self, view: str, periods: Sequence[str]) -> list[Row]:
         return self._select(_HISTORY, view, msgspec.json.encode(periods).decode())
 
     def v1_days(self, today: str) -> list[str]:
+        if not self._has_v1_table():
+            return []
         return [day for (day,) in self._select("SELECT DISTINCT day FROM spending")]
+
+    def _has_v1_table(self) -> bool:
+        return bool(self._select("SELECT 1 FROM sqlite_master WHERE name = 'spending'"))
 
     def v1_spending(self, day: str, skipped: Collection[str]) -> dict[str, dict[str, Spent]]:
         found: defaultdict[str, dict[str, Spent]] = defaultdict(dict)
@@ -101,10 +97,15 @@ class SqliteCounts:
             return {other: Presence(at, _read_activity(clients)) for other, at, clients in rows.fetchall()}
 
     def prune(self, today: str) -> None:
-        """An account outlives its rows in version 1, which would otherwise be counted again."""
-        oldest = days_before(today, KEEP_DAYS)
+        day = trusted_day([day for (day,) in self._select("SELECT DISTINCT day FROM accounts_v2")], today)
+        if day is None:
+            return
+        has_v1_table = self._has_v1_table()
         with self._file.connection() as db:
-            delete(db, "spending", "day < ?", days_before(today, V1_KEEP_DAYS))
-            delete(db, "accounts_v2", "day < ?", days_before(today, V1_KEEP_DAYS + 1))
+            if has_v1_table:
+                # These go before the accounts that were made from them, or the migration would count them again.
+                delete(db, "spending", "day <= ?", days_before(day, ACCOUNT_DAYS))
+            delete(db, "accounts_v2", "day < ?", days_before(day, ACCOUNT_DAYS))
+            oldest = days_before(day, KEEP_DAYS)
             condition = f"view IN ('client', 'target', 'both') AND period < ? AND period != '{month_of(oldest)}'"
             delete(db, "history_v2", condition, oldest)

@@ -14,17 +14,12 @@ import msgspec
 from rawproxy.quota.store.base import StoreError
 
 APPLICATION_ID = 0x52415750  # "RAWP"
-USER_VERSION = 1  # release 0.1 refuses any higher, so later tables have their version in their names
+USER_VERSION = 1  # Adding a table leaves this as it is. Raise it only for a change that older releases must refuse.
 BUSY_MS = 2000
-MAX_CHECKED_BYTES = 64 * 2**20  # checking a larger file would hold up the start; its damage shows as an outage
+MAX_CHECKED_BYTES = 64 * 2**20  # Checking a larger file would hold up the start. Its damage shows as an outage.
 
 # Released tables never change: add another.
 _TABLES = [
-    """CREATE TABLE IF NOT EXISTS spending (
-        day TEXT NOT NULL, client TEXT NOT NULL, process TEXT NOT NULL,
-        requests INTEGER NOT NULL, input_tokens INTEGER NOT NULL, output_tokens INTEGER NOT NULL,
-        PRIMARY KEY (day, client, process)
-    ) WITHOUT ROWID""",
     "CREATE TABLE IF NOT EXISTS presence (process TEXT PRIMARY KEY, at REAL NOT NULL, clients TEXT NOT NULL)",
     """CREATE TABLE IF NOT EXISTS tickets (
         digest TEXT PRIMARY KEY, client TEXT NOT NULL, expires_at REAL NOT NULL, size INTEGER NOT NULL,
@@ -56,7 +51,7 @@ class SqliteFile:
 
     @contextlib.contextmanager
     def connection(self) -> Iterator[sqlite3.Connection]:
-        """Commits any transaction that was begun."""
+        """Lends the connection to one thread at a time, and then commits any transaction that was begun."""
         with self._lock:
             if self._db is None or self._inode != self._inode_at_path():
                 self._disconnect()
@@ -99,13 +94,17 @@ class SqliteFile:
         return db
 
     def _create(self) -> int:
-        """If it is not there. SQLite would let others read it, and tickets hold prompts. Gives its inode."""
+        """Creates the file if it is missing, and returns its inode.
+
+        SQLite would make a file that other users can read, and tickets hold prompts.
+        """
         if not self._path.exists():
             folder = os.open(self._path.parent, os.O_RDONLY)
             try:
-                fcntl.flock(folder, fcntl.LOCK_EX)  # all workers miss a deleted file at once
+                fcntl.flock(folder, fcntl.LOCK_EX)  # All workers find a deleted file missing at the same moment.
                 if not self._path.exists():
-                    for suffix in ("-wal", "-shm"):  # of the deleted one, which other workers may still have open
+                    # The deleted file's log must not be applied to the new one.
+                    for suffix in ("-wal", "-shm"):
                         Path(f"{self._path}{suffix}").unlink(missing_ok=True)
                     self._path.touch(0o600)
             finally:
@@ -114,19 +113,19 @@ class SqliteFile:
 
 
 def delete(db: sqlite3.Connection, table: str, condition: str, value: str | float) -> bool:
-    """Looks first, so that having nothing to delete takes no write lock. Whether it was we who deleted any."""
+    """Deletes rows, and returns whether it deleted any. It looks first, so as not to take the write lock in vain."""
     rows = f"FROM {table} WHERE {condition}"
     found = db.execute(f"SELECT 1 {rows} LIMIT 1", (value,)).fetchall()
     return bool(found and db.execute(f"DELETE {rows}", (value,)).rowcount)
 
 
 def _prepare(db: sqlite3.Connection) -> None:
-    db.execute("PRAGMA secure_delete = ON")  # freed pages are zeroed
+    db.execute("PRAGMA secure_delete = ON")  # This zeroes freed pages, which may have held prompts.
     (size,) = db.execute("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size").fetchone()
     if size <= MAX_CHECKED_BYTES and db.execute("PRAGMA quick_check(1)").fetchall() != [("ok",)]:
         raise StoreError("it is corrupt")
     with db:
-        db.execute("BEGIN IMMEDIATE")  # workers start together
+        db.execute("BEGIN IMMEDIATE")  # Workers start together, and only one may create the tables.
         _check_owner(db)
         for statement in _TABLES:
             db.execute(statement)
@@ -134,7 +133,7 @@ def _prepare(db: sqlite3.Connection) -> None:
         db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
         db.execute(f"PRAGMA user_version = {USER_VERSION}")
     _enter_wal_mode(db)
-    db.execute("PRAGMA synchronous = NORMAL")  # a commit outlives the process without waiting for the disk
+    db.execute("PRAGMA synchronous = NORMAL")  # A commit then outlives the process without waiting for the disk.
 
 
 def _check_owner(db: sqlite3.Connection) -> None:
@@ -148,7 +147,7 @@ def _check_owner(db: sqlite3.Connection) -> None:
 
 
 def _enter_wal_mode(db: sqlite3.Connection) -> None:
-    """SQLite does not wait for the lock that this needs."""
+    """Switches to write-ahead logging. We retry, because SQLite does not wait for the lock that this needs."""
     deadline = time.monotonic() + BUSY_MS / 1000
     while True:
         try:

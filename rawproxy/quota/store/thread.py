@@ -7,7 +7,8 @@ from typing import TypeVar
 
 from rawproxy.quota.store.base import Store
 
-PATIENCE_S = 5  # for what a store's own timeouts do not cover: a name lookup, a disk that hangs, a queue
+# The longest wait for a store. Its own timeouts do not cover a name lookup, a disk that hangs, or our queue.
+PATIENCE_S = 5
 
 T = TypeVar("T")
 
@@ -26,7 +27,7 @@ class StoreThread:
         return done
 
     def run(self, call: Callable[[], T], then: Callable[[Future[T]], None]) -> None:
-        """Calls `then` on the loop: at once, if the store does not block."""
+        """Makes the call, and then passes its outcome to `then`, on the loop."""
         future = self.start(call)
         if self._thread is None:
             then(future)
