@@ -1,24 +1,22 @@
-"""Finds a model's price: the operator's own, or else its vendor's in the list that the `prices` extra ships.
+"""Looks up vendors' list prices in genai-prices, which the `prices` extra installs. Nothing is fetched.
 
-That is genai-prices, of which only the rates are used: its arithmetic would cost each request a quarter of a
-millisecond. Nothing is fetched.
+Only its rates are used, since its arithmetic would cost each request a quarter of a millisecond. A *seller* is a vendor
+as that list names it.
 """
 
 import functools
 import re
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
-from rawproxy.llm.patterns import matches
-from rawproxy.llm.price import FREE, Price
+from rawproxy.llm.price import FREE, Quotes
 from rawproxy.net.address import Origin
 
-# Our presets, and our parts of a price, by their names in the price list.
+# The seller of each of our presets.
 _SELLERS = {
-    **{name: name for name in ("anthropic", "azure", "deepseek", "fireworks", "groq", "minimax", "mistral")},
-    **{name: name for name in ("openai", "openrouter", "together")},
+    **{name: name for name in ("anthropic", "azure", "cohere", "deepseek", "fireworks", "groq", "minimax", "mistral")},
+    **{name: name for name in ("openai", "openrouter", "perplexity", "together")},
     "bedrock": "aws",
     "gemini": "google",
     "kimi": "moonshotai",
@@ -26,6 +24,9 @@ _SELLERS = {
     "xai": "x-ai",
     "zhipu": "zhipuai",
 }
+# The sellers that make their own models, where a model is sought when no seller is named.
+_MAKERS = ("openai", "anthropic", "google", "mistral", "deepseek", "x-ai", "cohere", "moonshotai", "zhipuai")
+# The list's name for each part of our prices.
 _PARTS = {
     "input": "input_mtok",
     "output": "output_mtok",
@@ -43,32 +44,62 @@ _PARTS = {
     "search": "web_searches_kcount",
     "file_search": "storage_searches_kcount",
     "request": "requests_kcount",
+    "audio_hour": "audio_hours",
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Prices:
-    own: tuple[tuple[str, Price], ...] = ()  # by pattern, the most exact first
-    seller: str | None = None  # in the price list
-
-    def of(self, model: str, now: float, answered_as: str = "", tier: str = "") -> Price | None:
-        """None if it is unpriced. The name in the vendor's answer serves where the one that was sent is unknown."""
-        names = [name.lower() for name in (model, answered_as) if name]
-        own = next((price for name in names for pattern, price in self.own if matches(pattern, name)), None)
-        if own is not None or self.seller is None:
-            return own
-        minute = int(now // 60)  # some prices depend on the date, or on the time of day
-        return next(filter(None, (_list_price(self.seller, name, tier, minute) for name in names)), None)
+class Listed(NamedTuple):
+    quotes: Quotes
+    has_tier: bool  # It is false if the seller lists no rates of its own for the service tier that was asked for.
 
 
 def find_seller(vendor: str, origin: Origin, path: str) -> str | None:
-    """Whose list applies to a provider. A server of one's own has none, and does not pay for the import."""
+    """Returns the seller whose list applies to a provider. A local server has none, and so never imports the list."""
     if vendor not in _SELLERS and not origin.tls:
         return None
-    sellers, url = _sellers(), f"https://{origin.authority}{path}"
+    sellers = _sellers()
+    url = f"https://{origin.authority}{path}"
     by_address = next((name for name, seller in sellers.items() if re.match(seller.api_pattern, url)), None)
     name = by_address or _SELLERS.get(vendor)
     return name if name in sellers else None
+
+
+def find_listing(name: str, seller: str | None) -> tuple[str, str] | None:
+    """Returns the seller and model that `like: NAME` means. It may start with a preset, as in `openai/gpt-4o`."""
+    preset, _, model = name.partition("/")
+    candidates = [(seller, name), (_SELLERS.get(preset), model), *((maker, name) for maker in _MAKERS)]
+    return next(((each, model) for each, model in candidates if each in _sellers() and _find_model(each, model)), None)
+
+
+def list_quotes(seller: str, name: str, tier: str, now: float) -> Listed | None:
+    """Returns a model's list price in a service tier at a time, or None if the list has no rate that we can use."""
+    model = _find_model(seller, name)
+    if model is None:
+        return None
+    context = {"service_tier": tier, "speed": tier, "processing": tier} if tier else None
+    listed = model.get_prices(datetime.fromtimestamp(now, UTC), context)
+    quotes: dict[int, dict[str, Decimal]] = {0: {}}
+    for part, key in _PARTS.items():
+        if (quote := getattr(listed, key)) is not None:
+            quotes[0][part] = getattr(quote, "base", quote)
+            for step in getattr(quote, "tiers", ()):
+                quotes.setdefault(step.start, {})[part] = step.price
+    if not quotes[0]:
+        if any(vars(listed).values()):
+            return None  # It is sold by the character or the page, which no answer reports.
+        return Listed(FREE, has_tier=True)
+    # A reseller such as Azure is listed with the maker's models. The maker's rate for a tier is only a guess there.
+    is_own_model = any(model is own for own in _sellers()[seller].models)
+    lists_tier = any(tier in variant.when.values() for variant in model.price_variants or ())
+    return Listed(quotes, has_tier=not tier or (is_own_model and lists_tier))
+
+
+def _find_model(seller: str, name: str) -> Any:
+    sellers = _sellers()
+    # Google's APIs put a prefix before the listed name, as in `google/gemini-2.5-pro` and `models/gemini-2.5-pro`.
+    names = [name, name.rpartition("/")[2]] if seller == "google" else [name]
+    found = (sellers[seller].find_model(each, all_providers=list(sellers.values())) for each in names)
+    return next(filter(None, found), None)
 
 
 @functools.cache
@@ -78,23 +109,3 @@ def _sellers() -> dict[str, Any]:
     except ImportError:
         return {}
     return {seller.id: seller for seller in get_snapshot().providers}
-
-
-@functools.lru_cache(maxsize=1024)
-def _list_price(seller: str, name: str, tier: str, minute: int) -> Price | None:
-    sellers = _sellers()
-    model = sellers[seller].find_model(name, all_providers=list(sellers.values()))
-    if model is None:
-        return None
-    has_tiers = any(model is own for own in sellers[seller].models)  # a reseller does not share its maker's
-    context = {"service_tier": tier, "speed": tier} if tier and has_tiers else None
-    quotes = model.get_prices(datetime.fromtimestamp(minute * 60, UTC), context)
-    tiers: dict[int, dict[str, Decimal]] = {0: {}}
-    for part, key in _PARTS.items():
-        if (quote := getattr(quotes, key)) is not None:
-            tiers[0][part] = getattr(quote, "base", quote)
-            for step in getattr(quote, "tiers", ()):
-                tiers.setdefault(step.start, {})[part] = step.price
-    if tiers[0]:
-        return Price.quoted(tiers)
-    return None if any(vars(quotes).values()) else FREE  # it is sold by the hour or the page, or given away

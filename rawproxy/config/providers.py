@@ -8,7 +8,6 @@ from rawproxy.config.addresses import Url
 from rawproxy.config.document import shipped_file
 from rawproxy.config.node import Node
 from rawproxy.config.origins import ORIGIN_KEYS, Origins
-from rawproxy.config.price_list import find_seller
 from rawproxy.config.prices import read_prices
 from rawproxy.config.schema import Provider, ProviderDialect
 from rawproxy.config.settings import SETTING_KEYS, Overrides, read_overrides
@@ -112,7 +111,7 @@ def read_provider(name: str, node: Node, presets: Presets, origins: Origins) -> 
         for each in replica_urls
     ]
     first = next(iter(replicas[0].values()))
-    prices = read_prices(models.written_prices(own), find_seller(vendor, first.origin, first.path))
+    prices = read_prices(models.written_prices(own), vendor, first.origin, first.path)
     provider = fleet.with_fleet(
         Provider(name, replicas[0], keys, headers, identity=identity, prices=prices), replicas, own
     )

@@ -52,7 +52,7 @@ def _unpriced(routes: Iterable[ModelRoute]) -> Iterator[tuple[ModelRoute, str, s
         for target in (target for equals in route.targets for target in equals):
             prices, model = target.provider.prices, target.model_for(route.model)
             name = f"{target.provider.name}/{model}"
-            if prices.of(model, time.time()) is None and not ("*" in model and prices.seller):
+            if not prices.covers(model, time.time()) and not ("*" in model and prices.seller):
                 yield route, name, f"a model of {name} may have" if "*" in model else f"{name} has"
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from pathlib import Path
 
-from rawproxy.config.price_list import Prices
+from rawproxy.config.costs import Prices
 from rawproxy.llm.errors.failure import Code
 from rawproxy.llm.patterns import matches, wild_part
 from rawproxy.llm.profile import Profile

@@ -1,6 +1,7 @@
 """The events that every answer is made of, whichever dialect it came in."""
 
 from collections.abc import Hashable
+from decimal import Decimal
 from enum import Enum
 from typing import Any
 
@@ -85,7 +86,7 @@ class Logprobs(Struct):
 
 
 class Usage(Struct):
-    """All that a vendor bills for, so far: a later one replaces an earlier one.
+    """All that a vendor bills for, so far. A later one replaces an earlier one.
 
     Vendors disagree on which counts include which. Here `input` and `output` are all the tokens, and the other counts
     of tokens are parts of those.
@@ -93,21 +94,33 @@ class Usage(Struct):
 
     input: int
     output: int
-    cached: int = 0  # of the input, read from a cache
-    reasoning: int = 0  # of the output
-    cache_write: int = 0  # of the input
-    cache_write_1h: int = 0  # of `cache_write`, kept for an hour
-    searches: int = 0  # of the web
+    cached: int = 0  # input that was read from a cache
+    reasoning: int = 0  # output that was reasoning
+    cache_write: int = 0  # input that was written to a cache
+    cache_write_1h: int = 0  # the part of `cache_write` that is kept for an hour
+    cache_write_12h: int = 0  # the part of `cache_write` that is kept for twelve hours
+    searches: int = 0  # web searches
     file_searches: int = 0
+    server_tools: int = 0  # runs of the vendor's other tools that have a fee, such as image generation
     input_audio: int = 0
     input_image: int = 0
     input_video: int = 0
-    cached_audio: int = 0  # of both `cached` and `input_audio`
+    cached_audio: int = 0  # These tokens are in both `cached` and `input_audio`.
     cached_image: int = 0
     output_audio: int = 0
     output_image: int = 0
-    model: str = ""  # that answered, if the vendor says: the one asked for may be an alias
-    tier: str = ""  # of service, such as flex or priority
+    audio_seconds: int = 0  # the length of a recording that was transcribed
+    requests: int = 0  # For calls that are not to a text model: how often `price.request` counts, as once for an image.
+    unreported: bool = False  # The vendor reports no usage for such a call, so only `price.request` can price it.
+
+    model: str = ""  # The model that answered, if the vendor says. The one asked for may be an alias.
+    other_model: bool = False  # `model` is not the one asked for under another name, but a fallback or an adviser.
+    tier: str = ""  # the service tier, such as flex or priority, unless it is the standard one
+    geography: str = ""  # the region that the call was kept within, if the client asked for one
+    steps: "tuple[Usage, ...]" = ()  # the parts of these counts that are billed as calls of their own
+    waived: bool = False  # The vendor counted these tokens but does not bill them. `steps` say so for themselves.
+    reported_cost: Decimal | None = None  # the vendor's own figure for the whole call, in US dollars
+    uncertain: bool = False  # The answer does not say enough to work out the vendor's bill exactly.
 
 
 class Finish(Struct):

@@ -1,20 +1,22 @@
-"""What a model's usage costs. Money is a whole number of picodollars, so that sums are exact."""
+"""What a model's usage costs at given rates. Money is a whole number of picodollars, so that sums are exact."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from decimal import Decimal
+from typing import NamedTuple
 
 from rawproxy.llm.events import Usage
 
 DOLLAR = 10**12
 
-# What can have a rate, and whose rate it takes if it has none.
-FALLBACKS = {
+# The kinds of token that can have a rate. A kind with no rate takes that of the first kind listed for it that has one.
+TOKEN_PARTS = {
     "input": (),
     "output": (),
     "cache_read": ("input",),
     "cache_write": ("input",),
     "cache_write_1h": ("cache_write", "input"),
+    "cache_write_12h": ("cache_write", "input"),
     "reasoning": ("output",),
     "input_audio": ("input",),
     "input_image": ("input",),
@@ -23,55 +25,113 @@ FALLBACKS = {
     "cache_read_image": ("cache_read", "input_image", "input"),
     "output_audio": ("output",),
     "output_image": ("output",),
-    "search": (),
-    "file_search": (),
-    "request": (),
 }
-_BY_THE_THOUSAND = ("search", "file_search", "request")  # tokens go by the million
+# All that can have a rate, and how many of it a quote is for. Audio is counted in seconds and quoted by the hour.
+QUOTED_PER = {
+    **dict.fromkeys(TOKEN_PARTS, 10**6),
+    **dict.fromkeys(("search", "file_search", "server_tool", "request"), 10**3),
+    "audio_hour": 3600,
+}
+_OUTPUT_PARTS = frozenset(("output", "reasoning", "output_audio", "output_image"))
+
+# Dollars for each part of a price, by the number of input tokens above which they apply.
+Quotes = Mapping[int, Mapping[str, Decimal]]
+FREE: Quotes = {0: dict.fromkeys(QUOTED_PER, Decimal(0))}
+
+
+class Cost(NamedTuple):
+    amount: int  # in picodollars
+    exact: bool  # It is false if the vendor bills for something whose rate we lack or had to guess.
 
 
 def dollars(amount: int) -> Decimal:
     return Decimal(amount) / DOLLAR
 
 
+class _Rates(NamedTuple):
+    above: int  # They apply to the whole of a request that has more input tokens than this.
+    each: Mapping[str, Decimal]  # picodollars for one of each part
+    stated: frozenset[str]  # the parts whose rate was quoted, and not taken from another part
+
+
 @dataclass(frozen=True, slots=True)
 class Price:
-    # From the shortest prompt up: the input tokens above which the rates apply, and picodollars for one of each part.
-    tiers: tuple[tuple[int, Mapping[str, Decimal]], ...]
+    by_length: tuple[_Rates, ...]  # from the shortest prompt up
+    is_free: bool
 
     @classmethod
-    def quoted(cls, tiers: Mapping[int, Mapping[str, Decimal]]) -> "Price":
-        """From dollars, as vendors quote them. A tier keeps the rates that it does not change."""
-        rates: dict[str, Decimal] = {"request": Decimal(0)}
-        settled = []
-        for above, changes in sorted(tiers.items()):
+    def quoted(cls, quotes: Quotes) -> "Price":
+        """Makes a price from quotes in dollars. A longer prompt keeps the rates that its quotes do not change."""
+        stated: dict[str, Decimal] = {}
+        by_length = []
+        for above, changes in sorted(quotes.items()):
             for part, quote in changes.items():
-                rates[part] = quote * DOLLAR / (10**3 if part in _BY_THE_THOUSAND else 10**6)
-            borrowed = {part: rates[each] for part in FALLBACKS for each in FALLBACKS[part][::-1] if each in rates}
-            settled.append((above, borrowed | rates))
-        return cls(tuple(settled))
+                stated[part] = quote * DOLLAR / QUOTED_PER[part]
+            by_length.append(_Rates(above, _borrowed_rates(stated) | stated, frozenset(stated)))
+        return cls(tuple(by_length), is_free=quotes == FREE)
 
-    def cost(self, usage: Usage) -> tuple[int, bool]:
-        """Also whether every part had a rate. A long prompt's rates apply to all of the request."""
-        rates = next((rates for above, rates in reversed(self.tiers) if usage.input > above), self.tiers[0][1])
-        used = {part: count for part, count in _parts(usage).items() if count > 0}
-        return round(sum(rates.get(part, 0) * count for part, count in used.items())), used.keys() <= rates.keys()
+    def has_rate(self, part: str) -> bool:
+        return part in self.by_length[0].each
+
+    def cost(self, usage: Usage) -> Cost | None:
+        """Returns None if the price has no rate for the main part of the bill, such as a model's output."""
+        rates = next((each for each in reversed(self.by_length) if usage.input > each.above), self.by_length[0])
+        used = _billed_parts(usage, rates.each)
+        if used is None:
+            return None
+        amount = sum(rates.each.get(part, 0) * count for part, count in used.items())
+        exact = used.keys() <= rates.each.keys()
+        if usage.cache_write_12h and "cache_write_12h" not in rates.stated:
+            exact = False  # It was priced as an ordinary cache write, which costs less.
+        return Cost(round(amount), exact)
 
 
-FREE = Price.quoted({0: dict.fromkeys(FALLBACKS, Decimal(0))})
+def _borrowed_rates(stated: Mapping[str, Decimal]) -> dict[str, Decimal]:
+    borrowed = {}
+    for part, lenders in TOKEN_PARTS.items():
+        if lender := next((each for each in lenders if each in stated), None):
+            borrowed[part] = stated[lender]
+    return borrowed
 
 
-def _parts(usage: Usage) -> dict[str, int]:
-    """Each token is in exactly one."""
+def _billed_parts(usage: Usage, rates: Mapping[str, Decimal]) -> dict[str, int] | None:
+    """Counts what a call is billed for. Returns None if these rates cannot price it.
+
+    A text model is always billed by the token. Other calls, such as for speech or images, are billed by the token, by
+    the second or by the request, whichever the price has a rate for.
+    """
+    tokens = {part: count for part, count in _token_parts(usage).items() if count > 0}
+    fees = {"search": usage.searches, "file_search": usage.file_searches, "server_tool": usage.server_tools}
+    fees = {part: count for part, count in fees.items() if count > 0}
+    if "request" in rates:
+        fees["request"] = usage.requests or 1
+    lacks_output = any(part in _OUTPUT_PARTS and part not in rates for part in tokens)
+    if not usage.requests:
+        return None if lacks_output or "input" not in rates else tokens | fees
+
+    measured = {}
+    if not usage.unreported:
+        if "input" in rates:
+            measured = tokens
+        if usage.audio_seconds and "audio_hour" in rates:
+            measured["audio_hour"] = usage.audio_seconds
+    if "request" not in rates and (not measured or ("input" in rates and lacks_output)):
+        return None
+    return measured | fees
+
+
+def _token_parts(usage: Usage) -> dict[str, int]:
+    """Splits a call's tokens by their rate, so that each token is in exactly one part."""
     cached_media = usage.cached_audio + usage.cached_image
     fresh_media = usage.input_audio + usage.input_image + usage.input_video - cached_media
     return {
         "input": usage.input - usage.cached - usage.cache_write - fresh_media,
         "output": usage.output - usage.reasoning - usage.output_audio - usage.output_image,
         "cache_read": usage.cached - cached_media,
-        "cache_write": usage.cache_write - usage.cache_write_1h,
+        "cache_write": usage.cache_write - usage.cache_write_1h - usage.cache_write_12h,
         "cache_write_1h": usage.cache_write_1h,
-        "reasoning": min(usage.reasoning, usage.output),  # some vendors claim more than there was
+        "cache_write_12h": usage.cache_write_12h,
+        "reasoning": min(usage.reasoning, usage.output),  # Some vendors claim more reasoning than there was output.
         "input_audio": usage.input_audio - usage.cached_audio,
         "input_image": usage.input_image - usage.cached_image,
         "input_video": usage.input_video,
@@ -79,7 +139,4 @@ def _parts(usage: Usage) -> dict[str, int]:
         "cache_read_image": usage.cached_image,
         "output_audio": usage.output_audio,
         "output_image": usage.output_image,
-        "search": usage.searches,
-        "file_search": usage.file_searches,
-        "request": 1,
     }

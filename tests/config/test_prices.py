@@ -27,8 +27,8 @@ def loaded(tmp_path):
 
 
 def cost(config, usage, model="gpt-4o"):
-    price = config.providers["p"].prices.of(model, 1.8e9)
-    return price and (dollars(price.cost(usage)[0]), price.cost(usage)[1])
+    found = config.providers["p"].prices.cost(model, usage, 1.8e9)
+    return found and (dollars(found.amount), found.exact)
 
 
 @pytest.mark.parametrize(
@@ -42,12 +42,46 @@ def cost(config, usage, model="gpt-4o"):
         ("{input: 2, output: 8}", Usage(1000, 100, 500, cache_write=200, input_audio=50), "0.0028", True),
         ("{input: 2, output: 8}", Usage(1000, 100, searches=1), "0.0028", False),
         ("{Input: $0.02}", Usage(1, 0), "0.00000002", True),
-        ("{input: 0.02}", Usage(1, 5), "0.00000002", False),
+        ("{input: 2, output: 8, cache_write: 3}", Usage(1000, 0, cache_write=1000, cache_write_12h=9), "0.003", False),
+        ("{input: 2, cache_write_12h: 4}", Usage(1000, 0, cache_write=1000, cache_write_12h=1000), "0.004", True),
+        ("{input: 2, output: 8, server_tool: 40}", Usage(0, 0, server_tools=2), "0.08", True),
+        ("{input: 2, output: 8}", Usage(1000, 100, tier="priority"), "0.0028", False),
+        ("{input: 2, output: 8}", Usage(1000, 100, reported_cost=Decimal(5)), "0.0028", True),
+        ("{input: 2, output: 8, request: 5}", Usage(1000, 100), "0.0078", True),
+        ("{request: 40}", Usage(0, 0, requests=3, unreported=True), "0.12", True),
+        ("{request: 40}", Usage(50, 4000, output_image=4000, requests=2), "0.08", True),
+        ("{input: 5, output: 40}", Usage(50, 4000, output_image=4000, requests=2), "0.16025", True),
+        ("{audio_hour: 0.36}", Usage(7, 30, audio_seconds=90, requests=1), "0.009", True),
+        ("{like: gpt-4o}", Usage(2000, 100, cached=1000), "0.00475", True),
+        ("{like: OpenAI/GPT-4o, input: 2, output: 8}", Usage(2000, 100, cached=1000), "0.00405", True),
+        ("{like: gpt-5.6-terra, input: 1}", Usage(10**6, 0), "1", True),
+        ("0", Usage(9, 9, tier="priority", server_tools=1), "0", True),
         ("0", Usage(9, 9, searches=1), "0", True),
     ],
 )
 def test_each_token_is_priced_once(loaded, price, usage, expected, complete):
     assert cost(loaded(f'{{"GPT-4*": {{price: {price}}}}}'), usage) == (Decimal(expected), complete)
+
+
+@pytest.mark.parametrize(
+    ("price", "usage"),
+    [
+        ("{input: 2}", Usage(1, 5)),
+        ("{input: 2}", Usage(1, 5, reasoning=5)),
+        ("{request: 2}", Usage(1, 5)),
+        ("{input: 2}", Usage(50, 4000, output_image=4000, requests=1)),
+        ("{input: 2, output: 8}", Usage(50, 0, requests=1, unreported=True)),
+        ("{input: 2, output: 8}", Usage(0, 0, audio_seconds=60, requests=1)),
+    ],
+)
+def test_a_price_without_a_rate_for_the_main_part_of_a_call_leaves_it_unpriced(loaded, price, usage):
+    assert cost(loaded(f"{{gpt-4o: {{price: {price}}}}}"), usage) is None
+
+
+def test_a_like_that_the_list_does_not_know_is_named(loaded):
+    config = loaded("{gpt-4o: {price: {like: gpt-four}}}")
+    assert "`like` names 'gpt-four', which has no list price" in config.warnings[0]
+    assert cost(config, Usage(1, 1)) is None
 
 
 def test_the_most_exact_pattern_wins_and_then_the_list(loaded):
@@ -73,6 +107,8 @@ def test_without_the_extra_a_model_is_unpriced_and_check_warns(loaded, monkeypat
     cleanup.callback(price_list._sellers.cache_clear)
     (warning,) = loaded(provider="vendor: openai", quota="{cost_per_day: 20}").warnings
     assert "config.yaml:3: p/gpt-4o has no price" in warning
+    moderation = Usage(9, 0, requests=1, unreported=True)
+    assert cost(loaded(provider="vendor: openai"), moderation, "omni-moderation-latest") == (0, True)
 
 
 @pytest.mark.parametrize(

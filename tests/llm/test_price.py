@@ -10,7 +10,7 @@ import genai_prices
 import pytest
 from botocore.eventstream import ChecksumMismatch, EventStreamBuffer
 
-from rawproxy.config.price_list import Prices
+from rawproxy.config.costs import Prices
 from rawproxy.llm.endpoints.answers import usage_of
 from rawproxy.llm.events import Usage
 from rawproxy.llm.formats.bedrock import decode as bedrock_decoder
@@ -76,7 +76,7 @@ def our_cost(seller, dialect, model, body, found):
         usage = [event for event in events if isinstance(event, Usage)][-1]
     else:
         usage = bedrock_decoder.read_usage(found[-1]["usage"]) if dialect == "bedrock" else usage_of(found[-1])
-    return dollars(Prices(seller=seller).of(model, WHEN.timestamp(), usage.model, usage.tier).cost(usage)[0])
+    return dollars(Prices(seller=seller).cost(model, usage, WHEN.timestamp()).amount)
 
 
 def test_every_capture_that_it_can_price():
@@ -141,7 +141,8 @@ GEMINI = {
 )
 def test_long_prompts_caches_searches_and_media_on_every_model(seller, dialect, body):
     """The recordings have few of these."""
-    models = [model.id for model in PROVIDERS[seller].models if Prices(seller=seller).of(model.id, WHEN.timestamp())]
+    prices = Prices(seller=seller)
+    models = [each.id for each in PROVIDERS[seller].models if prices.cost(each.id, Usage(1, 1), WHEN.timestamp())]
     assert len(models) > 20
     ours = {model: our_cost(seller, dialect, model, b"{", [body]) for model in models}
     assert ours == {model: their_cost(seller, dialect, model, body) for model in models}
@@ -174,7 +175,7 @@ def test_steps_that_claudes_totals_leave_out_are_counted(kind):
     answering = {"input_tokens": 2000, "output_tokens": 100}
     step = {"type": kind, "input_tokens": 500, "cache_read_input_tokens": 180_000, "output_tokens": 3500}
     usage = usage_of({"usage": answering | {"iterations": [step, {"type": "message", **answering}]}})
-    assert usage == Usage(182_500, 3600, cached=180_000)
+    assert (usage.input, usage.output, usage.cached) == (182_500, 3600, 180_000)
 
 
 @pytest.mark.parametrize("path", [CHAT, RESPONSES])
