@@ -19,6 +19,7 @@ from rawproxy.llm.events import (
 )
 from rawproxy.llm.formats.bedrock.unwrapper import WHOLE
 from rawproxy.llm.formats.common.decode import MAX_BLOCKS, Reading, count, ending, string
+from rawproxy.llm.formats.common.usage import service_tier
 from rawproxy.llm.jsonio import dig, dumps, loads
 from rawproxy.llm.request import Json
 from rawproxy.llm.stream.codec import Decoder
@@ -37,6 +38,7 @@ FINISHES: dict[str, str | Code] = {
     "malformed_model_output": Code.UPSTREAM_ERROR,
     "malformed_tool_use": Code.UPSTREAM_ERROR,
 }
+_LATENCY = ("performanceConfig", "latency")  # An answer that is optimized for latency has a price of its own.
 
 
 def read_usage(usage: Any) -> Usage:
@@ -135,7 +137,7 @@ class ConverseDecoder(Decoder):
 
     def _close(self, event: Json) -> list[Event]:
         usage = read_usage(event.get("usage"))
-        usage.tier = string(dig(event, ("serviceTier", "type")))
+        usage.tier = service_tier(string(dig(event, ("serviceTier", "type"))) or string(dig(event, _LATENCY)))
         return [usage, End()] if self.finished else [usage]
 
     def _whole(self, answer: Json) -> list[Event]:

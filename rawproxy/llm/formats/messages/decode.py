@@ -13,9 +13,9 @@ from rawproxy.llm.formats.common.decode import (
     string,
     wrapped,
 )
-from rawproxy.llm.formats.common.usage import messages_usage
+from rawproxy.llm.formats.common.usage import MAX_STEPS, messages_usage
 from rawproxy.llm.formats.messages.server_tools import ServerRuns
-from rawproxy.llm.jsonio import dumps
+from rawproxy.llm.jsonio import dig, dumps
 from rawproxy.llm.request import Json
 from rawproxy.llm.tags import tag_signature
 
@@ -37,11 +37,12 @@ _DELTAS = {
 
 
 class MessagesDecoder(RelayDecoder):
-    __slots__ = ("_calls", "_runs", "_signature", "_thought", "_usage", "_vendor")
+    __slots__ = ("_calls", "_fallbacks", "_runs", "_signature", "_thought", "_usage", "_vendor")
 
     def __init__(self, reading: Reading) -> None:
         super().__init__(reading)
         self._usage: Usage | None = None
+        self._fallbacks: tuple[Json, ...] = ()  # These blocks say why a model declined, which decides if it is billed.
         self._calls: dict[int, str] = {}  # the open calls to the client's tools: their arguments, unless deltas come
         self._signature = ""
         self._thought = False  # the open block has shown some thinking
@@ -65,12 +66,14 @@ class MessagesDecoder(RelayDecoder):
     def _usage_and_ending(self, kind: str, event: Json) -> list[Event]:
         if kind == "message_stop":
             return [End()]
+        if kind == "content_block_start" and dig(event, ("content_block", "type")) == "fallback":
+            self._fallbacks = (*self._fallbacks, event["content_block"])[:MAX_STEPS]
         if kind not in ("message_start", "message_delta"):
             return []
         outcome: list[Event] = []
         message = event["message"] if kind == "message_start" else event
         if message.get("usage"):
-            self._usage = messages_usage(message, self._usage)
+            self._usage = messages_usage(message, self._usage, self._fallbacks)
             outcome.append(self._usage)
         if kind == "message_delta" and (reason := string(event["delta"].get("stop_reason"))):
             self.finished = True
