@@ -31,7 +31,7 @@ def read_prices(written: Iterable[tuple[str, Node]], vendor: str, origin: Origin
 
 
 def amount(node: Node) -> Decimal:
-    """Reads US dollars. A comma is refused: it is a decimal point to some, and inside braces YAML ends the value there."""
+    """Reads US dollars. A comma is refused, as it is a decimal point to some, and in braces YAML ends a value there."""
     match = _AMOUNT.fullmatch(node.text())
     if not match or Decimal(match[1]) >= MAX_DOLLARS:
         raise node.must_be("an amount in US dollars, such as 20 or 0.125")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rawproxy.config.schema import Target
 from rawproxy.llm.events import Usage
-from rawproxy.llm.price import DOLLAR, Price
+from rawproxy.llm.price import DOLLAR, Cost
 from rawproxy.observe.record import Record
 from rawproxy.quota.spent import Spent
 
@@ -23,8 +23,8 @@ class Bill:
     exact: bool  # the usage is the vendor's, and every part of it has a price
 
     @classmethod
-    def priced(cls, target: str, usage: Usage, estimated: bool, price: Price | None) -> "Bill":
-        cost, complete = price.cost(usage) if price else (None, False)
+    def priced(cls, target: str, usage: Usage, estimated: bool, priced: Cost | None) -> "Bill":
+        cost, complete = priced or (None, False)
         return cls(target, usage, estimated, cost, complete and not estimated)
 
     @property

@@ -134,11 +134,11 @@ class Ledger:
         expected = Usage(expected.input, min(expected.output, MAX_RESERVED_OUTPUT))
         reservation.tokens = expected.input + expected.output
         if client.quota.limits_cost:
-            price = target.provider.prices.of(model, now)
+            price = target.provider.prices.cost(model, expected, now)
             if price is None:
                 message = f"{target.label}: this model has no price, and client {client.name!r} has a quota of cost"
                 raise Refused(Code.FORBIDDEN, f"{message}; set its `price` under the provider's `models`")
-            reservation.cost = min(price.cost(expected)[0], MAX_RESERVED_COST)
+            reservation.cost = min(price.amount, MAX_RESERVED_COST)
         # Taken first and judged after, so that two workers cannot both take the last room.
         admission.reservations.append(reservation)
         self._hold(client, reservation, 1)
@@ -152,7 +152,7 @@ class Ledger:
         """For what the vendor will bill."""
         now, target, model = self.now(), reservation.target, reservation.model
         name = self._names.of(target, model, confirmed=not estimated)
-        bill = Bill.priced(name, usage, estimated, target.provider.prices.of(model, now, usage.model, usage.tier))
+        bill = Bill.priced(name, usage, estimated, target.provider.prices.cost(model, usage, now))
         admission.bills.append(bill)
         self.tally.charge(day_of(now), admission.client.name, name, bill.spent)
         return bill

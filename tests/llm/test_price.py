@@ -76,6 +76,7 @@ def our_cost(seller, dialect, model, body, found):
         usage = [event for event in events if isinstance(event, Usage)][-1]
     else:
         usage = bedrock_decoder.read_usage(found[-1]["usage"]) if dialect == "bedrock" else usage_of(found[-1])
+    usage.reported_cost = None  # This compares list prices.
     return dollars(Prices(seller=seller).cost(model, usage, WHEN.timestamp()).amount)
 
 

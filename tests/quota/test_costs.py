@@ -39,7 +39,7 @@ def test_the_record_has_the_cost_and_its_parts(start, vendor):
 def test_a_price_as_people_and_programs_write_it(start, vendor, written):
     counts = {"prompt_tokens": 1000, "completion_tokens": 0, "prompt_cache_hit_tokens": 600}
     vendor.plays(stream(text("Hi"), finish(), frame(None, usage=counts), DONE))
-    proxy = start(models=f"{{chat: {{price: {{input: 1, cache_read: {written}}}}}}}")
+    proxy = start(models=f"{{chat: {{price: {{input: 1, output: 0, cache_read: {written}}}}}}}")
     ask(proxy)
     assert proxy.record().cost == 0.000475
 

@@ -1,4 +1,4 @@
-"""What a vendor bills is what a call costs. Figures were worked out by hand from list prices, or are the vendor's own."""
+"""What a vendor bills is what a call costs. Figures are worked out from list prices, or are the vendor's own."""
 
 import json
 import re
