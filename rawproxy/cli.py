@@ -61,6 +61,11 @@ def _parser(words: Sequence[str]) -> argparse.ArgumentParser:
     explain.add_argument("body", metavar="BODY.json", help="the client's request; - for standard input")
     explain.add_argument("--json", action="store_true", help="for a program to read")
 
+    summary = "make a token for a client, and show the config lines with its hash"
+    command = commands.add_parser("token", help=summary, description=summary)
+    command.add_argument("name", metavar="NAME", help="the client's name in the config")
+    command.set_defaults(run=_token)
+
     summary = "print a config that does what another gateway's does"
     command = commands.add_parser("import", help=summary, description=summary)
     command.add_argument("gateway", choices=["litellm"], type=str.lower)
@@ -121,6 +126,12 @@ def _explain(arguments: argparse.Namespace) -> int:
     from rawproxy.tools.explain import run
 
     return run(load(arguments.config or DEFAULT_CONFIG), arguments.endpoint, arguments.body, arguments.json)
+
+
+def _token(arguments: argparse.Namespace) -> int:
+    from rawproxy.tools.token import run
+
+    return run(arguments.name)
 
 
 def _import(arguments: argparse.Namespace) -> int:

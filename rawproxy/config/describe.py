@@ -145,4 +145,6 @@ def _client(client: Client) -> str:
     models = "all models" if client.models is None else f"models [{', '.join(client.models)}]"
     quota = (f"{name} {most}" for name, most in asdict(client.quota).items() if most)
     priority = f", priority {client.priority}" if client.priority else ""
-    return f"client {client.name}: {', '.join((models, *quota))}{priority}{' (revoked)' * (not client.tokens)}"
+    expires = f", expires {client.expires}" if client.expires else ""
+    revoked = "" if client.tokens or client.token_hashes else " (revoked)"
+    return f"client {client.name}: {', '.join((models, *quota))}{priority}{expires}{revoked}"

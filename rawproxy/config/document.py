@@ -113,9 +113,10 @@ class _Converter:
         if not item.tag.startswith("tag:yaml.org,2002:"):
             raise node.error("YAML tags are not supported; put a value that starts with ! in quotes")
         if isinstance(item, yaml.MappingNode):
-            return replace(node, value=self._mapping(item, depth + 1))
+            return replace(node, value=self._mapping(item, depth + 1), bracketed=bool(item.flow_style))
         if isinstance(item, yaml.SequenceNode):
-            return replace(node, value=[self.convert(each, name, each, depth + 1) for each in item.value])
+            items = [self.convert(each, name, each, depth + 1) for each in item.value]
+            return replace(node, value=items, bracketed=bool(item.flow_style))
         assert isinstance(item, yaml.ScalarNode)
         if not item.style and item.value.startswith(tuple("“”‘’„")):
             raise node.error('curly quotes are not quotes in YAML; type straight ones (")')

@@ -1,6 +1,5 @@
 """Loads a config file into a checked `Config`, or says at which line it is wrong and how to fix it."""
 
-import contextlib
 import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -10,12 +9,14 @@ from rawproxy.config import addresses, fleet, pitfalls, values
 from rawproxy.config.document import parse, read_document
 from rawproxy.config.node import Node
 from rawproxy.config.origins import Origins
+from rawproxy.config.outline import read_outline
 from rawproxy.config.providers import Presets, ProviderEntry, read_provider
 from rawproxy.config.quotas import check_quotas, read_quota
 from rawproxy.config.routes import Routes
 from rawproxy.config.schema import Client, Config, Provider, Quota, Tunnel
 from rawproxy.config.settings import SETTING_KEYS, Overrides, Readers, read_group, read_limits, read_overrides, settle
-from rawproxy.config.source import ConfigError, MissingFile, Source
+from rawproxy.config.source import ConfigError, Source
+from rawproxy.config.tokens import read_expiry, read_tokens
 from rawproxy.config.tracing import read_tracing
 from rawproxy.llm.patterns import matches
 from rawproxy.net.address import Address
@@ -76,6 +77,7 @@ def load(path: Path, environ: Mapping[str, str] = os.environ, *, first: str = ""
         files=source.files,
         token_files=source.token_files,
         digest=source.digest,
+        outline=read_outline(written, source.inodes.get(path, 0)),
         warnings=tuple(dict.fromkeys(source.warnings)),
         **options,
     )
@@ -104,34 +106,18 @@ def _clients(section: Node, providers: Collection[Provider]) -> dict[str, Client
     for name, node in section.entries().items():
         if not node.is_mapping or not name.strip():
             raise node.error("a client is a name with settings under it; write `NAME: {token: ...}`")
-        fields = node.fields(["token", "models", "quota", "priority"], required=["token"])
-        tokens = list(filter(None, [_token(item, name) for item in fields["token"].items() or [fields["token"]]]))
-        for token in tokens:
-            if owners.setdefault(token, name) != name:
-                raise fields["token"].error(f"clients {owners[token]} and {name} share a token; give each its own")
+        fields = node.fields(["token", "expires", "models", "quota", "priority"], required=["token"])
+        tokens = read_tokens(fields["token"], name)
+        for digest in tokens.all_hashes():
+            if owners.setdefault(digest, name) != name:
+                raise fields["token"].error(f"clients {owners[digest]} and {name} share a token; give each its own")
         models = tuple(map(values.name_in_list, fields["models"].items())) if "models" in fields else None
         quota = read_quota(fields["quota"]) if "quota" in fields else Quota()
         priority = fleet.priority(fields["priority"]) if "priority" in fields else 0
         fleet.warn_of_queue(fields, providers)
-        clients[name] = Client(name, tuple(dict.fromkeys(tokens)), models, quota, priority)
+        expires = read_expiry(fields["expires"], name) if "expires" in fields else None
+        clients[name] = Client(name, tokens.plain, models, quota, priority, token_hashes=tokens.hashes, expires=expires)
     return clients
-
-
-def _token(node: Node, client: str) -> str:
-    """Empty if it is revoked. Its client stays, even with no token, so that nothing is opened to everyone."""
-    token = ""
-    with contextlib.suppress(MissingFile):
-        token = values.secret(node) if node.value != [] else ""
-    origin = values.secret_origin(node)
-    if token:
-        if node.is_mapping:
-            node.source.token_files[origin.path()] = token
-        return token
-    if not node.is_mapping or origin.value is None or origin.unset_variables():
-        raise node.error(f"a client's token cannot be empty; set {values.how_to_fill(node)}")
-    fix = f"remove it here too, or check the path (a relative one starts at {node.source.folder})"
-    node.warn(f"a token of client {client} is revoked, as its file is missing or empty; {fix}")
-    return ""
 
 
 def _warn_of_access(written: Mapping[str, Node], clients: Mapping[str, Client], routes: Routes) -> None:
@@ -190,6 +176,7 @@ _PLAIN: Readers = {
     "store": _store,
     "cors": lambda node: frozenset(map(addresses.web_origin, node.items())),
     "anonymous": values.boolean,
+    "log_vendor_errors": values.boolean,
     "limits": read_limits,
     "tracing": read_tracing,
 }

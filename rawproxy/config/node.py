@@ -40,6 +40,7 @@ class Node:
     name: str  # of the setting that it is the value of, or part of
     place: str  # FILE:LINE
     source: Source
+    bracketed: bool = False  # It is written in [...] or {...}, so no later line can add to it.
 
     def error(self, problem: str) -> ConfigError:
         return self.source.error(self.place, problem)

@@ -3,6 +3,7 @@
 import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from datetime import UTC, date, datetime
 from decimal import Decimal
 from pathlib import Path
 
@@ -185,6 +186,26 @@ class Client:
     models: tuple[str, ...] | None = None  # patterns, as on routes; None is all
     quota: Quota = Quota()
     priority: int = 0  # in a queue, higher goes first
+    token_hashes: tuple[str, ...] = field(default=(), repr=False)  # SHA-256, in hex, of further tokens
+    expires: date | None = None  # the last day on which its tokens work, in UTC
+
+    def has_expired(self, now: float) -> bool:
+        """`now` is in seconds since the epoch."""
+        return self.expires is not None and datetime.fromtimestamp(now, UTC).date() > self.expires
+
+    def has_access(self, now: float) -> bool:
+        """Says whether any of its tokens still works."""
+        return bool(self.tokens or self.token_hashes) and not self.has_expired(now)
+
+
+@dataclass(frozen=True, slots=True)
+class Outline:
+    """How the config's file is written. A reload uses it to tell an edit from a file that is only half written."""
+
+    inode: int = 0  # It stays the same when the file is rewritten in place.
+    # The names of the settings of each client and provider, by section and name, as in ("clients", "web").
+    settings: Mapping[tuple[str, str], frozenset[str]] = field(default_factory=dict)
+    open_end: tuple[str, ...] = ()  # The section and entry that further lines would continue.
 
 
 @dataclass(frozen=True, slots=True)
@@ -201,6 +222,7 @@ class Config:
     store: str | None = field(default=None, repr=False)  # a Redis URL, or the absolute path of a SQLite file
     cors: frozenset[str] = frozenset()  # origins as browsers send them, or `*`
     anonymous: bool = False
+    log_vendor_errors: bool = False
     providers: Mapping[str, Provider] = field(default_factory=dict)
     left_out: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # providers with no key, and what to set
     model_routes: tuple[ModelRoute, ...] = ()
@@ -214,6 +236,7 @@ class Config:
     token_files: Mapping[Path, str] = field(default_factory=dict, repr=False)  # with the token that each held
     revoked_files: frozenset[Path] = frozenset()  # those of them that have gone since this was loaded
     digest: str = ""  # of those files' contents
+    outline: Outline = field(default_factory=Outline, compare=False)
     warnings: tuple[str, ...] = ()
 
     @property

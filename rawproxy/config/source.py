@@ -1,6 +1,7 @@
 """What one load reads from outside (files and the environment), and the error that ends a bad one."""
 
 import hashlib
+import os
 import threading
 import time
 from collections.abc import Mapping
@@ -32,6 +33,7 @@ class Source:
         self.environ = environ
         self.secrets: set[str] = set()
         self.token_files: dict[Path, str] = {}
+        self.inodes: dict[Path, int] = {}
         self.warnings: list[str] = []
         self._files: dict[Path, None] = {}
         self._hash = hashlib.sha256()
@@ -55,6 +57,7 @@ class Source:
         """Raises OSError. Links are left unresolved in `files`, since a Kubernetes update swaps one."""
         self._files[path.absolute()] = None
         with path.open("rb") as file:
+            self.inodes[path] = os.fstat(file.fileno()).st_ino
             data = file.read(MAX_FILE + 1)
         if len(data) > MAX_FILE:
             raise OSError(0, f"It is over {MAX_FILE // MIB} MiB")

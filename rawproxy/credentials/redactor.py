@@ -6,33 +6,42 @@ from collections.abc import Collection, Iterable
 from urllib.parse import quote
 
 REDACTED = "[redacted]"
-MIN_SECRET_CHARS = 4  # shorter ones are placeholders such as `x`, and would blot out ordinary words
-MIN_KEY_CHARS = 20  # in an answer, which may well mention a placeholder such as `ollama`
+TOKEN_PREFIX = "rp_"  # Tokens from `rawproxy token` begin with this, so they can be spotted without being known.
+MIN_SECRET_CHARS = 4  # A shorter secret is a placeholder such as `x`, and hiding it would blot out ordinary words.
+MIN_KEY_CHARS = (
+    20  # An answer may well mention a placeholder key such as `ollama`, so only longer keys are sought there.
+)
 MAX_RETIRED = 256
 
-_WORD = re.compile(r"[A-Za-z0-9]+")  # what no encoder escapes
+_WORD = re.compile(r"[A-Za-z0-9]+")  # No encoder escapes these characters.
+_OWN_TOKEN = re.compile(r"rp(?:_|%5[fF]|\\+u005[fF])[A-Za-z0-9]{32,}")
+# A mark is four characters of a secret, by which it is filed. It is the last four, since tokens often begin alike.
 _MARKS = re.compile(r"(?=([A-Za-z0-9]{4}))")
-_LAST_MARK = re.compile(r".*([A-Za-z0-9]{4})", re.DOTALL)  # the last, since tokens often begin alike
+_LAST_MARK = re.compile(r".*([A-Za-z0-9]{4})", re.DOTALL)
 
 
 class Redactor:
-    """For logs and messages. Secrets are filed by four of their characters, so that thousands cost no more than one."""
+    """Hides secrets in logs and messages. It looks them up by their marks, so thousands cost no more than one."""
 
     def __init__(self, secrets: Collection[str] = ()) -> None:
         self._current: Collection[str] = ()
-        self._retired: dict[str, None] = {}  # oldest first
+        self._retired: dict[str, None] = {}  # An ordered set, with the oldest first.
         self._by_mark: dict[str, set[str]] = {}
         self.learn(secrets)
 
     def learn(self, secrets: Collection[str]) -> None:
-        """Takes a config's. One that it retires stays hidden for a while: running streams and late clients use it."""
+        """Takes the secrets of a new config.
+
+        Those that it no longer has stay hidden for a while, since running streams and late clients still use them.
+        """
         if secrets is not self._current:
-            before, self._current = set(self._current), secrets
+            before = set(self._current)
+            self._current = secrets
             self._file(set(secrets) - before)
             self.add(*before.difference(secrets))
 
     def add(self, *secrets: str) -> None:
-        """For those that are in no config, such as a cloud's short-lived token. The latest few hundred are kept."""
+        """Hides secrets that are in no config, such as a cloud's short-lived token. The latest few hundred are kept."""
         for secret in secrets:
             self._retired.pop(secret, None)
             self._retired[secret] = None
@@ -43,8 +52,15 @@ class Redactor:
             for secret in set(forgotten).difference(self._current):
                 self._unfile(secret)
 
+    def learn_token(self, token: str) -> None:
+        """Hides a client's token from now on. The config held only its hash, so we first saw it in a request."""
+        if not _OWN_TOKEN.fullmatch(token):
+            self._file([token])
+
     def hide(self, text: str) -> str:
-        """Call it before the text is shortened, which could leave half a secret."""
+        """Returns the text with each secret replaced. Call it before shortening, which could leave half a secret."""
+        if "rp" in text:
+            text = _OWN_TOKEN.sub(REDACTED, text)
         marks = self._by_mark and self._by_mark.keys() & ["", *_MARKS.findall(text)]
         if not marks:
             return text
@@ -68,7 +84,7 @@ class Redactor:
 
 
 def without_key(key: str, data: bytes) -> bytes:
-    """For a frame or document that may reach the client as it stands. Returns `data` itself if the key is not there."""
+    """Removes a vendor's key from bytes that go to the client. Returns `data` itself if the key is not there."""
     if len(key) < MIN_KEY_CHARS or _longest_word(key).encode() not in data:
         return data
     text = data.decode(errors="surrogateescape")
@@ -96,7 +112,10 @@ def _longest_word(secret: str) -> str:
 
 
 def _char_spellings(char: str) -> str:
-    """JSON inside JSON, as one vendor quotes another, doubles the backslashes."""
+    """Returns a pattern for the character as it is, and as URLs and JSON escape it.
+
+    Several backslashes are allowed, because they double when one vendor quotes another's JSON inside its own.
+    """
     if _WORD.match(char):
         return char
     percent = f"%{ord(char):02x}" if char.isascii() else quote(char, errors="replace")

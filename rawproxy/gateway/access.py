@@ -1,10 +1,13 @@
 """Who gets in: clients' tokens, and the rules that guard a gateway which has none."""
 
 import functools
-import hashlib
+import time
+from collections.abc import Callable
 from urllib.parse import unquote, unquote_plus, urlsplit
 
 from rawproxy.config.schema import Client, Config
+from rawproxy.config.tokens import hash_of
+from rawproxy.credentials.redactor import Redactor
 from rawproxy.llm.errors.failure import Code, Refused
 from rawproxy.llm.patterns import matches
 from rawproxy.net.address import is_local_host
@@ -25,23 +28,41 @@ def may_use(client: Client | None, model: str) -> bool:
 
 
 class Access:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, redactor: Redactor, wall_clock: Callable[[], float] = time.time) -> None:
         self._config = config
-        # By digest, so that the time a lookup takes says nothing about a token.
-        self._clients = {_digest(token): client for client in config.clients.values() for token in client.tokens}
+        self._redactor = redactor
+        self._now = wall_clock
+        # Clients are found by a hash of the token, so the time that a lookup takes says nothing about any token.
+        self._clients = {
+            digest: client
+            for client in config.clients.values()
+            for digest in (*map(hash_of, client.tokens), *client.token_hashes)
+        }
+        self._unseen_hashes = {digest for client in config.clients.values() for digest in client.token_hashes}
 
     def client_of(self, header_value: str) -> Client | None:
-        """Whose token one of the TOKEN_HEADERS holds."""
-        scheme, _, token = header_value.partition(" ")
-        return self._clients.get(_digest(token.strip() if scheme.lower() == "bearer" else header_value))
+        """Returns the client whose token is in this value of one of the TOKEN_HEADERS, even if it has expired."""
+        scheme, _, rest = header_value.partition(" ")
+        token = rest.strip() if scheme.lower() == "bearer" else header_value
+        digest = hash_of(token)
+        if digest in self._unseen_hashes:
+            self._unseen_hashes.remove(digest)
+            self._redactor.learn_token(token)
+        return self._clients.get(digest)
 
     def authenticate(self, request: Request) -> Client:
         sent = [request.headers[name] for name in TOKEN_HEADERS if name in request.headers]
         if query := request.target.partition("?")[2]:
             sent += [key for parameter in query.split("&") for key in _keys_in(parameter)]
+        expired = None
         for value in sent:
             if client := self.client_of(value):
-                return client
+                if client.expires is None or not client.has_expired(self._now()):
+                    return client
+                expired = client
+        if expired is not None:
+            message = f"the token of client {expired.name!r} expired on {expired.expires}; ask for a new one"
+            raise Refused(Code.UNAUTHORIZED, message)
         problem = "the token is not one of this gateway's" if sent else "no token was sent"
         raise Refused(Code.UNAUTHORIZED, f"{problem}; send yours as `Authorization: Bearer` or `x-api-key`")
 
@@ -113,10 +134,6 @@ def _keys_in(parameter: str) -> set[str]:
     """What a query's `key=...` may stand for: people paste a token that has a `+` without escaping it."""
     name, _, value = parameter.partition("=")
     return {unquote(value), unquote_plus(value)} if value and unquote(name).lower() == "key" else set()
-
-
-def _digest(token: str) -> bytes:
-    return hashlib.sha256(token.encode()).digest()
 
 
 @functools.lru_cache(maxsize=8)  # parsing an address would be a twentieth of the wait for a first token

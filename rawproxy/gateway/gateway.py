@@ -77,7 +77,7 @@ class Gateway(Server):
         self.config = config
         self.limits = config.limits
         self.memory.limit = config.limits.bodies
-        self.access = Access(config)
+        self.access = Access(config, self.redactor, self.ledger.now)
         self.provider_models = ProviderModels(self.network)
 
     @property

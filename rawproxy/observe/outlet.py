@@ -5,6 +5,7 @@ the user's shell, and does nothing for a file on a slow disk. The thread holds t
 calls, once a batch, so it takes no time worth counting from the loop.
 """
 
+import contextlib
 import os
 import queue
 import select
@@ -20,12 +21,13 @@ class Outlet:
         self._batches: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._lock = threading.RLock()
         self._queued = 0
-        self.dropped = 0  # lines
+        self.dropped = 0  # The number of lines that were lost.
+        self._ends_mid_line = False
         self._thread = threading.Thread(target=self._run, name="log", daemon=True)
         self._thread.start()
 
     def write(self, lines: bytes) -> None:
-        """Whole lines, which go out together or are dropped together."""
+        """Queues whole lines. If the queue is full, all of them are dropped and counted."""
         with self._lock:
             if self._queued + len(lines) > self._capacity:
                 self.dropped += lines.count(b"\n")
@@ -45,12 +47,33 @@ class Outlet:
                 self.dropped += lost.count(b"\n")
 
     def _send(self, lines: bytes) -> bytes:
-        """Returns what could not be written: the reader has gone, or the disk is full."""
-        while lines:
+        """Returns what could not be written, because the reader has gone or the disk is full."""
+        if self._ends_mid_line and self._write_all(b"\n") == 0:
+            return lines
+        self._ends_mid_line = False
+        written = self._write_all(lines)
+        if half_line := written - (lines.rfind(b"\n", 0, written) + 1):
+            self._take_back(half_line)
+        return lines[written:]
+
+    def _write_all(self, data: bytes) -> int:
+        """Returns the number of bytes that were written before any error."""
+        written = 0
+        while written < len(data):
             try:
-                lines = lines[os.write(self._descriptor, lines) :]
-            except BlockingIOError:  # whoever started us made it non-blocking
+                written += os.write(self._descriptor, data[written:])
+            except BlockingIOError:  # Whoever started us has made the descriptor non-blocking.
                 select.select([], [self._descriptor], [])
             except OSError:
                 break
-        return lines
+        return written
+
+    def _take_back(self, count: int) -> None:
+        """Cuts half a line off the end of the file. Where that cannot be done, the next write ends the line first."""
+        self._ends_mid_line = True
+        with contextlib.suppress(OSError):
+            end = os.lseek(self._descriptor, 0, os.SEEK_CUR)
+            if end == os.fstat(self._descriptor).st_size:  # Otherwise another process has written after us.
+                os.ftruncate(self._descriptor, end - count)
+                os.lseek(self._descriptor, end - count, os.SEEK_SET)
+                self._ends_mid_line = False

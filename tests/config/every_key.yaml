@@ -9,6 +9,7 @@ store: usage.db
 tracing: {endpoint: "http://127.0.0.1:4318"}
 cors: [https://app.example.com]
 anonymous: false
+log_vendor_errors: true
 limits: {head: 64KiB, body: 8MiB, bodies: 64MiB, event: 1MiB, connections: 1000, head_timeout: 10s, send_timeout: 1m}
 defaults:
   timeouts: {connect: 2s, first_byte: 20s, first_token: 5m, idle: 30s, stall: 5m, response: 5m, queue: 10s}
@@ -107,7 +108,8 @@ routes:
   - {path: /app/, to: "http://127.0.0.1:3000", clients: [web], headers: {X-Api-Key: key-four}}
 clients:
   web:
-    token: [token-one]
+    token: [token-one, {sha256: abababababababababababababababababababababababababababababababab}]
+    expires: "2999-12-31"
     models: [chat]
     priority: -5
     quota:

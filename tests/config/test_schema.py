@@ -81,7 +81,7 @@ def test_the_shipped_config_and_the_manuals_examples_are_valid():
     Draft7Validator.check_schema(SCHEMA)
     ours = [text for text in EXAMPLES if re.search("^(providers|clients|listen|tunnels):", text, re.MULTILINE)]
     for text in EVERY_KEY, (ROOT / "config.yaml").read_text(), *ours:
-        VALIDATOR.validate(json.loads(json.dumps(yaml.safe_load(text))))
+        VALIDATOR.validate(json.loads(json.dumps(yaml.safe_load(text), default=str)))
 
 
 def test_both_refuse_an_unknown_key_in_the_same_places(load):

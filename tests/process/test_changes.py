@@ -7,7 +7,8 @@ import pytest
 
 from rawproxy.config.loader import ConfigError, load
 from rawproxy.process.reload import watcher
-from rawproxy.process.reload.changes import by_socket, fit, needs_restart, vet
+from rawproxy.process.reload.changes import by_socket, fit, needs_restart
+from rawproxy.process.reload.guards import check_reload
 from tests.support.process import write_config
 from tests.support.vendor import PATIENCE_S
 
@@ -34,27 +35,27 @@ def config(tmp_path):
 )
 def test_a_public_listener_that_stays_bound_is_not_left_open(config, running, new):
     with pytest.raises(ConfigError, match=r"0\.0\.0\.0:8080 stays bound"):
-        vet(config(running), config(new))
+        check_reload(config(running), config(new))
 
 
 def test_nor_is_it_in_two_steps(config):
     running, moved = config(PUBLIC + MODELS + TOKENS), config(LOCAL + MODELS + TOKENS)
-    vet(running, moved)
+    check_reload(running, moved)
     with pytest.raises(ConfigError, match="stays bound"):
-        vet(fit(running, moved), config(LOCAL + MODELS))
+        check_reload(fit(running, moved), config(LOCAL + MODELS))
 
 
 def test_a_listener_can_be_opened_on_purpose(config):
     running, new = config(PUBLIC + MODELS + TOKENS), config(PUBLIC + MODELS + ANONYMOUS)
-    vet(running, new)
+    check_reload(running, new)
     assert fit(running, new).anonymous
 
 
 def test_a_provider_may_be_removed_but_not_lose_its_keys(config):
     running = config(MODELS.replace("dialect", "keys: [sk-one], dialect"))
-    vet(running, config(PATHS % ""))
+    check_reload(running, config(PATHS % ""))
     with pytest.raises(ConfigError, match="provider p would lose all its keys"):
-        vet(running, config(MODELS))
+        check_reload(running, config(MODELS))
 
 
 def test_tunnels_follow_their_addresses_not_their_order(config):

@@ -1,5 +1,6 @@
 """The logs of a real process: a reader that stops, lines from several workers, and what must never be in them."""
 
+import errno
 import json
 import os
 import signal
@@ -7,6 +8,9 @@ import socket
 import subprocess
 import threading
 
+import pytest
+
+from rawproxy.observe.outlet import Outlet
 from tests.support.process import COMMAND, environment, write_config
 from tests.support.streams import Streams, ask
 from tests.support.vendor import DONE, PATIENCE_S, error, finish, stream, text, wait_until
@@ -90,3 +94,27 @@ def test_no_key_token_prompt_or_answer_shows_anywhere(site, workers):
     shown = "\n".join(pages + proxy.out + proxy.err)
     assert "[redacted]" in shown
     assert [word for word in ("sk-first", "token-of", "the-prompt", "the-answer") if word in shown] == []
+
+
+@pytest.mark.parametrize("mode", ["ab", "wb"])
+def test_lines_stay_whole_when_the_disk_fills_and_recovers(tmp_path, monkeypatch, mode):
+    room, real_write = [12], os.write
+
+    def write(descriptor, data):
+        if descriptor != file.fileno():
+            return real_write(descriptor, data)
+        if not room[0]:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        count = real_write(descriptor, data[: room[0]])
+        room[0] -= count
+        return count
+
+    with open(tmp_path / "log", mode) as file:
+        monkeypatch.setattr(os, "write", write)
+        outlet = Outlet(file.fileno())
+        outlet.write(b"the first\nthe second\nthe third\n")
+        wait_until(lambda: outlet.dropped == 2)
+        room[0] = 100
+        outlet.write(b"the fourth\n")
+        outlet.close(10)
+    assert (tmp_path / "log").read_bytes() == b"the first\nthe fourth\n"

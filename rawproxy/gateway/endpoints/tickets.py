@@ -59,7 +59,8 @@ async def redeem(exchange: ModelExchange, request: Request) -> None:
     ticket_id = request.path.removeprefix(REDEEM_PREFIX).removesuffix("/")
     ticket = await _ask_store(exchange, lambda: gateway.tickets.take(ticket_id))
     # A ticket is as good as its client. One that was issued to nobody is void once there are clients.
-    if ticket is None or not ticket.is_good(gateway.ledger.now()) or not _may_redeem(ticket.client, clients):
+    now = gateway.ledger.now()
+    if ticket is None or not ticket.is_good(now) or not _may_redeem(ticket.client, clients, now):
         exchange.respond(204, [_NO_STORE], code=Code.NOT_FOUND)  # the one answer that stops an EventSource for good
         return
     exchange.set_client(clients.get(ticket.client))
@@ -69,8 +70,8 @@ async def redeem(exchange: ModelExchange, request: Request) -> None:
     await forward(gateway, exchange, ticket.body, ticket.headers)
 
 
-def _may_redeem(name: str, clients: Mapping[str, Client]) -> bool:
-    return bool(clients[name].tokens) if name in clients else not (name or clients)
+def _may_redeem(name: str, clients: Mapping[str, Client], now: float) -> bool:
+    return clients[name].has_access(now) if name in clients else not (name or clients)
 
 
 async def _ask_store(exchange: Exchange, ask: Callable[[], asyncio.Future[T]]) -> T:

@@ -8,8 +8,10 @@ from rawproxy.config.schema import Config
 from rawproxy.credentials.redactor import Redactor
 from rawproxy.observe.logger import log
 from rawproxy.observe.metrics import Metrics
-from rawproxy.process.reload.changes import fit, needs_restart, vet
+from rawproxy.process.reload.changes import fit, needs_restart
+from rawproxy.process.reload.guards import check_reload
 from rawproxy.process.reload.revocation import revoke
+from rawproxy.process.reload.summary import summarize
 
 
 class Reloads:
@@ -17,28 +19,32 @@ class Reloads:
         self.config = config
         self.loaded_at = time.time()
         self.count = 0
-        self.error: str | None = None  # until a reload succeeds
+        self.error: str | None = None  # Why the last reload was refused. A later one that succeeds clears it.
         self.needs_restart: list[str] = []
         self._redactor = redactor
         self._metrics = metrics
         metrics.configure(config)
 
     def offer(self, result: Config | ConfigError, asked: bool, gone: set[Path]) -> bool:
-        """Returns whether `config` is now another. The tokens of the `gone` files go, whatever else does."""
+        """Applies a newly loaded config if it is safe, and returns whether `self.config` has changed.
+
+        `gone` are token files that are now missing or empty. Their tokens are revoked even if the reload is refused.
+        """
         try:
             if isinstance(result, ConfigError):
                 raise result
-            vet(self.config, result)
+            check_reload(self.config, result, asked=asked)
         except ConfigError as error:
             self.error = self._redactor.hide(str(error))
             self._metrics.note_reload(applied=False)
-            log.error("reload refused, and nothing %shas changed: %s", "but tokens " * bool(gone), error)
+            log.error("reload refused, and %s has changed: %s", "nothing but tokens" if gone else "nothing", error)
             return self._revoke(gone)
         old = self.config
         self._redactor.learn(result.secrets)
-        self.config, self.needs_restart = fit(old, result), needs_restart(old, result)
+        self.config = fit(old, result)
+        self.needs_restart = needs_restart(old, result)
         self._metrics.configure(self.config)
-        if asked or self.error or result.digest != old.digest:  # a file that was only touched is no news
+        if asked or self.error or result.digest != old.digest:  # A file that was only touched is no news.
             self._announce(old)
         return True
 
@@ -50,7 +56,8 @@ class Reloads:
         return bool(files)
 
     def _announce(self, old: Config) -> None:
-        self.loaded_at, self.error = time.time(), None
+        self.loaded_at = time.time()
+        self.error = None
         self.count += 1
         self._metrics.note_reload(applied=True)
         for warning in self.config.warnings:
@@ -58,4 +65,4 @@ class Reloads:
                 log.warning("%s", warning)
         if self.needs_restart:
             log.warning("a restart is needed to change %s; the rest applies now", ", ".join(self.needs_restart))
-        log.info("reloaded, config %s", self.config.short_digest)
+        log.info("reloaded, config %s: %s", self.config.short_digest, summarize(old, self.config))

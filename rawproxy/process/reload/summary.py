@@ -1,0 +1,49 @@
+"""Says what a reload added and removed, for the log."""
+
+from collections.abc import Iterator
+
+from rawproxy.config.schema import Config
+
+MAX_NAMED = 20  # A reload can bring thousands of clients, and a log line should stay readable.
+
+
+def summarize(old: Config, new: Config) -> str:
+    """Returns a phrase such as `added client b; removed client a, route chat`. It never holds a secret."""
+    before = dict.fromkeys(_parts(old, new))
+    after = dict.fromkeys(_parts(new, old))
+    changes = {
+        "added": [part for part in after if part not in before],
+        "removed": [part for part in before if part not in after],
+    }
+    phrases = [f"{verb} {_listed(parts)}" for verb, parts in changes.items() if parts]
+    return "; ".join(phrases) or "nothing added or removed"
+
+
+def _listed(parts: list[str]) -> str:
+    named = ", ".join(parts[:MAX_NAMED])
+    return f"{named} and {len(parts) - MAX_NAMED} more" if len(parts) > MAX_NAMED else named
+
+
+def _parts(config: Config, other: Config) -> Iterator[str]:
+    """Names what the config has. The inside of a client, provider or route is named only if `other` has it too."""
+    if config.anonymous:
+        yield "`anonymous: true`"
+    for name in config.clients:
+        yield f"client {name}"
+    for name, provider in config.providers.items():
+        yield f"provider {name}"
+        if name in other.providers:
+            yield from (f"replica {replica} of provider {name}" for replica in provider.replicas)
+    other_models = {route.model for route in other.model_routes}
+    for route in config.model_routes:
+        yield f"route {route.model}"
+        if route.model in other_models:
+            yield from (f"target {target.label} of route {route.model}" for group in route.targets for target in group)
+    other_prefixes = {route.prefix for route in other.path_routes}
+    for path_route in config.path_routes:
+        yield f"path {path_route.prefix}/"
+        if path_route.prefix in other_prefixes and path_route.clients is not None:
+            yield f"`clients` of path {path_route.prefix}/"
+    for (section, name), settings in config.outline.settings.items():
+        others = other.outline.settings.get((section, name), settings)
+        yield from (f"`{setting}` of {section.removesuffix('s')} {name}" for setting in sorted(settings - others))
