@@ -1,6 +1,7 @@
 """The command line."""
 
 import argparse
+import os
 import signal
 import sys
 import time
@@ -8,7 +9,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
 
-from bench import page, plots, results, tables
+from bench import deployment, page, plots, results, tables
 from bench.checks import (
     bounds,
     fastpath,
@@ -23,11 +24,12 @@ from bench.checks import (
     soak,
     transfer,
 )
-from bench.peers import PEERS
+from bench.peers import PEERS, TOKEN
 from bench.processes import raise_descriptor_limit
-from bench.results import Finding, Results
+from bench.results import Finding, Measured, Results
 from bench.scenarios import DEFAULT, SCENARIOS, Scenario
-from bench.suite import UNCOUNTED, run_suite
+from bench.script import DIALECTS
+from bench.suite import UNCOUNTED, conditions, run_suite
 from bench.tools import OUT, PACKAGES, ROOT, BenchError, compiled, install
 
 CHECKS: dict[str, tuple[str, Callable[[argparse.Namespace], Finding]]] = {
@@ -61,6 +63,10 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _counts(text: str) -> list[int]:
+    return [_count(part) for part in text.split(",")]
+
+
 def _parser() -> argparse.ArgumentParser:
     into_help = "add to this results file, replacing what is measured again (default: a new file in bench/out)"
     parser = argparse.ArgumentParser(prog="python -m bench", description="Measures rawproxy beside its peers.")
@@ -69,12 +75,22 @@ def _parser() -> argparse.ArgumentParser:
     choice.add_argument("--only", type=_names(SCENARIOS), metavar="A,B", help=f"of {', '.join(SCENARIOS)}")
     parser.add_argument("--peers", type=_names(PEERS), metavar="A,B", help=f"of {', '.join(PEERS)}")
     parser.add_argument(
-        "--repeats", type=_count, default=3, metavar="N", help="the most, for nginx and rawproxy (default: 3)"
+        "--repeats", type=_count, default=5, metavar="N", help="the most, for nginx and rawproxy (default: 5)"
     )
     parser.add_argument("--tries", type=_count, default=2, metavar="N", help="at a run that is void (default: 2)")
     parser.add_argument("--into", type=Path, metavar="FILE", help=into_help)
+    own = parser.add_argument_group("to measure a running gateway that sends its requests to `upstream`")
+    own.add_argument("--url", help="its base URL, such as http://127.0.0.1:8080")
+    own.add_argument("--model", default="rig", help="the model to ask for (default: rig)")
+    own.add_argument("--token", help="the bearer token to send (default: $BENCH_TOKEN)")
+    own.add_argument("--pids", type=_counts, default=[], metavar="A,B", help="its processes, for CPU and memory")
 
     commands = parser.add_subparsers(dest="command", metavar="[COMMAND]")
+    upstream = commands.add_parser("upstream", help="run the mock vendor alone, for --url")
+    upstream.add_argument("--port", type=_count, required=True)
+    upstream.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
+    upstream.add_argument("--dialect", choices=DIALECTS, default="openai")
+    upstream.add_argument("--pem", type=Path, metavar="FILE", help="a certificate and its key, to serve TLS")
     checks = {name: commands.add_parser(name, help=words) for name, (words, _) in CHECKS.items()}
     for check in checks.values():
         check.add_argument("--into", type=Path, metavar="FILE", default=argparse.SUPPRESS, help=into_help)
@@ -88,9 +104,6 @@ def _parser() -> argparse.ArgumentParser:
         files.add_argument("files", nargs="+", type=Path, help="a later file's scenarios replace an earlier one's")
     commands.add_parser("install", help="install peers, each in .venv-NAME").add_argument(
         "names", nargs="+", choices=PACKAGES
-    )
-    commands.add_parser("install-litellm", help="the same, for that peer").set_defaults(
-        command="install", names=["litellm"]
     )
     return parser
 
@@ -126,6 +139,19 @@ def _suite(args: argparse.Namespace, path: Path) -> bool:
     )
 
 
+def _own_deployment(args: argparse.Namespace, path: Path) -> bool:
+    token = args.token or os.environ.get("BENCH_TOKEN", TOKEN)
+    gateway = deployment.Deployment(args.url, args.model, token, args.pids)
+    new = Results()
+    for name in args.only or deployment.DEFAULT:
+        print(f"Running {name}", file=sys.stderr)
+        runs = [deployment.measure(gateway, SCENARIOS[name]) for _ in range(args.repeats)]
+        new.scenarios[name] = Measured(conditions(), {"gateway": runs})
+        _keep(new, path)
+    print(f"\n{tables.report(new)}\n\nWrote {path}")
+    return all(measured.whole_share("gateway") == 1 for measured in new.scenarios.values())
+
+
 def _check(args: argparse.Namespace, path: Path) -> bool:
     finding = CHECKS[args.command][1](args)
     _keep(Results(checks={args.command: finding}), path)
@@ -145,13 +171,16 @@ def main() -> int:
         if args.command == "install":
             for name in args.names:
                 install(name)
+        elif args.command == "upstream":
+            return deployment.serve_upstream(args.host, args.port, args.dialect, args.pem)
         elif args.command == "report":
             print(tables.report(results.load(*args.files)))
         elif args.command == "docs":
             page.refresh(ROOT / "docs" / "performance.md", results.load(*args.files))
         else:
             _keep(Results(), path)  # a file that cannot be used is better found now than after the first scenario
-            return 0 if (_check if args.command else _suite)(args, path) else 1
+            measure = _check if args.command else _own_deployment if args.url else _suite
+            return 0 if measure(args, path) else 1
     except BenchError as error:
         print(f"bench: {error}", file=sys.stderr)
         return 2

@@ -73,8 +73,18 @@ APIS = {
 }
 
 
-def http_body(response: bytes) -> bytes:
-    """The body of one complete event-stream response."""
+# For the APIs that are measured unstreamed: the stop reason of a whole answer, and how to find that and its text.
+DOCUMENTS: dict[str, tuple[str, Callable[[Any], tuple[str, str]]]] = {
+    "chat": (
+        "stop",
+        lambda answer: (answer["choices"][0]["finish_reason"], answer["choices"][0]["message"]["content"]),
+    ),
+    "messages": ("end_turn", lambda answer: (answer["stop_reason"], answer["content"][0]["text"])),
+}
+
+
+def http_body(response: bytes, content_type: str = "text/event-stream") -> bytes:
+    """Returns the body of one complete response, which must be a 200 of this type."""
     parser = h11.Connection(h11.CLIENT)
     parser.send(h11.Request(method="POST", target="/", headers=[("Host", "bench")]))
     parser.receive_data(response)
@@ -85,8 +95,8 @@ def http_body(response: bytes) -> bytes:
                 parts.append(event.data)
             elif not isinstance(event, h11.Response):
                 raise BadAnswer("the response is cut short")
-            elif event.status_code != 200 or b"text/event-stream" not in dict(event.headers).get(b"content-type", b""):
-                raise BadAnswer(f"status {event.status_code} and no event stream: {response[-300:]!r}")
+            elif event.status_code != 200 or content_type.encode() not in dict(event.headers).get(b"content-type", b""):
+                raise BadAnswer(f"status {event.status_code} and no {content_type}: {response[-300:]!r}")
     except h11.RemoteProtocolError as error:
         raise BadAnswer(f"bad HTTP: {error}") from None
     if parser.trailing_data[0]:
@@ -116,6 +126,16 @@ def read_answer(body: bytes, api: Api) -> tuple[str, bool]:
         return text, bool(events) and api.is_end(events[-1])
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise BadAnswer(f"a bad event: {error!r}") from None
+
+
+def check_document(body: bytes, api_name: str, expected: str) -> None:
+    proper_end, read = DOCUMENTS[api_name]
+    try:
+        found = read(json.loads(body))
+    except (ValueError, LookupError, TypeError) as error:
+        raise BadAnswer(f"a bad document: {error!r}") from None
+    if found != (proper_end, expected):
+        raise BadAnswer(f"the answer is not what was sent: {body[-300:]!r}")
 
 
 def check_answer(body: bytes, api: Api, expected: str) -> None:

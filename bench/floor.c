@@ -3,7 +3,10 @@
  * It pairs each client with an upstream connection on loopback. The request and the first read of the response pass at
  * once. From then on a stream gets one recv and one send per window, and nothing is parsed.
  *
- *   floor PORT UPSTREAM_PORT
+ * That wastes calls on slow streams, which often have nothing to read. With `poll`, it asks the kernel twice in each
+ * window which streams have something, and reads only those.
+ *
+ *   floor PORT UPSTREAM_PORT [poll]
  */
 #define _GNU_SOURCE
 #include <arpa/inet.h>
@@ -22,7 +25,7 @@ static struct {
     int partner;
     bool is_upstream, ticking;
 } ends[MAX_FD];
-static int poller, highest_fd;
+static int poller, stream_poller, highest_fd;
 
 static void die(const char *what) {
     perror(what);
@@ -86,18 +89,29 @@ static void tick(int slot) {
             if (ends[fd].ticking) relay(fd);
 }
 
+static void relay_ready_streams(void) {
+    struct epoll_event ready[EVENTS_MAX];
+    for (int count = EVENTS_MAX; count == EVENTS_MAX;) {
+        count = epoll_wait(stream_poller, ready, EVENTS_MAX, 0);
+        for (int i = 0; i < count; i++) relay(ready[i].data.fd);
+    }
+}
+
 int main(int argc, char **argv) {
-    if (argc != 3) return fputs("usage: floor PORT UPSTREAM_PORT\n", stderr), 2;
+    if (argc != 3 && argc != 4) return fputs("usage: floor PORT UPSTREAM_PORT [poll]\n", stderr), 2;
+    bool polls = argc == 4;
+    long turn_ms = polls ? WINDOW_MS / 2 : SLOT_MS;
     struct sockaddr_in address = loopback(argv[1]);
     int listener = socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0);
     setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
     if (bind(listener, (void *)&address, sizeof address) || listen(listener, 65535)) die("listen");
     poller = epoll_create1(0);
+    stream_poller = epoll_create1(0);
     watch(listener, 0, false);
 
-    for (long turn = now_ms() / SLOT_MS;;) {
+    for (long turn = now_ms() / turn_ms;;) {
         struct epoll_event ready[EVENTS_MAX];
-        long wait_ms = turn * SLOT_MS - now_ms();
+        long wait_ms = turn * turn_ms - now_ms();
         int count = epoll_wait(poller, ready, EVENTS_MAX, wait_ms > 0 ? wait_ms : 0);
         for (int i = 0; i < count; i++) {
             int fd = ready[i].data.fd;
@@ -105,9 +119,13 @@ int main(int argc, char **argv) {
                 accept_all(listener, loopback(argv[2]));
             } else if (ends[fd].partner && relay(fd) && ends[fd].is_upstream) {
                 epoll_ctl(poller, EPOLL_CTL_DEL, fd, NULL);
+                if (polls) epoll_ctl(stream_poller, EPOLL_CTL_ADD, fd, &ready[i]);
                 ends[fd].ticking = true;
             }
         }
-        if (now_ms() >= turn * SLOT_MS) tick(turn++ % SLOTS);
+        if (now_ms() < turn * turn_ms) continue;
+        if (polls) relay_ready_streams();
+        else tick(turn % SLOTS);
+        turn++;
     }
 }

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.processes import Command, free_ports
-from bench.scenarios import Scenario
+from bench.scenarios import ON_A_PATH, Scenario
 from bench.tools import RELEASE, BenchError, compiled, make_certificate, output_of, program, release_folder, venv_of
 
 TOKEN = "sk-rig-5f0c1d7e9a3b4c62d8e1f7a0b9c3d4e5"
@@ -26,12 +26,14 @@ class Site:
     port: int
     upstream_port: int
     admin_port: int
-    pem: Path | None  # set where both legs use TLS
+    pem: Path | None  # set where the upstream uses TLS
+    listener_pem: Path | None  # set where the clients do too
 
     @classmethod
-    def prepare(cls, folder: Path, tls: bool) -> "Site":
+    def prepare(cls, folder: Path, tls: bool, plain_clients: bool = False) -> "Site":
         port, upstream_port, admin_port = free_ports(3)
-        return cls(folder, port, upstream_port, admin_port, make_certificate(folder) if tls else None)
+        pem = make_certificate(folder) if tls else None
+        return cls(folder, port, upstream_port, admin_port, pem, None if plain_clients else pem)
 
     @property
     def upstream(self) -> str:
@@ -39,7 +41,7 @@ class Site:
 
     @functools.cached_property
     def client_tls(self) -> ssl.SSLContext | None:
-        return ssl.create_default_context(cafile=self.pem) if self.pem else None
+        return ssl.create_default_context(cafile=self.listener_pem) if self.listener_pem else None
 
     def write(self, name: str, text: str) -> str:
         (self.folder / name).write_text(text)
@@ -76,7 +78,7 @@ def nginx(scenario: Scenario, site: Site) -> Command:
         keepalive_requests 1000000;
         upstream rig {{ server 127.0.0.1:{site.upstream_port}; keepalive 64; keepalive_requests 1000000; }}
         server {{
-            listen 127.0.0.1:{site.port} backlog=4096 reuseport {_when(site.pem, "ssl")};
+            listen 127.0.0.1:{site.port} backlog=4096 reuseport {_when(site.listener_pem, "ssl")};
             {_when(site.pem, tls)}
             location / {{
                 {_when(scenario.operated, f'if ($http_authorization != "Bearer {TOKEN}") {{ return 401; }}')}
@@ -110,7 +112,7 @@ def haproxy(scenario: Scenario, site: Site) -> Command:
         timeout client 60s
         timeout server 60s
     listen rig
-        bind 127.0.0.1:{site.port} {_when(site.pem, f"ssl crt {site.pem}")}
+        bind 127.0.0.1:{site.port} {_when(site.listener_pem, f"ssl crt {site.pem}")}
         {_when(scenario.operated, operated)}
         server rig 127.0.0.1:{site.upstream_port} {_when(site.pem, f"ssl verify required ca-file {site.pem}")}
 """
@@ -130,8 +132,9 @@ def litellm(scenario: Scenario, site: Site) -> Command:
     fetched = ("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "AUTOROUTER_PRESETS", "BLOG_POSTS", "POLICY_TEMPLATES")
     environment = {f"LITELLM_LOCAL_{name}": "True" for name in fetched}
     environment |= {"LITELLM_MODE": "PRODUCTION", "LITELLM_LOG": "ERROR"}
-    if site.pem:
+    if site.listener_pem:
         arguments += ["--ssl_certfile_path", str(site.pem), "--ssl_keyfile_path", str(site.pem)]
+    if site.pem:
         environment["SSL_CERT_FILE"] = str(site.pem)
     return Command(arguments, environment)
 
@@ -142,8 +145,9 @@ def router_command(name: str, site: Site, upstreams: Sequence[str], policy: str 
     arguments += ["--host", "127.0.0.1", "--port", str(site.port), "--worker-urls", *upstreams, "--policy", policy]
     arguments += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(site.admin_port)]
     arguments += ["--worker-startup-check-interval", "1", "--log-level", "error"]
-    if site.pem:
+    if site.listener_pem:
         arguments += ["--tls-cert-path", str(site.pem), "--tls-key-path", str(site.pem)]
+    if site.pem:
         arguments += ["--ca-cert-paths", str(site.pem)]
     return Command(arguments, {"HF_HUB_OFFLINE": "1"}, site.folder, lambda: _says_ready(site))
 
@@ -151,7 +155,7 @@ def router_command(name: str, site: Site, upstreams: Sequence[str], policy: str 
 def _says_ready(site: Site) -> bool:
     connection = (
         http.client.HTTPSConnection("127.0.0.1", site.port, timeout=5, context=site.client_tls)
-        if site.pem
+        if site.listener_pem
         else http.client.HTTPConnection("127.0.0.1", site.port, timeout=5)
     )
     try:
@@ -173,18 +177,40 @@ def smg(scenario: Scenario, site: Site) -> Command:
     return router_command("smg", site, [site.upstream])
 
 
+def switchyard(scenario: Scenario, site: Site) -> Command:
+    """NVIDIA's router. Its package has the Rust server, but no command that starts it."""
+    if site.pem:
+        raise BenchError("switchyard is measured over plain TCP only")
+    config = f"""
+        schema_version = 1
+        llm_clients.rig = {{format = "openai_chat", base_url = "{site.upstream}/v1"}}
+        targets.rig = {{id = "rig", llm_client = "rig"}}
+        routes.rig = {{id = "rig", type = "passthrough", target = "rig"}}
+    """
+    start = "import signal, sys; from switchyard_rust.server import Server\n"
+    start += "with Server(sys.argv[1], int(sys.argv[2])): signal.pause()"
+    python = str(venv_of("switchyard") / "bin" / "python")
+    return Command([python, "-c", start, site.write("routes.toml", config), str(site.port)], {"RUST_LOG": "error"})
+
+
 def floor(scenario: Scenario, site: Site) -> Command:
     if site.pem or scenario.answer_tokens:
         raise BenchError("the floor carries only paced streams over plain TCP")
     return Command([compiled("floor"), str(site.port), str(site.upstream_port)])
 
 
+def polling_floor(scenario: Scenario, site: Site) -> Command:
+    return Command([*floor(scenario, site).arguments, "poll"])
+
+
 def rawproxy_config(site: Site, dialect: str = "openai") -> dict[str, Any]:
-    """Default settings, with the model `rig` and the path `/app/` routed to the upstream."""
+    """Default settings and an admin listener, with the model `rig` and the path `/app/` routed to the upstream."""
     address = f"127.0.0.1:{site.port}"
     trust = {"ca_file": str(site.pem)} if site.pem else {}
+    tls = {"cert": str(site.pem), "key": str(site.pem)}
     return {
-        "listen": {"address": address, "tls": {"cert": str(site.pem), "key": str(site.pem)}} if site.pem else address,
+        "listen": {"address": address, "tls": tls} if site.listener_pem else address,
+        "admin": f"127.0.0.1:{site.admin_port}",
         "providers": {"rig": {"dialect": dialect, "base_url": f"{site.upstream}/v1", **trust}},
         "routes": [{"model": "rig", "to": "rig"}, {"path": "/app/", "to": site.upstream, **trust}],
     }
@@ -201,7 +227,7 @@ def rawproxy(scenario: Scenario, site: Site) -> Command:
     if scenario.operated:
         quota = {"requests_per_minute": 10**7, "tokens_per_day": 10**12, "streams": 10**5}  # counted, never reached
         config["clients"] = {"rig": {"token": TOKEN, "quota": quota}}
-        config |= {"admin": f"127.0.0.1:{site.admin_port}", "store": "usage.db"}
+        config["store"] = "usage.db"
     return rawproxy_command(config, site)
 
 
@@ -214,7 +240,7 @@ def _version_of(name: str) -> str:
 
 
 def _installed_version(peer: str) -> str:
-    for record in venv_of(peer).glob(f"lib/*/site-packages/{peer.replace('-', '_')}-*.dist-info"):
+    for record in venv_of(peer).glob(f"lib/*/site-packages/*{peer.replace('-', '_')}-*.dist-info"):
         return record.stem.partition("-")[2]
     raise BenchError(f"{peer} is not installed (python -m bench install {peer})")
 
@@ -245,15 +271,20 @@ PEERS = {
     "haproxy": Peer("HAProxy", haproxy, lambda: _version_of("haproxy")),
     "vllm-router": Peer("vllm-router", vllm_router, lambda: _installed_version("vllm-router")),
     "smg": Peer("smg", smg, lambda: _installed_version("smg")),
+    "switchyard": Peer("switchyard", switchyard, lambda: _installed_version("switchyard")),
     "litellm": Peer("LiteLLM", litellm, lambda: _installed_version("litellm")),
     "floor": Peer("floor", floor),
+    "polling-floor": Peer("polling floor", polling_floor),
     "release": Peer("last release", release, _release_version),
     "rawproxy": Peer("rawproxy", rawproxy, _rawproxy_version, repeated=True),
+    ON_A_PATH: Peer("rawproxy: a path route", rawproxy, repeated=True),
 }
 
 
 def peer_named(name: str) -> Peer:
     """One of PEERS, or what `Way.through` has named."""
+    if name == "gateway":  # It was started by its own operator, and measured with --url.
+        return Peer("your gateway", None)
     plain_name, *way = name.split("/")
     peer = PEERS[plain_name]
     return replace(peer, title="{}: {} from {}, {}".format(peer.title, *way)) if way else peer

@@ -27,17 +27,18 @@ class Command:
     is_ready: Callable[[], bool] = lambda: True  # asked once it is listening
 
 
-@dataclass(frozen=True)
 class Meter:
-    """Reads what a process and all its descendants have used."""
+    """Reads what some processes and all their descendants have used."""
 
-    root: int
+    def __init__(self, *roots: int) -> None:
+        self.roots = roots
+        self.root = roots[0]
 
     def pids(self) -> list[int]:
-        found = [self.root]
+        found = list(self.roots)
         for pid in found:
             found += [int(child) for text in _read(pid, "task/*/children") for child in text.split()]
-        return found
+        return list(dict.fromkeys(found))
 
     def cpu_seconds(self) -> float:
         return sum(int(text.split()[0]) for pid in self.pids() for text in _read(pid, "task/*/schedstat")) / 1e9

@@ -46,6 +46,12 @@ class Measured:
         ours, theirs = self.median(peer, figure), self.median(base, figure)
         return ours / theirs if ours is not None and theirs else None
 
+    def ratio_range(self, peer: str, figure: str, base: str) -> tuple[float, float] | None:
+        """Gives the lowest and highest ratio of the two peers' runs in one round, if there were several rounds."""
+        pairs = zip(self.values(peer, figure), self.values(base, figure), strict=False)
+        ratios = [ours / theirs for ours, theirs in pairs if theirs]
+        return (min(ratios), max(ratios)) if len(ratios) > 1 else None
+
     def excess(self, peer: str, figure: str, base: str) -> float | None:
         ours, theirs = self.median(peer, figure), self.median(base, figure)
         return None if ours is None or theirs is None else ours - theirs

@@ -10,12 +10,12 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from bench.answers import APIS, Api, BadAnswer, check_answer, http_body
+from bench.answers import APIS, DOCUMENTS, BadAnswer, check_answer, check_document, http_body
 from bench.peers import TOKEN, Site, peer_named
 from bench.processes import CORES, LOAD_CORE, Meter, pinned, serving, socket_buffer_kib
 from bench.results import Run
 from bench.scenarios import Scenario
-from bench.script import write_script
+from bench.script import Address, write_script
 from bench.tools import OUT, BenchError, compiled
 
 SAMPLES = 8
@@ -42,20 +42,35 @@ class Rig:
         print(file=self._process.stdin, flush=True)
 
 
-@contextlib.contextmanager
-def _rig(scenario: Scenario, site: Site, port: int) -> Iterator[Rig]:
-    """Its upstream is listening, but its clients have yet to start."""
-    api, channel = APIS[scenario.way.api], scenario.way.channel
-    write_script(scenario, site.folder)
+def client_options(scenario: Scenario, address: Address, folder: Path) -> dict[str, object]:
+    """Writes the scenario's script into the folder, and returns the rig's options for its clients."""
+    write_script(scenario, folder, address)
+    api = APIS[scenario.way.api]
     numbers = "streams rate seconds burst ramp most_joining probes probe_rate uneven english"
     numbers += " turn_tokens answer_tokens reconnect"
-    options: dict[str, object] = {name: int(getattr(scenario, name)) for name in numbers.split()}
-    options |= {"proxy_port": port, "upstream_port": site.upstream_port, "token": TOKEN}
-    options |= {"path": "/app" * scenario.path_route + api.path, "arguments": int(channel == "arguments")}
-    options |= {"text_key": f'"{api.text_keys[channel]}":', "end_marker": api.end_marker}
-    options |= {"samples": SAMPLES, "folder": site.folder}
-    if site.pem:
-        options |= {"client_tls": 1, "upstream_pem": site.pem}
+    return {name: int(getattr(scenario, name)) for name in numbers.split()} | {
+        "proxy_host": address.host,
+        "proxy_port": address.port,
+        "client_tls": int(address.tls),
+        "arguments": int(scenario.way.channel == "arguments"),
+        "text_key": f'"{api.text_keys[scenario.way.channel]}":',
+        "end_marker": f'"{DOCUMENTS[scenario.way.api][0]}"' if scenario.unstreamed else api.end_marker,
+        "probe_end_marker": api.end_marker,
+        "samples": SAMPLES,
+        "folder": folder,
+    }
+
+
+def _rig(scenario: Scenario, site: Site, port: int) -> contextlib.AbstractContextManager[Rig]:
+    prefix = "/app" if scenario.path_route else ""
+    address = Address(port=port, tls=site.listener_pem is not None, prefix=prefix, token=TOKEN)
+    options = client_options(scenario, address, site.folder) | {"upstream_port": site.upstream_port}
+    return running_rig(options | ({"upstream_pem": site.pem} if site.pem else {}))
+
+
+@contextlib.contextmanager
+def running_rig(options: dict[str, object]) -> Iterator[Rig]:
+    """Starts the rig, and gives it once its upstream is listening. Its clients wait for `run_phases`."""
     arguments = pinned([LOAD_CORE], [compiled("streamrig"), *(f"{name}={value}" for name, value in options.items())])
     with subprocess.Popen(arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         try:
@@ -67,22 +82,24 @@ def _rig(scenario: Scenario, site: Site, port: int) -> Iterator[Rig]:
 
 
 @contextlib.contextmanager
-def scratch_site(tls: bool = False) -> Iterator[Site]:
+def scratch_site(tls: bool = False, plain_clients: bool = False) -> Iterator[Site]:
     with tempfile.TemporaryDirectory(prefix="rawproxy-bench-") as folder:
-        yield Site.prepare(Path(folder), tls)
+        yield Site.prepare(Path(folder), tls, plain_clients)
 
 
 def measure(scenario: Scenario, peer: str, count_system_calls: bool = False) -> Run:
     """Each run gets a fresh process, so that none inherits another's memory."""
-    command, scenario = peer_named(peer).command, scenario.as_run_by(peer)
-    with scratch_site(scenario.tls) as site, contextlib.ExitStack() as stack:
+    command = peer_named(peer).command
+    scenario = scenario.as_run_by(peer)
+    with scratch_site(scenario.tls, scenario.plain_clients) as site, contextlib.ExitStack() as stack:
         # The upstream comes first, since a router does not start without it.
-        rig, proxy = stack.enter_context(_rig(scenario, site, site.port if command else site.upstream_port)), None
+        rig = stack.enter_context(_rig(scenario, site, site.port if command else site.upstream_port))
+        proxy = None
         if command:
             proxy = stack.enter_context(
                 serving(command(scenario, site), site.port, site.folder / "log", scenario.workers)
             )
-        run = _run_phases(rig, scenario, site, proxy, count_system_calls)
+        run = run_phases(rig, scenario, site.folder, proxy, site, count_system_calls)
         if not run.sound:
             kept = shutil.copytree(site.folder, OUT / "broken" / site.folder.name)
             print(f"The config, log and samples of a run with broken streams are in {kept}", file=sys.stderr)
@@ -95,10 +112,18 @@ def measure(scenario: Scenario, peer: str, count_system_calls: bool = False) -> 
 def drive(scenario: Scenario, site: Site, proxy: Meter) -> Run:
     """Puts the scenario's load through a proxy that is up already."""
     with _rig(scenario, site, site.port) as rig:
-        return _run_phases(rig, scenario, site, proxy, count_system_calls=False)
+        return run_phases(rig, scenario, site.folder, proxy, site)
 
 
-def _run_phases(rig: Rig, scenario: Scenario, site: Site, proxy: Meter | None, count_system_calls: bool) -> Run:
+def run_phases(
+    rig: Rig,
+    scenario: Scenario,
+    folder: Path,
+    proxy: Meter | None,
+    site: Site | None = None,
+    count_system_calls: bool = False,
+) -> Run:
+    """Steps the rig through one run. With a `site`, the kernel's socket buffers are counted too."""
     rig.go_on()
     if proxy:
         figures = _meter_phases(rig, proxy, scenario, site, count_system_calls)
@@ -111,11 +136,13 @@ def _run_phases(rig: Rig, scenario: Scenario, site: Site, proxy: Meter | None, c
     rig.go_on()
     figures |= json.loads(rig.await_phase("{"))
     exchanges, whole = int(figures.pop("exchanges")), int(figures.pop("whole"))
-    faults = list(_sample_faults(site.folder, APIS[scenario.way.api]))
+    faults = list(_sample_faults(folder, scenario))
     return Run(figures | _unit_costs(figures), exchanges, whole, faults)
 
 
-def _meter_phases(rig: Rig, proxy: Meter, scenario: Scenario, site: Site, count_system_calls: bool) -> dict[str, float]:
+def _meter_phases(
+    rig: Rig, proxy: Meter, scenario: Scenario, site: Site | None, count_system_calls: bool
+) -> dict[str, float]:
     rig.await_phase("idle")
     idle_kib = proxy.resident_kib()
     rig.go_on()
@@ -131,7 +158,8 @@ def _meter_phases(rig: Rig, proxy: Meter, scenario: Scenario, site: Site, count_
 
     rig.await_phase("loaded")
     figures["kib_per_stream"] = (proxy.resident_kib() - idle_kib) / scenario.streams
-    figures["socket_kib_per_stream"] = socket_buffer_kib(site.port, site.upstream_port) / scenario.streams
+    if site:
+        figures["socket_kib_per_stream"] = socket_buffer_kib(site.port, site.upstream_port) / scenario.streams
     return figures
 
 
@@ -148,10 +176,14 @@ def _unit_costs(figures: dict[str, float]) -> dict[str, float]:
     }
 
 
-def _sample_faults(folder: Path, api: Api) -> Iterator[str]:
+def _sample_faults(folder: Path, scenario: Scenario) -> Iterator[str]:
     for response in sorted(folder.glob("*.http")):
+        expected = response.with_suffix(".txt").read_bytes().decode()
         try:
-            check_answer(http_body(response.read_bytes()), api, response.with_suffix(".txt").read_bytes().decode())
+            if scenario.unstreamed:
+                check_document(http_body(response.read_bytes(), "application/json"), scenario.way.api, expected)
+            else:
+                check_answer(http_body(response.read_bytes()), APIS[scenario.way.api], expected)
         except BadAnswer as fault:
             yield f"stream {response.stem}: {fault}"
 

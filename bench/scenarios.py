@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 WRITES_PER_SECOND = 40_000  # what one core can offer while it also reads and checks all that comes back
+SLOW_RATE = 20  # tokens a second, at which a stream has at most one in each flush window
 
 NGINX_AND_US = ("nginx", "release", "rawproxy")
 PROXIES = ("nginx", "haproxy", "release", "rawproxy")
-ROUTERS = ("vllm-router", "smg")
+ROUTERS = ("vllm-router", "smg", "switchyard")
+ON_A_PATH = "rawproxy-path"  # rawproxy, with the load sent to a path route
 
 
 class Way(NamedTuple):
@@ -43,8 +45,10 @@ class Scenario:
     turn_tokens: int = 0  # if set, paced answers are this long, and each client asks again
     answer_tokens: int = 0  # likewise, but they come at once
     reconnect: bool = False  # ... on a new connection
+    unstreamed: bool = False  # ... as one document, asked for with an SDK's usual headers
     tls: bool = False
-    operated: bool = False  # a client token and an access log; in rawproxy, metrics, quotas and a store too
+    plain_clients: bool = False  # only the upstream's leg has TLS, as for a sidecar
+    operated: bool = False  # a client token and an access log; in rawproxy, quotas and a store too
     workers: int = 1
     flush_off: bool = False
     path_route: bool = False
@@ -61,12 +65,20 @@ class Scenario:
         return max(1, math.ceil(self.offered / WRITES_PER_SECOND))
 
     def as_run_by(self, peer: str) -> "Scenario":
+        if peer == ON_A_PATH:
+            return replace(self, path_route=True)
         _, *way = peer.split("/")
         return replace(self, way=Way(*way)) if way else self
 
 
 def _plain(streams: int, rate: int) -> Scenario:
-    return Scenario(f"{streams}x{rate}", f"{streams:,} × {rate}", streams, rate, (*NGINX_AND_US, *ROUTERS))
+    floor = "floor" if rate > SLOW_RATE else "polling-floor"
+    return Scenario(f"{streams}x{rate}", f"{streams:,} × {rate}", streams, rate, (*NGINX_AND_US, *ROUTERS, floor))
+
+
+def _sidecar(rate: int) -> Scenario:
+    title = f"500 × {rate}, TLS to the vendor only"
+    return Scenario(f"sidecar-{rate}", title, 500, rate, tls=True, plain_clients=True, ramp=250)
 
 
 SWEEP = [_plain(streams, rate) for rate in (20, 80) for streams in (10, 100, 500, 2000)]
@@ -102,17 +114,20 @@ _FEATURED = [
     replace(_plain(2000, 80), ramp=2000, probes=100),
     replace(_plain(2000, 20), ramp=2000),
     replace(_plain(10, 20), peers=("direct", *PROXIES, *ROUTERS), probes=31, probe_rate=20),
-    replace(_plain(9000, 2), peers=NGINX_AND_US, ramp=3000),
+    replace(_plain(9000, 2), peers=(*NGINX_AND_US, "polling-floor"), ramp=3000),
+    _sidecar(20),
+    _sidecar(40),
     Scenario("uneven", "500 × 30, English at uneven gaps", 500, 30, english=True, uneven=True),
     Scenario(
         "tls", "300 × 80, TLS on both legs", 300, peers=(*NGINX_AND_US, "smg"), tls=True, ramp=100, most_joining=0
     ),
     Scenario("flush-off", "300 × 80, `flush.mode: off`", 300, peers=(*NGINX_AND_US, *ROUTERS), flush_off=True),
-    Scenario("dialects", "500 × 80", 500, peers=("rawproxy", *(way.through() for way in WAYS)), seconds=1),
+    Scenario("dialects", "500 × 80", 500, peers=("rawproxy", ON_A_PATH, *(way.through() for way in WAYS)), seconds=1),
     Scenario("path", "500 × 80, path route", 500, path_route=True),
     Scenario("operated", "500 × 80, metrics, logs and quotas", 500, operated=True),
     Scenario("workers", "300 × 80, two workers", 300, workers=2),
     Scenario("agent", "100 agents × 80", 100, 80, _AGENT_PEERS, prompt_bytes=200_000, history=True, turn_tokens=500),
+    Scenario("call", "A short unstreamed call", 16, 0, _AGENT_PEERS, answer_tokens=20, english=True, unstreamed=True),
     _SHORT,
     replace(_SHORT, name="history", title="181 messages, TLS", peers=NGINX_AND_US, history=True),
     replace(_SHORT, name="routed", title="181 messages", peers=_AGENT_PEERS, history=True, tls=False, operated=False),
@@ -122,8 +137,8 @@ _FEATURED = [
 SCENARIOS = {scenario.name: scenario for scenario in _FEATURED}
 SCENARIOS |= {scenario.name: scenario for scenario in SWEEP if scenario.name not in SCENARIOS}
 
-# Those that take long, or that decide little, are repeated less, so that all of them fit in a quarter of an hour.
-MOST_REPEATS = dict.fromkeys(("9000x2", "uneven", "path", "operated", "workers", "handshakes", "100x80"), 1)
-MOST_REPEATS |= dict.fromkeys(("2000x80", "2000x20", "tls", "dialects", "agent", "routed", "history", "10x80"), 2)
+# Those that decide no target are repeated less, to save time.
+MOST_REPEATS = dict.fromkeys(("uneven", "operated", "workers", "handshakes", "100x80", "10x80", "agent"), 1)
+MOST_REPEATS |= dict.fromkeys(("short", "history"), 2)
 
-DEFAULT = ("500x80", "500x20", "10x20", "agent")
+DEFAULT = ("500x80", "500x20", "10x20", "sidecar-20", "call", "agent")

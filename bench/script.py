@@ -5,15 +5,34 @@ A control character is a hole that the rig fills in (`Hole` in streamrig/rig.h).
 
 import json
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from bench.answers import APIS
 from bench.scenarios import Scenario
 
 TOKEN, PADDING, BLANKS, COUNT, WHOLE_TEXT, FRAME_END = "\1\2\3\4\5\6"
-MARK = "rig-stream-00000."  # the rig writes its stream's number over the zeros
+MARK = "rig-stream-00000.0000000000.0000000.000000.0"  # The rig writes its plan over the zeros (PLAN_FORMAT in rig.h).
 ROUNDS = 90  # of a call and its result, which with the task make 181 messages
 TOOLS = 30
+
+# What the OpenAI SDK for Python sends with every call. A proxy must parse them all.
+SDK_HEADERS = {
+    "Accept-Encoding": "gzip, deflate",
+    "Connection": "keep-alive",
+    "Accept": "application/json",
+    "User-Agent": "OpenAI/Python 2.15.0",
+    "X-Stainless-Lang": "python",
+    "X-Stainless-Package-Version": "2.15.0",
+    "X-Stainless-OS": "Linux",
+    "X-Stainless-Arch": "x64",
+    "X-Stainless-Runtime": "CPython",
+    "X-Stainless-Runtime-Version": "3.11.7",
+    "X-Stainless-Async": "false",
+    "x-stainless-retry-count": "0",
+    "x-stainless-read-timeout": "600",
+}
 
 Json = dict[str, Any]
 Frames = tuple[list[str], str, list[str]]  # the opening, one token's frame, and the closing
@@ -42,6 +61,14 @@ def _openai(channel: str) -> Frames:
     usage = {"prompt_tokens": 9, "completion_tokens": COUNT, "total_tokens": COUNT}
     last = frame({}, "tool_calls" if channel == "arguments" else "stop", usage=usage)
     return [frame({"role": "assistant"} | first)], frame(delta, obfuscation=PADDING), [last + "data: [DONE]\n\n"]
+
+
+def _openai_document() -> str:
+    message = {"role": "assistant", "content": WHOLE_TEXT, "refusal": None}
+    choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": "stop"}
+    head = {"id": "chatcmpl-9f2b7c1e5a8d4f60b3", "object": "chat.completion", "created": 1767225600, "model": "rig"}
+    usage = {"prompt_tokens": 9, "completion_tokens": COUNT, "total_tokens": COUNT}
+    return _json(head | {"choices": [choice], "usage": usage, "system_fingerprint": "fp_rig"})
 
 
 def _anthropic(channel: str) -> Frames:
@@ -164,12 +191,14 @@ def _round(api: str, number: int, result: str) -> list[Json]:
     ]
 
 
-def request_body(api: str, prompt_bytes: int = 0, history: bool = False) -> str:
+def request_body(
+    api: str, prompt_bytes: int = 0, history: bool = False, model: str = "rig", stream: bool = True
+) -> str:
     """The prompt is one text, or with `history` an agent's calls and their results, beside its tools."""
     prompt = MARK + ("" if history else _filler(prompt_bytes))
     if api == "gemini":
         return json.dumps({"contents": [{"role": "user", "parts": [{"text": prompt}]}]})
-    body: Json = {"model": "rig", "stream": True}
+    body: Json = {"model": model, "stream": True} if stream else {"model": model}
     if api == "responses":
         return json.dumps(body | {"input": prompt, "store": False})
     body |= {"max_tokens": 99999, "messages": [{"role": "user", "content": prompt}]}
@@ -180,12 +209,35 @@ def request_body(api: str, prompt_bytes: int = 0, history: bool = False) -> str:
     return json.dumps(body, ensure_ascii=False, separators=(",", ":"))
 
 
-def write_script(scenario: Scenario, folder: Path) -> None:
+@dataclass(frozen=True)
+class Address:
+    """Where the clients send their requests, and what they call themselves and the model."""
+
+    host: str = "127.0.0.1"
+    port: int = 0
+    tls: bool = False
+    prefix: str = ""  # goes before the API's own path
+    model: str = "rig"
+    token: str = ""
+
+
+def _request(scenario: Scenario, address: Address, body: str) -> str:
+    path = address.prefix + APIS[scenario.way.api].path
+    host = f"[{address.host}]" if ":" in address.host else address.host
+    headers = {"Host": f"{host}:{address.port}", "Authorization": f"Bearer {address.token}"}
+    headers |= SDK_HEADERS if scenario.unstreamed else {}
+    headers |= {"Content-Type": "application/json", "Content-Length": str(len(body.encode()))}
+    return "\r\n".join([f"POST {path} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items()), "", body])
+
+
+def write_script(scenario: Scenario, folder: Path, address: Address) -> None:
     way = scenario.way
     opening, token, closing = DIALECTS[way.dialect](way.channel)
+    load = request_body(way.api, scenario.prompt_bytes, scenario.history, address.model, not scenario.unstreamed)
     parts = {
-        "request": request_body(way.api, scenario.prompt_bytes, scenario.history),
-        "probe": request_body(way.api),
+        "request": _request(scenario, address, load),
+        "probe": _request(scenario, address, request_body(way.api, model=address.model)),
+        "document": _openai_document() + FRAME_END if way.dialect == "openai" else "",
         "opening": "".join(frame + FRAME_END for frame in opening),
         "token": token + FRAME_END,
         "closing": "".join(frame + FRAME_END for frame in closing),

@@ -112,7 +112,7 @@ def by_peer(results: Results, names: Iterable[str], columns: Columns, only: Coll
 
 def costs(results: Results) -> str:
     """CPU in every scenario that nginx ran, as a multiple of nginx's."""
-    peers = ("rawproxy", "release", *ROUTERS, "haproxy", "litellm")
+    peers = ("rawproxy", "release", *ROUTERS, "haproxy", "litellm", "floor", "polling-floor")
     rows = []
     for name, scenario in sorted(SCENARIOS.items(), key=lambda item: bool(item[1].answer_tokens)):
         measured, unit = results.scenarios.get(name, Measured("")), "request" if scenario.answer_tokens else "token"
@@ -121,14 +121,22 @@ def costs(results: Results) -> str:
             ratios = [measured.ratio(peer, figure, "nginx") for peer in names]
             if any(ratios):
                 base = f"{number(measured.median('nginx', figure))} a {unit}"
-                target = _cost_target(results, name) if names is peers else NOTHING
-                rows.append([title, base, target, *(f"{ratio:.2f}" if ratio else NOTHING for ratio in ratios)])
+                target = _cost_target(results, name, names[0])
+                rows.append([title, base, target, *(_ratio_with_range(measured, peer, figure) for peer in names)])
     return table(["scenario", "nginx, µs", "target", *(peer_named(peer).title for peer in peers)], rows)
 
 
-def _cost_target(results: Results, scenario: str) -> str:
-    found = (f"{each.limit:g}, {each.verdict(results)}" for each in COST_TARGETS if each.scenario == scenario)
-    return next(found, NOTHING)
+def _ratio_with_range(measured: Measured, peer: str, figure: str) -> str:
+    ratio = measured.ratio(peer, figure, "nginx")
+    if not ratio:
+        return NOTHING
+    ends = measured.ratio_range(peer, figure, "nginx")
+    return f"{ratio:.2f}" + (" ({:.2f}–{:.2f})".format(*ends) if ends else "")
+
+
+def _cost_target(results: Results, scenario: str, peer: str) -> str:
+    fitting = (each for each in COST_TARGETS if (each.scenario, each.peer) == (scenario, peer))
+    return next((f"{each.limit:g}, {each.verdict(results)}" for each in fitting), NOTHING)
 
 
 def first_tokens(results: Results) -> str:
@@ -143,7 +151,7 @@ def targets(results: Results, chosen: Iterable[Target] = TARGETS) -> str:
     """Those of the scenarios that were run."""
     rows, previous = [], ""
     for target in chosen:
-        if target.scenario in results.scenarios:
+        if "rawproxy" in results.scenarios.get(target.scenario, Measured("")).runs:
             title = SCENARIOS[target.scenario].title if target.scenario != previous else ""
             show = percent if target.kind == "whole" else number
             limit = "all" if target.kind == "whole" else f"{'≥' if target.at_least else '≤'} {target.limit:,g}"

@@ -10,8 +10,9 @@ from pathlib import Path
 BENCH = Path(__file__).resolve().parent
 ROOT = BENCH.parent
 OUT = BENCH / "out"
-RELEASE = "f9f9b2f"  # the one before this, which is measured beside it
-PACKAGES = {"vllm-router": "vllm-router", "smg": "smg", "litellm": "litellm[proxy]"}  # peers that pip installs
+RELEASE = "0ea2751"  # the one before this, which is measured beside it
+# The peers that pip installs.
+PACKAGES = {"vllm-router": "vllm-router", "smg": "smg", "switchyard": "nemo-switchyard", "litellm": "litellm[proxy]"}
 
 DEBIAN_PACKAGES = {"cc": "gcc libssl-dev", "perf": "linux-perf", "ss": "iproute2"}
 
@@ -44,7 +45,7 @@ def compiled(name: str) -> str:
         fresh = binary.with_suffix(f".{os.getpid()}")  # another run may be using the old one
         units = [source for source in sources if source.suffix == ".c"]
         try:
-            output_of(program("cc"), "-O2", "-Wall", "-Wextra", "-o", fresh, *units, "-lssl", "-lcrypto")
+            output_of(program("cc"), "-O2", "-Wall", "-Wextra", "-Werror", "-o", fresh, *units, "-lssl", "-lcrypto")
         except BenchError as error:
             raise BenchError(f"{name} needs Linux, a C compiler and OpenSSL's headers (libssl-dev): {error}") from None
         fresh.replace(binary)

@@ -26,31 +26,38 @@ static bool is_sampled(const Stream *stream) {
 }
 
 static void send_request(Stream *stream) {
-    static Buffer request;
-    const Buffer *body = stream->purpose == LOAD ? &script.request : &script.probe;
-    char head[1024], number[16];
-    sprintf(number, "%05d", (int)(stream - streams));
-    memcpy(strstr(body->data, STREAM_MARK) + strlen(STREAM_MARK), number, 5);
-    snprintf(head, sizeof head,
-             "POST %s HTTP/1.1\r\nHost: 127.0.0.1\r\nAuthorization: Bearer %s\r\n"
-             "Content-Type: application/json\r\nContent-Length: %zu\r\n\r\n",
-             options.path, options.token, body->length);
-    request.length = 0;
-    append(&request, head, strlen(head));
-    append(&request, body->data, body->length);
-    put(stream->client, request.data, request.length);
+    const Buffer *request = stream->purpose == LOAD ? &script.request : &script.probe;
+    const Exchange *exchange = &stream->exchange;
+    char plan[2 * PLAN_LENGTH];
+    unsigned number = stream - streams;
+    snprintf(plan, sizeof plan, PLAN_FORMAT, number, exchange->seed, exchange->turn_tokens, exchange->rate,
+             exchange->english);
+    memcpy(strstr(request->data, STREAM_MARK) + strlen(STREAM_MARK), plan, PLAN_LENGTH);
+    put(stream->client, request->data, request->length);
 }
 
-/* First turns are of every length, so that later ones start evenly spread in time. */
+/* Returns the length of a stream's next answer, or 0 if it ends when the rig says so. */
 static int turn_tokens(const Stream *stream) {
-    if (stream->exchange.seed || !options.turn_tokens) return options.turn_tokens;
+    if (stream->purpose != LOAD) return options.has_upstream ? 0 : 1;
+    if (options.answer_tokens) return options.answer_tokens;
+    if (!options.turn_tokens) return options.run_tokens;
+    if (stream->exchange.seed) return options.turn_tokens;
+    /* First turns are of every length, so that later ones start evenly spread in time. */
     return 1 + (stream - streams) * options.turn_tokens / options.streams;
 }
 
 void ask(Stream *stream) {
     FILE *sample = is_sampled(stream) ? open_sample(stream, "http") : NULL;
     stream->exchange = (Exchange){
-        .open = true, .seed = ++meter.asked, .turn_tokens = turn_tokens(stream), .asked_at = now_us(), .sample = sample};
+        .open = true,
+        .seed = ++meter.asked,
+        .english = options.english,
+        .rate = stream->purpose != LOAD ? 1 : options.answer_tokens ? 0 : options.rate,
+        .turn_tokens = turn_tokens(stream),
+        .asked_at = now_us(),
+        .sample = sample,
+    };
+    if (!options.has_upstream) stream->exchange.sent = stream->exchange.turn_tokens;
     if (!stream->client) stream->client = dial(stream);
     send_request(stream);
 }
@@ -66,7 +73,7 @@ void conclude(Stream *stream) {
     Exchange *exchange = &stream->exchange;
     bool whole = exchange->framing == COMPLETE && exchange->saw_end_marker && !exchange->wrong && exchange->sent &&
                  exchange->got == exchange->sent && !exchange->upstream;
-    bool again = whole && (options.answer_tokens || options.turn_tokens) && stream->purpose == LOAD && !meter.finishing;
+    bool again = whole && exchange->turn_tokens && stream->purpose == LOAD && !meter.finishing;
     exchange->open = false;
     meter.finished++;
     meter.whole += whole;
@@ -83,13 +90,23 @@ void conclude(Stream *stream) {
     if (again) ask(stream);
 }
 
+/* With no vendor on our clock, a token's delay is how much further behind its schedule it is than the promptest was. */
+static int64_t delay_of_next_token(Stream *stream, int64_t at) {
+    Exchange *exchange = &stream->exchange;
+    if (options.has_upstream) return (uint32_t)at - stream->sent_at[exchange->got % RING];
+    int64_t began_at = at - (exchange->rate ? (int64_t)exchange->got * SECOND / exchange->rate : 0);
+    if (!exchange->got || began_at < exchange->began_at) exchange->began_at = began_at;
+    return began_at - exchange->began_at;
+}
+
 static void got_token(Stream *stream, int64_t at) {
     Exchange *exchange = &stream->exchange;
     bool timed = stream->purpose == PROBE || (options.answer_tokens && meter.measuring);
     if (timed && !exchange->got) record(&meter.first_token, at - exchange->asked_at);
     if (stream->purpose == LOAD && !exchange->got) record(&meter.joining, at - exchange->asked_at);
+    int64_t delay = delay_of_next_token(stream, at);
     if (meter.measuring) {
-        record(&meter.delay, (uint32_t)at - stream->sent_at[exchange->got % RING]);
+        record(&meter.delay, delay);
         if (exchange->got && at != exchange->last_text_at) record(&meter.gap, at - exchange->last_text_at);
         meter.tokens_got++;
     }
@@ -122,7 +139,8 @@ static void read_line(Stream *stream, const char *line, const char *end, int64_t
         if (value < end && *value == '"') check_text(stream, value + 1, end, at);
     }
     /* Before the upstream has ended, a marker could only be a false one. */
-    if (!stream->exchange.upstream && memmem(line, end - line, options.end_marker, strlen(options.end_marker)))
+    const char *marker = stream->purpose == LOAD ? options.end_marker : options.probe_end_marker;
+    if (!stream->exchange.upstream && memmem(line, end - line, marker, strlen(marker)))
         stream->exchange.saw_end_marker = true;
 }
 
@@ -142,6 +160,7 @@ static void read_body(Stream *stream, const char *data, const char *end, int64_t
 }
 
 bool read_response(int fd) {
+    static const char NEWLINE[] = "\n";
     static char data[READ_MAX];
     Stream *stream = sockets[fd].stream;
     Exchange *exchange = &stream->exchange;
@@ -150,6 +169,8 @@ bool read_response(int fd) {
     int64_t at = now_us();
     if (exchange->sample) fwrite(data, 1, count, exchange->sample);
     read_body(stream, data, data + strip_framing(exchange, data, count), at);
+    /* A document need not end in a newline. */
+    if (exchange->framing == COMPLETE) read_body(stream, NEWLINE, NEWLINE + 1, at);
     if (!count || exchange->framing == COMPLETE || exchange->framing == MALFORMED) conclude(stream);
     return count == READ_MAX;
 }

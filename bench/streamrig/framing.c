@@ -1,4 +1,4 @@
-/* Takes the head and the chunked coding off a response. Anything but a chunked 200 is malformed here. */
+/* Takes the head and the chunked coding off a response. Only a 200 that is chunked or has a length is sound. */
 #include "rig.h"
 
 #include <ctype.h>
@@ -7,8 +7,11 @@ enum { HEAD_MAX = 16384 };
 
 static Framing after_head(Exchange *exchange, const char *head) {
     exchange->must_close = strcasestr(head, "\r\nconnection: close");
-    bool expected = !strncmp(head, "HTTP/1.1 200", 12) && strcasestr(head, "\r\ntransfer-encoding: chunked");
-    return expected ? SIZE_LINE : MALFORMED;
+    if (strncmp(head, "HTTP/1.1 200", 12)) return MALFORMED;
+    if (strcasestr(head, "\r\ntransfer-encoding: chunked")) return SIZE_LINE;
+    const char *length = strcasestr(head, "\r\ncontent-length:");
+    exchange->chunk_left = length ? strtoul(strchr(length, ':') + 1, NULL, 10) : 0;
+    return exchange->chunk_left ? SIZED_BODY : MALFORMED;
 }
 
 static Framing after_line(Exchange *exchange, const char *line) {
@@ -50,7 +53,7 @@ size_t strip_framing(Exchange *exchange, char *data, size_t length) {
     size_t taken = 0, kept = 0;
     while (taken < length && exchange->framing != MALFORMED) {
         size_t left = length - taken;
-        if (exchange->framing != CHUNK) {
+        if (exchange->framing != CHUNK && exchange->framing != SIZED_BODY) {
             taken += take_line(exchange, data + taken, left);
             continue;
         }
@@ -58,7 +61,7 @@ size_t strip_framing(Exchange *exchange, char *data, size_t length) {
         memmove(data + kept, data + taken, count);
         kept += count;
         taken += count;
-        if (!(exchange->chunk_left -= count)) exchange->framing = CHUNK_END;
+        if (!(exchange->chunk_left -= count)) exchange->framing = exchange->framing == CHUNK ? CHUNK_END : COMPLETE;
     }
     return kept;
 }

@@ -15,7 +15,6 @@
 #include <unistd.h>
 
 enum {
-    SECOND = 1000000,
     PATIENCE = 15 * SECOND, /* for a proxy to start or end the streams of one phase */
     SETTLING = SECOND / 2,
     CHANCES = 4, /* with uneven gaps, a stream gets this many times the turns, and takes as few of them */
@@ -30,7 +29,7 @@ static int64_t epoch;
 /* Streams take turns, evenly spread in time. A rig that falls behind skips turns, which `paced` shows. */
 static bool pace(void) {
     static int64_t turn;
-    if (options.answer_tokens) return false;
+    if (options.answer_tokens || !options.has_upstream) return false;
     int chances = options.uneven ? CHANCES : 1;
     int64_t due = (double)(now_us() - epoch) / SECOND * chances * options.rate / options.burst * options.streams;
     if (due - turn > options.streams) turn = due - options.streams;
@@ -87,8 +86,11 @@ static int64_t packets_to_clients(void) {
 
 static void report(double seconds, double packets_per_token) {
     printf("{\"exchanges\":%d,\"whole\":%d", meter.asked, meter.whole);
-    printf(",\"paced\":%.1f", meter.turns * options.burst / seconds);
-    printf(",\"offered\":%.1f,\"delivered\":%.1f", meter.tokens_sent / seconds, meter.tokens_got / seconds);
+    if (options.has_upstream) {
+        printf(",\"paced\":%.1f", meter.turns * options.burst / seconds);
+        printf(",\"offered\":%.1f", meter.tokens_sent / seconds);
+    }
+    printf(",\"delivered\":%.1f", meter.tokens_got / seconds);
     if (options.answer_tokens) printf(",\"requests_per_second\":%.1f", meter.answers / seconds);
     else printf(",\"packets_per_token\":%.4f", packets_per_token);
     print_quantiles("delay", &meter.delay);
@@ -102,10 +104,12 @@ int main(int argc, char **argv) {
     (void)argc;
     parse_options(argv + 1);
     setlinebuf(stdout);
-    stream_count = options.streams + WARM_UPS + options.probes;
-    if (!(streams = calloc(stream_count, sizeof *streams))) die("calloc");
     read_script();
     start_sockets();
+    if (!options.has_clients) serve_alone();
+
+    stream_count = options.streams + WARM_UPS + options.probes;
+    if (!(streams = calloc(stream_count, sizeof *streams))) die("calloc");
     epoch = now_us();
     await_caller("ready");
 

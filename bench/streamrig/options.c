@@ -8,10 +8,12 @@ Options options = {
     .burst = 1,
     .ramp = 1000,
     .probe_rate = 100,
-    .token = "sk-rig",
-    .path = "/v1/chat/completions",
+    .only = "",
+    .proxy_host = "127.0.0.1",
+    .upstream_host = "127.0.0.1",
     .text_key = "\"content\":",
     .end_marker = "[DONE]",
+    .probe_end_marker = "[DONE]",
 };
 
 #define NUMBER(name) {#name, &options.name, NULL}
@@ -25,8 +27,9 @@ static const struct {
     NUMBER(proxy_port), NUMBER(upstream_port), NUMBER(streams),    NUMBER(rate),       NUMBER(seconds),
     NUMBER(burst),      NUMBER(ramp),          NUMBER(probes),     NUMBER(probe_rate), NUMBER(turn_tokens),
     NUMBER(reconnect),  NUMBER(answer_tokens), NUMBER(english),    NUMBER(client_tls), NUMBER(samples),
-    TEXT(folder),       TEXT(upstream_pem),    TEXT(token),        TEXT(path),         TEXT(text_key),
+    TEXT(folder),       TEXT(upstream_pem),    TEXT(only),         TEXT(proxy_host),   TEXT(text_key),
     TEXT(end_marker),   NUMBER(uneven),        NUMBER(arguments),  NUMBER(most_joining),
+    NUMBER(run_tokens), TEXT(upstream_host),   TEXT(probe_end_marker),
 };
 
 void die(const char *what) {
@@ -53,7 +56,10 @@ static bool set_option(const char *argument) {
 
 void parse_options(char **arguments) {
     for (; *arguments; arguments++) require(set_option(*arguments), "arguments are NAME=VALUE: see Options in rig.h");
-    require(options.proxy_port && options.upstream_port, "proxy_port and upstream_port are needed");
+    options.has_upstream = strcmp(options.only, "clients");
+    options.has_clients = strcmp(options.only, "upstream");
+    require(options.proxy_port || !options.has_clients, "proxy_port is needed");
+    require(options.upstream_port || !options.has_upstream, "upstream_port is needed");
     require(options.streams > 0 && options.seconds > 0, "streams and seconds must be above 0");
     require(options.ramp > 0 && options.probe_rate > 0, "ramp and probe_rate must be above 0");
     require(options.burst > 0 && options.burst <= BATCH_MAX, "burst is 1 to 64");

@@ -3,6 +3,8 @@
 
 #include <limits.h>
 
+static const char MARKS[] = {TOKEN, PADDING, BLANKS, COUNT, WHOLE_TEXT, FRAME_END, 0};
+
 Script script;
 
 static Buffer read_part(const char *name) {
@@ -20,6 +22,7 @@ static Buffer read_part(const char *name) {
 void read_script(void) {
     script.request = read_part("request");
     script.probe = read_part("probe");
+    script.document = read_part("document");
     script.opening = read_part("opening");
     script.token = read_part("token");
     script.closing = read_part("closing");
@@ -41,9 +44,21 @@ static void fill_hole(Buffer *out, char hole, const Exchange *exchange) {
     for (int i = 0; hole == WHOLE_TEXT && i < exchange->sent; i++) append_token(out, exchange, i);
 }
 
+/* Appends a whole response that holds the answer as one JSON document. */
+void append_document(Buffer *out, const Exchange *exchange) {
+    static Buffer body;
+    char head[128];
+    body.length = 0;
+    for (const char *at = script.document.data, *mark; (mark = strpbrk(at, MARKS)); at = mark + 1) {
+        append(&body, at, mark - at);
+        fill_hole(&body, *mark, exchange);
+    }
+    append(out, head, sprintf(head, JSON_HEAD, body.length));
+    append(out, body.data, body.length);
+}
+
 /* Appends the frames of one part of the answer, each in a chunk of its own. */
 void append_frames(Buffer *out, const Buffer *part, const Exchange *exchange) {
-    static const char MARKS[] = {TOKEN, PADDING, BLANKS, COUNT, WHOLE_TEXT, FRAME_END, 0};
     static Buffer frame;
     char size[32];
     for (const char *at = part->data, *mark; (mark = strpbrk(at, MARKS)); at = mark + 1) {

@@ -1,9 +1,10 @@
-/* Non-blocking loopback sockets, plain or TLS, on one epoll. */
+/* Non-blocking sockets, plain or TLS, on one epoll. */
 #include "rig.h"
 
 #include <arpa/inet.h>
 #include <errno.h>
 #include <linux/tcp.h>
+#include <netdb.h>
 #include <openssl/err.h>
 #include <openssl/ssl.h>
 #include <signal.h>
@@ -14,6 +15,7 @@ enum { MAX_FD = 65536, EVENTS_MAX = 1024 };
 
 Socket sockets[MAX_FD];
 static SSL_CTX *upstream_tls, *client_tls;
+static struct addrinfo *proxy;
 static int poller;
 
 /* A buffer's data always ends in a NUL, so it can be searched as a string. */
@@ -32,8 +34,16 @@ void clear(Buffer *buffer) {
     *buffer = (Buffer){0};
 }
 
-static struct sockaddr_in loopback(int port) {
-    return (struct sockaddr_in){.sin_family = AF_INET, .sin_port = htons(port), .sin_addr = {htonl(INADDR_LOOPBACK)}};
+/* A name such as localhost may stand for both families. IPv4 is taken then, since servers more often listen on it. */
+static struct addrinfo *resolve(const char *host, int port) {
+    char service[16];
+    struct addrinfo *found;
+    sprintf(service, "%d", port);
+    int error = getaddrinfo(host, service, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &found);
+    if (error) fprintf(stderr, "streamrig: %s: %s\n", host, gai_strerror(error)), exit(2);
+    for (struct addrinfo *each = found; each; each = each->ai_next)
+        if (each->ai_family == AF_INET) return each;
+    return found;
 }
 
 static void watch(int fd, Role role, Stream *stream) {
@@ -50,6 +60,7 @@ static void watch(int fd, Role role, Stream *stream) {
     SSL_set_mode(tls, SSL_MODE_ACCEPT_MOVING_WRITE_BUFFER);
     if (role == UPSTREAM) SSL_set_accept_state(tls);
     else SSL_set_connect_state(tls);
+    if (role == CLIENT && !inet_aton(options.proxy_host, NULL)) SSL_set_tlsext_host_name(tls, options.proxy_host);
 }
 
 void start_sockets(void) {
@@ -62,18 +73,20 @@ void start_sockets(void) {
             SSL_CTX_use_PrivateKey_file(upstream_tls, options.upstream_pem, SSL_FILETYPE_PEM) != 1)
             die(options.upstream_pem);
     }
-    struct sockaddr_in address = loopback(options.upstream_port);
-    int listener = socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0);
+    if (options.has_clients) proxy = resolve(options.proxy_host, options.proxy_port);
+    if (!options.has_upstream) return;
+
+    struct addrinfo *address = resolve(options.upstream_host, options.upstream_port);
+    int listener = socket(address->ai_family, SOCK_STREAM | SOCK_NONBLOCK, 0);
     setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
-    if (bind(listener, (void *)&address, sizeof address) || listen(listener, 65535)) die("listen");
+    if (bind(listener, address->ai_addr, address->ai_addrlen) || listen(listener, 65535)) die("listen");
     watch(listener, LISTENER, NULL);
 }
 
 /* A refused connection shows later, as an end with no response. */
 int dial(Stream *stream) {
-    struct sockaddr_in address = loopback(options.proxy_port);
-    int fd = socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0);
-    if (fd < 0 || (connect(fd, (void *)&address, sizeof address) && errno != EINPROGRESS)) die("connect");
+    int fd = socket(proxy->ai_family, SOCK_STREAM | SOCK_NONBLOCK, 0);
+    if (fd < 0 || (connect(fd, proxy->ai_addr, proxy->ai_addrlen) && errno != EINPROGRESS)) die("connect");
     watch(fd, CLIENT, stream);
     return fd;
 }

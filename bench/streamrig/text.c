@@ -29,7 +29,7 @@ int token_text(const Exchange *exchange, int index, char *out) {
     hash ^= hash >> 13;
     bool stop = index && hash % 12 == 0;
     uint32_t pick = hash >> 8;
-    if (!options.english) return encode_utf8(stop ? (pick & 1 ? 0xFF0C : 0x3002) : 0x4E00 + pick % 0x5000, out);
+    if (!exchange->english) return encode_utf8(stop ? (pick & 1 ? 0xFF0C : 0x3002) : 0x4E00 + pick % 0x5000, out);
     return stpcpy(out, stop ? ENGLISH_STOPS[pick % 4] : WORDS[pick % (sizeof WORDS / sizeof *WORDS)]) - out;
 }
 

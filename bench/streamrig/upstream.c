@@ -15,12 +15,12 @@ static void send_output(int fd) {
     output.length = 0;
 }
 
-static void add_tokens(Stream *stream, int count) {
+static void add_tokens(Stream *stream, int count, const Buffer *frame) {
     Exchange *exchange = &stream->exchange;
     uint32_t now = now_us();
     for (int i = 0; i < count; i++) {
         stream->sent_at[exchange->sent++ % RING] = now;
-        append_frames(&output, &script.token, exchange);
+        if (frame) append_frames(&output, frame, exchange);
     }
     if (meter.measuring) meter.tokens_sent += count;
 }
@@ -28,7 +28,7 @@ static void add_tokens(Stream *stream, int count) {
 static void add_ending(Stream *stream) {
     if (options.arguments) {
         stream->exchange.last_index = stream->exchange.sent;
-        add_tokens(stream, 1);
+        add_tokens(stream, 1, &script.token);
     }
     append_frames(&output, &script.closing, &stream->exchange);
     append(&output, "0\r\n\r\n", 5);
@@ -45,7 +45,7 @@ void send_tokens(Stream *stream, int count) {
         exchange->wrong = true;
         return;
     }
-    add_tokens(stream, count);
+    add_tokens(stream, count, &script.token);
     send_output(exchange->upstream);
 }
 
@@ -55,11 +55,17 @@ void send_ending(Stream *stream) {
     release(&sockets[stream->exchange.upstream]);
 }
 
-static void answer(int fd, Stream *stream) {
-    bool at_once = options.answer_tokens && stream->purpose == LOAD;
+static void answer_with_document(int fd, Stream *stream) {
+    add_tokens(stream, stream->exchange.turn_tokens, NULL);
+    append_document(&output, &stream->exchange);
+    send_output(fd);
+}
+
+static void answer_with_stream(int fd, Stream *stream) {
+    bool at_once = !stream->exchange.rate;
     append(&output, RESPONSE_HEAD, strlen(RESPONSE_HEAD));
     append_frames(&output, &script.opening, &stream->exchange);
-    add_tokens(stream, at_once ? options.answer_tokens : 1);
+    add_tokens(stream, at_once ? stream->exchange.turn_tokens : 1, &script.token);
     if (at_once) {
         add_ending(stream);
     } else {
@@ -72,8 +78,7 @@ static void answer(int fd, Stream *stream) {
 /* A router sends nothing to a server until that has passed a health check and named its model. */
 static void answer_get(int fd) {
     char response[512];
-    const char *format = "HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %zu\r\n\r\n%s";
-    put(fd, response, sprintf(response, format, strlen(MODELS), MODELS));
+    put(fd, response, sprintf(response, JSON_HEAD "%s", strlen(MODELS), MODELS));
 }
 
 static bool request_is_complete(const Socket *socket) {
@@ -84,16 +89,24 @@ static bool request_is_complete(const Socket *socket) {
     return socket->request_bytes >= head_end + 4 - start + strtoul(strchr(length, ':') + 1, NULL, 10);
 }
 
-/* The prompt opens with the number of its stream. A translation may put that behind the tools. */
+/* The prompt opens with its stream's number and plan. A translation may put that behind the tools. */
 static const char *stream_number_in(const Buffer *request) {
     const char *mark = request->data ? strstr(request->data, STREAM_MARK) : NULL;
-    return mark && strchr(mark, '.') ? mark + strlen(STREAM_MARK) : NULL;
+    return mark && strnlen(mark + strlen(STREAM_MARK), PLAN_LENGTH) == PLAN_LENGTH ? mark + strlen(STREAM_MARK) : NULL;
 }
 
 static Stream *stream_named_in(const Buffer *request) {
     const char *number = stream_number_in(request);
+    if (number && !options.has_clients) return stream_for_plan(number);
     int id = number ? atoi(number) : -1;
     return id >= 0 && id < stream_count && streams[id].exchange.open ? &streams[id] : NULL;
+}
+
+/* A gateway may stream from us for a client that does not. Only short calls go unstreamed, so those are held whole. */
+static bool asks_for_document(const Socket *socket) {
+    const char *request = socket->request.data;
+    bool streamed = strstr(request, "\"stream\":true") || strstr(request, "\"stream\": true");
+    return script.document.length && socket->request.length == socket->request_bytes && !streamed;
 }
 
 static void hang_up(int fd) {
@@ -116,10 +129,12 @@ bool read_request(int fd) {
 
     bool is_get = !strncmp(socket->request.data, "GET ", 4);
     Stream *stream = stream_named_in(&socket->request);
+    bool wants_document = stream && !stream->exchange.rate && asks_for_document(socket);
     clear(&socket->request);
     socket->request_bytes = 0;
     if (is_get) answer_get(fd);
-    else if (stream) answer(fd, stream);
+    else if (wants_document) answer_with_document(fd, stream);
+    else if (stream) answer_with_stream(fd, stream);
     else hang_up(fd);
     return false;
 }

@@ -59,7 +59,7 @@ def test_median_spread_and_ratio_leave_void_runs_out():
 
 
 def test_targets_are_met_or_missed_by_the_figures():
-    found = verdicts(headline(nginx=runs(20, delay_p99_ms=2), rawproxy=runs(5.5, delay_p99_ms=67.5)))
+    found = verdicts(headline(nginx=runs(20, delay_p99_ms=2), rawproxy=runs(4.3, delay_p99_ms=67.5)))
     assert found["CPU per token, × nginx"] == found["streams whole"] == "met"
     assert found["delay p99, ms above nginx"] == "MISSED"
     assert found["system calls per token"] == "not measured"

@@ -5,6 +5,7 @@ import os
 import re
 import socket
 import socketserver
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,9 +13,9 @@ from dataclasses import replace
 
 import pytest
 
-from bench import run, tools
-from bench.processes import Meter
-from bench.scenarios import WAYS, Scenario
+from bench import peers, results, run, tools
+from bench.processes import Meter, serving
+from bench.scenarios import SCENARIOS, TRANSLATED, WAYS, Scenario
 from tests.support import needs
 
 LOAD = Scenario("test", "", streams=3, rate=20, seconds=1, english=True)
@@ -98,3 +99,35 @@ def test_every_way_arrives_whole_through_rawproxy():
     with ThreadPoolExecutor(4) as pool:
         runs = pool.map(lambda way: run.measure(load, way.through()), WAYS)
     assert [way for way, result in zip(WAYS, runs, strict=True) if not result.sound] == []
+
+
+@pytest.mark.parametrize("peer", ["rawproxy", TRANSLATED.through()])
+def test_unstreamed_calls_arrive_whole(peer):
+    result = run.measure(replace(SCENARIOS["call"], streams=1, seconds=1), peer)
+    assert result.sound
+    assert result.figures["requests_per_second"] > 0
+
+
+@pytest.mark.parametrize(("peer", "scenario"), [("nginx", "call"), ("rawproxy", "10x20")])
+def test_a_running_gateway_is_measured_by_its_url(cleanup, tmp_path, peer, scenario):
+    needs.program("nginx")
+    bench = [sys.executable, "-m", "bench"]
+    site = cleanup.enter_context(run.scratch_site())
+    upstream = [*bench, "upstream", "--port", str(site.upstream_port)]
+    vendor = cleanup.enter_context(subprocess.Popen(upstream, cwd=tools.ROOT, stdout=subprocess.PIPE, text=True))
+    cleanup.callback(vendor.terminate)
+    assert site.upstream in vendor.stdout.readline()
+    command = peers.PEERS[peer].command(replace(LOAD, streams=16, operated=True), site)
+    gateway = cleanup.enter_context(serving(command, site.port, site.folder / "log"))
+
+    def measure(token):
+        options = f"--url http://127.0.0.1:{site.port}/v1/ --token {token} --pids {gateway.root} --only {scenario}"
+        arguments = [*bench, *options.split(), "--repeats", "1", "--into", tmp_path / "results.json"]
+        return subprocess.run(arguments, cwd=tools.ROOT, capture_output=True, text=True)
+
+    done = measure(peers.TOKEN)
+    assert (done.returncode, "your gateway" in done.stdout) == (0, True), done.stderr
+    (measured,) = results.load(tmp_path / "results.json").scenarios[scenario].runs["gateway"]
+    assert {"cpu_us_per_token", "delay_p99_ms", "first_token_p50_ms", "kib_per_stream"} <= measured.figures.keys()
+    if peer == "nginx":
+        assert "status 401" in measure("wrong").stderr
