@@ -3,7 +3,11 @@
 from rawproxy.quota.store.base import Store, StoreError
 from rawproxy.quota.store.memory import MemoryStore
 
-__all__ = ["Store", "StoreError", "open_store"]
+__all__ = ["Store", "StoreError", "is_redis_url", "open_store"]
+
+
+def is_redis_url(location: str) -> bool:
+    return location.lower().startswith(("redis://", "rediss://"))
 
 
 def open_store(location: str | None, checked: bool = True) -> Store:
@@ -14,7 +18,7 @@ def open_store(location: str | None, checked: bool = True) -> Store:
     # Imported on demand: Redis is an extra, and a process that needs neither should not carry them.
     if location is None:
         return MemoryStore()
-    if not location.lower().startswith(("redis://", "rediss://")):
+    if not is_redis_url(location):
         from rawproxy.quota.store.sqlite import SqliteStore
 
         return SqliteStore(location, checked)

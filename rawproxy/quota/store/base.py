@@ -13,6 +13,7 @@ from msgspec import Struct, field
 
 from rawproxy.quota.accounts import Account, AccountKey
 from rawproxy.quota.spent import Spent
+from rawproxy.quota.store.shelves import Shelves
 
 KEEP_DAYS = 400  # How long the history is kept.
 PROCESS_PREFIX = "v2-"  # Every process's id starts with this. In a store, an id without it is one of release 0.1.
@@ -147,6 +148,10 @@ class Store(Protocol):
     @property
     def counts(self) -> Counts | None:
         """It is None for the store in memory, where a lone process has nobody to share counts with."""
+
+    @property
+    def shelves(self) -> Shelves | None:
+        """It is None for the store in memory, since an instance has shelves in memory of its own."""
 
     def put_ticket(self, digest: str, ticket: Ticket, now: float, for_client: Room, for_all: Room) -> Put: ...
 

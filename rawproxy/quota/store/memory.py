@@ -7,6 +7,7 @@ from rawproxy.quota.store.base import Put, Room, Ticket
 
 class MemoryStore:
     counts = None
+    shelves = None
 
     def __init__(self) -> None:
         self._tickets: dict[str, Ticket] = {}  # The oldest is first.

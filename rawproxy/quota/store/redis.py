@@ -9,6 +9,7 @@ from redis.retry import Retry
 
 from rawproxy.quota.store.base import TICKET_HORIZON_S, Put, Room, StoreError, Ticket
 from rawproxy.quota.store.redis_counts import V1, RedisCounts, errors
+from rawproxy.quota.store.redis_shelves import RedisShelves
 
 TIMEOUT_S = 2
 
@@ -81,6 +82,7 @@ class RedisStore:
         except (ValueError, TypeError, redis.RedisError):
             raise StoreError("the Redis URL in `store` has a port or an option that is not valid") from None
         self.counts = RedisCounts(self._redis)
+        self.shelves = RedisShelves(self._redis)
 
     def put_ticket(self, digest: str, ticket: Ticket, now: float, for_client: Room, for_all: Room) -> Put:
         values = (ticket.client, ticket.expires_at, ticket.size, msgspec.json.encode(ticket.headers), ticket.body)

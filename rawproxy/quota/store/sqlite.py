@@ -7,6 +7,7 @@ import msgspec
 from rawproxy.quota.store.base import TICKET_HORIZON_S, Put, Room, Ticket
 from rawproxy.quota.store.sqlite_counts import SqliteCounts
 from rawproxy.quota.store.sqlite_file import BUSY_MS, SqliteFile, delete
+from rawproxy.quota.store.sqlite_shelves import SqliteShelves
 
 SCRUB_BUSY_MS = 50  # It is short, because emptying the log keeps other writers out while it waits for a reader.
 
@@ -18,6 +19,7 @@ class SqliteStore:
     def __init__(self, path: str, checked: bool = True) -> None:
         self._file = SqliteFile(path)
         self.counts = SqliteCounts(self._file)
+        self.shelves = SqliteShelves(self._file)
         self._log_has_prompts = True  # A process that was killed may have left some in the write-ahead log.
         if checked:
             with self._file.connection():
@@ -53,6 +55,7 @@ class SqliteStore:
         with self._file.connection() as db:
             self._delete_tickets(db, "expires_at <= ?", now)
             self._delete_tickets(db, "expires_at > ?", now + TICKET_HORIZON_S)
+            self._log_has_prompts |= self.shelves.expire(db, now)
             self._scrub(db)
 
     def _delete_tickets(self, db: sqlite3.Connection, condition: str, value: str | float) -> bool:

@@ -18,6 +18,10 @@ USER_VERSION = 1  # Adding a table leaves this as it is. Raise it only for a cha
 BUSY_MS = 2000
 MAX_CHECKED_BYTES = 64 * 2**20  # Checking a larger file would hold up the start. Its damage shows as an outage.
 
+_ADD_SIZE = """INSERT INTO shelf_sizes_v3 VALUES (new.shelf, new.client, new.size)
+    ON CONFLICT (shelf, client) DO UPDATE SET size = size + new.size;"""
+_SUBTRACT_SIZE = "UPDATE shelf_sizes_v3 SET size = size - old.size WHERE shelf = old.shelf AND client = old.client;"
+
 # Released tables never change: add another.
 _TABLES = [
     "CREATE TABLE IF NOT EXISTS presence (process TEXT PRIMARY KEY, at REAL NOT NULL, clients TEXT NOT NULL)",
@@ -37,6 +41,20 @@ _TABLES = [
         microdollars INTEGER NOT NULL, picodollars INTEGER NOT NULL,
         PRIMARY KEY (view, period, client, target)
     ) WITHOUT ROWID""",
+    """CREATE TABLE IF NOT EXISTS shelves_v3 (
+        shelf TEXT NOT NULL, key TEXT NOT NULL, client TEXT NOT NULL, expires_at REAL NOT NULL,
+        holders INTEGER NOT NULL, size INTEGER NOT NULL, value BLOB NOT NULL,
+        PRIMARY KEY (shelf, key)
+    )""",
+    "CREATE INDEX IF NOT EXISTS shelves_v3_by_client ON shelves_v3 (shelf, client, expires_at)",
+    "CREATE INDEX IF NOT EXISTS shelves_v3_by_expiry ON shelves_v3 (expires_at)",
+    """CREATE TABLE IF NOT EXISTS shelf_sizes_v3 (
+        shelf TEXT NOT NULL, client TEXT NOT NULL, size INTEGER NOT NULL, PRIMARY KEY (shelf, client)
+    ) WITHOUT ROWID""",
+    f"CREATE TRIGGER IF NOT EXISTS shelves_v3_insert AFTER INSERT ON shelves_v3 BEGIN {_ADD_SIZE} END",
+    f"CREATE TRIGGER IF NOT EXISTS shelves_v3_delete AFTER DELETE ON shelves_v3 BEGIN {_SUBTRACT_SIZE} END",
+    f"""CREATE TRIGGER IF NOT EXISTS shelves_v3_update AFTER UPDATE OF client, size ON shelves_v3
+        BEGIN {_SUBTRACT_SIZE} {_ADD_SIZE} END""",
 ]
 _FIX = "move it away, or point `store` at another file"
 _FIX_RIGHTS = "it and its folder must be writable by this user"
