@@ -4,7 +4,17 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from rawproxy.config.pitfalls import endpoints_under
-from rawproxy.config.schema import Client, Config, Listener, ModelRoute, PathRoute, Provider, ProviderDialect, Settings
+from rawproxy.config.schema import (
+    Client,
+    Config,
+    Listener,
+    ModelRoute,
+    PathRoute,
+    Provider,
+    ProviderDialect,
+    Responses,
+    Settings,
+)
 from rawproxy.config.values import show_duration, show_size
 from rawproxy.llm.endpoints.paths import hidden_by
 from rawproxy.net.address import Origin
@@ -39,8 +49,14 @@ def _process(config: Config) -> Iterator[str]:
     if config.model_routes:
         who = "clients with a token" if config.clients else "anyone" if config.anonymous else "this machine only"
         yield f"models are open to {who}"
+    if config.responses != Responses():
+        keep = config.responses.keep
+        where = "the store" if config.responses.shared else "memory"
+        yield f"responses are kept in {where} for {show_duration(keep)}" if keep else "responses are not kept"
     limits = config.limits
-    sizes = ", ".join(f"{name} {show_size(getattr(limits, name))}" for name in ("head", "body", "bodies", "event"))
+    sizes = ", ".join(
+        f"{name} {show_size(getattr(limits, name))}" for name in ("head", "body", "bodies", "event", "responses")
+    )
     waits = f"head_timeout {show_duration(limits.head_timeout)}, send_timeout {show_duration(limits.send_timeout)}"
     yield f"limits: {sizes}, connections {limits.connections}, {waits}"
 
@@ -98,6 +114,8 @@ def _model_route(route: ModelRoute) -> Iterator[str]:
         yield "  balance affinity"
     if route.hedge:
         yield f"  hedges after {show_duration(route.hedge)}"
+    if route.reconnect:
+        yield f"  a ticket's browser may reconnect within {show_duration(route.reconnect)}"
     if route.resume:
         yield "  resumes an answer that is cut"
     if any(target.strips for equals in route.targets for target in equals):

@@ -19,6 +19,7 @@ ROUTE_OPTIONS: Readers = {
     "balance": lambda node: node.word(("least_streams", "affinity")),
     "hedge": lambda node: None if values.is_off(node) else values.duration(node),
     "resume": values.boolean,
+    "reconnect": lambda node: None if values.is_off(node) else values.duration(node),
     "failover_on": lambda node: frozenset(Code(item.word(_REFUSALS).upper()) for item in node.items()),
 }
 

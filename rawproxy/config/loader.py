@@ -14,7 +14,16 @@ from rawproxy.config.providers import Presets, ProviderEntry, read_provider
 from rawproxy.config.quotas import check_quotas, read_quota
 from rawproxy.config.routes import Routes
 from rawproxy.config.schema import Client, Config, Provider, Quota, Tunnel
-from rawproxy.config.settings import SETTING_KEYS, Overrides, Readers, read_group, read_limits, read_overrides, settle
+from rawproxy.config.settings import (
+    SETTING_KEYS,
+    Overrides,
+    Readers,
+    read_group,
+    read_limits,
+    read_overrides,
+    read_responses,
+    settle,
+)
 from rawproxy.config.source import ConfigError, Source
 from rawproxy.config.tokens import read_expiry, read_tokens
 from rawproxy.config.tracing import read_tracing
@@ -61,6 +70,8 @@ def load(path: Path, environ: Mapping[str, str] = os.environ, *, first: str = ""
     tunnels = tuple(_tunnel(node, defaults, taken) for node in fields["tunnels"].items())
     if not (routes.by_model or routes.by_path or tunnels):
         raise root.error("there is nothing to serve; add a route under `routes`, or a tunnel under `tunnels`")
+    if "responses" in options and options["responses"].shared and options.get("store") is None:
+        raise written["responses"].error("`shared: true` writes responses to the `store`; set one, or remove `shared`")
     _warn_of_unknown_models(fields["clients"], clients, routes)
     _warn_of_access(written, clients, routes)
     check_quotas(fields["clients"], clients, routes.by_model, options.get("store") is not None)
@@ -178,5 +189,6 @@ _PLAIN: Readers = {
     "anonymous": values.boolean,
     "log_vendor_errors": values.boolean,
     "limits": read_limits,
+    "responses": read_responses,
     "tracing": read_tracing,
 }

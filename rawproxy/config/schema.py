@@ -55,6 +55,7 @@ class Limits:
     head: int = 64 * KIB
     body: int = 32 * MIB
     bodies: int = 256 * MIB  # all buffered request bodies together
+    responses: int = 64 * MIB  # all stored responses together
     event: int = 16 * MIB
     connections: int = 50_000
     head_timeout: float = 30
@@ -145,6 +146,7 @@ class ModelRoute:
     balance: str = "least_streams"  # or affinity
     hedge: float | None = None  # seconds without output, after which a second attempt starts
     resume: bool = False
+    reconnect: float | None = None  # seconds for which a ticket's answer waits for its browser to come back
     failover_on: frozenset[Code] = frozenset()  # refusals that give way to the next target
 
 
@@ -214,6 +216,14 @@ class Tracing:
 
 
 @dataclass(frozen=True, slots=True)
+class Responses:
+    """How translated answers of the Responses API are stored."""
+
+    keep: float | None = 3600  # seconds from a response's last use; None stores nothing
+    shared: bool = False  # They go to the `store`, and not to the instance's memory.
+
+
+@dataclass(frozen=True, slots=True)
 class Config:
     listeners: tuple[Listener, ...] = (Listener(Address("127.0.0.1", 8080)),)
     admin: Listener | None = None
@@ -230,6 +240,7 @@ class Config:
     tunnels: tuple[Tunnel, ...] = ()
     clients: Mapping[str, Client] = field(default_factory=dict)
     limits: Limits = Limits()
+    responses: Responses = Responses()
     tracing: Tracing | None = None
     secrets: tuple[str, ...] = field(default=(), repr=False)  # every key, token and password, to keep out of messages
     files: tuple[Path, ...] = ()  # the config and each file that it names: a change in one is a reason to reload

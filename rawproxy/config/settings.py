@@ -8,10 +8,11 @@ from typing import Any
 
 from rawproxy.config import values
 from rawproxy.config.node import Node
-from rawproxy.config.schema import MIB, Flush, Limits, Settings, Timeouts
+from rawproxy.config.schema import MIB, Flush, Limits, Responses, Settings, Timeouts
 from rawproxy.config.values import GIB
 
 SETTING_KEYS = ("timeouts", "flush", "retries", "heartbeat", "adapt", "cache")
+MAX_KEEP_S = 365 * values.DAY
 
 # What one place in the file sets, by the setting's own name, which is unique across the groups.
 Overrides = dict[str, Any]
@@ -37,6 +38,7 @@ _LIMITS: Readers = {
     "head": partial(values.size, least=256, most=16 * MIB),
     "body": partial(values.size, least=100, most=4 * GIB),
     "bodies": partial(values.size, least=100, most=1024 * GIB),
+    "responses": partial(values.size, least=1024, most=1024 * GIB),
     "event": partial(values.size, least=100, most=4 * GIB),
     "connections": partial(values.integer, most=10_000_000),
     "head_timeout": values.duration,
@@ -64,6 +66,14 @@ def settle(overrides: Overrides) -> Settings:
         return {name: value for name, value in overrides.items() if name in readers}
 
     return Settings(Timeouts(**among(_TIMEOUTS)), Flush(**among(_FLUSH)), **among(_OTHERS))
+
+
+def read_responses(node: Node) -> Responses:
+    readers: Readers = {
+        "keep": lambda keep: None if values.is_off(keep) else values.duration(keep, most=MAX_KEEP_S),
+        "shared": values.boolean,
+    }
+    return Responses(**read_group(node, readers))
 
 
 def read_limits(node: Node) -> Limits:

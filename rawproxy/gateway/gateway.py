@@ -12,6 +12,7 @@ from rawproxy.gateway.discovery import Discovery
 from rawproxy.gateway.endpoints.provider_models import ProviderModels
 from rawproxy.gateway.memory import Memory
 from rawproxy.gateway.pump import pump
+from rawproxy.gateway.state.shared import SharedState
 from rawproxy.gateway.work import Work
 from rawproxy.http.batching import Batcher
 from rawproxy.http.server import Server
@@ -63,6 +64,7 @@ class Gateway(Server):
         store = store or open_store(None)
         self.ledger = Ledger(timers, store, wall_clock, self.redactor, instance)
         self.tickets = Tickets(store, self.ledger)
+        self.state = SharedState(config.store, store, self.ledger, instance.name)
         self.config = config
         self.configure(config)
 

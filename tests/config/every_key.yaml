@@ -6,11 +6,12 @@ admin: 127.0.0.1:9090
 workers: 2
 drain: 10s
 store: usage.db
+responses: {keep: 2h, shared: true}
 tracing: {endpoint: "http://127.0.0.1:4318"}
 cors: [https://app.example.com]
 anonymous: false
 log_vendor_errors: true
-limits: {head: 64KiB, body: 8MiB, bodies: 64MiB, event: 1MiB, connections: 1000, head_timeout: 10s, send_timeout: 1m}
+limits: {head: 64KiB, body: 8MiB, bodies: 64MiB, event: 1MiB, responses: 8MiB, connections: 1000, head_timeout: 10s, send_timeout: 1m}
 defaults:
   timeouts: {connect: 2s, first_byte: 20s, first_token: 5m, idle: 30s, stall: 5m, response: 5m, queue: 10s}
   flush: {mode: smooth, max_chars: 8, max_wait: 40ms, max_lag: 1.5s, tick: auto}
@@ -101,6 +102,7 @@ routes:
     to: [[{target: fleet/m, weight: 9}, {target: pods/m, weight: 1}], aws/m]
     balance: affinity
     hedge: 2s
+    reconnect: 30s
     resume: true
     failover_on: [CONTEXT_TOO_LONG]
     drop: [web_search]

@@ -93,6 +93,7 @@ class Proxy:
                 connection.on_lost()
 
         self.call(close_all)
+        asyncio.run_coroutine_threadsafe(self.gateway.state.close(), self._loop).result(PATIENCE_S)
         asyncio.run_coroutine_threadsafe(self.gateway.ledger.close(), self._loop).result(PATIENCE_S)
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join(PATIENCE_S)

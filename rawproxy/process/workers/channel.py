@@ -41,9 +41,23 @@ class Channel:
         """Never waits. Returns False, having sent nothing, if the other side has gone or is too far behind."""
         if self._writer.is_closing() or self._writer.transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
             return False
+        self._write(message)
+        return True
+
+    async def send_when_ready(self, message: object) -> bool:
+        """Waits while the other side is behind. Returns False, having sent nothing, if it has gone."""
+        try:
+            await self._writer.drain()
+        except ConnectionError:
+            return False
+        if self._writer.is_closing():
+            return False
+        self._write(message)
+        return True
+
+    def _write(self, message: object) -> None:
         data = pickle.dumps(message)
         self._writer.write(len(data).to_bytes(LENGTH_BYTES) + data)
-        return True
 
     async def messages(self, kind: type[Message]) -> AsyncIterator[Message]:
         with contextlib.suppress(EOFError, ConnectionError):

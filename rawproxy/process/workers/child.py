@@ -9,7 +9,7 @@ import signal
 import stat
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import uvloop
 
@@ -21,6 +21,7 @@ from rawproxy.process.reload.changes import fit
 from rawproxy.process.reload.revocation import revoke
 from rawproxy.process.reload.watcher import try_load
 from rawproxy.process.workers.channel import Channel, Order
+from rawproxy.process.workers.hub import HubLink
 from rawproxy.process.workers.worker import Setup, Worker
 from rawproxy.quota.store import open_store
 
@@ -40,16 +41,23 @@ class Inheritance:
     scratch: str | None  # the folder of a temporary store
 
 
-def fork(inheritance: Inheritance, config: Config, number: int, link: Socket) -> int:
+class Links(NamedTuple):
+    """One side's ends of the sockets between the main process and a worker."""
+
+    orders: Socket  # for orders and reports
+    hub: Socket  # for shared state
+
+
+def fork(inheritance: Inheritance, config: Config, number: int, links: Links) -> int:
     """Returns the child's pid. Forking hands it the last good config, whatever the files hold by now."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)  # until it has its own handlers
     try:
-        return os.fork() or _live(inheritance, config, number, link)
+        return os.fork() or _live(inheritance, config, number, links)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _live(inheritance: Inheritance, config: Config, number: int, link: Socket) -> NoReturn:
+def _live(inheritance: Inheritance, config: Config, number: int, links: Links) -> NoReturn:
     status = 1
     try:
         gc.freeze()  # the parent's garbage is not ours to finalize
@@ -59,8 +67,8 @@ def _live(inheritance: Inheritance, config: Config, number: int, link: Socket) -
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
         sockets = inheritance.setup.sockets
-        _let_go_of_sockets(keep={sock.fileno() for sock in (link, *sockets.http, *sockets.tunnels)})
-        status = uvloop.new_event_loop().run_until_complete(_run(inheritance, config, link))
+        _let_go_of_sockets(keep={sock.fileno() for sock in (*links, *sockets.http, *sockets.tunnels)})
+        status = uvloop.new_event_loop().run_until_complete(_run(inheritance, config, links))
     finally:
         os._exit(status)  # the stack above is the parent's, clean-ups included
 
@@ -78,10 +86,10 @@ def _let_go_of_sockets(keep: set[int]) -> None:
     os.close(nothing)
 
 
-async def _run(inheritance: Inheritance, config: Config, link: Socket) -> int:
-    channel = await Channel.open(link)
+async def _run(inheritance: Inheritance, config: Config, links: Links) -> int:
+    channel = await Channel.open(links.orders)
     try:
-        await _Child(inheritance, channel).run(config)
+        await _Child(inheritance, channel).run(config, await Channel.open(links.hub))
         return 0
     except Exception:
         log.exception("a worker failed")
@@ -100,9 +108,11 @@ class _Child:
         self._loop = asyncio.get_running_loop()
         send_logs_to(self._log, inheritance.setup.redactor.hide)
 
-    async def run(self, config: Config) -> None:
+    async def run(self, config: Config, hub: Channel) -> None:
         store = open_store(self._inheritance.store, checked=False)  # the main process did that at the start
         worker = Worker(self._inheritance.setup, config, store, self._deliver)
+        peers = worker.gateway.state.peers
+        peers.workers_link = HubLink(hub, peers.receive)
         self._loop.add_signal_handler(signal.SIGTERM, lambda: worker.drain(worker.gateway.config.drain))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
         obeying, reloading = asyncio.create_task(self._obey(worker)), asyncio.create_task(self._reload(worker))

@@ -10,13 +10,14 @@ import time
 from collections.abc import Callable
 
 from rawproxy.config.schema import Config
-from rawproxy.net.listener import Socket, socket_pair
+from rawproxy.net.listener import socket_pair
 from rawproxy.observe.logger import log
 from rawproxy.observe.monitor import Monitor
 from rawproxy.observe.report import Report
 from rawproxy.process.sockets import StartError
 from rawproxy.process.workers.channel import Channel, Order
-from rawproxy.process.workers.child import Inheritance, fork
+from rawproxy.process.workers.child import Inheritance, Links, fork
+from rawproxy.process.workers.hub import Hub
 from rawproxy.process.workers.watchdog import STARTING_S, Silence, watch_worker
 
 FIRST_WAIT_S, LONGEST_WAIT_S = 0.1, 10.0  # before a replacement; it doubles while they keep dying young
@@ -32,6 +33,7 @@ class Supervisor:
         self._monitor = monitor
         self._loading = loading
         self._table = inheritance.setup.instance.table
+        self._hub = Hub(inheritance.setup.instance.name)
         self._channels: dict[int, Channel] = {}  # by pid
         self._draining = asyncio.Event()
         self._deadline = math.inf
@@ -99,10 +101,11 @@ class Supervisor:
             await asyncio.sleep(POLL_S)
         try:
             config = self._config
-            pid, link = self._fork(config, place)
+            pid, links = self._fork(config, place)
         finally:
             self._loading.release()
-        channel = self._channels[pid] = await Channel.open(link)
+        serving = asyncio.create_task(self._hub.serve(pid, links.hub))
+        channel = self._channels[pid] = await Channel.open(links.orders)
         # It has missed any order that was given while its channel was opening.
         reload = None if self._config is config else self._config.digest
         drain_s = self._deadline - time.monotonic() if self._draining.is_set() else None
@@ -111,6 +114,7 @@ class Supervisor:
         await channel.close(0)
         while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
             await asyncio.sleep(POLL_S)
+        await serving
         del self._channels[pid]
         self._table.release_worker(place)
         status = os.waitstatus_to_exitcode(ended[1])
@@ -138,9 +142,9 @@ class Supervisor:
             log.error("worker %d holds the lock that the other workers need; killing it", pid)
             os.kill(pid, signal.SIGKILL)
 
-    def _fork(self, config: Config, place: int) -> tuple[int, Socket]:
-        ours, theirs = socket_pair()
-        with theirs:
+    def _fork(self, config: Config, place: int) -> tuple[int, Links]:
+        ours, theirs = map(Links._make, zip(socket_pair(), socket_pair(), strict=True))
+        with theirs.orders, theirs.hub:
             return fork(self._inheritance, config, place, theirs), ours
 
 

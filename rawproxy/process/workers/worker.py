@@ -118,6 +118,7 @@ class Worker:
         self.gateway.close()
         await self._wait_for_last_bytes()
         self.report()
+        await self.gateway.state.close()
         await self.gateway.ledger.close()
         await asyncio.to_thread(self.gateway.tracer.close)
 

@@ -25,7 +25,9 @@ local now, keep = tonumber(ARGV[1]), tonumber(ARGV[2])
 local keep_ms = math.ceil(keep * 1000)
 local function entry(key) return prefix .. 'entry:' .. key end
 local function order(client) return prefix .. 'order:' .. client end
-local function member(key) return (redis.call('HSTRLEN', entry(key), 'value') + {ENTRY_OVERHEAD_BYTES}) .. ' ' .. key end
+local function member(key)
+    return (redis.call('HSTRLEN', entry(key), 'value') + {ENTRY_OVERHEAD_BYTES}) .. ' ' .. key
+end
 local function extend(name)
     if redis.call('PTTL', name) < keep_ms then redis.call('PEXPIRE', name, keep_ms) end
 end

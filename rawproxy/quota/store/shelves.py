@@ -14,7 +14,7 @@ from msgspec import Struct
 # About what an entry takes beside its value. Without it, many tiny entries would get round a shelf's bound.
 ENTRY_OVERHEAD_BYTES = 320
 # Entries that are used together expire this far apart, in the order of their use, so that the first is evicted first.
-ORDER_STEP_S = 1e-6
+ORDER_STEP_S = 1e-5
 
 
 class Shelf(Struct, frozen=True):

@@ -1,0 +1,1 @@
+"""What outlives a request, and is reached from any process: shelves of kept entries, and questions between peers."""

@@ -1,0 +1,88 @@
+"""One process's way to all the state that it shares with others."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Coroutine, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from rawproxy.gateway.state.peers import Peers
+from rawproxy.gateway.state.shelves import AsyncShelves, InstanceShelves, StoreShelves
+from rawproxy.quota.ledger import Ledger
+from rawproxy.quota.store import is_redis_url
+from rawproxy.quota.store.base import Store, StoreError
+from rawproxy.quota.store.shelves import Shelf
+
+if TYPE_CHECKING:
+    from rawproxy.gateway.state.redis_link import RedisLink
+
+CLOSING_S = 2.0
+
+log = logging.getLogger("rawproxy")
+
+
+class SharedState:
+    def __init__(self, location: str | None, store: Store, ledger: Ledger, instance: str) -> None:
+        """`location` is the `store` setting. Without it, `store` is at most a temporary file, which we leave alone."""
+        self.peers = Peers(instance)
+        self.in_instance = InstanceShelves(ledger.now, self.peers)
+        self.in_store = StoreShelves(store, ledger) if location else None
+        self.widest: AsyncShelves = self.in_store or self.in_instance  # the place that most processes can reach
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._redis_link: RedisLink | None = None
+        if location and is_redis_url(location):
+            from rawproxy.gateway.state import redis_link  # Redis is an extra
+
+            self._redis_link = redis_link.RedisLink(location, self.peers.address, self.peers.receive)
+            self.peers.instances_link = self._redis_link
+
+    def expect_questions(self) -> None:
+        if self._redis_link is not None:
+            self._redis_link.listen()
+
+    # Notes are entries without prompts. They are kept in both places, so that they still work within the instance
+    # while the store is down.
+
+    async def put_notes(self, shelf: Shelf, client: str, notes: Mapping[str, bytes]) -> None:
+        await self.in_instance.put(shelf, client, notes)
+        if self.in_store is not None:
+            await self.in_store.put(shelf, client, notes)
+
+    async def find_note(self, shelf: Shelf, keys: Sequence[str]) -> bytes | None:
+        """Returns the value of the first key that has one."""
+        for place in filter(None, (self.in_instance, self.in_store)):
+            if note := next(filter(None, await place.get(shelf, keys)), None):
+                return note
+        return None
+
+    async def renew_notes(self, shelf: Shelf, keys: Sequence[str]) -> None:
+        for place in filter(None, (self.in_instance, self.in_store)):
+            await place.renew(shelf, keys)
+
+    async def release_notes(self, shelf: Shelf, keys: Sequence[str]) -> None:
+        for place in filter(None, (self.in_instance, self.in_store)):
+            await place.release(shelf, keys)
+
+    def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Runs work that goes on after its request has ended. The task never fails, and a shutdown waits for it."""
+        task = asyncio.create_task(_without_errors(work))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def close(self) -> None:
+        await self.peers.finish_replies(CLOSING_S)
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=CLOSING_S)
+        if self._redis_link is not None:
+            await self._redis_link.close()
+        if self.in_store is not None:
+            self.in_store.close()
+
+
+async def _without_errors(work: Coroutine[Any, Any, None]) -> None:
+    try:
+        with contextlib.suppress(StoreError):  # The ledger already reports a store that is down.
+            await work
+    except Exception:
+        log.exception("shared state could not be updated")
