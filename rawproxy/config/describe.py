@@ -120,6 +120,8 @@ def _model_route(route: ModelRoute) -> Iterator[str]:
         yield "  resumes an answer that is cut"
     if any(target.strips for equals in route.targets for target in equals):
         yield "  sends only what the * matched"
+    if route.same_vectors:
+        yield "  sends embeddings to any of its targets"
     if route.drop:
         yield f"  drops {', '.join(sorted(route.drop))}"
     if route.missing_keys:
@@ -131,6 +133,8 @@ def _settings(settings: Settings, queues: bool) -> Iterator[str]:
     yield "timeouts: " + ", ".join(f"{name} {show_duration(each)}" for name, each in timeouts.items())
     yield _flush(settings)
     yield f"retries {settings.retries}, heartbeat {show_duration(settings.heartbeat) if settings.heartbeat else 'off'}"
+    if settings.retry_first:
+        yield f"retry_first {settings.retry_first}"
     if not settings.adapt:
         yield "repairs nothing"
     if not settings.cache:

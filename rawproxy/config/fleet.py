@@ -20,6 +20,7 @@ ROUTE_OPTIONS: Readers = {
     "hedge": lambda node: None if values.is_off(node) else values.duration(node),
     "resume": values.boolean,
     "reconnect": lambda node: None if values.is_off(node) else values.duration(node),
+    "same_vectors": values.boolean,
     "failover_on": lambda node: frozenset(Code(item.word(_REFUSALS).upper()) for item in node.items()),
 }
 

@@ -26,7 +26,17 @@ _SECRET_SLIPS = {
 _NAMES_WITH_A_MAKER = ("openrouter", "together", "fireworks", "groq", "siliconflow", "vllm", "sglang", "ollama")
 _KEY_HEADER = "^authorization$|(?:api|access|auth|subscription|functions)[-_]?key|token$|secret$"
 _FIXED_ENDPOINTS = (*ENDPOINTS, "/v1/models", "/v1/tickets")
-_ONLY_FOR_MODELS = ("retries", "heartbeat", "adapt", "cache", "first_byte", "first_token", "stall", "queue")
+_ONLY_FOR_MODELS = (
+    "retries",
+    "retry_first",
+    "heartbeat",
+    "adapt",
+    "cache",
+    "first_byte",
+    "first_token",
+    "stall",
+    "queue",
+)
 
 
 def warn_of_secret(node: Node, text: str) -> None:

@@ -44,6 +44,7 @@ class Routes:
         targets = tuple(filter(None, [self._equals(*group, overrides, missing) for group in groups]))
         written = [member["target"] for _, members in groups for member in members]
         options = {name: read(fields[name]) for name, read in fleet.ROUTE_OPTIONS.items() if name in fields}
+        options["first_model"] = self._provider_and_model(written[0])[1] or None
         drop = frozenset(map(values.name_in_list, fields["drop"].items())) if "drop" in fields else frozenset()
         for item in _some(fields["model"], "a model's name, or a list of these"):
             model = values.name_in_list(item)

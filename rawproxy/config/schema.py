@@ -48,6 +48,7 @@ class Settings:
     heartbeat: float | None = 15
     adapt: bool = True  # a refused request is repaired and sent again
     cache: bool = True  # a translated request with no cache marks gets some, where its target needs them
+    retry_first: int = 0  # Repeats of a target before the next one has its try.
 
 
 @dataclass(frozen=True, slots=True)
@@ -148,6 +149,8 @@ class ModelRoute:
     resume: bool = False
     reconnect: float | None = None  # seconds for which a ticket's answer waits for its browser to come back
     failover_on: frozenset[Code] = frozenset()  # refusals that give way to the next target
+    first_model: str | None = None  # The model that the first target in `to` names, even if that one was left out.
+    same_vectors: bool = False  # Its targets' embeddings can be mixed, whatever their models are called.
 
 
 @dataclass(frozen=True, slots=True)

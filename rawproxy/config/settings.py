@@ -11,7 +11,7 @@ from rawproxy.config.node import Node
 from rawproxy.config.schema import MIB, Flush, Limits, Responses, Settings, Timeouts
 from rawproxy.config.values import GIB
 
-SETTING_KEYS = ("timeouts", "flush", "retries", "heartbeat", "adapt", "cache")
+SETTING_KEYS = ("timeouts", "flush", "retries", "retry_first", "heartbeat", "adapt", "cache")
 MAX_KEEP_S = 365 * values.DAY
 
 # What one place in the file sets, by the setting's own name, which is unique across the groups.
@@ -30,6 +30,7 @@ _FLUSH: Readers = {
 }
 _OTHERS: Readers = {
     "retries": partial(values.integer, least=0, most=20),
+    "retry_first": partial(values.integer, least=0, most=20),
     "heartbeat": lambda node: None if values.is_off(node) else values.duration(node),
     "adapt": values.boolean,
     "cache": values.boolean,

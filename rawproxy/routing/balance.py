@@ -1,4 +1,4 @@
-"""The order in which equals and their replicas are offered a request: by weight, by load, or by conversation."""
+"""The order in which a priority group's replicas are offered a request: by weight, by load, or by conversation."""
 
 import itertools
 import math
@@ -12,26 +12,31 @@ from rawproxy.config.schema import Target
 from rawproxy.routing.health import ReplicaHealth
 from rawproxy.routing.rendezvous import Ranking, score
 
-WINDOW = 32  # replicas whose loads are compared at a time; the least of so many is as good as the least of all
-GOLDEN_RATIO = (math.sqrt(5) - 1) / 2  # its multiples fill an interval evenly, which random numbers do not
+WINDOW = 32  # Loads are compared among this many replicas at a time, which is nearly as good as among all.
+GOLDEN_RATIO = (math.sqrt(5) - 1) / 2  # Its multiples fill an interval more evenly than random numbers do.
 
 # The bounds on load under affinity. Each leaves room for chance: a conversation that moves loses its cache, and
 # processes that see different requests would disagree on where it went.
-MAX_RESIDENTS = 1.2  # times the mean
-SPARE_RESIDENTS = 10
-MAX_STREAMS = 1.25  # times the mean
-SPARE_DEVIATIONS = 3.5
-MIN_STREAMS = 4  # an agent's side requests must not push its main one off an idle replica
+MAX_RESIDENTS = 1.2  # A replica is home to at most this many times the mean number of conversations,
+SPARE_RESIDENTS = 10  # or to the mean plus this many, if that is more.
+MAX_STREAMS = 1.25  # A replica takes at most this many times the mean number of streams,
+SPARE_DEVIATIONS = 3.5  # or the mean plus this many standard deviations, if that is more.
+MIN_STREAMS = 4  # It always takes this many, so that an agent's side requests do not push its main one away.
 
 MAX_CONVERSATIONS = 20_000
-CONVERSATION_S = 600.0  # by then a replica has dropped its cache
+CONVERSATION_S = 600.0  # A conversation is forgotten after this long, by when its cache is gone.
 
 _by_load = attrgetter("open_streams", "last_selection")
 
 
-def by_weight(equals: Sequence[Target], turn: int) -> list[Target]:
-    """Over successive turns each comes first for its share, and likewise among those that follow another."""
-    left, order, point = list(equals), [], turn * GOLDEN_RATIO % 1
+def by_weight(group: Sequence[Target], turn: int) -> list[Target]:
+    """Orders a group for one request. Over successive turns, each target comes first in proportion to its weight.
+
+    The same holds for second place among the rest, and so on. Targets of weight 0 come last.
+    """
+    left = list(group)
+    order = []
+    point = turn * GOLDEN_RATIO % 1
     while total := sum(target.weight or 0 for target in left):
         point *= total
         weighted = [target for target in left if target.weight]
@@ -43,8 +48,8 @@ def by_weight(equals: Sequence[Target], turn: int) -> list[Target]:
     return order + left
 
 
-def by_weight_for(equals: Sequence[Target], conversation: int) -> list[Target]:
-    return sorted(equals, key=lambda target: score(conversation, target.label, target.weight or 0), reverse=True)
+def by_weight_for(group: Sequence[Target], conversation: int) -> list[Target]:
+    return sorted(group, key=lambda target: score(conversation, target.label, target.weight or 0), reverse=True)
 
 
 class Balancer:
@@ -53,11 +58,13 @@ class Balancer:
     def __init__(self, replicas: Sequence[ReplicaHealth]) -> None:
         self.replicas = replicas
         self._targets = {replica.target for replica in replicas}
-        # Processes that start together must not all begin with the same replica. Plain equals keep their order.
+        # Processes that start together must not all begin with the same replica. Targets without replicas keep
+        # the order of the config.
         ring = random.sample(replicas, len(replicas)) if len(replicas) > len(self._targets) else list(replicas)
-        self._ring = ring * 2  # so that a window can run past the end
+        self._ring = ring * 2  # It is doubled, so that a window can run past the end.
         self._cursor = 0
-        self._homes: OrderedDict[int, tuple[ReplicaHealth, float]] = OrderedDict()  # the longest unseen is first
+        # Each conversation's home replica and when it was last seen, the longest unseen first.
+        self._homes: OrderedDict[int, tuple[ReplicaHealth, float]] = OrderedDict()
         self._residents: Counter[ReplicaHealth] = Counter()
 
     def by_load(self) -> Iterator[ReplicaHealth]:
@@ -67,8 +74,9 @@ class Balancer:
             yield from sorted(self._ring[start : min(start + WINDOW, first + size)], key=_by_load)
 
     def by_affinity(self, conversation: int, now: float) -> Iterator[ReplicaHealth]:
-        """Its home, then the others as it ranks them. Those that are past the bound come last."""
-        home, crowded = self.home(conversation, now), []
+        """Yields the conversation's home, then the others by their hash rank. Overloaded replicas come last."""
+        home = self.home(conversation, now)
+        crowded = []
         for replica in self._from_home(home, conversation):
             if replica.open_streams < MIN_STREAMS or self._has_room(replica, conversation):
                 yield replica
@@ -88,7 +96,7 @@ class Balancer:
         return map(self.replicas.__getitem__, self._ranking.order(conversation))
 
     def home(self, conversation: int, now: float) -> ReplicaHealth:
-        """The best replica that had room for another conversation when this one was first seen."""
+        """Returns the best-ranked replica that had room when this conversation was first seen."""
         if conversation in self._homes:
             home, _ = self._homes.pop(conversation)
         else:
@@ -101,7 +109,7 @@ class Balancer:
         return home
 
     def _forget_old(self, now: float) -> None:
-        """Two for each newcomer, so that the table shrinks and no request pays for a long quiet."""
+        """Evicts up to two expired conversations for each insert, to spread the cost."""
         for conversation, (home, seen_at) in list(itertools.islice(self._homes.items(), 2)):
             if now - seen_at > CONVERSATION_S or len(self._homes) >= MAX_CONVERSATIONS:
                 del self._homes[conversation]
@@ -111,6 +119,7 @@ class Balancer:
         working = len(self.replicas) - sum(len(target.cooling) for target in self._targets)
         mean = (sum(target.open_streams for target in self._targets) + 1) / max(working, 1)
         most = MAX_STREAMS * mean
-        if conversation not in replica.conversations:  # many requests at once under one key are not chance
+        if conversation not in replica.conversations:
+            # The allowance for chance does not apply to many requests at once from a single conversation.
             most = max(most, mean + SPARE_DEVIATIONS * math.sqrt(mean))
         return replica.open_streams + 1 <= max(most, math.ceil(mean))

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 @dataclass(slots=True)
 class Budget:
-    share: float  # of a call, which each request earns
+    share: float  # The fraction of an extra call that each request earns.
     left: float
-    most: float  # that quiet times can save up
+    most: float  # The most that can be saved up in quiet times.
 
     def earn(self) -> None:
         self.left = min(self.left + self.share, self.most)

@@ -20,16 +20,17 @@ SESSION_HEADERS = (
 SYSTEM_FIELDS = ("system", "instructions", "systemInstruction", "system_instruction")
 HISTORY_FIELDS = ("messages", "input", "contents")
 OPENING_ROLES = ("system", "developer", "user")
-BILLING_LINE = "x-anthropic-billing-header"  # Claude Code starts its system prompt with this, and it changes each turn
+# Claude Code starts its system prompt with this line, which changes in each turn.
+BILLING_LINE = "x-anthropic-billing-header"
 MAX_MESSAGES = 16
 MAX_PARTS = 16
-SAMPLE_CHARS = 2048  # from each end of a text; with its length, they tell it from another
+SAMPLE_CHARS = 2048  # A text is known by its length and by this many characters from each end.
 
 _split_array = json.Decoder(list[Raw]).decode
 
 
 def conversation_of(headers: Mapping[str, str], body: bytes) -> int | None:
-    """`body` is a JSON object. None if nothing links this request to another."""
+    """Returns None if nothing links this request to another. `body` must be a JSON object."""
     for name in SESSION_HEADERS:
         if session := headers.get(name):
             return digest(session.encode())
@@ -40,12 +41,15 @@ def conversation_of(headers: Mapping[str, str], body: bytes) -> int | None:
         opening = [text for name in HISTORY_FIELDS if name in fields for text in _opening(fields[name])]
         system = [text for name in SYSTEM_FIELDS if name in fields for text in _texts(loads(bytes(fields[name])))]
     except (ValueError, RecursionError):
-        return None  # whoever reads the request will say what is wrong with it
+        return None  # Whoever reads the request later will say what is wrong with it.
     return digest(*system, *opening) if opening else None
 
 
 def _opening(history: Raw) -> Iterator[bytes]:
-    """What was said before the model first spoke. Agents open with a message that all their conversations share."""
+    """Yields all the text that came before the model first spoke.
+
+    The first message alone would not do, since agents open all their conversations with the same one.
+    """
     for message in islice(_messages(history), MAX_MESSAGES):
         if not isinstance(message, dict) or message.get("role", "parts" in message and "user") not in OPENING_ROLES:
             return
@@ -53,16 +57,16 @@ def _opening(history: Raw) -> Iterator[bytes]:
 
 
 def _messages(history: Raw) -> Iterable[Any]:
-    """Parsed one at a time, as only the first few are wanted."""
+    """Returns the messages, parsed lazily, since only the first few are wanted."""
     try:
         return (loads(bytes(item)) for item in _split_array(history))
-    except ValueError:  # it is no array, or holds a lone surrogate
+    except ValueError:  # It is not an array, or it holds a lone surrogate.
         value = loads(bytes(history))
         return value if isinstance(value, list) else [{"role": "user", "content": value}]
 
 
 def _texts(value: Any) -> Iterator[bytes]:
-    """Text alone, since clients move cache marks from turn to turn, and wrap a string in a block to mark it."""
+    """Yields samples of a message's text. Its structure is ignored, since cache marks change that between turns."""
     if isinstance(value, dict):
         value = value.get("content") or value.get("parts")
     for part in value[:MAX_PARTS] if isinstance(value, list) else [value]:

@@ -12,32 +12,37 @@ from rawproxy.routing.fleet import Fleet
 from rawproxy.routing.health import KEY_COOLDOWN_S, KeyCooldown, KeyUse, ReplicaHealth
 from rawproxy.routing.lease import Lease, Selection
 from rawproxy.routing.rendezvous import score
-from rawproxy.routing.slots import QueuePosition, line_for
+from rawproxy.routing.slots import QueuePosition, line_for, slot_at
 
 WORTH_REPEATING = frozenset({Code.OVERLOADED, Code.UPSTREAM_ERROR, Code.TRUNCATED})
+PASSING = WORTH_REPEATING | {Code.RATE_LIMIT, Code.TIMEOUT}  # Failures that waiting may cure.
 CLIENTS_FAULT = frozenset({Code.BAD_REQUEST, Code.CONTEXT_TOO_LONG, Code.CONTENT_BLOCKED})
-FIRST_WAIT_S = 0.2  # doubled for each repeat, and jittered
+FIRST_WAIT_S = 0.2  # The wait is doubled for each repeat, and jittered.
 MAX_WAIT_S = 2.0
-# Of one target, for one request: what crashes a replica must not be sent to them all.
-FREE_REPLICAS = 3  # those after these count against the retry budget
+# One request tries only so many replicas of a target, since a request that crashes one would crash them all.
+FREE_REPLICAS = 3  # Each replica after these counts against the target's retry budget.
 MAX_REPLICAS = 8
 
 
 class Backoff(Struct, frozen=True):
-    """Ask again after this long."""
+    """Tells the caller to wait, and then to ask for the next step again."""
 
     seconds: float
 
 
 class Full(Struct, frozen=True):
-    """All that could serve the request are at `max_streams`. Queue in these lines, and ask again."""
+    """Tells the caller to queue in these lines and ask again: every replica that could serve is at `max_streams`."""
 
     lines: frozenset[str]
     timeout_s: float
 
 
 class Failover:
-    """Each ready replica of each target, with each ready key; then one that is cooling down; then repeats."""
+    """One request's way through its route. `next` says what to try, and the caller reports how each try ended.
+
+    There are three stages: each ready replica of each target, with each ready key; then, as a last resort, one that is
+    cooling down; then repeats of those that failed. A repair, or `retry_first`, puts a repeat ahead of all three.
+    """
 
     def __init__(
         self,
@@ -50,28 +55,34 @@ class Failover:
         conversation: int | None = None,
     ) -> None:
         self.position = position
-        self.soonest_cooldown: tuple[KeyCooldown, Target] | None = None  # of those that kept a target from its try
+        # Of the key cooldowns that kept a target from being tried, this is the one that ends first.
+        self.soonest_cooldown: tuple[KeyCooldown, Target] | None = None
         self._fleet = fleet
         self._route = route
         self._model = model
-        self._pinned = pinned  # the vendor's stored state is known to one target, one replica and one key
+        self._pinned = pinned  # The request names stored state, which only one target, replica and key have.
         self._conversation = conversation
-        self._tiers: list[list[dict[str, Target]]] = []  # of each group reached so far
-        self._tried: dict[ReplicaHealth, bool] = {}  # and whether another key may follow there
+        self._tiers: list[list[dict[str, Target]]] = []  # One list for each priority group reached so far.
+        self._tried: dict[ReplicaHealth, bool] = {}  # The value says whether another key may be tried there.
         self._used_keys: set[KeyUse] = set()
-        self._ruled_out: set[str] = set()  # targets, by label
-        self._cooling: list[tuple[Target, ReplicaHealth]] = []  # those that the last search passed over
-        self._full: list[Selection] = []  # likewise
+        self._ruled_out: set[str] = set()  # The labels of targets that must not be tried again.
+        self._cooling: list[tuple[Target, ReplicaHealth]] = []  # What `ready` last passed over as cooling down.
+        self._full: list[Selection] = []  # What the last stage passed over as being at `max_streams`.
         self._had_last_resort = False
-        self._repeatable: list[tuple[Lease, float]] = []  # with when the wait that the vendor asked for ends
+        self._repeatable: list[tuple[Lease, float]] = []  # Each has the time at which its Retry-After ends.
         self._repeats = 0
-        self._repeating: Lease | None = None  # its selection comes next
+        self._early_repeats: dict[str, int] = {}  # Those that `retry_first` has given each target, by its label.
+        self._repeating: Lease | None = None  # If this is set, its selection is tried next.
+        self._backoff: Backoff | None = None  # A wait that comes before that.
         self._given_up = False
 
     def next(self, now: float) -> Lease | Backoff | Full | None:
-        """None when there is nothing left to try."""
+        """Returns the next step, or None when there is nothing left to try."""
         if self._given_up:
             return None
+        if self._backoff is not None:
+            backoff, self._backoff = self._backoff, None
+            return backoff
         self._full = []
         for stage in [self._repeat] if self._repeating else [self.ready, self._last_resort, self._repeat]:
             if step := stage(now):
@@ -81,7 +92,11 @@ class Failover:
         return None
 
     def _lines(self) -> frozenset[str]:
-        """One that waits for many replicas gets a slot soon, so it can stand in their provider's line."""
+        """Returns the lines to queue in.
+
+        A request that can use only a few particular replicas waits in their own lines, so as not to hold up the others.
+        Any other request waits in its providers' lines.
+        """
         particular = bool(self._pinned or self._tried) and len(self._full) <= MAX_REPLICAS
         return frozenset(
             line_for(selection.target.provider.name, selection.replica if particular else "")
@@ -89,36 +104,52 @@ class Failover:
         )
 
     def failed(self, lease: Lease, failure: Failure, now: float) -> None:
-        label = lease.replica.target.label
+        if failure.code in PASSING and self._repeat_first(lease, failure):
+            return
         if failure.code in CLIENTS_FAULT:
-            self._ruled_out.add(label)  # its other replicas would say the same
+            self._ruled_out.add(lease.replica.target.label)  # Its other replicas would say the same.
             self._given_up |= not (failure.moves_on or failure.code in self._route.failover_on)
         elif failure.code in KEY_COOLDOWN_S:
             self._tried[lease.replica] = not self._pinned and self._repeats == 0 and not self._had_last_resort
         elif failure.code in WORTH_REPEATING and (failure.retry_after_s or 0) <= MAX_WAIT_S:
             self._repeatable.append((lease, now + (failure.retry_after_s or 0)))
 
+    def _repeat_first(self, lease: Lease, failure: Failure) -> bool:
+        """Puts the same selection next, after a wait, if its target's `retry_first` and retry budget allow that."""
+        target = lease.replica.target
+        repeats = self._early_repeats.get(target.label, 0)
+        asked_wait_s = failure.retry_after_s or 0
+        if repeats >= lease.selection.target.settings.retry_first or asked_wait_s > MAX_WAIT_S:
+            return False
+        if self._repeating is not None or not target.retries.spend():
+            return False
+        self._early_repeats[target.label] = repeats + 1
+        self._repeating = lease
+        self._backoff = Backoff(max(_wait_before_repeat(repeats), asked_wait_s))
+        return True
+
     def again(self, lease: Lease) -> None:
-        """In place of `failed`, when the request has been changed: the same selection comes next."""
+        """Puts the same selection next. Call this in place of `failed` when the request has been repaired."""
         lease.close()
         self._repeating = lease
 
     def skip(self, lease: Lease) -> None:
-        """Its target cannot carry the request, which was not sent."""
+        """Rules out the target of a lease whose request was never sent, as when the target cannot carry it."""
         lease.close()
         lease.replica.requests -= 1
         self._ruled_out.add(lease.replica.target.label)
         self._had_last_resort = False
 
     def offer_again(self, lease: Lease) -> None:
-        """As if it had not had its try: it was skipped or cancelled only because another attempt was running."""
+        """Forgets that a selection was tried. It was skipped or cancelled only because another attempt was running."""
         self._ruled_out.discard(lease.replica.target.label)
         self._tried.pop(lease.replica, None)
         self._used_keys.discard(lease.selection.key_use)
 
     def ready(self, now: float) -> Lease | None:
-        """The best that is healthy, has a free slot, and has not been tried."""
-        self._cooling, self._full = [], []
+        """Leases the best selection that is healthy, has a free slot, and has not been tried."""
+        self._cooling = []
+        self._full = []
         for target, replica in self._candidates(now):
             if replica.target.label in self._ruled_out or not self._tried.get(replica, True):
                 continue
@@ -130,24 +161,27 @@ class Failover:
         return None
 
     def _candidates(self, now: float) -> Iterator[tuple[Target, ReplicaHealth]]:
-        for rank, equals in enumerate(self._route.targets):
+        for rank, group in enumerate(self._route.targets):
             if rank == len(self._tiers):
-                self._tiers.append(self._tiers_of(rank, equals))
+                self._tiers.append(self._tiers_of(rank, group))
             for tier in self._tiers[rank]:
                 for replica in self._replicas_of(tier, now):
                     yield tier[replica.target.label], replica
                     if self._pinned:
                         return
 
-    def _tiers_of(self, rank: int, equals: Sequence[Target]) -> list[dict[str, Target]]:
-        """Equals with no weights are one pool of replicas. Weights put them in an order, which the request keeps."""
-        if len(equals) == 1 or not any(target.weight for target in equals):
-            return [{target.label: target for target in equals}]
+    def _tiers_of(self, rank: int, group: Sequence[Target]) -> list[dict[str, Target]]:
+        """Splits a priority group into tiers, which are tried in order. Within a tier, load or affinity decides.
+
+        Targets with no weights form one tier. With weights each is a tier, in an order that is drawn once per request.
+        """
+        if len(group) == 1 or not any(target.weight for target in group):
+            return [{target.label: target for target in group}]
         if self._conversation is not None:
-            equals = by_weight_for(equals, self._conversation)
+            group = by_weight_for(group, self._conversation)
         elif not self._pinned:
-            equals = by_weight(equals, next(self._fleet.turns[self._route.model, rank]))
-        return [{target.label: target} for target in equals]
+            group = by_weight(group, next(self._fleet.turns[self._route.model, rank]))
+        return [{target.label: target} for target in group]
 
     def _replicas_of(self, tier: dict[str, Target], now: float) -> Iterable[ReplicaHealth]:
         balancer = self._fleet.balancer(tier)
@@ -160,7 +194,7 @@ class Failover:
         return balancer.by_affinity(self._conversation, now)
 
     def _selections(self, target: Target, replica: ReplicaHealth) -> Iterator[Selection]:
-        """Vendors keep caches by account, so a conversation has its own order of keys too."""
+        """Yields one selection for each key. Vendors cache by account, so a conversation has its own order of keys."""
         keys: Sequence[str] = target.provider.keys or ("",)
         if (conversation := self._conversation) is not None and len(keys) > 1:
             keys = sorted(keys, key=lambda key: score(conversation, key), reverse=True)
@@ -184,11 +218,12 @@ class Failover:
 
     def _lease(self, selection: Selection, replica: ReplicaHealth, now: float) -> Lease | None:
         provider = selection.target.provider
+        slot = None
         if most := self._fleet.max_streams(provider):
-            if not self._fleet.slots.take(provider.name, selection.replica, most, self.position):
+            slot = slot_at(provider, selection.replica)
+            if not self._fleet.slots.take(slot, most, self.position):
                 self._full.append(selection)
                 return None
-            replica.slots += 1
         if replica not in self._tried:
             if not (siblings := self._siblings_tried(replica)):
                 replica.target.retries.earn()
@@ -196,10 +231,10 @@ class Failover:
                 replica.target.retries.spend()
         self._tried[replica] = False
         self._used_keys.add(selection.key_use)
-        return Lease(self._fleet, selection, replica, self._conversation, now)
+        return Lease(self._fleet, selection, replica, slot, self._conversation, now)
 
     def _last_resort(self, now: float) -> Lease | None:
-        """The first to end its cooldown. A wait that the vendor asked for is never cut short."""
+        """Leases the selection whose cooldown ends first. A wait that the vendor asked for is never cut short."""
         candidates = []
         for target, replica in () if self._had_last_resort else self._cooling:
             for selection in () if replica in self._tried else self._selections(target, replica):
@@ -226,8 +261,12 @@ class Failover:
             if (cooldown and cooldown.by_request) or target.label in self._ruled_out:
                 continue
             if self._repeats < failed.selection.target.settings.retries and target.retries.spend():
-                wait_s = min(FIRST_WAIT_S * 2 ** min(self._repeats, 8), MAX_WAIT_S) * random.uniform(0.5, 1)
+                wait_s = _wait_before_repeat(self._repeats)
                 self._repeats += 1
                 self._repeating = failed
                 return Backoff(max(wait_s, not_before - now))
         return None
+
+
+def _wait_before_repeat(earlier_repeats: int) -> float:
+    return min(FIRST_WAIT_S * (1 << earlier_repeats), MAX_WAIT_S) * random.uniform(0.5, 1)

@@ -4,6 +4,7 @@ import itertools
 import random
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Protocol
 
 from rawproxy.config.schema import Config, Provider, Target
 from rawproxy.routing.balance import Balancer
@@ -12,29 +13,37 @@ from rawproxy.routing.health import KeyHealth, TargetHealth
 from rawproxy.routing.slots import Slots
 from rawproxy.shared_table import SharedTable
 
-UNNAMED = ("",)  # the replicas of a provider that has none, or whose host has never been found
+# A provider with no replicas, or whose host has never been found, counts as one replica with an empty name.
+UNNAMED = ("",)
+
+
+class OpenStream(Protocol):
+    def take_slot_if_limited(self) -> None: ...
 
 
 class Fleet:
     def __init__(self, config: Config, table: SharedTable | None = None) -> None:
-        self.targets: dict[str, TargetHealth] = {}  # by label
+        self.targets: dict[str, TargetHealth] = {}  # By the target's label.
         self.keys = KeyHealth()
         self.slots = Slots(table or SharedTable())
-        self.selections = itertools.count(1)
-        self.hedges: defaultdict[str, Budget] = defaultdict(hedge_budget)  # by route
-        # By route and group. Each process starts at a turn of its own, or all would begin with the same equal.
+        self.without_slots: set[OpenStream] = set()  # The open streams at providers that have no `max_streams`.
+        self.selections = itertools.count(1)  # Numbers the leases, to tell which replica was chosen longest ago.
+        self.hedges: defaultdict[str, Budget] = defaultdict(hedge_budget)  # By the route's model.
+        # Counts the turns of each weighted group, by route and rank. Each process starts at a random turn, or they
+        # would all begin with the same target.
         self.turns: defaultdict[tuple[str, int], Iterator[int]] = defaultdict(_turns)
-        self._addresses: dict[str, tuple[str, ...]] = {}  # by host
+        self._addresses: dict[str, tuple[str, ...]] = {}  # By the host that `discover` follows.
         self._balancers: dict[tuple[str, ...], tuple[list[Collection[str]], Balancer]] = {}
         self._config = config
 
     def configure(self, config: Config) -> None:
         self._config = config
         self._forget_removed()
-        self._count_running()
+        for stream in list(self.without_slots):
+            stream.take_slot_if_limited()
 
     def found(self, host: str, addresses: Iterable[str]) -> None:
-        """What a host with `discover` resolves to now."""
+        """Notes the addresses that a host with `discover` resolves to now."""
         addresses = tuple(sorted(set(addresses)))
         if addresses != self._addresses.get(host):
             self._addresses[host] = addresses
@@ -44,7 +53,7 @@ class Fleet:
         return provider.replicas or self._addresses.get(provider.discover or "") or UNNAMED
 
     def max_streams(self, provider: Provider) -> int | None:
-        """As the config has it now, for requests that queued before a reload too."""
+        """Returns the limit in the newest config, which also applies to requests that began before a reload."""
         return self._config.providers.get(provider.name, provider).max_streams
 
     def health(self, label: str) -> TargetHealth:
@@ -53,33 +62,26 @@ class Fleet:
         return self.targets[label]
 
     def balancer(self, targets: dict[str, Target]) -> Balancer:
-        """Over all the replicas of these equals, given by label."""
-        labels, names = tuple(targets), [self.replica_names(target.provider) for target in targets.values()]
+        """Returns the balancer over all the replicas of these targets, which are keyed by label."""
+        labels = tuple(targets)
+        names = [self.replica_names(target.provider) for target in targets.values()]
         old_names, balancer = self._balancers.get(labels, (None, None))
         if balancer is None or names != old_names:
             pairs = zip(map(self.health, labels), names, strict=True)
             balancer = Balancer([health.replica(name) for health, each in pairs for name in each])
-        self._balancers[labels] = names, balancer  # the very objects, which makes the next comparison quick
+        # Keeping these same objects lets the next comparison succeed by identity, however many replicas there are.
+        self._balancers[labels] = names, balancer
         return balancer
 
     def configured(self) -> dict[str, Collection[str]]:
-        """Each target's replicas, by its label."""
+        """Returns the names of each target's replicas, by the target's label."""
         groups: Iterable[Sequence[Target]] = (group for route in self._config.model_routes for group in route.targets)
         return {target.label: self.replica_names(target.provider) for group in groups for target in group}
 
-    def _count_running(self) -> None:
-        """Streams that began before their provider had a `max_streams` count against it too."""
-        for label, target in self.targets.items():
-            provider = self._config.providers.get(label.partition("/")[0])
-            if provider is None or not provider.max_streams:
-                continue
-            for replica in target.replicas.values():
-                while replica.slots < replica.open_streams and self.slots.take_regardless(provider.name, replica.name):
-                    replica.slots += 1
-
     def _forget_removed(self) -> None:
-        """A removed replica is kept while it has streams to finish."""
-        configured, gone = self.configured(), set()
+        """Forgets the replicas that are no longer configured, except those that still have streams to finish."""
+        configured = self.configured()
+        gone = set()
         for label, target in list(self.targets.items()):
             for name in target.replicas.keys() - configured.get(label, ()):
                 target.cooling.discard(name)

@@ -9,11 +9,11 @@ from rawproxy.routing.budget import Budget, retry_budget
 
 KEY_COOLDOWN_S = {Code.RATE_LIMIT: 5.0, Code.QUOTA_EXCEEDED: 60.0, Code.AUTH_FAILED: 60.0}
 MAX_KEY_COOLDOWN_S = 300.0
-MAX_COOLING_KEYS = 4096  # clients choose model names, so the table needs a bound
+MAX_COOLING_KEYS = 4096  # Clients choose model names, so the table needs a bound.
 REPLICA_FAULTS = frozenset({Code.OVERLOADED, Code.UPSTREAM_ERROR, Code.TRUNCATED, Code.TIMEOUT})
 FAILURES_TO_COOL = 3
 COOLDOWN_S = 15.0
-# A silence is suspect once it is this many times the target's usual wait for output, and at least so long.
+# A silence is suspect once it lasts this many times the target's usual wait for output, and one of the minimums below.
 SUSPECT_FACTOR = 4
 MIN_ABANDONED_S = 0.25
 MIN_HUNG_S = 1.0
@@ -25,10 +25,10 @@ class TargetHealth:
 
     label: str
     replicas: dict[str, "ReplicaHealth"] = field(default_factory=dict)
-    cooling: set[str] = field(default_factory=set)  # or cooled, and yet to pass a trial
+    cooling: set[str] = field(default_factory=set)  # Replicas that are cooling down, or have yet to pass their trial.
     open_streams: int = 0
     answered_at: float = 0
-    usual_wait_s: float = 0  # for the first output: a moving average
+    usual_wait_s: float = 0  # A moving average of the wait for the first output.
     retries: Budget = field(default_factory=retry_budget)
 
     def replica(self, name: str) -> "ReplicaHealth":
@@ -41,23 +41,22 @@ class TargetHealth:
 class ReplicaHealth:
     target: TargetHealth = field(repr=False)
     name: str
-    open_streams: int = 0  # counted from the selection
-    slots: int = 0  # that those hold: one each, while there is a `max_streams`
+    open_streams: int = 0  # A stream counts from the moment that its replica is selected.
     requests: int = 0
     last_selection: int = 0
-    failures: int = 0  # in a row
-    cools_until: float = 0  # it stays set through the trial that follows
-    # Open attempts that began after its last output, and when. The oldest is first.
+    failures: int = 0  # The number in a row.
+    cools_until: float = 0  # It stays set until the trial request after the cooldown is answered.
+    # The start time of each open attempt that began after the replica's last output, oldest first.
     unanswered: dict[Hashable, float] = field(default_factory=dict)
-    conversations: Counter[int] = field(default_factory=Counter)  # of the open streams, under affinity
+    conversations: Counter[int] = field(default_factory=Counter)  # Open streams by conversation.
 
     def is_ready(self, now: float) -> bool:
         if self.cools_until:
-            return now >= self.cools_until and not self.unanswered  # a single request is the trial
+            return now >= self.cools_until and not self.unanswered  # Only one request at a time is the trial.
         return len(self.unanswered) < FAILURES_TO_COOL or not self.seems_hung(now)
 
     def seems_hung(self, now: float) -> bool:
-        """Requests have piled up on it unanswered, while other replicas answer."""
+        """Returns whether requests have piled up on this replica unanswered, while others answer."""
         if len(self.unanswered) < FAILURES_TO_COOL:
             return False
         since = next(iter(self.unanswered.values()))
@@ -96,10 +95,10 @@ class ReplicaHealth:
         if self.failures >= FAILURES_TO_COOL or self.cools_until:
             self.cools_until = now + COOLDOWN_S
             self.target.cooling.add(self.name)
-            self.unanswered.clear()  # or they would be taken for the trial
+            self.unanswered.clear()  # Otherwise they would be mistaken for the trial request.
 
     def abandoned(self, attempt: Hashable, now: float) -> None:
-        """Clients may give up before our timeouts do, and then this is the only sign of a hang."""
+        """Counts a long wait that the client gave up on as a failure. It may be the only sign of a hang."""
         if now - self.unanswered.get(attempt, now) > self._suspect_s(MIN_ABANDONED_S):
             self.failed(now)
 
@@ -108,16 +107,16 @@ class ReplicaHealth:
 class KeyCooldown:
     until: float
     code: Code
-    by_request: bool  # the vendor said how long, so it is not even a last resort
+    by_request: bool  # The vendor sent Retry-After, so the key is not even tried as a last resort.
 
 
-KeyUse = tuple[str, str, str, str]  # a provider, a key, a model and a replica
+KeyUse = tuple[str, str, str, str]  # A provider, a key, a model and a replica.
 
 
 class KeyHealth:
     def __init__(self) -> None:
         self.cooldowns: dict[KeyUse, KeyCooldown] = {}
-        # By provider and key: refused for what waiting does not cure, and not seen to work since.
+        # The keys that were refused for a reason that waiting does not cure, and have not worked since, by provider.
         self.dead: dict[tuple[str, str], Code] = {}
 
     def cooldown(self, use: KeyUse, now: float) -> KeyCooldown | None:
@@ -125,7 +124,7 @@ class KeyHealth:
         return cooldown if cooldown is not None and now < cooldown.until else None
 
     def answered(self, use: KeyUse, now: float) -> None:
-        """Output has come, so the key is good. An older request's success does not end a wait that was asked for."""
+        """Notes that a key works. That ends its cooldown, unless the vendor asked for the wait."""
         self.dead.pop(use[:2], None)
         cooldown = self.cooldown(use, now)
         if cooldown is None or not cooldown.by_request:

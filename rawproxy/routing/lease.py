@@ -6,17 +6,20 @@ from rawproxy.config.schema import ProviderDialect, Target
 from rawproxy.llm.errors.failure import Failure
 from rawproxy.routing.fleet import Fleet
 from rawproxy.routing.health import KEY_COOLDOWN_S, REPLICA_FAULTS, KeyUse, ReplicaHealth
+from rawproxy.routing.slots import Slot, slot_at
 
 
 class Selection(Struct, frozen=True):
+    """Where one attempt goes."""
+
     target: Target
     model: str
-    key: str  # empty where the provider needs none
-    replica: str = ""  # empty where the provider has none
+    key: str  # It is empty if the provider needs none.
+    replica: str = ""  # It is empty if the provider has no replicas.
 
     @property
     def name(self) -> str:
-        """As the client is told it."""
+        """The provider and model, as the client sees them in X-Rawproxy-Target and in errors."""
         return f"{self.target.provider.name}/{self.model}"
 
     @property
@@ -28,24 +31,41 @@ class Selection(Struct, frozen=True):
 
 
 class Lease:
-    """Counts as an open stream, and holds a slot if there is a limit. It must be closed, and may be twice."""
+    """Counts as an open stream, and holds a slot if there is a limit. It must be closed; twice does no harm."""
 
-    __slots__ = ("_conversation", "_fleet", "_open", "_opened_at", "replica", "selection")
+    __slots__ = ("_conversation", "_fleet", "_open", "_opened_at", "_slot", "replica", "selection")
 
     def __init__(
-        self, fleet: Fleet, selection: Selection, replica: ReplicaHealth, conversation: int | None, now: float
+        self,
+        fleet: Fleet,
+        selection: Selection,
+        replica: ReplicaHealth,
+        slot: Slot | None,
+        conversation: int | None,
+        now: float,
     ) -> None:
         self.selection = selection
         self.replica = replica
         self._fleet = fleet
+        self._slot = slot
         self._conversation = conversation
         self._opened_at = now
         self._open = True
         replica.last_selection = next(fleet.selections)
         replica.opened(self, conversation, now)
+        if slot is None:
+            fleet.without_slots.add(self)
+
+    def take_slot_if_limited(self) -> None:
+        """Counts this running stream against a `max_streams` that a reload has just given its provider."""
+        provider = self.selection.target.provider
+        slot = slot_at(provider, self.selection.replica)
+        if self._fleet.max_streams(provider) and self._fleet.slots.take_regardless(slot):
+            self._slot = slot
+            self._fleet.without_slots.remove(self)
 
     def answered(self, now: float) -> None:
-        """Its first output has come."""
+        """Reports the attempt's first output."""
         self._fleet.keys.answered(self.selection.key_use, now)
         self.replica.answered(now - self._opened_at, now)
 
@@ -61,7 +81,10 @@ class Lease:
         self.close()
 
     def abandoned(self, now: float) -> None:
-        """The client left, or a hedge won. A target with no replicas is judged by our own timeouts alone."""
+        """Reports that the client left or a hedge won.
+
+        After a long silence, that counts against a replica. A target with no replicas is judged by our timeouts alone.
+        """
         if self._open and self.selection.replica:
             self.replica.abandoned(self, now)
         self.close()
@@ -70,6 +93,7 @@ class Lease:
         if self._open:
             self._open = False
             self.replica.closed(self, self._conversation)
-            if self.replica.slots > self.replica.open_streams:
-                self.replica.slots -= 1
-                self._fleet.slots.give_back(self.selection.target.provider.name, self.selection.replica)
+            if self._slot is None:
+                self._fleet.without_slots.remove(self)
+            else:
+                self._fleet.slots.give_back(self._slot)

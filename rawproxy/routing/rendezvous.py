@@ -9,7 +9,7 @@ from hashlib import blake2b, shake_128
 
 
 def digest(*parts: bytes) -> int:
-    """64 bits. Python's own `hash` differs between processes."""
+    """Returns a 64-bit hash that, unlike Python's own, is the same in every process."""
     return int.from_bytes(blake2b(b"\0".join(parts), digest_size=8).digest())
 
 
@@ -20,7 +20,7 @@ def score(key: int, name: str, weight: float = 1) -> float:
 
 
 class Ranking:
-    """For many names of equal weight, where a hash of each for each request would take too long.
+    """Ranks many names of equal weight, where hashing each name for each request would take too long.
 
     A name's score is one byte: the XOR of three of the name's own random bytes, which the key's low bytes choose
     (tabulation hashing). All names' bytes lie side by side in long integers, so two XORs score them all.
@@ -32,11 +32,13 @@ class Ranking:
         self._rows = [int.from_bytes(tables[entry::768]) for entry in range(768)]
 
     def order(self, key: int) -> Iterator[int]:
-        """The names' positions, the best first."""
-        rows, seeds = self._rows, self._seeds
+        """Yields the names' positions, the best first."""
+        rows = self._rows
+        seeds = self._seeds
         scores = (rows[key & 255] ^ rows[256 + (key >> 8 & 255)] ^ rows[512 + (key >> 16 & 255)]).to_bytes(len(seeds))
         for best in range(256) if len(scores) > 256 else sorted(set(scores)):
-            tied, at = [], -1
+            tied = []
+            at = -1
             while (at := scores.find(best, at + 1)) >= 0:
                 tied.append((seeds[at] * (key | 1) % 2**64, at))
             for _, at in sorted(tied):

@@ -2,16 +2,15 @@
 
 import bisect
 import itertools
-import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rawproxy.config.schema import MAX_PRIORITY
+from rawproxy.config.schema import MAX_PRIORITY, Provider
 from rawproxy.shared_table import SharedTable
 
 MAX_QUEUED = 4096
-PRIORITY_S = 1e6  # a step of priority outweighs any age, since no timeout is this long
+PRIORITY_S = 1e6  # One step of priority outweighs any age, since no timeout is this long.
 # A worker learns of another's freed slot only when it next looks. If age ruled exactly, slots would stand idle while
 # workers took turns.
 SAME_AGE_S = 0.05
@@ -20,15 +19,30 @@ _arrivals = itertools.count()
 
 
 class QueuePosition(NamedTuple):
-    """A request's standing: the lowest rank goes first. It keeps this if it has to queue again."""
+    """Where a request stands in a queue: the lowest rank goes first. It keeps this if it has to queue again."""
 
     rank: float
-    arrival: int  # no two are the same
+    arrival: int  # A serial number, which breaks ties.
     since: float
 
     @classmethod
     def of(cls, priority: int, now: float) -> "QueuePosition":
         return cls((MAX_PRIORITY + 1 - priority) * PRIORITY_S + now, next(_arrivals), now)
+
+
+class Slot(NamedTuple):
+    """Says which server a stream counts against."""
+
+    provider: str
+    replica: str
+    address: str
+
+
+def slot_at(provider: Provider, replica: str) -> Slot:
+    """Streams are counted by the server's address, because a replica's name can change when a reload adds another."""
+    dialect = provider.dialect_at(replica, next(iter(provider.dialects)))
+    host = replica if provider.discover else ""
+    return Slot(provider.name, replica, f"{host} {dialect.origin.address}{dialect.path}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +52,7 @@ class _Waiter:
 
 
 def line_for(provider: str, replica: str = "") -> str:
-    """Its name. A request that only certain replicas will do for waits in theirs, so as not to hold up the others."""
+    """Returns the name of the line for one replica, or with no `replica` for any of the provider's."""
     return f"{provider}/{replica}" if replica else provider
 
 
@@ -51,13 +65,15 @@ class Slots:
 
     def __init__(self, table: SharedTable) -> None:
         self.table = table
-        self.lines: dict[str, list[QueuePosition]] = {}  # by name, in order, and never empty
+        self.lines: dict[str, list[QueuePosition]] = {}  # Each line is sorted, and is removed once it is empty.
         self._waiters: dict[QueuePosition, _Waiter] = {}
 
-    def take(self, provider: str, replica: str, most: int, position: QueuePosition) -> bool:
+    def take(self, slot: Slot, most: int, position: QueuePosition) -> bool:
+        """Takes a slot, unless `most` are taken or a request that waits for this replica goes first."""
+        provider, replica, address = slot
         if self._has_ahead(provider, position) or (replica and self._has_ahead(line_for(provider, replica), position)):
             return False
-        return self.table.take(("slots", provider, replica), most)
+        return self.table.take(("slots", provider, address), most)
 
     def _has_ahead(self, name: str, position: QueuePosition) -> bool:
         line = self.lines.get(name)
@@ -70,17 +86,18 @@ class Slots:
         """Shows the other workers the rank of our first waiter in this line, or 0 if it is empty."""
         self.table.put(("first in line", name), round(line[0].rank * 1000) if line else 0)
 
-    def take_regardless(self, provider: str, replica: str) -> bool:
-        """Of the limit and the queue, for a stream that is running already."""
-        return self.table.take(("slots", provider, replica), sys.maxsize)
+    def take_regardless(self, slot: Slot) -> bool:
+        """Takes a slot for a stream that is already running, ignoring the limit and the queue."""
+        return self.table.add(("slots", slot.provider, slot.address), 1)
 
-    def give_back(self, provider: str, replica: str) -> None:
-        self.table.add(("slots", provider, replica), -1)
+    def give_back(self, slot: Slot) -> None:
+        provider, replica, address = slot
+        self.table.add(("slots", provider, address), -1)
         for name in {provider, line_for(provider, replica)} & self.lines.keys():
             self._waiters[self.lines[name][0]].wake()
 
     def join(self, position: QueuePosition, lines: Collection[str], wake: Callable[[], None]) -> None:
-        """Past the bound, whoever stands last is put out and woken. That may be the newcomer."""
+        """Queues a request. If that makes too many, the one that stands last is removed and woken, even this one."""
         if position in self._waiters and self._waiters[position].lines == lines:
             return
         self.leave(position)

@@ -66,7 +66,8 @@ class Trial:
         provider = replace(whole, name=name, dialects=dialects, keys=keys, replicas={}, discover=None)
         waits = ("first_byte", "first_token", "idle", "stall", "response")
         timeouts = {wait: min(getattr(settings.timeouts, wait), PATIENCE_S) for wait in waits}
-        settings = replace(settings, retries=0, heartbeat=None, timeouts=replace(settings.timeouts, **timeouts))
+        settings = replace(settings, timeouts=replace(settings.timeouts, **timeouts))
+        settings = replace(settings, retries=0, retry_first=0, heartbeat=None)
         return ModelRoute(name, ((Target(provider, self.target.model, settings),),))
 
 

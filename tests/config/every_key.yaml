@@ -16,6 +16,7 @@ defaults:
   timeouts: {connect: 2s, first_byte: 20s, first_token: 5m, idle: 30s, stall: 5m, response: 5m, queue: 10s}
   flush: {mode: smooth, max_chars: 8, max_wait: 40ms, max_lag: 1.5s, tick: auto}
   retries: 1
+  retry_first: 1
   heartbeat: 10s
   adapt: true
   cache: false
@@ -104,6 +105,7 @@ routes:
     hedge: 2s
     reconnect: 30s
     resume: true
+    same_vectors: true
     failover_on: [CONTEXT_TOO_LONG]
     drop: [web_search]
   - {model: "fleet/*", to: fleet, strip_prefix: true, flush: off}

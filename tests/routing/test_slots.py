@@ -1,5 +1,7 @@
 """Slots and the queue's order."""
 
+from collections import Counter
+
 import pytest
 
 from rawproxy.routing import slots
@@ -76,3 +78,23 @@ def test_a_full_queue_puts_out_whoever_stands_last(line, monkeypatch):
     old, new, urgent, newest = join(-1), join(-1), join(0), join(-1)
     assert woken == [new, newest]
     assert router.fleet.slots.lines == {"p": [urgent.position, old.position]}
+
+
+@pytest.mark.parametrize(("before", "after"), [([0], [0, 1]), ([0], [1, 0]), ([0, 1], [0]), ([0, 1], [2, 1, 0])])
+@pytest.mark.parametrize("limited_before", [True, False])
+def test_a_server_keeps_its_count_when_a_reload_changes_the_replicas(
+    router_of, config_of, before, after, limited_before
+):
+    router = router_of(before, provider="max_streams: 8" if limited_before else "")
+    leases = [router.open() for _ in range(8 * len(before))]
+    router.reload(config_of(after, provider="max_streams: 8"))
+
+    def fill():
+        while hasattr(lease := router.open(), "selection"):
+            leases.append(lease)
+        return Counter(lease.selection.dialect("openai").origin.address.host for lease in leases)
+
+    assert fill() == {f"r{number}": 8 for number in {*before, *after}}
+    while leases:
+        leases.pop().close()
+    assert fill() == {f"r{number}": 8 for number in after}

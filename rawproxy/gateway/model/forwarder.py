@@ -18,7 +18,7 @@ from rawproxy.gateway.model.attempt import Attempt
 from rawproxy.gateway.model.delivery import Delivery, DocumentDelivery, StreamDelivery
 from rawproxy.gateway.model.exchange import ModelExchange
 from rawproxy.gateway.model.hedge import has_server_tools, may_hedge
-from rawproxy.gateway.model.plan import find_route, writer_for
+from rawproxy.gateway.model.plan import find_route, for_embeddings, writer_for
 from rawproxy.gateway.model.queue import wait_for_slot
 from rawproxy.gateway.model.resume import Resume, may_resume
 from rawproxy.gateway.model.retry_advice import failure_to_report
@@ -73,7 +73,8 @@ async def parse_call(
     if len(body) > MAX_INLINE_BYTES:
         exchange.share.take(len(body))  # A second copy comes back from the child process.
     call = await work.run(len(body), exchange.endpoint.parse, body, headers)
-    return call, find_route(exchange.config, exchange.client, call.model, exchange.record)
+    route = find_route(exchange.config, exchange.client, call.model, exchange.record)
+    return call, for_embeddings(route, call.model) if exchange.endpoint.embeds else route
 
 
 class Forwarder:

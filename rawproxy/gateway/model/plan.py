@@ -1,6 +1,7 @@
 """Which route serves a model's name, and how a request is written for one of that route's targets."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from rawproxy.config.schema import Client, Config, ModelRoute, Target
@@ -23,10 +24,27 @@ def find_route(config: Config, client: Client | None, model: str, record: Record
         raise Refused(Code.MODEL_NOT_FOUND, f"no route matches the model {model!r}; GET /v1/models lists them", "model")
     record.route = route.model
     if not route.targets:
-        wanted = " or ".join(route.missing_keys)
-        message = f"no provider of the route {route.model!r} has a key: set {wanted}"
-        raise Refused.of(Failure(Code.AUTH_FAILED, message, is_final=True))
+        raise _lacks_keys(route, f"the route {route.model!r}")
     return route
+
+
+def for_embeddings(route: ModelRoute, asked: str) -> ModelRoute:
+    """Returns the route with only the targets of its first model. Raises Refused if all those were left out.
+
+    Another model's vectors would look just as good, and would silently spoil whatever index they were stored in.
+    """
+    if route.same_vectors:
+        return route
+    model = replace(route.targets[0][0], model=route.first_model).model_for(asked)
+    groups = [tuple(target for target in group if target.model_for(asked) == model) for group in route.targets]
+    if not any(groups):
+        raise _lacks_keys(route, f"the embedding model {model!r}")
+    return replace(route, targets=tuple(filter(None, groups)))
+
+
+def _lacks_keys(route: ModelRoute, what: str) -> Refused:
+    message = f"no provider of {what} has a key: set {' or '.join(route.missing_keys)}"
+    return Refused.of(Failure(Code.AUTH_FAILED, message, is_final=True))
 
 
 def writer_for(call: Call, route: ModelRoute, target: Target, repairs: Sequence[Repair] = ()) -> Callable[[], Outbound]:

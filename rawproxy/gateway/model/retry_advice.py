@@ -7,37 +7,42 @@ from msgspec.structs import replace
 
 from rawproxy.config.schema import ModelRoute
 from rawproxy.llm.errors.failure import Code, Failure
-from rawproxy.routing.failover import CLIENTS_FAULT
+from rawproxy.routing.failover import CLIENTS_FAULT, PASSING
 from rawproxy.wire.body import Fields
 
 RATE_LIMIT_HEADERS = ("x-ratelimit-", "anthropic-ratelimit-", "ratelimit")
 MAX_RATE_LIMIT_HEADERS = 32
-_PASSING = (Code.RATE_LIMIT, Code.OVERLOADED, Code.UPSTREAM_ERROR, Code.TRUNCATED, Code.TIMEOUT)
 _AGENTS_THAT_IGNORE_ADVICE = re.compile("codex|gemini-?cli", re.IGNORECASE)
 
 
 def ignores_retry_advice(headers: Mapping[str, str]) -> bool:
-    """Whether the client is one of the agents that ignore `x-should-retry`."""
+    """Returns whether the client is one of the agents that ignore `x-should-retry`."""
     return _AGENTS_THAT_IGNORE_ADVICE.match(headers.get("user-agent", "")) is not None
 
 
 def failure_to_report(failures: Sequence[Failure]) -> Failure:
-    """The last that waiting may cure, with the shortest wait: a backup's bad key must not hide a rate limit."""
-    last, passing = failures[-1], [failure for failure in failures if _may_pass(failure)]
+    """Chooses which of a request's failures the client is told.
+
+    That is the last one that waiting may cure, with the shortest wait of them all, so that a backup's bad key does not
+    hide a rate limit. If there is none, or the request itself is at fault, it is the very last, and is marked final.
+    """
+    last = failures[-1]
+    passing = [failure for failure in failures if _may_pass(failure)]
     if passing and (last.code not in CLIENTS_FAULT or last.moves_on):
         soonest = min(passing, key=lambda failure: failure.retry_after_s or 0)
         return replace(passing[-1], retry_after_s=soonest.retry_after_s)
-    if last.code is Code.AUTH_FAILED:  # a vendor's "invalid API key" reads as if it meant the client's own
+    if last.code is Code.AUTH_FAILED:
+        # A vendor's "invalid API key" reads as if it meant the client's own.
         last = replace(last, message=f"{last.message} (the gateway's credential for this target, not the client's)")
     return replace(last, is_final=True)
 
 
 def _may_pass(failure: Failure) -> bool:
-    return failure.code in _PASSING or (failure.code is Code.QUOTA_EXCEEDED and failure.retry_after_s is not None)
+    return failure.code in PASSING or (failure.code is Code.QUOTA_EXCEEDED and failure.retry_after_s is not None)
 
 
 def has_one_account(route: ModelRoute) -> bool:
-    """With a second target, key or replica, what one has left says nothing of the route."""
+    """Returns whether the route has one target, key and replica. Only then are a vendor's rate limits the route's."""
     if len(route.targets) != 1 or len(route.targets[0]) != 1:
         return False
     provider = route.targets[0][0].provider
@@ -45,6 +50,6 @@ def has_one_account(route: ModelRoute) -> bool:
 
 
 def with_rate_limits(fields: Fields, headers: Mapping[str, str], hide: Callable[[str], str]) -> Fields:
-    """`fields`, with a vendor's latest counts in place of any earlier ones."""
+    """Returns `fields` with the rate-limit headers of a vendor's response in place of any earlier ones."""
     latest = [(name, hide(value)) for name, value in headers.items() if name.startswith(RATE_LIMIT_HEADERS)]
     return [field for field in fields if not field[0].startswith(RATE_LIMIT_HEADERS)] + latest[:MAX_RATE_LIMIT_HEADERS]

@@ -26,6 +26,7 @@ MAX_PLAIN_VALUES = 1_000_000  # where the input may be a list of tokens
 @dataclass(frozen=True, slots=True)
 class Endpoint(Operation):
     counts: bool = False  # it asks for a request's tokens, and not for an answer
+    embeds: bool = False  # It asks for vectors, which only one model's targets may give.
 
     def parse(self, body: bytes, headers: Mapping[str, str]) -> Call:
         most = MAX_VALUES if self.has_history else MAX_PLAIN_VALUES
@@ -56,7 +57,7 @@ ENDPOINTS = {
     "/v1/responses": Endpoint(RESPONSES_API, RESPONSES_PATH),
     "/v1/messages/count_tokens": _counting(unchecked(MESSAGES_API)),
     "/v1/responses/compact": Endpoint(RESPONSES_API, f"{RESPONSES_PATH}/compact", ("responses",)),
-    "/v1/embeddings": Endpoint(CHAT_API, "/embeddings", _OPENAI, has_history=False),
+    "/v1/embeddings": Endpoint(CHAT_API, "/embeddings", _OPENAI, has_history=False, embeds=True),
     "/v1/completions": Endpoint(CHAT_API, "/completions", _OPENAI, has_history=False),
     "/v1/rerank": Endpoint(CHAT_API, "/rerank", _OPENAI, has_history=False),
 }
