@@ -1,1 +1,1 @@
-"""The access log and metrics."""
+"""What an operator can see: the logs, the metrics, the traces and the recent history."""

@@ -12,18 +12,19 @@ _encode = msgspec.json.Encoder().encode
 
 
 def access_line(record: Record, now: float) -> bytes:
-    """`now` is in seconds since the epoch. Fields with nothing to say are left out, but never `code`."""
+    """`now` is in seconds since the epoch. Fields that have their default value are left out, except for `code`."""
     is_ok = record.code == OK
     if is_ok:
-        record.code = OK  # msgspec knows a default by identity, which a record from a worker has lost
+        # msgspec omits a default only if it is the very same object, and a record from a worker holds a copy.
+        record.code = OK
     try:
         fields = _encode(record)
-    except UnicodeEncodeError:  # a vendor's own code can hold a lone surrogate
+    except UnicodeEncodeError:  # A client's or a vendor's words can hold a lone surrogate, which msgspec refuses.
         fields = json.dumps(msgspec.to_builtins(record), ensure_ascii=False).encode(errors="replace")
     code = b'"code":"OK",' if is_ok else b""
-    return b'{"time":"%b.%03dZ",%b%b\n' % (_second(int(now)), now % 1 * 1000, code, fields[1:])
+    return b'{"time":"%b.%03dZ",%b%b\n' % (_format_second(int(now)), now % 1 * 1000, code, fields[1:])
 
 
 @functools.lru_cache(maxsize=1)
-def _second(second: int) -> bytes:
+def _format_second(second: int) -> bytes:
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second)).encode()

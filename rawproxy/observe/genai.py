@@ -1,11 +1,11 @@
-"""Our things under the names of OpenTelemetry's GenAI convention, which metrics and traces share."""
+"""Names operations and vendors as OpenTelemetry's GenAI convention does, for both metrics and traces."""
 
 import re
 from typing import NamedTuple
 
 from rawproxy.config.schema import Provider
 
-# By the end of a request's path, which is the same on every way in. Any other is a chat.
+# The key is the end of a request's path, which does not depend on the prefix that the client uses. Any other is a chat.
 _OPERATIONS = {
     "chat/completions": "chat",
     "completions": "text_completion",
@@ -19,7 +19,7 @@ _OPERATIONS = {
     "compact": "compact",
 }
 _ENDING = re.compile(f"[/:]({'|'.join(_OPERATIONS)})/?$")
-# The convention's names for vendors, where they are not ours.
+# These are the convention's names for vendors, where they differ from ours.
 _SYSTEMS = {
     "azure": "azure.ai.openai",
     "bedrock": "aws.bedrock",
@@ -41,10 +41,11 @@ def operation_of(path: str) -> str:
 
 
 def server_of(provider: Provider, replica: str = "") -> VendorServer:
-    """A provider that lists replicas has no address of its own."""
+    """Describes one replica, or else the provider. A provider that lists replicas has no single address."""
     dialect = provider.dialect_at(replica, next(iter(provider.dialects)))
     vendor = dialect.profile.vendor or next(iter(provider.dialects))
-    system, address = _SYSTEMS.get(vendor, vendor), dialect.origin.destination
+    system = _SYSTEMS.get(vendor, vendor)
+    address = dialect.origin.destination
     if provider.replicas and not replica:
         return VendorServer(system)
     return VendorServer(system, address.host, str(address.port or ""))

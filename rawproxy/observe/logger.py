@@ -1,4 +1,4 @@
-"""The operator's log, on standard error: reloads, workers and crashes, with no secret and no prompt in it."""
+"""The operator's log, on standard error. It tells of reloads, workers and crashes, and holds no secret or prompt."""
 
 import asyncio
 import itertools
@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-MAX_CHAINED = 5
-MAX_PLACES = 6
+MAX_CHAINED = 5  # A traceback follows so many exceptions that caused one another.
+MAX_FRAMES = 6
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
@@ -32,26 +32,28 @@ class _Handler(logging.Handler):
         if record.exc_info and record.exc_info[1]:
             lines += _traceback(record.exc_info[1])
         when = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(record.created))
+        # Control characters are escaped, so that no message can forge a further line.
         text = "\n".join(_CONTROL.sub(lambda found: ascii(found[0])[1:-1], line) for line in lines)
         self._write(f"{when} {record.levelname.lower()}: {text}\n".encode(errors="backslashreplace"))
 
 
 def _traceback(error: BaseException | None) -> Iterator[str]:
-    """Types and places only. An exception's text quotes whatever it choked on, which may be a prompt."""
+    """Yields only types and source lines. An exception's text quotes its bad input, which may be a prompt."""
     for depth in range(MAX_CHAINED):
         if error is None:
             return
         number = error.errno if isinstance(error, OSError) and type(error).__module__ == "builtins" else None
         reason = f" ({os.strerror(number)})" if isinstance(number, int) else ""
-        yield f"  {'after ' * bool(depth)}{type(error).__qualname__}{reason}"
+        prefix = "after " if depth else ""
+        yield f"  {prefix}{type(error).__qualname__}{reason}"
         for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
             yield f"    at {_place(frame, line)}"
         error = error.__cause__ or error.__context__
 
 
 def places(frame: FrameType) -> list[str]:
-    """Where a thread is, innermost first."""
-    return [_place(*each) for each in itertools.islice(traceback.walk_stack(frame), MAX_PLACES)]
+    """Returns the source lines on a thread's stack, the innermost first."""
+    return [_place(*each) for each in itertools.islice(traceback.walk_stack(frame), MAX_FRAMES)]
 
 
 def _place(frame: FrameType, line: int) -> str:
@@ -59,7 +61,11 @@ def _place(frame: FrameType, line: int) -> str:
 
 
 def send_logs_to(write: Callable[[bytes], None], hide: Callable[[str], str]) -> None:
-    """Takes over every way in which Python reports a fault, since each would print the text, and might block."""
+    """Sends all logging to `write`, after `hide` has removed secrets.
+
+    It also replaces each of Python's hooks for uncaught exceptions. They would print an exception's text, which may
+    quote a prompt, and their writes could block the loop.
+    """
     logging.basicConfig(handlers=[_Handler(write, hide)], level=logging.WARNING, force=True)
     logging.captureWarnings(True)
     log.setLevel(logging.INFO)
@@ -69,6 +75,6 @@ def send_logs_to(write: Callable[[bytes], None], hide: Callable[[str], str]) -> 
 
 
 def _on_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    # With an exception, the loop's message can show the arguments of the callback.
+    # When there is an exception, the loop's message can show the callback's arguments, so it is not used.
     error = context.get("exception")
     log.error("%s", "a callback failed" if error else context["message"], exc_info=error)

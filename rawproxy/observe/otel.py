@@ -33,7 +33,7 @@ NS = 1_000_000_000
 
 
 class _ChosenIds(IdGenerator):
-    """The vendor and the log were told the ids long before the spans are made."""
+    """Gives the SDK ids that we chose earlier. The vendor was told them long before the spans are made."""
 
     trace_id = span_id = ""
 
@@ -45,13 +45,14 @@ class _ChosenIds(IdGenerator):
 
 
 class _Exporter(OTLPSpanExporter):
-    """Says when the collector is lost and when it is back, where the SDK would complain of every batch."""
+    """Logs once when the collector is lost and once when it is back. The SDK would log every failed batch."""
 
     _lost = False
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
         result = super().export(spans)
-        was_lost, self._lost = self._lost, result is not SpanExportResult.SUCCESS
+        was_lost = self._lost
+        self._lost = result is not SpanExportResult.SUCCESS
         if self._lost and not was_lost:
             log.warning("the collector is not taking spans, so they are dropped; check `tracing` and the collector")
         elif was_lost and not self._lost:
@@ -64,13 +65,15 @@ class OtelTracer:
         resource = Resource.create()
         if str(resource.attributes["service.name"]).startswith("unknown_service"):
             resource = resource.merge(Resource({"service.name": "rawproxy"}))
-        # The configured sampler decides as a request begins, since the vendor is told. What it chose is all kept.
+        # We ask the configured sampler ourselves when a request begins, since the vendor is told the decision. So the
+        # provider that makes the spans at the end must not sample again.
         self._sampler = TracerProvider(resource=resource, shutdown_on_exit=False).sampler
         self._ids = _ChosenIds()
         self._provider = TracerProvider(ALWAYS_ON, resource, shutdown_on_exit=False, id_generator=self._ids)
         self._provider.add_span_processor(BatchSpanProcessor(_Exporter(settings.endpoint)))
         self._tracer = self._provider.get_tracer("rawproxy")
-        logging.getLogger("opentelemetry").setLevel(logging.CRITICAL)  # from now: it has warned of bad variables
+        # The SDK is silenced only now, so that it could first warn of bad OTEL_* variables.
+        logging.getLogger("opentelemetry").setLevel(logging.CRITICAL)
 
     def begin(self, parent: Parent | None) -> Trace:
         trace_id = parent.trace_id if parent else new_id(16)
@@ -78,10 +81,11 @@ class OtelTracer:
         return Trace(trace_id, parent, decision is Decision.RECORD_AND_SAMPLE)
 
     def end(self, trace: Trace, record: Record, started_at: float) -> None:
-        """It never waits: a thread of the SDK sends the spans, from a bounded queue."""
+        """Makes an exchange's spans. It never waits, since a thread of the SDK sends them from a bounded queue."""
         if not trace.sampled:
             return
-        self._ids.trace_id, began_ns = trace.trace_id, time.time_ns() - int(record.duration_s * NS)
+        self._ids.trace_id = trace.trace_id
+        began_ns = time.time_ns() - int(record.duration_s * NS)
         exchange, *children = spans_of(trace, record, started_at)
         context = set_span_in_context(self._emit(exchange, _context(trace.parent), began_ns), Context())
         for child in children:
@@ -99,11 +103,11 @@ class OtelTracer:
         span.end(began_ns + int(max(facts.start_s, facts.end_s) * NS))
         return span
 
-    def close(self, patience_s: float) -> None:
-        """Sends what is queued. With a dead collector, the SDK itself would wait half a minute."""
+    def close(self, timeout_s: float) -> None:
+        """Sends what is queued. It uses a thread, since the SDK would wait half a minute for a dead collector."""
         sending = threading.Thread(target=self._provider.shutdown, name="spans", daemon=True)
         sending.start()
-        sending.join(patience_s)
+        sending.join(timeout_s)
 
 
 def _context(parent: Parent | None) -> Context:

@@ -1,13 +1,15 @@
 """What the log may repeat of a vendor's error message.
 
-A vendor can quote the prompt anywhere in it, in any form, and by then we may no longer have the prompt to compare.
-But a message opens with the vendor's own words. So it is kept up to the first word that errors are not made of.
+A vendor can quote the prompt anywhere in its message, and by then we may no longer have the prompt to compare with.
+But a message opens with the vendor's own words. So unless `log_vendor_errors` is set, the log keeps the message only
+up to the first word that is not in a list of words that are common in errors.
 """
 
 import re
 
 MAX_WORDS = 24
 CUT = "…"
+HINT = "(set `log_vendor_errors: true` to log the vendor's whole message)"
 
 _WORD = re.compile(r"""[^\s.,:;!?()'"`]+""")
 _VOCABULARY = """
@@ -29,15 +31,24 @@ _VOCABULARY = """
     valid validation value window x-api-key 200 400 401 403 404 408 413 422 429 500 502 503 504 529
 """
 _KNOWN = frozenset(_VOCABULARY.split())
-_QUOTE = re.compile(r"""["`]|(?<!\w)'""")  # an apostrophe opens none
+_QUOTE = re.compile(r"""["`]|(?<!\w)'""")  # An apostrophe inside a word does not open a quotation.
+
+
+def safe_summary(message: str, status: int | None) -> str:
+    """Returns the start of a vendor's message. If that is not all of it, the summary says how to get the rest."""
+    opening = opening_words(message)
+    if opening in ("", CUT):
+        return f"answered {status} with an error {HINT}"
+    return f"{opening} {HINT}" if opening.endswith(CUT) else opening
 
 
 def opening_words(message: str) -> str:
-    """Nothing in quotes is kept, whatever its words."""
-    own, end = _QUOTE.split(message, maxsplit=1)[0], 0
-    for count, word in enumerate(_WORD.finditer(own)):
+    """Returns the common words that a message starts with. Nothing in quotes is kept, whatever its words."""
+    unquoted = _QUOTE.split(message, maxsplit=1)[0]
+    end = 0
+    for count, word in enumerate(_WORD.finditer(unquoted)):
         if count == MAX_WORDS or word[0].lower() not in _KNOWN:
             break
         end = word.end()
-    kept = " ".join(own[:end].split())
+    kept = " ".join(unquoted[:end].split())
     return f"{kept} {CUT}".lstrip() if _WORD.search(message, end) else kept

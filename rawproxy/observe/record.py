@@ -1,50 +1,63 @@
-"""What is known about one exchange once it is over. It never holds a prompt, an answer or a key."""
+"""What is known about one exchange once it is over. The access log, the metrics and the traces are all made from it.
+
+A record never holds a key. It holds no part of a prompt or an answer either, unless `log_vendor_errors` is set and a
+vendor quotes one in an error message.
+"""
 
 from msgspec import Struct, field
 
 OK = "OK"
-MAX_LOGGED_CHARS = 256  # of anything that a client or a vendor wrote
+CANCELLED = "CANCELLED"  # The client left, or another attempt won a hedge.
+MAX_LOGGED_CHARS = 256  # Names and ids that a client or a vendor wrote are cut to this length.
+MAX_REASON_CHARS = 4096  # Error messages are cut to this length.
 
 
 class AttemptRecord(Struct, omit_defaults=True):
-    target: str  # Target.label
-    code: str | None = None  # ours; None if the attempt did not fail
-    reason: str | None = None  # our own words, or the opening of the vendor's
-    timeout: str | None = None  # the one of `timeouts` that ran out
+    """One try at one target."""
+
+    target: str  # This is `Target.label`, so it holds none of the client's words.
+    code: str | None = None  # Our error code. It is None if the attempt did not fail.
+    reason: str | None = None  # Our own message, or as much of the vendor's as may be logged.
+    verbatim: bool = False  # The reason is the vendor's whole message, which may quote a prompt.
+    timeout: str | None = None  # The name of the setting under `timeouts` that ran out.
     duration_s: float | None = None
     status: int | None = None
     vendor_code: str | None = None
     vendor_request_id: str | None = None
-    response_model: str | None = None  # the vendor's name for what answered
-    first_token_s: float | None = None  # from this attempt's start
-    longest_gap_s: float | None = None  # the vendor's longest silence after that, before flushing
-    lump: bool = False  # it was to stream, and sent its whole answer at once
+    response_model: str | None = None  # The vendor's name for the model that answered.
+    first_token_s: float | None = None  # Counted from this attempt's start.
+    longest_gap_s: float | None = None  # The vendor's longest silence after its first token.
+    lump: bool = False  # The vendor was asked to stream, but sent its whole answer at once.
     replica: str | None = None
-    hedge: bool = False  # it was started beside a slow attempt
-    resume: bool = False  # it was asked to go on with an answer that had been cut
-    cost: float | None = None  # US dollars, if the vendor bills for it and it has a price
+    hedge: bool = False  # It was started beside a slow attempt.
+    resume: bool = False  # It was asked to go on with an answer that had been cut.
+    cost: float | None = None  # In US dollars. It is None if the attempt is not billed or has no price.
 
     @property
     def streamed(self) -> bool:
-        """It gave output to a client that streams, so its times say something about the vendor's rhythm."""
+        """Whether it gave output to a client that streams. Only then do its times describe the vendor's pace."""
         return self.longest_gap_s is not None
 
 
 class Record(Struct, omit_defaults=True):
+    """One request and its response."""
+
     request_id: str
     method: str
-    path: str  # without the query, which may hold secrets
+    path: str  # The query is left off, since it may hold secrets.
     client: str | None = None
-    route: str | None = None  # the pattern or prefix, as the config has it
-    model: str | None = None  # the client's own words, so never a metric label
+    user: str | None = None  # The person or job that the client named. It is never a metric's label.
+    route: str | None = None  # The route's pattern or prefix, as the config has it.
+    model: str | None = None  # The client chose these words, so they are never a metric's label.
     status: int | None = None
-    code: str = OK  # an error code, or CANCELLED if the client left
-    reason: str | None = None  # why a path route's upstream failed
+    code: str = OK  # Otherwise an error code, or CANCELLED.
+    reason: str | None = None  # Why the exchange failed.
+    peer: str | None = None  # The address of a caller that was refused before it proved who it is.
     trace_id: str | None = None
     attempts: list[AttemptRecord] = field(default_factory=list)
     duration_s: float = 0
-    adapted: list[str] = field(default_factory=list)  # how the last attempt's request was fitted to its model
-    queued_s: float | None = None  # for a slot
+    adapted: list[str] = field(default_factory=list)  # How the last attempt's request was changed to fit.
+    queued_s: float | None = None  # The time spent waiting in a queue.
     first_token_s: float | None = None
     longest_gap_s: float | None = None
     input_tokens: int | None = None
@@ -53,7 +66,7 @@ class Record(Struct, omit_defaults=True):
     cache_write_tokens: int = 0
     reasoning_tokens: int = 0
     usage_estimated: bool = False
-    cost: float | None = None  # US dollars; None if it is unpriced
+    cost: float | None = None  # In US dollars. It is None if the model has no price.
     cost_estimated: bool = False
     events_in: int = 0
     writes_out: int = 0

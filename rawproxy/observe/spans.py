@@ -1,4 +1,4 @@
-"""What the spans of an ended exchange say. They are made from its record, so they can hold no prompt."""
+"""Describes the spans of an exchange that has ended. They are made from its record, and hold no prompt."""
 
 from collections.abc import Iterator, Mapping
 
@@ -15,7 +15,7 @@ class SpanFacts(Struct):
     """Times are in seconds from the exchange's start."""
 
     name: str
-    kind: str  # as OpenTelemetry's SpanKind names it
+    kind: str  # The name of a member of OpenTelemetry's SpanKind.
     span_id: str
     start_s: float
     end_s: float
@@ -25,7 +25,7 @@ class SpanFacts(Struct):
 
 
 def spans_of(trace: Trace, record: Record, started_at: float) -> Iterator[SpanFacts]:
-    """The first is the parent of the others."""
+    """Yields the exchange's own span, and then its children."""
     yield _exchange(record)
     for since, until in trace.queued:
         yield SpanFacts("queue", "INTERNAL", new_id(8), since - started_at, until - started_at, {})
@@ -46,18 +46,21 @@ def _exchange(record: Record) -> SpanFacts:
             **_usage(record),
             "rawproxy.request_id": record.request_id,
             "rawproxy.client": record.client,
+            "rawproxy.user": record.user,
             "rawproxy.route": record.route,
             "rawproxy.code": record.code,
             "rawproxy.adapted": record.adapted or None,
             "rawproxy.cost": record.cost,
         }
     )
-    name = f"{record.method} {record.route or ''}".strip() or "HTTP"  # a path or a model would be the client's words
+    # A span is named for its route, since a client can make up any number of paths and models.
+    name = f"{record.method} {record.route or ''}".strip() or "HTTP"
     return SpanFacts(name, "SERVER", new_id(8), 0, record.duration_s, attributes, error, record.first_token_s)
 
 
 def _attempt(span: AttemptSpan, record: Record, start_s: float) -> SpanFacts:
-    attempt, operation = span.record, operation_of(record.path)
+    attempt = span.record
+    operation = operation_of(record.path)
     server = server_of(span.provider, attempt.replica or "")
     failed = attempt.code not in (None, "CANCELLED")
     attributes = _known(
@@ -85,8 +88,11 @@ def _attempt(span: AttemptSpan, record: Record, start_s: float) -> SpanFacts:
         }
     )
     first_token_s = None if attempt.first_token_s is None else start_s + attempt.first_token_s
-    end_s = min(start_s + (attempt.duration_s or 0), record.duration_s)  # each was rounded by itself
-    error = (attempt.reason or attempt.code) if failed else None
+    # The durations were rounded separately, which could make the attempt outlast its exchange.
+    end_s = min(start_s + (attempt.duration_s or 0), record.duration_s)
+    # `log_vendor_errors` lets a vendor's whole message into the log, but not out to a collector.
+    reason = None if attempt.verbatim else attempt.reason
+    error = (reason or attempt.code) if failed else None
     name = f"{operation} {attributes['gen_ai.request.model']}"
     return SpanFacts(name, "CLIENT", span.span_id, start_s, end_s, attributes, error, first_token_s)
 
@@ -102,7 +108,10 @@ def _usage(record: Record) -> dict[str, Value | None]:
 
 
 def _known(attributes: Mapping[str, Value | None]) -> dict[str, Value]:
-    """Protobuf refuses a lone surrogate, which a client can put in a model's name, and the whole batch with it."""
+    """Drops the attributes that are None, and replaces lone surrogates.
+
+    A client can put a lone surrogate in a model's name, and Protobuf would then refuse the whole batch of spans.
+    """
     return {
         name: value.encode(errors="replace").decode() if isinstance(value, str) else value
         for name, value in attributes.items()

@@ -10,14 +10,14 @@ from rawproxy.config.schema import Provider
 from rawproxy.observe.record import AttemptRecord
 from rawproxy.wire.body import Fields
 
-# W3C Trace Context: an id of zeros is invalid, and only a later version may have more fields.
+# In W3C Trace Context, an id of zeros is invalid, and only a version after 00 may have more fields.
 _TRACEPARENT = re.compile(
     r"(?!ff|00.{53}.)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-([0-9a-f]{2})(?:-.*)?"
 )
 
 
 class Parent(Struct, frozen=True):
-    """The client's span."""
+    """The client's span, as its `traceparent` and `tracestate` headers describe it."""
 
     trace_id: str
     span_id: str
@@ -41,18 +41,18 @@ class AttemptSpan(Struct):
 
 
 class Trace(Struct):
-    """Times are the timers'."""
+    """One exchange's trace. Its times are from the gateway's monotonic clock."""
 
     trace_id: str
     parent: Parent | None
     sampled: bool
     attempts: list[AttemptSpan] = field(default_factory=list)
-    queued: list[tuple[float, float]] = field(default_factory=list)  # from and until
+    queued: list[tuple[float, float]] = field(default_factory=list)  # The start and end of each wait in a queue.
 
     def add_attempt(
         self, record: AttemptRecord, now: float, provider: Provider, model: str, adapted: list[str]
     ) -> Fields:
-        """Returns what tells the vendor that this attempt is its parent."""
+        """Opens a span for an attempt, and returns the header that makes it the parent of the vendor's own spans."""
         span_id = new_id(8)
         self.attempts.append(AttemptSpan(record, span_id, now, provider, model, adapted))
         return [("traceparent", f"00-{self.trace_id}-{span_id}-{self.sampled:02x}")]

@@ -1,4 +1,4 @@
-"""The gateway's way to traces. It follows the config, and until that has `tracing` it imports and does nothing."""
+"""Starts and stops tracing as the config changes. Without `tracing`, OpenTelemetry is never imported."""
 
 from typing import Protocol
 
@@ -6,13 +6,13 @@ from rawproxy.config.schema import Tracing
 from rawproxy.observe.record import Record
 from rawproxy.observe.trace import Parent, Trace
 
-LAST_SPANS_S = 2.0  # how long an exit waits for the collector
+LAST_SPANS_S = 2.0  # An exit waits this long for the collector to take the last spans.
 
 
 class Backend(Protocol):
     def begin(self, parent: Parent | None) -> Trace: ...
     def end(self, trace: Trace, record: Record, started_at: float) -> None: ...
-    def close(self, patience_s: float) -> None: ...
+    def close(self, timeout_s: float) -> None: ...
 
 
 class Tracer:
@@ -23,7 +23,7 @@ class Tracer:
     def configure(self, settings: Tracing | None) -> None:
         if settings == self._settings:
             return
-        self.close(patience_s=0)
+        self.close(timeout_s=0)
         self._settings = settings
         if settings is not None:
             from rawproxy.observe.otel import OtelTracer
@@ -37,7 +37,7 @@ class Tracer:
         if self._backend is not None:
             self._backend.end(trace, record, started_at)
 
-    def close(self, patience_s: float = LAST_SPANS_S) -> None:
+    def close(self, timeout_s: float = LAST_SPANS_S) -> None:
         backend, self._backend = self._backend, None
         if backend is not None:
-            backend.close(patience_s)
+            backend.close(timeout_s)
