@@ -21,6 +21,7 @@ _VOCABULARY = """
     credential credentials credit current currently deadline demand denied deployment deprecated details disabled empty
     encountered end engine error errors event exceed exceeded exceeds exception exhausted exist expected experiencing
     expired extra failed failure field filter filtered flagged forbidden format found frame function gateway high id
+    html http page
     image incorrect input inputs insufficient internal invalid json key large length limit limited limits loading long
     low malformed max_completion_tokens max_tokens maximum memory message messages method minimum minute missing model
     occurred organization out output overloaded parameter parse payload payment permission permitted place plan policy

@@ -6,18 +6,19 @@ from rawproxy.credentials.redactor import Redactor
 from rawproxy.gateway.model.vendor_http import retry_after_s, vendor_request_id
 from rawproxy.llm.errors.failure import Failure
 from rawproxy.llm.events import Usage
-from rawproxy.observe.reason import CUT, opening_words
-from rawproxy.observe.record import MAX_LOGGED_CHARS, AttemptRecord
+from rawproxy.observe.reason import safe_summary
+from rawproxy.observe.record import MAX_LOGGED_CHARS, MAX_REASON_CHARS, AttemptRecord
 from rawproxy.routing.lease import Selection
 from rawproxy.wire.heads import Response
 
 
 class Recorder:
-    __slots__ = ("_retry_after_s", "_selection", "record", "redactor")
+    __slots__ = ("_retry_after_s", "_selection", "log_vendor_errors", "record", "redactor")
 
     def __init__(self, selection: Selection, redactor: Redactor) -> None:
         self.record = AttemptRecord(selection.target.label, replica=selection.replica or None)
         self.redactor = redactor
+        self.log_vendor_errors = False  # This is the config's setting of that name.
         self._selection = selection
         self._retry_after_s: float | None = None
 
@@ -31,16 +32,24 @@ class Recorder:
         self.record.response_model = self._loggable(usage.model if usage else None)
 
     def blame(self, failure: Failure, *, own_words: bool = False) -> Failure:
-        """Puts a failure in the record, and returns it fit for the client: with who failed, and with no secret."""
-        record, hide = self.record, self.redactor.hide
-        reason = hide(failure.message)
-        record.reason = (reason if own_words else opening_words(reason))[:MAX_LOGGED_CHARS]
-        if record.reason in ("", CUT):
-            record.reason = f"answered {record.status} with an error"
-        record.code, record.vendor_code = failure.code.value, self._loggable(failure.vendor_code)
+        """Puts a failure in the record, and returns it fit for the client: with who failed, and with no secret.
+
+        `own_words` says that we wrote the message, so that it cannot quote a prompt.
+        """
+        record = self.record
+        hide = self.redactor.hide
+        reason = hide(failure.log_message or failure.message)
+        if failure.from_vendor and not own_words:
+            record.verbatim = self.log_vendor_errors
+            if not record.verbatim:
+                reason = safe_summary(reason, record.status)
+        record.reason = reason[:MAX_REASON_CHARS]
+        record.code = failure.code.value
+        record.vendor_code = self._loggable(failure.vendor_code)
         return replace(
             failure,
             message=hide(f"{self._selection.name}: {failure.message}"),
+            log_message=f"{self._selection.name}: {record.reason}",
             vendor_code=record.vendor_code,
             field=failure.field and hide(failure.field),
             retry_after_s=failure.retry_after_s if self._retry_after_s is None else self._retry_after_s,

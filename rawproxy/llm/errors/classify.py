@@ -145,6 +145,7 @@ class ErrorTable:
             moves_on=moves_on,
             repair=repair,
             cools_key=code not in _KEY_FAULTS or stated in _KEY_FAULTS,
+            from_vendor=True,
         )
 
     def _read_refusal(self, error: ErrorBody, code: Code) -> tuple[Repair | None, bool]:

@@ -71,6 +71,9 @@ class Failure(Struct, frozen=True):
     # False where only the message's words blame our key. They may be an echo of the request, and one client's text
     # must not take a key away from the others.
     cools_key: bool = True
+    from_vendor: bool = False  # The vendor wrote the message, so it may quote the prompt.
+    # What the log says in place of `message`, where that must differ because it holds a vendor's or a model's words.
+    log_message: str | None = None
 
     @property
     def status(self) -> int:

@@ -47,7 +47,8 @@ class UnifiedEncoder(BlockEncoder):
 
     def end(self) -> bytes:
         if words := "".join(block.text() for block in self._blocks if block.channel is Channel.REFUSAL):
-            raise Refused(Code.CONTENT_BLOCKED, f"the model refused: {words[:MAX_REFUSAL_CHARS]}")
+            message = f"the model refused: {words[:MAX_REFUSAL_CHARS]}"
+            raise Refused.of(Failure(Code.CONTENT_BLOCKED, message, log_message="the model refused"))
         if self._finish == "content_filter":
             raise Refused(Code.CONTENT_BLOCKED, "the vendor's content filter stopped the answer")
         return super().end()
