@@ -89,6 +89,10 @@ class Smoother(Flusher):
         self._first_lump: float | None = None  # when it came
         self._sequel = 0  # twice what has followed the first lump, less the lump
 
+    @property
+    def held_bytes(self) -> int:
+        return self._backlog.size
+
     def push(self, events: list[Event], now: float) -> list[Event]:
         amount = sum(len(event.text.encode(errors="replace")) for event in events if is_prose(event))
         window = self._rhythm.note(amount, now) if amount else None

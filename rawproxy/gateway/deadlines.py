@@ -1,4 +1,8 @@
-"""The timeouts of an upstream leg. Bytes only move timestamps, and one lazy alarm looks at them when it rings."""
+"""The timeouts of a connection to an upstream.
+
+Arriving bytes only update timestamps. One alarm is set for the earliest deadline, and when it rings it works out
+whether that deadline has moved. So a token costs no timer.
+"""
 
 from typing import Protocol
 
@@ -9,15 +13,15 @@ from rawproxy.net.timers import Timed, Timers
 
 FAULT_CODES = {Fault.OURS: Code.OVERLOADED, Fault.THEIRS: Code.UPSTREAM_ERROR, Fault.CUT: Code.TRUNCATED}
 
-Deadline = tuple[float, str]  # when, and the name of the setting
+Deadline = tuple[float, str]  # A time, and the name of the setting under `timeouts` that it comes from.
 
 
 class Watched(Protocol):
     def deadline(self) -> Deadline:
-        """The next one."""
+        """Returns the earliest deadline that applies now."""
 
     def catch_up(self, now: float) -> None:
-        """The deadline has passed, unless there is progress that has yet to be noticed."""
+        """Looks for progress that has not been noticed yet, such as bytes that wait for the next batched read."""
 
     def on_timeout(self, setting: str) -> None: ...
     def crash(self, error: Exception) -> None: ...
@@ -31,13 +35,13 @@ class Deadlines(Timed):
     __slots__ = ("_stalled_s", "_timers", "_watched", "paused")
 
     def __init__(self, timers: Timers, watched: Watched) -> None:
-        self.paused = False  # we are not reading, so a silence is not the upstream's
+        self.paused = False  # While we are not reading, a silence is not the upstream's fault.
         self._timers = timers
         self._watched: Watched | None = watched
-        self._stalled_s = 0.0
+        self._stalled_s = 0.0  # How long our loop had stood still, in all, when the alarm was set.
 
     def watch(self) -> None:
-        """Call it whenever the next deadline may have come nearer."""
+        """Sets the alarm. Call it whenever the next deadline may have come nearer."""
         self._stalled_s = self._timers.stalled_s
         if self._watched is None or self.paused:
             self._timers.clear_alarm(self)
@@ -54,10 +58,12 @@ class Deadlines(Timed):
         if now >= watched.deadline()[0]:
             watched.catch_up(now)
         when, setting = watched.deadline()
-        stalled_s, self._stalled_s = self._timers.stalled_s - self._stalled_s, self._timers.stalled_s
+        stalled_s = self._timers.stalled_s - self._stalled_s
+        self._stalled_s = self._timers.stalled_s
         if now < when or self._watched is None or self.paused:
             self.watch()
-        elif stalled_s:  # our own loop stood still meanwhile, so the upstream gets that time back
+        elif stalled_s:
+            # Our own loop stood still meanwhile, so the upstream gets that time back.
             self._timers.set_alarm(self, now + stalled_s)
         else:
             watched.on_timeout(setting)

@@ -1,4 +1,4 @@
-"""`discover: dns`: follows the addresses of each host that has it, and tells routing."""
+"""`discover: dns`: looks a host up every few seconds, and gives its addresses to `routing` as replicas."""
 
 import asyncio
 import itertools
@@ -29,7 +29,7 @@ class Discovery:
             self._followers[host] = _Follower(host, self._timers, self._fleet)
 
     async def wait_for_first_lookups(self, route: ModelRoute) -> None:
-        """Until then a request could not be counted against any replica."""
+        """Waits until the route's replicas are known, so that a request can be counted against one of them."""
         for target in itertools.chain.from_iterable(route.targets if self._followers else ()):
             follower = self._followers.get(target.provider.discover or "")
             if follower is not None and not follower.first_lookup.done():
@@ -44,7 +44,7 @@ class _Follower(Timed):
         self._host = host
         self._timers = timers
         self._fleet = fleet
-        self._resolver = Resolver(timers, cache_s=0)  # it gives its last answer when a lookup fails
+        self._resolver = Resolver(timers, cache_s=0)  # It gives its last answer when a lookup fails.
         self._closed = False
         self.first_lookup = self._lookup = asyncio.create_task(self._look_up())
 

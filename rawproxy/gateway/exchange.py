@@ -11,7 +11,7 @@ from typing import Self
 
 from rawproxy.config.schema import Client
 from rawproxy.gateway.gateway import Gateway
-from rawproxy.gateway.memory import Share
+from rawproxy.gateway.memory import NO_ROOM, Share
 from rawproxy.gateway.upload import Upload
 from rawproxy.http.downstream import Downstream, Handler
 from rawproxy.llm.call import Call
@@ -38,12 +38,12 @@ log = logging.getLogger("rawproxy")
 
 
 def without_ticket(path: str) -> str:
-    """Anywhere in the path, since a URL that was put together wrongly leaves its ticket good."""
+    """Hides a ticket's id wherever it is in the path, since a ticket in a malformed URL can still be redeemed."""
     return _TICKET.sub(REDEEM_PATH, path)
 
 
 class Exchange(Handler):
-    """By itself it gives answers that need no upstream. One that has more releases it in `on_finish`."""
+    """By itself it gives answers that need no upstream. A subclass releases what it adds in `on_finish`."""
 
     __slots__ = (
         "_body_ended",
@@ -69,16 +69,16 @@ class Exchange(Handler):
 
     def __init__(self, gateway: Gateway, downstream: Downstream, request: Request | None) -> None:
         self.gateway = gateway
-        self.config = gateway.config  # a running exchange keeps the config that it began with
+        self.config = gateway.config  # A running exchange keeps the config that it began with.
         self.downstream = downstream
         self.started_at = gateway.timers.now()
         self.finished = False
-        self.endpoint: Endpoint = _DEFAULT_ENDPOINT  # whose shape errors have
+        self.endpoint: Endpoint = _DEFAULT_ENDPOINT  # Errors are written in this endpoint's format.
         self.ignores_retry_advice = False  # If so, errors must say by their status that a retry is futile.
         self.client: Client | None = None
         self.admission: Admission | None = None
         self.queued_at: float | None = None  # When its present wait in a queue began.
-        self.share = Share(gateway.memory)  # of limits.bodies, for its request
+        self.share = Share(gateway.memory)  # This is the request's part of limits.bodies.
         self._task: asyncio.Task[None] | None = None
         self._started = False  # Whether the task has begun to run.
         self._early_body = b""  # What arrived of the body before then, which is a read or two at most.
@@ -86,17 +86,17 @@ class Exchange(Handler):
         self._upload: Upload | None = None
         request_id = request.headers.get("x-request-id", "") if request else ""
         if _SANE_ID.fullmatch(request_id):
-            shown_id = gateway.redactor.hide(request_id)  # to the log and the vendor
+            shown_id = gateway.redactor.hide(request_id)  # The log and the vendor see this one.
         else:
             shown_id = request_id = os.urandom(12).hex()
         self.record = Record(shown_id, request.method, request.path) if request else Record(shown_id, "", "")
         self.join_trace(request.headers if request else {})
-        self.fields: Fields = [("X-Request-Id", request_id)]  # on every response
+        self.fields: Fields = [("X-Request-Id", request_id)]  # These headers go on any response.
         downstream.handler = self
         gateway.exchanges.add(self)
 
     def join_trace(self, headers: Mapping[str, str]) -> None:
-        """Even without `tracing`, the log names the client's trace."""
+        """Begins a span under the client's trace. The log names that trace even if `tracing` is off."""
         parent = parent_of(headers)
         self.trace = self.gateway.tracer.begin(parent)
         known = self.trace or parent
@@ -124,10 +124,16 @@ class Exchange(Handler):
         finally:
             self._task = None
 
+    def begin_queueing(self) -> None:
+        """Notes that the request waits in a queue. If its memory is needed meanwhile, it is refused."""
+        self.queued_at = self.gateway.timers.now()
+        self.share.mark_waiting(lambda: self.fail(NO_ROOM))
+
     def end_queueing(self) -> None:
         """Adds the wait that began at `queued_at`, if there is one, to the log's record and the trace."""
         if self.queued_at is None:
             return
+        self.share.mark_needed()
         now = self.gateway.timers.now()
         self.record.queued_s = round((self.record.queued_s or 0) + now - self.queued_at, 4)
         if self.trace is not None:
@@ -140,6 +146,7 @@ class Exchange(Handler):
     def set_client(self, client: Client | None) -> None:
         self.client = client
         self.record.client = client.name if client else None
+        self.share.belongs_to(client)
 
     async def read_body(self, request: Request) -> bytes:
         """Returns the whole body, inflated. Call it before the task's first wait, or the body is dropped."""
@@ -204,7 +211,7 @@ class Exchange(Handler):
 
     def finish(self, code: str, status: int | None = None) -> None:
         if self.finished:
-            return  # both peers can fail in the same turn of the loop
+            return  # Both peers can fail in the same turn of the loop.
         self.finished = True
         gateway, record = self.gateway, self.record
         record.code = str(code)
@@ -231,7 +238,7 @@ class Exchange(Handler):
         pass
 
     def _log(self) -> None:
-        """These fields are the client's own words, and a client can put its token anywhere."""
+        """Redacts the fields that the client wrote, since it may have put its token anywhere, and logs the record."""
         record, hide = self.record, self.gateway.redactor.hide
         record.model = record.model and hide(record.model)
         record.method = hide(record.method)[:MAX_LOGGED_METHOD_CHARS]

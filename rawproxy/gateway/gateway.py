@@ -59,8 +59,8 @@ class Gateway(Server):
         self.discovery = Discovery(timers, self.fleet)
         self.memory = Memory(timers, config.limits.bodies)
         self.exchanges: set[Running] = set()
-        self.tunnels: set[Owner] = set()  # TCP tunnels and upgraded connections; `on_lost` ends one
-        self.pages: Mapping[str, tuple[str, bytes]] = {}  # by path: the content type and the body
+        self.tunnels: set[Owner] = set()  # These are TCP tunnels and upgraded connections.
+        self.pages: Mapping[str, tuple[str, bytes]] = {}  # The content type and body of each path.
         store = store or open_store(None)
         self.ledger = Ledger(timers, store, wall_clock, self.redactor, instance)
         self.tickets = Tickets(store, self.ledger)
@@ -69,7 +69,7 @@ class Gateway(Server):
         self.configure(config)
 
     def configure(self, config: Config) -> None:
-        """For new requests. Running ones keep the config that they began with."""
+        """Applies a config to new requests. Running ones keep the config that they began with."""
         for removed in self.config.clients.keys() - config.clients.keys():
             self.tickets.drop(removed)
         self.fleet.configure(config)
@@ -78,13 +78,13 @@ class Gateway(Server):
         self.redactor.learn(config.secrets)
         self.config = config
         self.limits = config.limits
-        self.memory.limit = config.limits.bodies
+        self.memory.configure(config.limits.bodies, config.clients)
         self.access = Access(config, self.redactor, self.ledger.now)
         self.provider_models = ProviderModels(self.network)
 
     @property
     def running(self) -> int:
-        """What a drain waits for."""
+        """The number of exchanges and tunnels that a drain must wait for."""
         return len(self.exchanges) + len(self.tunnels)
 
     def close(self) -> None:

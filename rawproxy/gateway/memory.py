@@ -1,103 +1,281 @@
-"""`limits.bodies`: the bytes that requests and answers hold, in every form, and who must give way.
+"""`limits.bodies`: the bytes that requests and answers hold, in every form, and who gives way when they are short.
 
-A request that does not fit is refused, since nothing has been spent on it. An answer has been paid for, so it is
-paused; and one paused answer at a time may go over the limit, so that they cannot all wait for each other.
+Room is made in this order:
+
+1. What is only nice to have is dropped, such as a prompt that is kept in case its stream must be resumed.
+2. Requests that wait in a queue are refused, the lowest priority first.
+3. A new request that still does not fit is refused, since nothing has been spent on it. An answer has been paid for,
+   so it is paused until there is room.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 
-from rawproxy.llm.errors.failure import Code, Refused
+from rawproxy.config.schema import Client
+from rawproxy.llm.errors.failure import Code, Failure, Refused
 from rawproxy.net.connection import Connection
 from rawproxy.net.timers import Timed, Timers
 
-SMALL_BYTES = 64 * 1024  # an answer or a send buffer below this is a cost of the connection, and never waits
-ANSWERS_PART = 0.75  # they pause early, so that clients who do not read cannot keep out every new request
+SMALL_BYTES = 64 * 1024  # An answer smaller than this is a cost of its connection. It is not counted and never waits.
+LARGE_SEND_BUFFER_BYTES = 256 * 1024  # Likewise for what a client has yet to read.
 DRAIN_CHECK_S = 0.1
+
+# The fractions below are of the limit.
+ANSWERS_PAUSE_AT = 3 / 4  # Answers pause early, so that they cannot keep out every new request.
+SMALL_PART = 1 / 8  # Requests, and each kind of answer, can always have this much, whatever the others hold.
+
+NO_ROOM = Failure(Code.OVERLOADED, "too many large requests at once (limits.bodies)", retry_after_s=1)
+
+
+class _Holder:
+    """All that one client holds."""
+
+    __slots__ = ("priority", "size", "waiters")
+
+    def __init__(self, priority: int = 0) -> None:
+        self.priority = priority
+        self.size = 0
+        self.waiters: dict[Share, None] = {}  # These are its queued requests, the oldest first.
+
+
+class _Answers:
+    """The large answers of one kind. One of them at a time may go over the limit, or they could all wait for ever."""
+
+    __slots__ = ("overdrawn", "paused", "size")
+
+    def __init__(self) -> None:
+        self.size = 0
+        self.paused: dict[AnswerShare, Callable[[], None]] = {}  # The oldest is first. The value resumes it.
+        self.overdrawn: AnswerShare | None = None
 
 
 class Memory(Timed):
     def __init__(self, timers: Timers, limit: int) -> None:
         self.limit = limit
         self.used = 0
+        self.droppable = 0  # This part of `used` belongs to spare shares and to waiters.
+        self.spare: set[Share] = set()
+        self.anonymous = _Holder()
+        # The two kinds take turns separately, so that an answer that is ready never waits for a slow model.
+        self.ready = _Answers()
+        self.generating = _Answers()
+        self._holders: dict[str, _Holder] = {}
         self._timers = timers
-        self._paused: dict[object, Callable[[], None]] = {}  # answers, oldest first, and how each is resumed
-        self._overdrawn: object = None
         self._send_buffers: dict[Connection, int] = {}
 
-    def may_grow(self, answer: object, resume: Callable[[], None]) -> bool:
-        if self.used <= self.limit * ANSWERS_PART or self._overdrawn is answer:
-            return True
-        if self._overdrawn is None and not self._is_waiting_for_clients():
-            self._overdrawn = answer
-            return True
-        self._paused[answer] = resume
-        return False
+    def configure(self, limit: int, clients: Mapping[str, Client]) -> None:
+        self.limit = limit
+        self._holders = {name: holder for name, holder in self._holders.items() if name in clients or holder.size}
+        for name, client in clients.items():
+            self._holders.setdefault(name, _Holder()).priority = client.priority
 
-    def forget(self, answer: object) -> None:
-        self._paused.pop(answer, None)
-        if self._overdrawn is answer:
-            self._overdrawn = None
+    def holder_of(self, client: Client | None) -> _Holder:
+        return self._holders.get(client.name, self.anonymous) if client else self.anonymous
+
+    # Requests.
+
+    def fits(self, size: int, holder: _Holder) -> bool:
+        limit = self.limit
+        if holder.size > limit / 2 and len(self._holders) > 1:
+            limit -= int(limit * SMALL_PART)  # A client that has most of the memory leaves some for the others.
+        if self.used + size <= limit:
+            return True
+        in_requests = self.used - self.ready.size - self.generating.size
+        return in_requests + size <= self.limit * SMALL_PART
+
+    def make_room(self, size: int, holder: _Holder) -> bool:
+        """Drops what may be dropped until `size` more bytes fit. Returns whether they do."""
+        shares = self._next_to_drop(holder)
+        while not self.fits(size, holder):
+            if (share := next(shares, None)) is None:
+                return False
+            share.drop()
+        return True
+
+    def _next_to_drop(self, asker: _Holder) -> Iterator["Share"]:
+        """A waiter gives way to a higher priority. At the same one, it does if its client holds at least as much."""
+        yield from sorted(self.spare, key=lambda share: share.size, reverse=True)
+        while queued := [holder for holder in (self.anonymous, *self._holders.values()) if holder.waiters]:
+            lowest = min(queued, key=_standing)
+            if _standing(lowest) > _standing(asker):
+                return
+            yield next(reversed(lowest.waiters))
+
+    # Answers.
+
+    def may_grow(self, answer: "AnswerShare", kind: _Answers) -> bool:
+        """Returns whether more of an answer may be read. If there is no room, it may get its kind's overdraft."""
+        small_part = self.limit * SMALL_PART
+        if kind.overdrawn is answer or kind.size <= small_part:
+            return True
+        if self.used <= self.limit and (
+            self.used - self.droppable <= self.limit * ANSWERS_PAUSE_AT or answer.holder.size <= small_part
+        ):
+            return True
+        # Each overdraft could end as one more send buffer, so none is given while those keep us over the limit.
+        if kind.overdrawn is None and not (self._send_buffers and self.used > self.limit):
+            kind.overdrawn = answer
+            return True
+        return False
 
     def free(self, size: int) -> None:
         self.used -= size
-        while self._paused:
-            answer, resume = next(iter(self._paused.items()))
-            if not self.may_grow(answer, resume):
+        if self.ready.paused or self.generating.paused:
+            self._resume(self.ready)
+            self._resume(self.generating)
+
+    def _resume(self, kind: _Answers) -> None:
+        while kind.paused:
+            answer = next(iter(kind.paused))
+            if not self.may_grow(answer, kind):
                 return
-            del self._paused[answer]
-            resume()
+            kind.paused.pop(answer)()
+
+    # Send buffers.
 
     def count_send_buffer(self, connection: Connection) -> None:
-        """For a client that is behind. Its bytes are counted until they have gone, which may be after its exchange."""
-        if connection.unsent_bytes > 4 * SMALL_BYTES and connection not in self._send_buffers:
-            if not self._send_buffers:
-                self._timers.set_alarm(self, self._timers.now() + DRAIN_CHECK_S)
-            self._send_buffers[connection] = connection.unsent_bytes
-            self.used += connection.unsent_bytes
-
-    def _is_waiting_for_clients(self) -> bool:
-        """Each overdraft could end as one more send buffer, without bound."""
-        return bool(self._send_buffers) and self.used > self.limit
+        """Counts what a slow client has yet to read until it has gone, which may be after its exchange has ended."""
+        size = connection.unsent_bytes
+        if size <= LARGE_SEND_BUFFER_BYTES:
+            return
+        if not self._send_buffers:
+            self._timers.set_alarm(self, self._timers.now() + DRAIN_CHECK_S)
+        added = size - self._send_buffers.get(connection, 0)
+        self._send_buffers[connection] = size
+        self.ready.size += added
+        self.used += added
 
     def on_alarm(self, now: float) -> None:
         for connection in [each for each in self._send_buffers if not each.unsent_bytes]:
-            self.free(self._send_buffers.pop(connection))
+            size = self._send_buffers.pop(connection)
+            self.ready.size -= size
+            self.free(size)
         if self._send_buffers:
             self._timers.set_alarm(self, now + DRAIN_CHECK_S)
 
 
-class Share:
-    """One request's part of the memory, or one answer's."""
+def _standing(holder: _Holder) -> tuple[int, int]:
+    return holder.priority, -holder.size
 
-    __slots__ = ("_memory", "size")
+
+class Share:
+    """One request's part of the memory: its body, and each other form of it."""
+
+    __slots__ = ("_memory", "_on_drop", "holder", "size")
 
     def __init__(self, memory: Memory) -> None:
-        self._memory = memory
         self.size = 0
+        self.holder = memory.anonymous
+        self._memory = memory
+        self._on_drop: Callable[[], None] | None = None  # It is set while the share is spare, or a waiter's.
+
+    def belongs_to(self, client: Client | None) -> None:
+        self.holder.size -= self.size
+        self.holder = self._memory.holder_of(client)
+        self.holder.size += self.size
 
     def take(self, size: int) -> None:
-        """For a request. One that is alone always fits. Raises Refused."""
+        """Raises Refused if there is no room. A request that is alone always fits."""
         memory = self._memory
-        if memory.used + size > memory.limit and memory.used > self.size:
-            raise Refused(Code.OVERLOADED, "too many large requests at once (limits.bodies)", retry_after_s=1)
+        if not memory.fits(size, self.holder):
+            made_room = self._on_drop is None and memory.make_room(size, self.holder)
+            if not made_room and memory.used > self.size:
+                raise Refused.of(NO_ROOM)
         self.size += size
+        self.holder.size += size
         memory.used += size
+        if self._on_drop is not None:
+            memory.droppable += size
 
     def give_back(self, size: int) -> None:
         size = min(size, self.size)
         self.size -= size
+        self.holder.size -= size
+        if self._on_drop is not None:
+            self._memory.droppable -= size
         self._memory.free(size)
 
-    def hold_answer(self, size: int, resume: Callable[[], None]) -> bool:
-        """Notes how much of an answer is held now. Returns whether more may be read; if not, `resume` is called."""
-        if size < SMALL_BYTES:
+    def mark_spare(self, on_drop: Callable[[], None]) -> None:
+        """Says that these bytes are only nice to have. If they are needed, `on_drop` must let go of them."""
+        self._mark_droppable(on_drop)
+        self._memory.spare.add(self)
+
+    def mark_waiting(self, on_drop: Callable[[], None]) -> None:
+        """Says that the request is in a queue. If its bytes are needed, `on_drop` must refuse it."""
+        self._mark_droppable(on_drop)
+        self.holder.waiters[self] = None
+
+    def _mark_droppable(self, on_drop: Callable[[], None]) -> None:
+        self.mark_needed()
+        self._on_drop = on_drop
+        self._memory.droppable += self.size
+
+    def mark_needed(self) -> None:
+        if self._on_drop is not None:
+            self._on_drop = None
+            self._memory.droppable -= self.size
+            self._memory.spare.discard(self)
+            self.holder.waiters.pop(self, None)
+
+    def drop(self) -> None:
+        if (on_drop := self._on_drop) is not None:
             self.close()
-            return True
-        self._memory.used += size - self.size
-        self.size = size
-        return self._memory.may_grow(self, resume)
+            on_drop()
 
     def close(self) -> None:
+        if self._on_drop is not None:
+            self.mark_needed()
         if self.size:
-            self._memory.forget(self)
             self.give_back(self.size)
+
+    def for_answer(self) -> "AnswerShare":
+        return AnswerShare(self._memory, self.holder)
+
+
+class AnswerShare:
+    """One answer's part of the memory."""
+
+    __slots__ = ("_kind", "_memory", "holder", "size")
+
+    def __init__(self, memory: Memory, holder: _Holder) -> None:
+        self.size = 0
+        self.holder = holder
+        self._memory = memory
+        self._kind = memory.ready
+
+    def hold(self, size: int, is_ready: bool, resume: Callable[[], None]) -> bool:
+        """Notes how much of the answer is held now, and returns whether more may be read. If not, `resume` says when.
+
+        `is_ready` means that the vendor has written all that we are waiting for, and need only send it.
+        """
+        memory = self._memory
+        kind = memory.ready if is_ready else memory.generating
+        if size < max(SMALL_BYTES, self.size) or kind is not self._kind:
+            self.close()
+        if size < SMALL_BYTES:
+            return True
+        added = size - self.size
+        self.size = size
+        self._kind = kind
+        kind.size += added
+        self.holder.size += added
+        memory.used += added
+        if memory.droppable:
+            memory.make_room(0, self.holder)
+        if memory.may_grow(self, kind):
+            kind.paused.pop(self, None)
+            return True
+        kind.paused[self] = resume
+        return False
+
+    def close(self) -> None:
+        size = self.size
+        if not size:
+            return
+        kind = self._kind
+        kind.paused.pop(self, None)
+        if kind.overdrawn is self:
+            kind.overdrawn = None
+        kind.size -= size
+        self.holder.size -= size
+        self.size = 0
+        self._memory.free(size)

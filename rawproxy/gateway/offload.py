@@ -7,6 +7,7 @@ from a thread that only waits on them: large bytes pass without a copy, and with
 import asyncio
 import contextlib
 import gc
+import logging
 import os
 import pickle
 import subprocess
@@ -20,9 +21,12 @@ from rawproxy.llm.errors.failure import Code, Failure, Refused
 from rawproxy.net.timers import Timed, Timers
 
 IDLE_S = 60.0
-NICENESS = 10  # on a shared core, streams come first
+NICENESS = 10  # On a shared core, streams come first.
+TRIES = 2  # A job that ends two children in a row is taken to be the cause.
 
 _LOST = Failure(Code.OVERLOADED, "there was not enough memory for this request", retry_after_s=1)
+
+log = logging.getLogger("rawproxy")
 
 
 class _Job(NamedTuple):
@@ -34,14 +38,15 @@ class _Job(NamedTuple):
 class Offload(Timed):
     def __init__(self, timers: Timers) -> None:
         self._timers = timers
+        self._loop = asyncio.get_running_loop()
         self._thread = ThreadPoolExecutor(1, "rawproxy-offload")
-        self._child: subprocess.Popen[bytes] | None = None  # the thread's alone
+        self._child: subprocess.Popen[bytes] | None = None  # Only the thread starts, uses and ends it.
         self._jobs: dict[asyncio.Future[Any], _Job] = {}
         self._busy = False
 
     async def run(self, size: int, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        """Raises what the function does, if that is Refused."""
-        done = asyncio.get_running_loop().create_future()
+        """Returns `function(*args)`. Raises Refused if the function does, or if the child runs out of memory."""
+        done = self._loop.create_future()
         self._jobs[done] = _Job(size, function, args)
         try:
             self._start_next()
@@ -68,29 +73,42 @@ class Offload(Timed):
             return
         self._busy = True
         self._timers.clear_alarm(self)
-        done = min(self._jobs, key=lambda each: self._jobs[each].size)  # an agent's turn does not wait for a flood
-        running = asyncio.get_running_loop().run_in_executor(self._thread, self._ask_child, self._jobs.pop(done))
+        # The smallest job goes first, so that an ordinary request does not wait behind a flood of huge ones.
+        done = min(self._jobs, key=lambda each: self._jobs[each].size)
+        running = self._loop.run_in_executor(self._thread, self._ask_child, self._jobs.pop(done))
         running.add_done_callback(lambda running: self._on_done(done, running))
 
     def _on_done(self, done: asyncio.Future[Any], running: asyncio.Future[Any]) -> None:
         error = running.exception()
-        if not done.cancelled():
-            done.set_exception(error) if error else done.set_result(running.result())
+        if done.cancelled():
+            pass
+        elif error is not None:
+            done.set_exception(error)
+        else:
+            done.set_result(running.result())
         self._busy = False
         self._start_next()
 
     def _ask_child(self, job: _Job) -> tuple[Any, Failure | None]:
-        try:
-            child = self._child = self._child or _start_child()
-            assert child.stdin is not None and child.stdout is not None
-            pickle.dump((job.function, job.args), child.stdin, pickle.HIGHEST_PROTOCOL)
-            child.stdin.flush()
-            result, failure, crash = pickle.load(child.stdout)
-        except Exception as error:
-            self._end_child()
-            if isinstance(error, OSError | EOFError | pickle.UnpicklingError):
-                return None, _LOST
-            raise
+        """Runs in the thread. If the child has died, before the job or during it, a new one gets the job."""
+        for _ in range(TRIES):
+            try:
+                return self._send_job(job)
+            except (OSError, EOFError, pickle.UnpicklingError):
+                self._end_child()
+                message = "the child process for large bodies was killed or could not start; a new one is started"
+                self._loop.call_soon_threadsafe(log.warning, message)
+            except Exception:
+                self._end_child()  # Half a pickle may be left in its pipe.
+                raise
+        return None, _LOST
+
+    def _send_job(self, job: _Job) -> tuple[Any, Failure | None]:
+        child = self._child = self._child or _start_child()
+        assert child.stdin is not None and child.stdout is not None
+        pickle.dump((job.function, job.args), child.stdin, pickle.HIGHEST_PROTOCOL)
+        child.stdin.flush()
+        result, failure, crash = pickle.load(child.stdout)
         if crash:
             raise RuntimeError(f"in the child process: {crash}")
         return result, failure
@@ -103,7 +121,7 @@ class Offload(Timed):
 
 
 def _start_child() -> subprocess.Popen[bytes]:
-    """In a session of its own, since a signal to our group must leave it working while we drain."""
+    """The child gets a session of its own, since a signal to our group must leave it working while we drain."""
     command = [sys.executable, "-P", "-m", __name__]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     pipe = subprocess.PIPE
@@ -123,13 +141,13 @@ def _outcome(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, 
 
 def _serve() -> None:
     os.nice(NICENESS)
-    gc.disable()  # it would walk a job's objects over and over, and they all go at its end
+    gc.disable()  # The collector would walk a job's objects over and over, and they all go at its end anyway.
     with contextlib.suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         while True:
             pickle.dump(_outcome(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer, pickle.HIGHEST_PROTOCOL)
             sys.stdout.buffer.flush()
             gc.collect(0)
-    os._exit(0)  # there is nobody to flush to
+    os._exit(0)  # A normal exit would try to flush a pipe that nobody reads.
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Runs what takes time by the size of a body, so that no stream waits for it.
+"""Runs jobs that take longer the larger a body is, such as parsing it, so that no stream waits for them.
 
 A small job runs at once. Middling ones take turns with the loop's sockets. A large one, or one that meets JSON with
 many values, goes to a child process: a thread would not do, since it holds the GIL for the whole of each C call.
@@ -25,7 +25,11 @@ class Work:
         self._turns = timers.turns
 
     async def run(self, size: int, function: Callable[..., T], *args: Any) -> T:
-        """`function` must be pure, since it may be begun twice, and pickle with its arguments and its result."""
+        """Returns `function(*args)`, which works on `size` bytes.
+
+        The function must have no side effects, since it may be started twice. It must be possible to pickle it, its
+        arguments and its result.
+        """
         if size <= LIGHT_BYTES:
             return function(*args)
         if size <= MAX_INLINE_BYTES:
@@ -50,4 +54,5 @@ def _run_if_light(done: asyncio.Future[T], function: Callable[..., T], args: tup
         done.set_exception(error)
     finally:
         light_only.reset(token)
-        del done  # an error's traceback holds this frame, and a cycle would keep the prompt until the collector came
+        # An error's traceback holds this frame, and that cycle would keep the prompt until the next collection.
+        del done

@@ -95,7 +95,7 @@ def test_a_greedy_answer_equals_the_direct_one(server, start_proxy, dialect, cli
 
 
 @pytest.mark.parametrize("client", CLIENTS)
-def test_a_greedy_answer_that_is_cut_goes_on_as_it_would_have(server, start_proxy, vendor, client):
+def test_a_greedy_answer_that_is_cut_goes_on_as_the_server_itself_continues_it(server, start_proxy, vendor, client):
     body = {"chat_template_kwargs": {"chat_template": OPEN_ENDED_TEMPLATE}}
     local = {"base_url": server.url, "body": body, "models": {"*": {"continuation": "prefill"}}}
     proxy = start_proxy(f"""
@@ -110,6 +110,13 @@ def test_a_greedy_answer_that_is_cut_goes_on_as_it_would_have(server, start_prox
     seen = CLIENTS[client](proxy, "cut", **FIELDS[client])
 
     assert seen.code is None, seen.message
-    shorter, longer = sorted([seen.text, whole], key=len)  # the tokens before the cut are only estimated
+    # The uncut answer is no guide: a prompt is computed in one batch, which rounds differently from token by token.
+    messages = [*MESSAGES, {"role": "assistant", "content": start.rstrip()}]
+    with openai.OpenAI(base_url=server.url, api_key="unused") as direct:
+        fields = FIELDS["chat"] | {"messages": messages}
+        chunks = direct.chat.completions.create(model=MODEL, stream=True, extra_body=body, **fields)
+        rest = "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices)
+    expected = start + rest.removeprefix(" ")
+    shorter, longer = sorted([seen.text, expected], key=len)  # The tokens before the cut are only estimated.
     assert longer.startswith(shorter)
     assert len(shorter) > len(start) + 10

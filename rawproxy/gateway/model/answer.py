@@ -69,6 +69,11 @@ class Answer(Timed):
         self._sent_at = self._timers.now()
         self._alarm_at = math.inf
 
+    @property
+    def held_bytes(self) -> int:
+        """The size of what waits to be paid out by `smooth`. The other modes hold only a few characters."""
+        return self._flusher.held_bytes if isinstance(self._flusher, Smoother) else 0
+
     def set_heartbeat(self, seconds: float | None) -> None:
         self._heartbeat_s = seconds or math.inf
         self._wake_by(self._sent_at + self._heartbeat_s)

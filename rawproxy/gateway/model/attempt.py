@@ -7,7 +7,7 @@ from typing import Protocol
 from rawproxy.config.schema import Limits
 from rawproxy.credentials.redactor import Redactor
 from rawproxy.gateway.deadlines import FAULT_CODES, Deadline, Deadlines, timed_out
-from rawproxy.gateway.memory import SMALL_BYTES, Share
+from rawproxy.gateway.memory import SMALL_BYTES, AnswerShare
 from rawproxy.gateway.model.answer import Answer
 from rawproxy.gateway.model.reading import ErrorBody, EventReading, reading_for
 from rawproxy.gateway.model.recorder import Recorder
@@ -22,7 +22,7 @@ from rawproxy.routing.lease import Lease
 from rawproxy.wire.body import Body
 from rawproxy.wire.heads import Response
 
-ERROR_BODY_S = 2.0  # the status has already told us most of it
+ERROR_BODY_S = 2.0  # An error's body gets only this long, since the status has already told us most of it.
 
 _AWAITED = {
     "connect": "no connection",
@@ -36,8 +36,8 @@ _AWAITED = {
 
 class Phase(Enum):
     CONNECTING = auto()
-    WAITING = auto()  # the vendor has the request, or is taking it
-    REFUSED = auto()  # an error's body is coming
+    WAITING = auto()  # The vendor has the request, or is taking it.
+    REFUSED = auto()  # An error's body is coming.
     OUTPUT = auto()
     OVER = auto()
 
@@ -57,6 +57,9 @@ class Listener(Protocol):
 
     def on_request_dropped(self, size: int) -> None:
         """The attempt no longer holds its request's body."""
+
+    def kept_bytes(self) -> int:
+        """Returns how much the listener keeps of the output that it has been given."""
 
     def on_head(self, attempt: "Attempt", response: Response) -> None: ...
 
@@ -112,7 +115,7 @@ class Attempt(Receiver):
         network: Network,
         limits: Limits,
         redactor: Redactor,
-        share: Share,
+        share: AnswerShare,
         secret: str,
         repairs: tuple[Repair, ...],
     ) -> None:
@@ -120,25 +123,26 @@ class Attempt(Receiver):
         dialect = selection.dialect(outbound.dialect)
         # These three are kept for the listener. The outcome is a failure, or None once some attempt has answered.
         self.lease = lease
-        self.repairs = repairs  # that this request has called for so far
+        self.repairs = repairs  # These are the repairs that this request had called for when it was sent.
         self.outcome: asyncio.Future[Failure | None] = asyncio.get_running_loop().create_future()
-        self.secret = secret  # the key or token that the vendor is sent, and might echo
+        self.secret = secret  # This is the key or token that the vendor is sent, and might echo.
         self.phase = Phase.CONNECTING
-        self.billable = False  # the vendor has been sent the request
+        self.billable = False  # It is set once the vendor has been sent the request.
         self.same_dialect = outbound.same_dialect
         self.adapted = outbound.adapted
         self.errors = dialect.profile.errors
         self.recorder = Recorder(selection, redactor)
         self.record = self.recorder.record
-        self.share = share  # of limits.bodies, for the answer; whoever takes the answer closes it
+        self.share = share  # This is the answer's part of limits.bodies. The listener closes it.
         self.upstream = Upstream(network, self, dialect.origin, "POST", limits.head)
         self.reading = reading_for(outbound, self.errors, limits, secret, streamed, selection.target.settings.flush)
-        self.started_at = self._since = network.timers.now()  # `_since`: when the present wait began
+        self.started_at = network.timers.now()
+        self._since = self.started_at  # When the present wait began.
         self._listener = listener
         self._timers = network.timers
         self._deadlines = Deadlines(network.timers, self)
         self._request: tuple[bytes, bytes] | None = None
-        self._unsent = 0  # of the request, when last looked at
+        self._unsent = 0  # The bytes of the request that had yet to go when we last looked.
         self._error_body: ErrorBody | None = None
         self._inflating: Inflating | None = None
         self._sink: Answer | None = None
@@ -160,15 +164,17 @@ class Attempt(Receiver):
             self.upstream.batching = answer.open_flow(self.upstream, self.selection.target.settings.flush, source)
 
     def pause(self, reason: Pause, paused: bool) -> None:
-        """The time is not held against the vendor."""
-        was_paused, now = bool(self._pauses), self._timers.now()
+        """Stops or resumes reading. Time spent paused does not count towards the vendor's timeouts."""
+        was_paused = bool(self._pauses)
+        now = self._timers.now()
         self._pauses = self._pauses | reason if paused else self._pauses & ~reason
         if bool(self._pauses) == was_paused or self.phase is Phase.OVER:
             return
         if was_paused:
             self._since += now - self._paused_at
             self.reading.excuse(now - self._paused_at, now)
-        self._paused_at, self._deadlines.paused = now, not was_paused
+        self._paused_at = now
+        self._deadlines.paused = not was_paused
         (self._inflating or self.upstream).pause(not was_paused)
         self._deadlines.watch()
 
@@ -181,8 +187,9 @@ class Attempt(Receiver):
         return min(silence, now - flow.read_at) if isinstance(flow, Flow) and flow.client else silence
 
     def complete_record(self, *, streamed: bool) -> None:
-        """Once it is closed. `streamed` says whether its output went to the client as it came."""
-        record, reading = self.record, self.reading
+        """Fills in a closed attempt's record. `streamed` says whether its output went to the client as it came."""
+        record = self.record
+        reading = self.reading
         self.recorder.note_end(self._ended_at - self.started_at, reading.usage)
         if streamed and record.first_token_s is not None and isinstance(reading, EventReading):
             record.longest_gap_s = round(max(reading.longest_gap, self.silence(self._ended_at)), 4)
@@ -206,16 +213,19 @@ class Attempt(Receiver):
     # The request.
 
     def _connect(self, *, fresh: bool) -> None:
-        self.phase, self._since = Phase.CONNECTING, self._timers.now()
+        self.phase = Phase.CONNECTING
+        self._since = self._timers.now()
         self.upstream.connect(fresh=fresh)
         if self.phase is Phase.CONNECTING:
             self._deadlines.watch()
 
     def on_connected(self, connection: Connection) -> None:
         assert self._request is not None
-        self.phase, self.billable = Phase.WAITING, True
+        self.phase = Phase.WAITING
+        self.billable = True
         connection.write_gathered(self._request[0], memoryview(self._request[1]))
-        self._since, self._unsent = self._timers.now(), connection.unsent_bytes
+        self._since = self._timers.now()
+        self._unsent = connection.unsent_bytes
         self.on_blocked(connection.blocked)
         self._deadlines.watch()
 
@@ -224,13 +234,15 @@ class Attempt(Receiver):
         if blocked:
             return
         if self.phase is Phase.WAITING:
-            self._since, self._unsent = self._timers.now(), 0
+            self._since = self._timers.now()
+            self._unsent = 0
         if not self.upstream.stale:
             self._drop_request()
 
     def _drop_request(self) -> None:
         if self._request is not None:
-            size, self._request = len(self._request[1]), None
+            size = len(self._request[1])
+            self._request = None
             self._listener.on_request_dropped(size)
 
     # The response.
@@ -244,7 +256,9 @@ class Attempt(Receiver):
         if codings in ({"gzip"}, {"x-gzip"}, {"deflate"}):
             self._inflating = Inflating(self.upstream)
         if response.status >= 300:
-            self.phase, self._since, self._error_body = Phase.REFUSED, self._timers.now(), ErrorBody(response.status)
+            self.phase = Phase.REFUSED
+            self._since = self._timers.now()
+            self._error_body = ErrorBody(response.status)
             self._deadlines.watch()
         elif codings and self._inflating is None:
             self.fail(Failure(Code.UPSTREAM_ERROR, "answered in a Content-Encoding other than gzip, unasked"))
@@ -258,7 +272,9 @@ class Attempt(Receiver):
             if not self._error_body.feed(payload):
                 self._fail_by_status()
             return
-        reading, now, waiting = self.reading, self._timers.now(), self.phase is Phase.WAITING
+        reading = self.reading
+        now = self._timers.now()
+        waiting = self.phase is Phase.WAITING
         frames = reading.frames
         events = reading.feed(payload, now)
         if events and reading.ending is not None:
@@ -269,10 +285,18 @@ class Attempt(Receiver):
             return
         if waiting or reading.finished:
             self._deadlines.watch()
-        if self.share.size or reading.held_bytes >= SMALL_BYTES:
-            self.pause(Pause.MEMORY, not self.share.hold_answer(reading.held_bytes, self._on_room))
+        self.count_memory()
         if reading.frames > frames:
             self.upstream.note_events(reading.frames - frames, now)
+
+    def count_memory(self) -> None:
+        """Counts all that is held of the answer against limits.bodies, and stops reading while there is no room."""
+        kept = self._listener.kept_bytes()
+        size = self.reading.held_bytes + kept
+        if self.share.size or size >= SMALL_BYTES:
+            # A document or a single large event is complete at the vendor. What we gather grows as the model writes.
+            is_ready = kept < SMALL_BYTES
+            self.pause(Pause.MEMORY, not self.share.hold(size, is_ready, self._on_room))
 
     def _on_room(self) -> None:
         self.pause(Pause.MEMORY, False)
@@ -333,8 +357,10 @@ class Attempt(Receiver):
 
     def catch_up(self, now: float) -> None:
         unsent = self.upstream.unsent_bytes
-        if self.phase is Phase.WAITING and 0 < unsent < self._unsent:  # the vendor is still taking the request
-            self._since, self._unsent = now, unsent
+        if self.phase is Phase.WAITING and 0 < unsent < self._unsent:
+            # The vendor is still taking the request.
+            self._since = now
+            self._unsent = unsent
         self.upstream.catch_up()
 
     def on_timeout(self, setting: str) -> None:

@@ -4,6 +4,7 @@ A delivery listens to all of its exchange's attempts. It tells the Forwarder how
 `Attempt.outcome`, and it outlives the Forwarder, since it does not hold the prompt.
 """
 
+import asyncio
 from urllib.parse import quote
 
 from msgspec.structs import replace
@@ -25,6 +26,7 @@ from rawproxy.llm.endpoints.counting import reworded
 from rawproxy.llm.errors.classify import ErrorTable
 from rawproxy.llm.errors.failure import Code, Failure, Refused
 from rawproxy.llm.events import Delta, End, Event, Usage
+from rawproxy.llm.formats.common.encode import BlockEncoder
 from rawproxy.llm.jsonio import outline
 from rawproxy.llm.stream.codec import Encoder
 from rawproxy.routing.repairs import subject_of
@@ -90,6 +92,9 @@ class Delivery(Listener):
     def on_request_dropped(self, size: int) -> None:
         self.exchange.share.give_back(size)
 
+    def kept_bytes(self) -> int:
+        return 0
+
     def on_head(self, attempt: Attempt, response: Response) -> None:
         if self._one_account:
             fields = self.exchange.fields
@@ -130,11 +135,15 @@ class Delivery(Listener):
 class StreamDelivery(Delivery):
     """For a client that streams. The first output is the point of no return: the attempt that gives it has won."""
 
-    __slots__ = ("answer", "resume")
+    __slots__ = ("_keeper", "answer", "resume")
 
     def __init__(self, gateway: Gateway, exchange: Exchange, call: Call, route: ModelRoute, meter: Meter) -> None:
         super().__init__(gateway, exchange, route, meter)
-        self.answer = Answer(exchange, gateway.timers, gateway.batcher, exchange.make_encoder(call))
+        encoder = exchange.make_encoder(call)
+        self.answer = Answer(exchange, gateway.timers, gateway.batcher, encoder)
+        self._keeper = encoder if isinstance(encoder, BlockEncoder) else None
+        if self._keeper is not None:
+            self._keeper.on_growth = self._on_growth
         self.resume: Resume | None = None
 
     def hold_head(self) -> None:
@@ -149,8 +158,21 @@ class StreamDelivery(Delivery):
     def close(self) -> None:
         self.resume = None
         self.answer.close()
+        if self._keeper is not None:
+            self._keeper.on_growth = None
         self.exchange.record.writes_out = self.answer.writes
         super().close()
+
+    def kept_bytes(self) -> int:
+        return self.answer.held_bytes + (self._keeper.kept_bytes if self._keeper else 0)
+
+    def _on_growth(self) -> None:
+        """The pump may be in the middle of a batch, so a pause must wait for the loop's next turn."""
+        asyncio.get_running_loop().call_soon(self._count_memory)
+
+    def _count_memory(self) -> None:
+        if self.answering is not None:
+            self.answering.count_memory()
 
     def on_output(self, attempt: Attempt, events: list[Event], now: float) -> None:
         if attempt.record.first_token_s is None:
@@ -222,6 +244,9 @@ class DocumentDelivery(Delivery):
     def end_attempt(self, attempt: Attempt) -> None:
         self._encoder = None
         super().end_attempt(attempt)
+
+    def kept_bytes(self) -> int:
+        return self._encoder.kept_bytes if isinstance(self._encoder, BlockEncoder) else 0
 
     def on_output(self, attempt: Attempt, events: list[Event], now: float) -> None:
         if self._encoder is None:

@@ -18,8 +18,8 @@ class ModelExchange(Exchange):
 
     def __init__(self, gateway: Gateway, downstream: Downstream, request: Request) -> None:
         super().__init__(gateway, downstream, request)
-        self.for_event_source = False  # a browser's, with a ticket
-        self.delivery: Delivery | None = None  # from the admission on
+        self.for_event_source = False  # It is set when a browser's EventSource redeems a ticket.
+        self.delivery: Delivery | None = None  # It is set once the request has been admitted.
         self.ignores_retry_advice = ignores_retry_advice(request.headers)
 
     @property
@@ -33,7 +33,8 @@ class ModelExchange(Exchange):
             attempt.pause(Pause.CLIENT, blocked)
 
     def refuse(self, failure: Failure, status: int | None = None) -> None:
-        if self.for_event_source:  # it can read neither the status nor the body of anything but a 200
+        if self.for_event_source:
+            # An EventSource can read neither the status nor the body of anything but a 200.
             self.respond(200, STREAM_FIELDS, self.endpoint.error_body(failure)[1], failure.code)
         else:
             super().refuse(failure, status)
@@ -46,8 +47,11 @@ class ModelExchange(Exchange):
             super().fail(failure)
 
     def on_finish(self) -> None:
-        delivery, self.delivery = self.delivery, None  # it points back here, and a cycle would wait for the collector
-        if not self.record.attempts and self.record.status != 201:  # a ticket counts when it is issued
+        delivery = self.delivery
+        self.delivery = None  # It points back here, and that cycle would last until the next collection.
+        if not self.record.attempts and self.record.status != 201:  # A 201 is a new ticket, which stays counted.
             self.gateway.ledger.refund(self.admission)
         if delivery is not None:
+            # The end of an answer may be large, and may have been written when the client was behind already.
+            self.gateway.memory.count_send_buffer(self.downstream.connection)
             delivery.close()

@@ -13,7 +13,6 @@ from rawproxy.config.schema import ModelRoute
 from rawproxy.gateway.endpoints.counting import NOT_COUNTED, cannot_count, needs_estimate, send_estimate
 from rawproxy.gateway.exchange import CANCELLED, Exchange
 from rawproxy.gateway.gateway import Gateway
-from rawproxy.gateway.memory import Share
 from rawproxy.gateway.model.attempt import Attempt
 from rawproxy.gateway.model.delivery import Delivery, DocumentDelivery, StreamDelivery
 from rawproxy.gateway.model.exchange import ModelExchange
@@ -210,7 +209,7 @@ class Forwarder:
             network=gateway.network,
             limits=self._exchange.config.limits,
             redactor=gateway.redactor,
-            share=Share(gateway.memory),
+            share=self._exchange.share.for_answer(),
             secret=signer.secret if isinstance(signer, Signer) else selection.key,
             repairs=self._repairs.made(subject_of(self._exchange.record.client, selection)),
         )
@@ -353,8 +352,8 @@ class Forwarder:
 
     async def _resume_after_cuts(self, resume: Resume) -> None:
         """Whatever keeps the answer from going on, even a full queue, the client is told of the cut itself."""
-        while True:
-            attempt, cut = await resume.next_cut()
+        while found := await resume.next_cut():
+            attempt, cut = found
             self._failover.failed(attempt.lease, cut, self._timers.now())
             self._delivery.end_attempt(attempt)
             resume.add_spent(self._delivery.meter.usage(attempt)[0])

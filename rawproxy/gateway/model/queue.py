@@ -27,7 +27,7 @@ async def wait_for_slot(
         if not woken.done():
             woken.set_result(None)
 
-    exchange.queued_at = timers.now()
+    exchange.begin_queueing()
     try:
         while isinstance(step, Full):
             left_s = began + step.timeout_s - timers.now()

@@ -31,14 +31,15 @@ def may_resume(route: ModelRoute, call: Call, endpoint: Endpoint) -> bool:
 class Resume:
     """Keeps the text that the client has been sent. The Forwarder stays, with the prompt, to wait for a cut."""
 
-    __slots__ = ("_answer", "_cut", "_splice", "was_cut")
+    __slots__ = ("_answer", "_cut", "_share", "_splice", "was_cut")
 
     def __init__(self, answer: Answer, form: str, share: Share) -> None:
         self.was_cut = False  # Once this is set, every attempt asks for the rest of the answer.
         decoder = DIALECTS[form].decoder(Reading(Profile(ErrorTable())))
         self._splice = answer.encoder = Splice(answer.encoder, decoder, share.take)
         self._answer = answer
-        self._cut: asyncio.Future[tuple[Attempt, Failure]] = asyncio.get_running_loop().create_future()
+        self._share = share
+        self._cut: asyncio.Future[tuple[Attempt, Failure] | None] = asyncio.get_running_loop().create_future()
 
     def take_over(self, attempt: Attempt, failure: Failure) -> bool:
         """Hands an attempt that failed after its first output to `next_cut`, if the answer can be continued."""
@@ -46,13 +47,21 @@ class Resume:
         if self._cut.done() or not self._splice.cut():
             return False
         self.was_cut = True
+        self._share.mark_needed()
         self._cut.set_result((attempt, failure))
         return True
 
-    async def next_cut(self) -> tuple[Attempt, Failure]:
+    async def next_cut(self) -> tuple[Attempt, Failure] | None:
+        """Waits for the stream to be cut. Returns None if the prompt must be let go first, to make room for others."""
+        if not self._cut.done():
+            self._share.mark_spare(self._give_up)
         cut = await self._cut
         self._cut = asyncio.get_running_loop().create_future()
         return cut
+
+    def _give_up(self) -> None:
+        self._splice.give_up()
+        self._cut.set_result(None)
 
     def add_spent(self, usage: Usage) -> None:
         """Counts what an attempt that was cut has used, so that the client is told the whole answer's usage."""

@@ -16,7 +16,6 @@ from rawproxy.llm.stream.codec import Decoder, Encoder
 MAX_CHARS = 1_000_000
 STEP_CHARS = 16 * 1024  # memory is reserved for so many at a time, and the first are a cost of the connection
 MAX_FRAME_KINDS = 32
-MIN_ECHO_CHARS = 16  # a shorter text may well come twice in a row by the model's own choice
 
 
 @dataclass(slots=True)
@@ -86,7 +85,12 @@ class Splice(Encoder):
         """What comes next is from a continuation of `prefix`. With `echoes`, it is known to repeat that first."""
         assert self._text is not None
         prefix = self.prefix
-        self._seam = _Seam(prefix * (echoes or len(prefix) >= MIN_ECHO_CHARS), self._text.getvalue()[len(prefix) :])
+        self._seam = _Seam(prefix if echoes else "", self._text.getvalue()[len(prefix) :])
+
+    def give_up(self) -> None:
+        """Lets go of all that was kept. The answer goes on, but can no longer be resumed."""
+        self._text = None
+        self._frames.clear()
 
     def add_spent(self, usage: Usage) -> None:
         self.spent = _sum(self.spent, usage)

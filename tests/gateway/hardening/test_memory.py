@@ -57,7 +57,7 @@ def test_whole_answers_wait_for_room_and_none_is_lost(start, vendor, dial):
     vendor.plays(document(body))
     clients = [ask_for_embeddings(dial, proxy) for _ in range(3)]
     memory = proxy.memory
-    wait_until(lambda: memory._paused and not all(client.is_quiet() for client in clients))
+    wait_until(lambda: memory.ready.paused and not all(client.is_quiet() for client in clients))
     assert memory.used < 13 * MIB + len(body)
     proxy.skip(30)
     while clients:
@@ -151,10 +151,11 @@ def test_only_a_translation_of_many_messages_needs_the_child(proxy, vendor):
     assert (refused.status, b"messages[2001].role" in refused.read()) == (400, True)
 
 
-def test_a_child_that_dies_costs_one_request_and_an_idle_one_ends(proxy):
+def test_a_child_that_dies_is_replaced_and_an_idle_one_ends(proxy, caplog):
     assert proxy.request("POST", "/v1/messages", message(MANY)).status == 200
     os.kill(child_of(proxy).pid, signal.SIGKILL)
-    assert [proxy.request("POST", "/v1/messages", message(MANY)).status for _ in range(2)] == [503, 200]
+    assert [proxy.request("POST", "/v1/messages", message(MANY)).status for _ in range(2)] == [200, 200]
+    assert caplog.text.count("child process") == 1
     child = child_of(proxy)
     proxy.skip(61)
     wait_until(lambda: child.returncode is not None)

@@ -171,7 +171,7 @@ def test_it_may_be_cut_twice_and_the_limit_counts_what_was_said(start, vendor, m
         ("prefix", "Ha ", ["H", "a h", "a"], "Ha ha"),
         ("prefix", "Haha", ["Ha"], "HahaHa"),
         ("prefill", "Ha", ["Ha", "!"], "HaHa!"),
-        ("prefill", "A server that echoes", ["A server", " that echoes too"], "A server that echoes too"),
+        ("continue_final_message", "0," * 40, ["0,"] * 60, "0," * 100),
         ("partial", "\n", ["\nHi"], "\nHi"),
     ],
 )

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from bisect import bisect_left
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from msgspec import Raw, Struct
 from msgspec.structs import replace
@@ -31,6 +31,7 @@ from rawproxy.llm.tags import new_id
 from rawproxy.wire import sse
 
 MAX_KEPT_BYTES = 32 << 20  # of one answer, where the API needs it whole; many times any model's longest
+GROWTH_STEP_BYTES = 64 * 1024
 CITATION_BYTES = 512  # what one takes beside its words
 COMMENT = b": keep-alive\n\n"
 
@@ -107,7 +108,6 @@ class BlockEncoder(Encoder):
         "_calls",
         "_finish",
         "_id",
-        "_kept",
         "_now",
         "_open",
         "_relaying",
@@ -116,6 +116,8 @@ class BlockEncoder(Encoder):
         "_target",
         "_texts",
         "_usage",
+        "kept_bytes",
+        "on_growth",
     )
     sends_envelopes = True
     kept_channels: tuple[Channel, ...] = (Channel.ARGUMENTS,)
@@ -131,7 +133,8 @@ class BlockEncoder(Encoder):
         self._started = 0  # how many of them the client has heard of; the rest wait
         self._open: Block | None = None
         self._calls: dict[Hashable, Block] = {}
-        self._kept = 0
+        self.kept_bytes = 0
+        self.on_growth: Callable[[], None] | None = None  # It is called each time that `kept_bytes` grows by a step.
         self._usage: Usage | None = None
         self._finish = "stop"
         self._stop_sequence: str | None = None
@@ -358,8 +361,10 @@ class BlockEncoder(Encoder):
         block.escaped += text[1:-1]
 
     def _count(self, size: int) -> None:
-        self._kept += size
-        if self._kept > MAX_KEPT_BYTES:
+        self.kept_bytes += size
+        if self.kept_bytes % GROWTH_STEP_BYTES < size and self.on_growth is not None:
+            self.on_growth()
+        if self.kept_bytes > MAX_KEPT_BYTES:
             raise Refused(Code.UPSTREAM_ERROR, f"the answer is over {MAX_KEPT_BYTES >> 20} MiB")
 
     def _alias(self, block: Block) -> Alias:
