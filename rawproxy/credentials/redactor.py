@@ -83,9 +83,16 @@ class Redactor:
             del self._by_mark[mark]
 
 
+@functools.lru_cache(maxsize=1024)
+def sign_of_key(key: str) -> bytes | None:
+    """Returns bytes that every spelling of the key contains, or None if the key is too short to be sought."""
+    return _longest_word(key).encode() if len(key) >= MIN_KEY_CHARS else None
+
+
 def without_key(key: str, data: bytes) -> bytes:
     """Removes a vendor's key from bytes that go to the client. Returns `data` itself if the key is not there."""
-    if len(key) < MIN_KEY_CHARS or _longest_word(key).encode() not in data:
+    sign = sign_of_key(key)
+    if sign is None or sign not in data:
         return data
     text = data.decode(errors="surrogateescape")
     cleaned = _without(text, key)

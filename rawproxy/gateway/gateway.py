@@ -73,6 +73,7 @@ class Gateway(Server):
         for removed in self.config.clients.keys() - config.clients.keys():
             self.tickets.drop(removed)
         self.fleet.configure(config)
+        self.network.dialler.sessions.clear()
         self.tracer.configure(config.tracing)
         self.discovery.configure(config.providers.values())
         self.redactor.learn(config.secrets)

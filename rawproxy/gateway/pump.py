@@ -44,6 +44,8 @@ class DeltaSink(Sink, Protocol):
 class Source(Protocol):
     """The plain path's reading of a vendor's frames."""
 
+    key_sign: bytes | None
+
     @property
     def output_at(self) -> float | None: ...
     def shape(self) -> Shape | None: ...
@@ -62,6 +64,7 @@ class Flow(BatchedReads):
         "chars",
         "client",
         "encode",
+        "key_sign",
         "last_parts",
         "lines_per_event",
         "longest_gap",
@@ -98,6 +101,7 @@ class Flow(BatchedReads):
             if (shape := self._source.shape()) is None:
                 return False
             self._take_shape(shape, self._delta_sink.encoder)
+            self.key_sign = self._source.key_sign
             self.chars, self.read_at, self.longest_gap = 0, self._source.output_at or 0.0, 0.0
         self.client, self._events_before, self.writes, self.written_at = client, self.events, 0, 0.0
         return True
@@ -171,6 +175,9 @@ def pump(reads: list[tuple[Flow, bytes]], now: float) -> None:
             shape = flow.shape
             if shape.rechunk is not None:
                 read = shape.rechunk(read)
+            if flow.key_sign is not None and flow.key_sign in read:
+                doubts.append(entry)
+                continue
 
             # For each frame: what precedes it, its bytes before the text, the text's JSON string, and its bytes after.
             # The read must be whole frames, each in a chunk of its own, and each string must be one string.

@@ -37,7 +37,7 @@ class Dialler:
     def __init__(self, timers: Timers) -> None:
         self._timers = timers
         self._resolver = Resolver(timers)
-        self._sessions = Sessions()
+        self.sessions = Sessions()
 
     async def dial(self, origin: Origin, owner: Owner) -> Connection:
         """Raises OSError. Cancelling it leaves nothing open.
@@ -45,7 +45,7 @@ class Dialler:
         `owner` gets `on_open` once the connection is ready for use, and before any data.
         """
         sock = await self._connect(origin.proxy.address if origin.proxy else origin.destination)
-        tls = self._sessions.begin(origin, self._timers.now()) if origin.tls else None
+        tls = self.sessions.begin(origin, self._timers.now()) if origin.tls else None
         opening = _Opening(tls, owner)
         connection = Connection(self._timers, sock, opening)
         try:
@@ -57,7 +57,7 @@ class Dialler:
             opening.abandon(sock)
             raise
         if tls is not None:
-            self._sessions.note_handshake(origin, tls, self._timers.now())
+            self.sessions.note_handshake(origin, tls, self._timers.now())
         return connection
 
     async def _connect(self, address: Address) -> socket.socket:

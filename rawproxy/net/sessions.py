@@ -26,6 +26,10 @@ class Sessions:
             self._checked[origin] = checked_at, session
         return Tls(origin.tls, origin.address.host, session)
 
+    def clear(self) -> None:
+        """Call it on a reload. A new config has new TLS contexts, and a session would keep its old one, at 1 MiB."""
+        self._checked.clear()
+
     def note_handshake(self, origin: Origin, tls: Tls, now: float) -> None:
         if not tls.resumed:
             if origin not in self._checked and len(self._checked) >= MAX_ORIGINS:

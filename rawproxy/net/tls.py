@@ -20,6 +20,9 @@ Pair = tuple[Path, Path]  # a certificate chain and its key
 def client_context(ca_file: Path | None = None) -> ssl.SSLContext:
     """Verifies against the system's authorities, and those in `ca_file`."""
     context = ssl.create_default_context()
+    # Python 3.13 began to refuse an authority that lacks optional extensions, as one from `openssl req -x509` does.
+    # curl and Go accept it, and so does this process on an older Python.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     if ca_file is not None:
         context.load_verify_locations(ca_file)
     context.set_alpn_protocols(["http/1.1"])

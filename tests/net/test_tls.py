@@ -1,9 +1,11 @@
 """TLS on listeners and towards upstreams, with Python's client, curl and openssl."""
 
 import contextlib
+import gc
 import random
 import ssl
 import subprocess
+import weakref
 
 import pytest
 import trustme
@@ -105,6 +107,19 @@ def test_an_upstreams_certificate_is_verified(start_proxy, new_vendor, authority
     assert len(vendor.requests) == (2 if status == 200 else 0)
 
 
+def test_an_authority_from_plain_openssl_is_trusted_on_every_python(start_proxy, new_vendor, tmp_path):
+    ca, ca_key, request, cert, key, names = (tmp_path / name for name in ("ca", "ca_key", "csr", "cert", "key", "ext"))
+    new_key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-keyout"]
+    names.write_text("subjectAltName=IP:127.0.0.1")
+    run("openssl", "req", "-x509", *new_key, ca_key, "-out", ca, "-subj", "/CN=authority")
+    run("openssl", "req", *new_key, key, "-out", request, "-subj", "/CN=vendor")
+    run("openssl", "x509", "-req", "-in", request, "-CA", ca, "-CAkey", ca_key, "-extfile", names, "-out", cert)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(cert, key)
+    proxy = start_proxy(f"routes: [{{path: /, to: '{new_vendor(tls=context).url}', ca_file: '{ca}'}}]")
+    assert proxy.request("GET", "/").status == 200
+
+
 def test_a_connection_that_one_route_trusts_is_not_lent_to_another(start_proxy, new_vendor, authority, tmp_path):
     (tmp_path / "other").mkdir()
     vendor, other = new_vendor(tls=authority.server()), Authority(tmp_path / "other")
@@ -194,6 +209,22 @@ def test_a_new_connection_to_an_upstream_resumes_the_session_for_a_while(start_p
         proxy.record(number)
         proxy.skip(pause_s)
     assert (context.session_stats()["accept_good"], context.session_stats()["hits"]) == (4, 2)
+
+
+def test_reloads_keep_no_old_tls_context(start_proxy, new_vendor, authority):
+    vendor = new_vendor(tls=authority.server())
+    config = (
+        f"providers: {{p: {{dialect: openai, base_url: '{vendor.url}', ca_file: '{authority.file}'}}}}\n"
+        "routes: [{model: chat, to: p}]"
+    )
+    proxy, contexts = start_proxy(config), []
+    for number in range(1, 4):
+        contexts.append(weakref.ref(proxy.config.providers["p"].dialect_at("", "openai").origin.tls))
+        assert b"done" in proxy.stream().read()
+        proxy.record(number)
+        proxy.reload(config)
+    proxy.skip(60)  # The pool's idle connections expire.
+    wait_until(lambda: gc.collect() >= 0 and not any(context() for context in contexts), "the old contexts to go")
 
 
 @pytest.mark.parametrize("closing", ["close", "keep-alive"])

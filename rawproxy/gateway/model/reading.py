@@ -6,7 +6,7 @@ import sys
 from types import MethodType
 
 from rawproxy.config.schema import Flush, Limits, Timeouts
-from rawproxy.credentials.redactor import Redactor, without_key
+from rawproxy.credentials.redactor import Redactor, sign_of_key, without_key
 from rawproxy.gateway.deadlines import Deadline
 from rawproxy.gateway.pump import Flow
 from rawproxy.llm.errors.classify import ErrorTable
@@ -47,6 +47,7 @@ class EventReading:
         "byte_at",
         "chars",
         "ending",
+        "key_sign",
         "longest_gap",
         "max_merged",
         "output_at",
@@ -59,6 +60,7 @@ class EventReading:
         assert outbound.decoder is not None
         redact = MethodType(without_key, key)  # a quarter the size of a `partial`
         self.reader = Reader(outbound.decoder, errors, outbound.same_dialect, limits.event, redact)
+        self.key_sign = sign_of_key(key)
         self.ending: End | Failure | None = None
         self.usage: Usage | None = None
         self.chars = 0

@@ -6,7 +6,7 @@ from urllib.parse import quote
 import pytest
 
 from tests.support.harness import HELLO, events, text_of
-from tests.support.vendor import DONE, chunk, finish, frame, hang_up, head, stream, text, whole
+from tests.support.vendor import DONE, chunk, finish, frame, hang, hang_up, head, stream, text, whole
 
 KEY = "sk-Hidden1/Hidden2+Hidden3=="
 SPELLINGS = {
@@ -60,6 +60,25 @@ def test_a_document_may_hold_it(proxy, vendor, spelling):
 def test_every_frame_may_hold_it(proxy, vendor, field):
     vendor.plays(stream(*[frame({"content": "a."}, **{field: KEY})] * 20, finish(), DONE))
     assert ask(proxy, streamed=True).count("a.") == 20
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize("place", ["content", "id"])
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/stream"])
+def test_a_stream_that_the_pump_carries_may_hold_it(start, vendor, path, place, spelling):
+    proxy = start("{flush: {tick: always, max_wait: 2ms}}", first=f"keys: ['{KEY}']")
+    vendor.plays([head(), chunk(frame({"content": "a."}, id="b")), hang])
+    response = proxy.request("POST", path, {"model": "chat", "messages": HELLO, "stream": True})
+
+    def relayed(content, id):
+        data = frame({"content": content}, id=id).replace(b"KEY", SPELLINGS[spelling].encode())
+        vendor.requests[-1].peer.send(chunk(data))
+        return next(line for line in response if content[:2].encode() in line)
+
+    for _ in range(6):
+        relayed("c.", "b")
+    line = relayed("d. KEY", "b") if place == "content" else relayed("d.", "KEY")
+    assert b"Hidden" not in line
 
 
 def test_a_placeholder_key_is_left_in_an_answer(start, vendor):
