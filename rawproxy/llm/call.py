@@ -68,7 +68,7 @@ class Call:
         if operation.stream is not None:
             self.stream = operation.stream
         if operation.relay_to:
-            self.stream &= operation.path == "/completions"
+            self.stream &= operation.path.endswith("/completions")
         else:
             api.check(fields)
         self.pinned = api.is_pinned(fields)
@@ -199,7 +199,9 @@ class Call:
             prompt = peek(self._fields, "prompt").value
             prompts = len(prompt) if isinstance(prompt, list) and not isinstance(dig(prompt, (0,)), int) else 1
             choices = prompts * (count(peek(self._fields, "n").value) or 1)
-            decoder = CompletionsDecoder(Reading(profile, True, choices=choices))
+            reading = Reading(profile, True, choices=choices)
+            # Mistral streams a fill-in-the-middle completion in the chunks of a chat.
+            decoder = CompletionsDecoder(reading) if operation.path == "/completions" else CHAT_DIALECT.decoder(reading)
         written = Written(operation.path, self._own_fields(profile, model, drop), self._headers)
         return _outbound(dialect, written, model, True, decoder)
 

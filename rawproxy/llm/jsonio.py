@@ -8,6 +8,7 @@ import msgspec
 
 _decode = msgspec.json.Decoder().decode
 _decode_top_level = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_decode_items = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _skip = msgspec.json.Decoder(msgspec.Raw).decode
 _encode = msgspec.json.Encoder().encode
 _NO_VALUE_FOLLOWS = bytes(set(range(256)) - set(b",[{"))
@@ -65,6 +66,15 @@ def split_object(data: bytes) -> dict[str, msgspec.Raw]:
         return {name: msgspec.Raw(dumps(value)) for name, value in document.items()}
     except RecursionError:
         raise ValueError("JSON is nested too deep") from None
+
+
+def split_array(data: bytes) -> list[msgspec.Raw]:
+    """Returns the items of a well-formed JSON array, unparsed."""
+    _weigh(data)
+    try:
+        return _decode_items(data)
+    except ValueError:
+        return [msgspec.Raw(dumps(item)) for item in loads(data)]
 
 
 def raw_object(text: str) -> msgspec.Raw:

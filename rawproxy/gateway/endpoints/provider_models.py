@@ -1,4 +1,4 @@
-"""The models that providers list themselves, for routes with a wildcard. Clients share one request for each."""
+"""Asks providers which models they have, for routes with a wildcard. All clients share one request to each."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,7 @@ from rawproxy.llm.endpoints.model_list import list_request, read_names
 from rawproxy.routing.lease import Selection
 
 KEEP_S = 300
-RETRY_S = 30  # after a failure, through which the last good list is kept
+RETRY_S = 30  # A provider that failed is asked again after this long. Its last good list is used meanwhile.
 TIMEOUT_S = 5
 MAX_LIST_BYTES = 8 << 20
 
@@ -32,7 +32,7 @@ class ProviderModels:
         self._lists: defaultdict[str, _Listed] = defaultdict(_Listed)
 
     async def names(self, targets: list[Target]) -> list[list[str]]:
-        """For each target, its provider's. One that has no list, or cannot be reached, has no names."""
+        """Returns the models of each target's provider. One that has no list, or cannot be reached, has none."""
         lists = [self._lists[target.provider.name] for target in targets]
         for target, listed in zip(targets, lists, strict=True):
             if listed.fetching is None and listed.until <= self._network.timers.now():
@@ -45,15 +45,18 @@ class ProviderModels:
     def _fetch(self, target: Target, listed: _Listed) -> None:
         provider = target.provider
         request = list_request(provider.dialects)
-        if request is None or provider.identity:  # a cloud's list is another service's, with other names
-            return
+        if request is None or provider.identity:
+            return  # A cloud lists its models at another service, and under other names.
         selection = Selection(target, "", provider.keys[0] if provider.keys else "")
-        head, origin = vendor_head(selection, request, [], "GET"), selection.dialect(request.dialect).origin
+        head = vendor_head(selection, request, [])
+        origin = selection.dialect(request.dialect).origin
         listed.fetching = Fetch(self._network, origin, head, MAX_LIST_BYTES, TIMEOUT_S).body
         listed.fetching.add_done_callback(lambda body: self._keep(listed, body.result()))
 
     def _keep(self, listed: _Listed, body: bytes | None) -> None:
         now = self._network.timers.now()
-        listed.fetching, listed.until = None, now + RETRY_S
+        listed.fetching = None
+        listed.until = now + RETRY_S
         with contextlib.suppress(ValueError, RecursionError):
-            listed.names, listed.until = read_names(body or b""), now + KEEP_S
+            listed.names = read_names(body or b"")
+            listed.until = now + KEEP_S

@@ -63,6 +63,10 @@ class Listener(Protocol):
 
     def on_head(self, attempt: "Attempt", response: Response) -> None: ...
 
+    def on_upgrade(self, attempt: "Attempt", response: Response, connection: Connection, early_data: bytes) -> None:
+        """The vendor has accepted a WebSocket. This takes the place of `on_end`, for a listener that offered one."""
+        connection.abort()
+
     def on_output(self, attempt: "Attempt", events: list[Event], now: float) -> None:
         """The first call brings the preamble too."""
 
@@ -262,6 +266,11 @@ class Attempt(Receiver):
             self._deadlines.watch()
         elif codings and self._inflating is None:
             self.fail(Failure(Code.UPSTREAM_ERROR, "answered in a Content-Encoding other than gzip, unasked"))
+
+    def on_upgrade(self, response: Response, connection: Connection, early_data: bytes) -> None:
+        self.recorder.note_head(response)
+        self.close()
+        self._listener.on_upgrade(self, response, connection, early_data)
 
     def on_batching(self, active: bool, now: float) -> None:
         assert self._sink is not None

@@ -29,6 +29,7 @@ from rawproxy.llm.call import Call
 from rawproxy.llm.errors.failure import Code, Failure, Refused, Repair
 from rawproxy.llm.outbound import Outbound
 from rawproxy.observe.record import MAX_LOGGED_CHARS
+from rawproxy.quota.ledger import Admission
 from rawproxy.routing.conversation import conversation_of
 from rawproxy.routing.failover import Backoff, Failover, Full
 from rawproxy.routing.lease import Lease, Selection
@@ -47,22 +48,36 @@ async def serve(exchange: ModelExchange, request: Request) -> None:
 async def forward(gateway: Gateway, exchange: ModelExchange, body: bytes, headers: Mapping[str, str]) -> None:
     """Routes and admits a request whose client is known, and gets it its answer. Raises Refused."""
     call, route = await parse_call(gateway.work, exchange, body, headers)
-
-    # A ticket's request was counted when the ticket was issued.
-    exchange.admission = gateway.ledger.admit(exchange.client, request=not exchange.for_event_source)
-    meter = Meter(gateway.ledger, exchange.admission, exchange.endpoint.path, body, call.max_output)
+    meter = Meter(gateway.ledger, admit(gateway, exchange), exchange.endpoint.path, body, call.max_output)
     kind = StreamDelivery if call.stream else DocumentDelivery
     exchange.delivery = kind(gateway, exchange, call, route, meter)
+    await find_answer(exchange.delivery, route, call, body, headers, len(body))
+    exchange.share.close()
 
+
+def admit(gateway: Gateway, exchange: ModelExchange) -> Admission:
+    """Counts the request against its client's quota. Raises Refused."""
+    # A ticket's request was counted when the ticket was issued.
+    exchange.admission = gateway.ledger.admit(exchange.client, request=not exchange.for_event_source)
+    return exchange.admission
+
+
+async def find_answer(
+    delivery: Delivery, route: ModelRoute, call: Call, body: bytes, headers: Mapping[str, str], size: int
+) -> None:
+    """Tries the route's targets until `delivery` has an answer, or the client has an error. Raises Refused.
+
+    `size` is the bytes of JSON that writing a target's request may have to parse. It decides where that is done.
+    """
+    exchange = delivery.exchange
+    gateway = exchange.gateway
     conversation = None
     if route.balance == "affinity" and exchange.endpoint.has_history:
         conversation = await gateway.work.run(len(body), conversation_of, headers, body)
     await gateway.discovery.wait_for_first_lookups(route)
     position = QueuePosition.of(exchange.client.priority if exchange.client else 0, exchange.started_at)
     failover = Failover(gateway.fleet, route, call.model, position, pinned=call.pinned, conversation=conversation)
-
-    await Forwarder(gateway, exchange.delivery, failover, route, call, body, headers).run()
-    exchange.share.close()
+    await Forwarder(gateway, delivery, failover, route, call, body, headers, size).run()
 
 
 async def parse_call(
@@ -89,6 +104,7 @@ class Forwarder:
         "_repairs",
         "_resume",
         "_route",
+        "_size",
         "_skip_reason",
         "_timers",
     )
@@ -102,6 +118,7 @@ class Forwarder:
         call: Call,
         body: bytes,
         headers: Mapping[str, str],
+        size: int,
     ) -> None:
         self._gateway = gateway
         self._timers = gateway.timers
@@ -111,6 +128,7 @@ class Forwarder:
         self._route = route
         self._call = call
         self._body = body
+        self._size = size
         self._headers = headers
         self._repairs = Repairs(gateway.learned_repairs)
         self._failures: list[Failure] = []
@@ -183,7 +201,7 @@ class Forwarder:
         resume = self._resume if self._resume is not None and self._resume.was_cut else None
         if resume is not None:
             selection = resume.narrow(selection)
-        outbound = self._call.expect(await work.run(len(self._body), self._writer(selection)))
+        outbound = self._call.expect(await work.run(self._size, self._writer(selection)))
         if resume is not None:
             await resume.ask_for_rest(outbound, selection, work)
         return outbound
@@ -218,7 +236,7 @@ class Forwarder:
         if isinstance(signer, Failure):
             attempt.fail(signer)
         else:
-            attempt.start(vendor_head(selection, outbound, trace, signer=signer), outbound.body)
+            attempt.start(vendor_head(selection, outbound, trace, signer), outbound.body)
         return attempt
 
     def _trace_fields(self, attempt: Attempt) -> Fields:
