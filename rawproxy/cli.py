@@ -12,15 +12,18 @@ from rawproxy.config.loader import ConfigError, load, load_store
 
 DEFAULT_CONFIG = Path("config.yaml")
 BAD_CONFIG = 2
-INTERRUPTED, READER_LEFT = 130, 141  # what a shell reports for a program that SIGINT or SIGPIPE ended
+# A shell reports these statuses for a program that was ended by SIGINT or SIGPIPE.
+INTERRUPTED = 130
+READER_LEFT = 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _run(sys.argv[1:] if argv is None else argv)
-    except BrokenPipeError:  # as with `| head`
+    except BrokenPipeError:
+        # The reader has left, as `| head` does. The flush at exit would fail again, so it is sent nowhere.
         for descriptor in (1, 2):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)  # or the flush at exit fails again
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
         return READER_LEFT
 
 
@@ -34,7 +37,7 @@ def _run(words: Sequence[str]) -> int:
     except KeyboardInterrupt:
         return INTERRUPTED
     finally:
-        if sys.stdout is not None:  # it is None after `>&-`
+        if sys.stdout is not None:  # It is None if the shell closed it, with `>&-`.
             sys.stdout.flush()
 
 

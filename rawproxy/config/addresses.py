@@ -12,7 +12,7 @@ from rawproxy.config.schema import Listener
 from rawproxy.net.address import Address
 
 DEFAULT_PORTS = {"http": 80, "https": 443}
-MAX_SOCKET_PATH = 103  # macOS; Linux takes four bytes more
+MAX_SOCKET_PATH = 103  # This is macOS's limit in bytes. Linux takes four more.
 _LISTENER_KEYS = ("address", "tls", "client_ca")
 _URL_MARKS = "%/:=&?~+!$,;'@()*[]"
 
@@ -26,16 +26,17 @@ class Url:
 
 
 def split_url(text: str) -> SplitResult | None:
-    """None unless it has a sound host and port. The host comes back in ASCII and lower case from `host_of`."""
+    """Returns the URL's parts, or None if it has a space, or a host or port that is not valid."""
     try:
         parts = urlsplit(text)
-        _ = parts.port, host_of(parts)
+        _ = parts.port, host_of(parts)  # Each raises if its part is malformed.
     except ValueError:
         return None
     return None if re.search(r"\s", text) else parts
 
 
 def host_of(parts: SplitResult) -> str:
+    """Returns the host in ASCII and lower case. Raises ValueError if it is neither a name nor an IP address."""
     host = parts.hostname or ""
     if ":" in host or re.fullmatch(r"[0-9.]+", host):
         return str(ipaddress.ip_address(host))
@@ -61,7 +62,7 @@ def address(node: Node, *, least_port: int = 1) -> Address:
 
 
 def url(node: Node) -> Url:
-    """http://, https://, or unix:SOCKET with an optional :/path, as nginx writes it."""
+    """Reads a URL: http://, https://, or unix:SOCKET with an optional :/path, as nginx writes it."""
     text = node.text()
     if unix := re.fullmatch(r"(?:http://)?unix:([^:]*)(?::(/[^\s#]*))?", text, re.IGNORECASE):
         path, _, query = (unix[2] or "").partition("?")
@@ -84,7 +85,7 @@ def _url(node: Node, where: Address, secure: bool, path: str, query: str) -> Url
 
 
 def escape(path: str) -> str:
-    """As it stands in a request line. What is escaped already stays as it is."""
+    """Escapes a path or query for a request line. What is escaped already stays as it is."""
     return quote(path, safe=_URL_MARKS)
 
 
@@ -96,7 +97,7 @@ def _socket_file(node: Node, text: str) -> Address:
 
 
 def web_origin(node: Node) -> str:
-    """As a browser would send it in `Origin`."""
+    """Reads an entry of `cors`, and returns it as a browser would send it in the Origin header."""
     text = node.text()
     if text == "*":
         return text

@@ -10,7 +10,8 @@ from rawproxy.net.tls import Pair, client_context, present, server_context
 
 
 def for_listener(fields: Mapping[str, Node], *, http: bool) -> ssl.SSLContext | None:
-    tls, client_ca = fields.get("tls"), fields.get("client_ca")
+    tls = fields.get("tls")
+    client_ca = fields.get("client_ca")
     if tls is None or values.is_off(tls):
         if client_ca:
             raise client_ca.error("clients can show a certificate only over TLS; add `tls: {cert: FILE, key: FILE}`")
@@ -20,7 +21,7 @@ def for_listener(fields: Mapping[str, Node], *, http: bool) -> ssl.SSLContext | 
         raise tls.must_be("{cert: FILE, key: FILE}, or a list of these")
     if client_ca:
         _check_authorities(client_ca)
-    with _blaming(tls):
+    with _errors_reported_at(tls):
         return server_context(pairs, http=http, client_ca=client_ca.path() if client_ca else None)
 
 
@@ -29,14 +30,15 @@ def for_upstream(ca_file: Node | None, client_cert: Node | None) -> ssl.SSLConte
         _check_authorities(ca_file)
     context = client_context(ca_file.path() if ca_file else None)
     if client_cert:
-        with _blaming(client_cert):
+        with _errors_reported_at(client_cert):
             present(context, read_pair(client_cert))
     return context
 
 
 def read_pair(node: Node) -> Pair:
     if not node.is_mapping:
-        raise node.must_be("{cert: FILE, key: FILE}" + ", or a list of these" * (node.name == "tls"))
+        or_list = ", or a list of these" if node.name == "tls" else ""
+        raise node.must_be("{cert: FILE, key: FILE}" + or_list)
     fields = node.fields(["cert", "key"], required=["cert", "key"])
     for file in fields.values():
         file.read()
@@ -52,7 +54,7 @@ def _check_authorities(node: Node) -> None:
 
 
 @contextlib.contextmanager
-def _blaming(pair: Node) -> Iterator[None]:
+def _errors_reported_at(pair: Node) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:

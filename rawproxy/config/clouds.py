@@ -33,13 +33,13 @@ _NAMES = {
     "region": (r"(?!.*[0-9]-?[a-z]$)[a-z][a-z0-9-]{1,40}", "a region's id, such as us-east-1 or europe-west4"),
     "project": (r"[a-z0-9][a-z0-9.:-]{0,100}", "a project's id or number, such as my-project"),
 }
-_AWS_DOMAINS = {"cn": "amazonaws.com.cn", "eusc": "amazonaws.eu"}  # by how a region begins
+_AWS_DOMAINS = {"cn": "amazonaws.com.cn", "eusc": "amazonaws.eu"}  # The key is the start of a region's id.
 _LIBRARIES = {"aws": "botocore.session", "google": "google.auth.transport.requests", "azure": "azure.identity"}
 _GOOGLE_SCOPE = "https://www.googleapis.com/auth/cloud-platform"
 
 
 def replica_urls(vendor: str, fields: Mapping[str, Node], provider: Node) -> list[dict[str, Url]]:
-    """Each replica's addresses by dialect, where they follow from a region. Otherwise there are none."""
+    """Returns each replica's address for each dialect, or an empty list if the provider has no `region`."""
     for key, vendors in ("region", ("bedrock", "vertex")), ("project", ("vertex",)):
         if key in fields and vendor not in vendors:
             raise fields[key].error(
@@ -63,7 +63,7 @@ def replica_urls(vendor: str, fields: Mapping[str, Node], provider: Node) -> lis
 
 
 def _name(node: Node) -> str:
-    """It becomes part of a host's name or a path, so it may hold nothing else."""
+    """Reads a region or a project. It becomes part of a host name or a path, so its form is checked strictly."""
     pattern, what = _NAMES[node.name]
     if not re.fullmatch(pattern, name := node.text().lower()):
         raise node.must_be(what)
@@ -86,7 +86,7 @@ def _private_host(node: Node) -> Url:
 
 
 def warn_of_vertex_url(node: Node, url: Url, dialects: list[str]) -> None:
-    """For a provider that is not `vendor: vertex`. Vertex's OpenAI-compatible address needs nothing special."""
+    """Warns of a Vertex URL without `vendor: vertex`. Only Vertex's OpenAI-compatible address works that way."""
     at_vertex = "aiplatform." in url.address.host or re.search("/projects/[^/]+/locations/", url.path)
     if at_vertex and "/endpoints/" not in url.path and dialects != ["custom"]:
         fix = "write `vendor: vertex` with `project` and `region`, which finds each model's path and renews the token"
@@ -105,7 +105,7 @@ def uses_entra(fields: Mapping[str, Node]) -> bool:
 
 
 def read_identity(vendor: str, fields: Mapping[str, Node], url: Url, provider: Node) -> Identity | None:
-    """For a provider that lists no keys. Nothing is looked for until its first request."""
+    """Returns the cloud identity of a provider with no keys. No credential is fetched until its first request."""
     if uses_entra(fields):
         nation = re.search(r"\.azure\.(us|cn)$", url.address.host)
         identity = Identity("azure", f"https://cognitiveservices.azure.{nation[1] if nation else 'com'}/.default")
@@ -117,7 +117,7 @@ def read_identity(vendor: str, fields: Mapping[str, Node], url: Url, provider: N
         return None
     extra = identity.cloud
     try:
-        importlib.import_module(_LIBRARIES[extra])  # now, or it would slow the streams that are running later
+        importlib.import_module(_LIBRARIES[extra])  # A later import would hold up running streams.
     except ImportError:
         install = f"run pip install '.[{extra}]' in the clone, or pip install 'rawproxy[{extra}] @ git+URL'"
         raise provider.error(f"a provider with no `keys` at this cloud needs the `{extra}` extra; {install}") from None

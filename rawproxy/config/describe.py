@@ -21,7 +21,7 @@ from rawproxy.net.address import Origin
 
 
 def describe(config: Config) -> str:
-    """The warnings are not part of it: they are for standard error."""
+    """Returns the whole listing. It leaves out the warnings, which go to standard error."""
     blocks = [
         _process(config),
         *map(_provider, config.providers.values()),
@@ -78,7 +78,7 @@ def _url(origin: Origin, path: str) -> str:
 
 def _provider(provider: Provider) -> Iterator[str]:
     count = len(provider.keys)
-    keys = f"{count or 'no'} key{'s' * (count > 1)}"
+    keys = f"{count} keys" if count > 1 else f"{count or 'no'} key"
     yield f"provider {provider.name}: {f'its own identity at {provider.identity.cloud}' if provider.identity else keys}"
     for name, dialect in provider.dialects.items():
         yield f"  {name} at {_dialect(dialect, bool(count))}"
@@ -87,13 +87,13 @@ def _provider(provider: Provider) -> Iterator[str]:
     if provider.discover:
         yield f"  replicas: each address of {provider.discover}"
     if provider.max_streams:
-        yield f"  max_streams {provider.max_streams}{' for each replica' * provider.has_replicas}"
+        yield f"  max_streams {provider.max_streams}{' for each replica' if provider.has_replicas else ''}"
     if provider.headers:
         yield f"  sets the headers {', '.join(provider.headers)}"
 
 
 def _dialect(dialect: ProviderDialect, has_key: bool) -> str:
-    words = [_url(dialect.origin, dialect.path + "?..." * bool(dialect.query))]
+    words = [_url(dialect.origin, f"{dialect.path}?..." if dialect.query else dialect.path)]
     if has_key:
         words.append(f"key in ?{dialect.auth.query}" if dialect.auth.query else f"key in {dialect.auth.header}")
     if dialect.profile.body:
@@ -103,10 +103,10 @@ def _dialect(dialect: ProviderDialect, has_key: bool) -> str:
 
 def _model_route(route: ModelRoute) -> Iterator[str]:
     yield f"model {route.model}"
-    for rank, equals in enumerate(route.targets, 1):
-        total = sum(target.weight or 0 for target in equals)
+    for rank, group in enumerate(route.targets, 1):
+        total = sum(target.weight or 0 for target in group)
         shared = "conversations" if route.balance == "affinity" else "requests"
-        for target in equals:
+        for target in group:
             share = f", {100 * (target.weight or 0) / total:.3g}% of {shared}" if total else ""
             yield f"  {rank}. {target.label}{share}"
             yield from (f"     {line}" for line in _settings(target.settings, bool(target.provider.max_streams)))
@@ -118,7 +118,7 @@ def _model_route(route: ModelRoute) -> Iterator[str]:
         yield f"  a ticket's browser may reconnect within {show_duration(route.reconnect)}"
     if route.resume:
         yield "  resumes an answer that is cut"
-    if any(target.strips for equals in route.targets for target in equals):
+    if any(target.strips for group in route.targets for target in group):
         yield "  sends only what the * matched"
     if route.same_vectors:
         yield "  sends embeddings to any of its targets"

@@ -1,4 +1,4 @@
-"""Turns YAML text into nodes, and YAML's own complaints into ones with a fix."""
+"""Turns YAML text into nodes, and the YAML parser's errors into messages that say how to fix them."""
 
 import re
 from dataclasses import replace
@@ -67,13 +67,13 @@ def parse(text: str, file: str, source: Source) -> Node:
 
 
 def shipped_file(name: str, source: Source | None = None) -> Node:
-    """One of the YAML files beside this module."""
+    """Reads one of the YAML files that ship beside this module."""
     root = _compose_shipped(name)
     return _Converter(name, source or Source(Path(name), {})).convert(root, "", root, 0)
 
 
 def _compose_shipped(name: str) -> Any:
-    """libyaml is ten times as fast, but words its errors otherwise and cannot give way: it is not for users' files."""
+    """libyaml is ten times as fast. It is not for users' files, as its errors differ and it cannot pause."""
     loader = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
     return yaml.compose(Path(__file__).with_name(name).read_bytes(), Loader=loader)
 
@@ -104,7 +104,7 @@ class _Converter:
         self._count = 0
 
     def convert(self, item: yaml.Node, name: str, start: yaml.Node, depth: int) -> Node:
-        """`start` gives the line: a setting's is that of its name."""
+        """Errors will name the line of `start`, which for a setting is the line of its name."""
         node = Node(None, False, name, f"{self._file}:{start.start_mark.line + 1}", self._source)
         self._source.give_way()
         self._count += 1

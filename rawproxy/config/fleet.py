@@ -13,7 +13,7 @@ from rawproxy.config.settings import Readers
 from rawproxy.llm.adapt.continuation import continuation_of
 from rawproxy.llm.errors.failure import Code
 
-_REFUSALS = ("context_too_long", "content_blocked", "bad_request")  # every other failure moves on anyway
+_REFUSALS = ("context_too_long", "content_blocked", "bad_request")  # Any other failure moves on anyway.
 PROVIDER_KEYS = ("discover", "max_streams")
 ROUTE_OPTIONS: Readers = {
     "balance": lambda node: node.word(("least_streams", "affinity")),
@@ -26,7 +26,7 @@ ROUTE_OPTIONS: Readers = {
 
 
 def replica_urls(node: Node) -> list[Node]:
-    """The items of `base_url`, which may be a list."""
+    """Returns the items of `base_url`, which is one URL or a list with one for each replica."""
     if not isinstance(node.value, list):
         if isinstance(node.value, str) and re.search(r"[,;]https?://", node.text(), re.IGNORECASE):
             node.warn("`base_url` is read as one URL; for replicas, write a list: [URL, URL]")
@@ -51,12 +51,12 @@ def with_fleet(
 
 
 def _named(replicas: Sequence[Mapping[str, ProviderDialect]], node: Node) -> dict[str, Mapping[str, ProviderDialect]]:
-    """By host and port, and by path too where one front door serves several."""
+    """Names each replica by its host and port, and by its path too if the replicas' paths differ."""
     firsts = [next(iter(dialects.values())) for dialects in replicas]
     by_path = len({each.path for each in firsts}) > 1
     named: dict[str, Mapping[str, ProviderDialect]] = {}
     for item, first, dialects in zip(node.items(), firsts, replicas, strict=True):
-        name = f"{first.origin.address}{first.path * by_path}"
+        name = f"{first.origin.address}{first.path if by_path else ''}"
         if named.setdefault(name, dialects) is not dialects:
             item.warn(f"`base_url` lists the replica {name} twice, and it counts once; remove one")
     return named
@@ -97,7 +97,7 @@ def priority(node: Node) -> int:
 
 
 def weights_of(node: Node, written: Sequence[Node | None]) -> list[float | None]:
-    """`node` is one group of equals, and `written` has the `weight` of each."""
+    """Reads the weights of the priority group `node`. `written` has each target's, or None if it has none."""
     weights = [None if each is None else _weight(each) for each in written]
     if len(weights) == 1 and weights[0] is not None:
         node.warn("`weight` has no effect on a target with no equals; put equals in a list of their own: [[a, b]]")
@@ -110,13 +110,13 @@ def weights_of(node: Node, written: Sequence[Node | None]) -> list[float | None]
 
 def warn_of_route(route: ModelRoute, fields: Mapping[str, Node]) -> None:
     if route.missing_keys:
-        return  # it has more targets than can be seen now
-    targets = [target for equals in route.targets for target in equals]
+        return  # Some targets were left out, so a warning might be wrong.
+    targets = [target for group in route.targets for target in group]
     providers = [target.provider for target in targets]
     has_replicas = any(provider.has_replicas for provider in providers)
-    has_equals = len(targets) > len(route.targets)
+    has_groups = len(targets) > len(route.targets)
     spreads_keys = route.balance == "affinity" and any(len(provider.keys) > 1 for provider in providers)
-    if "balance" in fields and not (has_replicas or has_equals or spreads_keys):
+    if "balance" in fields and not (has_replicas or has_groups or spreads_keys):
         fields["balance"].warn("`balance` has no effect without replicas or equals to choose among; remove it")
     if route.hedge and not has_replicas and len(targets) == 1:
         fields["hedge"].warn("`hedge` has no effect, as there is no other replica or target; add one, or remove it")
@@ -132,7 +132,7 @@ def warn_of_route(route: ModelRoute, fields: Mapping[str, Node]) -> None:
 
 def _may_continue(target: Target) -> bool:
     profiles = {name: dialect.profile for name, dialect in target.provider.dialects.items()}
-    if target.model is None:  # the client names it, so any entry may apply
+    if target.model is None:  # The client names the model, so any entry may apply.
         return any(traits.get("continuation") for each in profiles.values() for _, traits in each.models.entries)
     return any(continuation_of(name, profile, target.model) for name, profile in profiles.items())
 

@@ -22,7 +22,7 @@ from rawproxy.config.settings import (
     read_limits,
     read_overrides,
     read_responses,
-    settle,
+    settings_from,
 )
 from rawproxy.config.source import ConfigError, Source
 from rawproxy.config.tokens import read_expiry, read_tokens
@@ -36,11 +36,14 @@ _SECTIONS = ("listen", "admin", "providers", "routes", "tunnels", "defaults", "c
 
 
 def load(path: Path, environ: Mapping[str, str] = os.environ, *, first: str = "", optional: bool = False) -> Config:
-    """`first` is YAML with `providers` and `routes` to go before the file's. With `optional`, it may be absent."""
+    """Raises ConfigError. With `optional`, a missing file counts as an empty one.
+
+    `first` is YAML whose `providers` and `routes` go before those of the file. The demo adds its own in that way.
+    """
     source = Source(path, environ)
     root = read_document(path, source, optional=optional)
     absent = Node(None, False, "", root.place, source)
-    written = root.fields([*_SECTIONS, *_PLAIN])
+    written = root.fields([*_SECTIONS, *_STANDALONE])
     fields = dict.fromkeys(_SECTIONS, absent) | written
     before = dict.fromkeys(_SECTIONS, absent) | parse(first, "<built-in>", source).fields(["providers", "routes"])
 
@@ -55,7 +58,7 @@ def load(path: Path, environ: Mapping[str, str] = os.environ, *, first: str = ""
         routes.add(node)
 
     taken: dict[Address, Node] = {}
-    options = {name: read(written[name]) for name, read in _PLAIN.items() if name in written}
+    options = {name: read(written[name]) for name, read in _STANDALONE.items() if name in written}
     if "listen" in written:
         options["listeners"] = addresses.listeners(written["listen"], taken, http=True)
     else:
@@ -95,8 +98,8 @@ def load(path: Path, environ: Mapping[str, str] = os.environ, *, first: str = ""
 
 
 def load_store(path: Path, environ: Mapping[str, str] = os.environ) -> str | None:
-    """That setting alone, so that whoever reads the store needs no key or token."""
-    store = read_document(path, Source(path, environ), optional=False).fields([*_SECTIONS, *_PLAIN]).get("store")
+    """Reads only the `store` setting, so that a report can be made on a machine that has no keys or tokens."""
+    store = read_document(path, Source(path, environ), optional=False).fields([*_SECTIONS, *_STANDALONE]).get("store")
     return _store(store) if store else None
 
 
@@ -162,7 +165,7 @@ def _tunnel(node: Node, defaults: Overrides, taken: dict[Address, Node]) -> Tunn
     to = addresses.address(fields["to"])
     if any(listener.address == to for listener in listeners):
         raise fields["to"].error("this tunnel leads back to itself; change `to`")
-    return Tunnel(listeners, to, settle(defaults | own).timeouts.connect)
+    return Tunnel(listeners, to, settings_from(defaults | own).timeouts.connect)
 
 
 def _store(node: Node) -> str | None:
@@ -181,7 +184,7 @@ def _store(node: Node) -> str | None:
 
 
 # The settings that depend on no other, by their name in both the file and `Config`.
-_PLAIN: Readers = {
+_STANDALONE: Readers = {
     "workers": lambda node: values.integer(node, most=256),
     "drain": lambda node: values.duration(node, least=0),
     "store": _store,

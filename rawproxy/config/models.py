@@ -36,7 +36,7 @@ def _names(node: Node) -> tuple[str, ...]:
     return tuple(map(values.name_in_list, node.items()))
 
 
-def _hints(node: Node) -> tuple[str, ...]:
+def _optional_fields(node: Node) -> tuple[str, ...]:
     names = tuple(name.lower() for name in _names(node))
     if any(name in _CONTENT or not (name.isascii() and name.isidentifier()) for name in names):
         raise node.must_be("names of optional fields, such as temperature")
@@ -53,7 +53,7 @@ _SWITCHES = [name for name, kind in Traits.__annotations__.items() if kind in (b
 _READERS: dict[str, Callable[[Node], Any]] = {
     **dict.fromkeys(("max_output", "max_budget", "max_stops"), partial(values.integer, most=10**9)),
     **dict.fromkeys(("min_output", "min_budget"), partial(values.integer, least=0, most=10**9)),
-    **dict.fromkeys(("refuses", "refuses_while_reasoning"), _hints),
+    **dict.fromkeys(("refuses", "refuses_while_reasoning"), _optional_fields),
     **dict.fromkeys(("tool_keywords", "strict_keywords", "betas"), _names),
     **dict.fromkeys(("tool_name", "call_id"), regex),
     **dict.fromkeys(("prefers", "prefers_for_tools"), _word(*DIALECTS)),
@@ -125,6 +125,7 @@ def _shipped() -> _Shipped:
 
 
 def _of_all_models(provider: Mapping[str, Node]) -> Entry:
+    """Returns the traits that are written as settings of the provider, and so apply to all its models."""
     traits = {name: _READERS[name](provider[name]) for name in PROVIDER_TRAITS if name in provider and name in _READERS}
     if "short_tool_ids" in provider:
         traits["call_id"] = _NINE_CHARACTERS if values.boolean(provider["short_tool_ids"]) else None
@@ -132,7 +133,7 @@ def _of_all_models(provider: Mapping[str, Node]) -> Entry:
 
 
 def model_table(dialect: str, vendor: str, preset: Mapping[str, Node], own: Mapping[str, Node]) -> ModelTable:
-    """Of the operator's entries the most specific wins, in whichever order they are written."""
+    """Layers the shipped traits and the operator's. The most specific of the operator's wins, in any written order."""
     shipped = _shipped()
     written = _entries(own["models"]) if "models" in own else []
     entries = (

@@ -37,8 +37,8 @@ _KNOWN_AS = {
 class Node:
     value: "str | list[Node] | dict[str, Node] | None"
     quoted: bool
-    name: str  # of the setting that it is the value of, or part of
-    place: str  # FILE:LINE
+    name: str  # The name of the setting that this value belongs to.
+    place: str  # Where it is written, as FILE:LINE.
     source: Source
     bracketed: bool = False  # It is written in [...] or {...}, so no later line can add to it.
 
@@ -60,13 +60,13 @@ class Node:
         return isinstance(self.value, dict)
 
     def items(self) -> "list[Node]":
-        """Wherever a list may stand, one item may stand without brackets."""
+        """Reads a list. A single item may be written without brackets."""
         if self.value is None:
             return []
         return self.value if isinstance(self.value, list) else [self]
 
     def entries(self) -> "dict[str, Node]":
-        """A mapping whose keys are the user's own names."""
+        """Reads a mapping whose keys are names that the user chose, and so keep their letter case."""
         self.source.give_way()
         if self.value is None:
             return {}
@@ -75,7 +75,7 @@ class Node:
         return self.value
 
     def fields(self, known: Collection[str], required: Iterable[str] = ()) -> "dict[str, Node]":
-        """A mapping of settings, by their lower-case names."""
+        """Reads a mapping of settings, and returns them by their lower-case names. An unknown one is an error."""
         found: dict[str, Node] = {}
         for written, node in self.entries().items():
             name = written.lower()
@@ -90,13 +90,13 @@ class Node:
         return found
 
     def unset_variables(self) -> list[str]:
-        """Those that it names with no default, and that have no value."""
+        """Returns the environment variables that this value uses, and that have neither a value nor a default."""
         uses = _VARIABLE.finditer(self.value) if isinstance(self.value, str) else ()
         names = (use["name"] for use in uses if use["name"] and not use["default"])
         return [name for name in names if not self.source.environ.get(name, "").strip()]
 
     def raw_text(self) -> str:
-        """With variables filled in; perhaps empty."""
+        """Returns the text with its variables filled in. It may be empty."""
         if self.value is None:
             raise self.error(f"{self.subject} has no value; give it one, or remove the line")
         if not isinstance(self.value, str):
@@ -107,7 +107,7 @@ class Node:
         return text
 
     def text(self) -> str:
-        """One line, trimmed and not empty."""
+        """Returns the text, trimmed. It must be one line, and not empty."""
         text = self.raw_text().strip()
         if not text:
             fix = " and ".join(self.unset_variables())
@@ -126,7 +126,7 @@ class Node:
         return self.source.folder / os.path.expanduser(self.text())
 
     def read(self) -> bytes:
-        """The file that it names, which is then watched for changes."""
+        """Reads the file that this value names. From then on, a change to that file causes a reload."""
         try:
             return self.source.read(self.path())
         except OSError as error:
@@ -150,7 +150,7 @@ class Node:
 
 
 def suggest(word: str, choices: Collection[str]) -> str:
-    """The end of a message, if one of the choices is near."""
+    """Returns a 'did you mean' to end a message with, or nothing if no choice is close to the word."""
     by_lower = {choice.lower(): choice for choice in choices}
     near = difflib.get_close_matches(word.lower()[:100], by_lower, n=1, cutoff=0.65)
     return f"; did you mean `{by_lower[near[0]]}`?" if near else ""

@@ -57,13 +57,13 @@ def _proxy_from_environment(url: Url, owner: Node) -> EgressProxy | None:
 
 
 def _variable(environ: Mapping[str, str], name: str) -> tuple[str, str]:
-    """The lower-case one wins, as in curl."""
+    """Returns a variable's name and value. If it is set in both letter cases the lower one wins, as in curl."""
     name = name if environ.get(name, "").strip() else name.upper()
     return name, environ.get(name, "").strip()
 
 
 def _covers(entry: str, address: Address) -> bool:
-    """Whether an entry of NO_PROXY (`*`, a domain, an IP address or range, perhaps with a port) takes in an address."""
+    """Returns whether an entry of NO_PROXY matches. It is `*`, a domain, an IP address or range, and perhaps a port."""
     if with_port := re.fullmatch(r"(\[.*\]|[^:]*):([0-9]+)", entry):
         return with_port[2] == str(address.port) and _covers(with_port[1], address)
     try:

@@ -1,4 +1,4 @@
-"""Warns of what loads, but hardly means what its author meant. None is an error, since a working file may have it."""
+"""Warnings about likely mistakes in a config. They are not errors, since the author may really have meant it."""
 
 import os
 import re
@@ -16,7 +16,7 @@ _PATH = (
     r"|.*\.(?:key|token|txt)|(?i:(?:.*/)?(?:secret|token|key|credential)s?/.+)"
 )
 _VARIABLE = r"[A-Z][A-Z_]*_(?:KEY|TOKEN|SECRET)|(?i:env)[:.]\w+|%\w+%|\$[a-z_]+|\$\(\w+\)|\{\{.*\}\}"
-_SECRET_SLIPS = {
+_SECRET_MISTAKES = {
     _VARIABLE: 'looks like a variable\'s name, but is used as it stands; write "${NAME}"',
     r"<.*>|.*\.\.\.|(?i:(?:sk-)?(?:change[-_]?me|your[-_].*|x{4,}))": "looks like a placeholder; put the real one in",
     r"\".*\"|'.*'": "has quotes around it, which are used as part of it; remove them from the variable or file",
@@ -40,16 +40,16 @@ _ONLY_FOR_MODELS = (
 
 
 def warn_of_secret(node: Node, text: str) -> None:
-    """`text` is what `node` came to."""
+    """Warns of a secret that looks like a path, a variable's name or a placeholder. `text` is its final value."""
     if not node.is_mapping and (re.fullmatch(_PATH, text) or os.path.isfile(node.source.folder / text)):
         fix = "write {file: PATH} to read it from that file"
         node.warn(f"a value in {node.subject} looks like a file's path, and the path itself is the secret; {fix}")
-    elif slip := next((slip for pattern, slip in _SECRET_SLIPS.items() if re.fullmatch(pattern, text)), None):
-        node.warn(f"a value in {node.subject} {slip}")
+    elif mistake := next((what for form, what in _SECRET_MISTAKES.items() if re.fullmatch(form, text)), None):
+        node.warn(f"a value in {node.subject} {mistake}")
 
 
 def warn_of_repeats(items: Iterable[tuple[Node, str]], problem: str) -> None:
-    """Each item is a node, and what it comes to."""
+    """Warns at each node whose value an earlier one had too. Each item is a node and its value."""
     seen = set()
     for node, meaning in items:
         if meaning and meaning in seen:
@@ -73,7 +73,7 @@ def warn_of_pattern(node: Node, pattern: str) -> None:
 
 
 def warn_of_prefix(node: Node, pattern: str, provider: str, vendor: str) -> None:
-    """For a route that does not say `strip_prefix`, and a target that keeps the model asked for."""
+    """Warns if a route such as `openai/*` would send its prefix to the vendor, as part of the model's name."""
     prefix, mark, rest = pattern.partition("/" if "/" in pattern else ":")
     if not mark or "*" in prefix:
         return
@@ -85,12 +85,12 @@ def warn_of_prefix(node: Node, pattern: str, provider: str, vendor: str) -> None
 
 
 def endpoints_under(prefix: str) -> list[str]:
-    """Those that win over a path route, where there are model routes."""
+    """Returns the model endpoints under a prefix that a path route for that prefix would never get."""
     return [path for path in _FIXED_ENDPOINTS if is_under(path, prefix)]
 
 
 def warn_of_hidden_path(node: Node, prefix: str) -> None:
-    """A route for the root is plainly meant for whatever is left."""
+    """The root gets no warning, since a route for it is plainly meant to take whatever is left."""
     if prefix and (hidden := endpoints_under(prefix)):
         fix = "give it another `path`, or a narrower one"
         node.warn(f"the route for {prefix}/ never gets {', '.join(hidden)}, as the model endpoints come first; {fix}")
@@ -104,7 +104,7 @@ def warn_of_open_path(fields: Mapping[str, Node], headers: Mapping[str, str], ro
         for name, value in headers.items()
         if value in route.source.secrets or name.lower() in from_files or _is_key(name)
     ]
-    added = keys + ["your client certificate"] * ("client_cert" in fields)
+    added = [*keys, "your client certificate"] if "client_cert" in fields else keys
     if added and "clients" not in fields:
         fix = "add `clients: [NAME]` to the route, with a token for each under the top-level `clients`"
         route.warn(f"this route adds {added[0]} and lets everyone in, so anyone who can connect can use it; {fix}")
@@ -115,7 +115,7 @@ def _is_key(header: str) -> bool:
 
 
 def warn_of_model_settings(fields: Mapping[str, Node]) -> None:
-    """`fields` are those of a path route."""
+    """Warns of each setting of a path route that applies only to model routes."""
     timeouts = fields["timeouts"].entries() if "timeouts" in fields else {}
     for name, node in {**fields, **timeouts}.items():
         if name.lower() in _ONLY_FOR_MODELS:

@@ -47,19 +47,20 @@ def read_errors(layers: Sequence[Node], own_repairs: Node | None = None) -> Erro
             elif name == "ok":
                 changes[name] = frozenset(_code_text(item) for item in node.items())
             else:
-                own = _meanings(node)
+                own = _code_map(node)
                 changes[name] = own | _without(getattr(table, name), own)
         table = replace(table, **changes)
     return table
 
 
 def _code_text(node: Node) -> str:
-    """As the table will see the vendor's value, which spells a JSON boolean in lower case."""
+    """A vendor's code is compared as text, and JSON spells a boolean in lower case, so `True` becomes `true`."""
     text = node.text()
     return text.lower() if not node.quoted and text.lower() in ("true", "false") else text
 
 
-def _meanings(node: Node) -> dict[Any, Code]:
+def _code_map(node: Node) -> dict[Any, Code]:
+    """Reads `map`, `phrases` or `statuses`, which each say which of our codes a vendor's error gets."""
     codes = [code.lower() for code in VENDOR_CODES]
     found: dict[Any, Code] = {}
     for written, meaning in node.entries().items():
@@ -71,6 +72,7 @@ def _meanings(node: Node) -> dict[Any, Code]:
 
 
 def _without(lower: dict[Any, Code], replaced: Collection[Any]) -> dict[Any, Code]:
+    """Returns a lower layer's entries, less those that a higher one replaces in any letter case."""
     names = {str(key).lower() for key in replaced}
     return {key: code for key, code in lower.items() if str(key).lower() not in names}
 

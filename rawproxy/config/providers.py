@@ -61,8 +61,8 @@ class Presets:
 
 @dataclass(frozen=True, slots=True)
 class ProviderEntry:
-    provider: Provider | None  # None where it is left out for want of a key
-    missing_keys: tuple[str, ...]  # what to set, in that case
+    provider: Provider | None  # It is None if the provider is left out because it has no key.
+    missing_keys: tuple[str, ...]  # The variables or files that would give it one.
     vendor: str
     preset: Overrides
     own: Overrides
@@ -82,7 +82,7 @@ def read_provider(name: str, node: Node, presets: Presets, origins: Origins) -> 
     urls = replica_urls[0]
     layers = {dialect: [presets.dialects.get(dialect, {}), preset, own] for dialect in urls}
     auths = {dialect: [] if clouds.uses_entra(own) else _each("auth", layers[dialect]) for dialect in urls}
-    speech = {
+    auth_and_profile = {
         dialect: (profiles.read_auth(auths[dialect]), _profile(name, dialect, vendor, layers[dialect], node))
         for dialect in urls
     }
@@ -105,7 +105,7 @@ def read_provider(name: str, node: Node, presets: Presets, origins: Origins) -> 
 
     replicas = [
         {
-            dialect: ProviderDialect(origins.make(url, own, node), url.path, url.query, *speech[dialect])
+            dialect: ProviderDialect(origins.make(url, own, node), url.path, url.query, *auth_and_profile[dialect])
             for dialect, url in each.items()
         }
         for each in replica_urls
@@ -125,7 +125,7 @@ def _each(key: str, layers: list[Fields]) -> list[Node]:
 
 def _no_address(name: str, preset: Fields, presets: Presets) -> str:
     if preset:
-        region = ", or `region`" * (preset is presets.vendors["bedrock"])
+        region = ", or `region`" if preset is presets.vendors["bedrock"] else ""
         return f"provider {name} needs your own address; add `base_url: {preset['example_url'].text()}`{region}"
     vendor = name.lower() if name.lower() in presets.vendors else "NAME"
     return f"provider {name} has no address; add `vendor: {vendor}` or `base_url: URL`"
@@ -160,11 +160,11 @@ def _dialects(preset: Fields, own: Fields) -> list[str]:
 
 
 def _base_urls(node: Node, preset: Fields, own: Fields) -> dict[str, Url]:
-    """By dialect. The user's address replaces all of the preset's, so that a key goes nowhere else."""
+    """Returns each dialect's URL. The user's address replaces all of the preset's, so that a key goes nowhere else."""
     dialects = _dialects(preset, own)
     if not node.is_mapping:
         url = addresses.url(node)
-        urls = {dialect: _fit(url, dialect, dialects) for dialect in dialects}
+        urls = {dialect: _base_for(url, dialect, dialects) for dialect in dialects}
         _warn_of_bare_host(node, urls, preset)
         _warn_of_other_dialect(node, url, dialects)
         clouds.warn_of_vertex_url(node, url, dialects)
@@ -175,15 +175,15 @@ def _base_urls(node: Node, preset: Fields, own: Fields) -> dict[str, Url]:
             problem = f"no address is known for the {dialect} dialect; add one to `base_url`"
             raise own.get("base_url", own["dialect"]).error(problem)
         clouds.warn_of_vertex_url(by_dialect[dialect], addresses.url(by_dialect[dialect]), [dialect])
-    return {dialect: _fit(addresses.url(by_dialect[dialect]), dialect, [dialect]) for dialect in dialects}
+    return {dialect: _base_for(addresses.url(by_dialect[dialect]), dialect, [dialect]) for dialect in dialects}
 
 
-def _fit(url: Url, dialect: str, sharing: list[str]) -> Url:
-    """The base that a dialect appends to, from a URL that may have been written for another of those `sharing` it."""
+def _base_for(url: Url, dialect: str, sharing: list[str]) -> Url:
+    """Returns the URL that a dialect adds its paths to. `url` may be meant for another of the dialects `sharing` it."""
     if dialect == "custom":
         return replace(url, path=url.path or "/")
     path = _ENDPOINT.sub("", url.path.rstrip("/"))
-    path = re.sub("^//", "/", path)  # as from "${HOST}/v1", where the variable ends in a slash
+    path = re.sub("^//", "/", path)  # "${HOST}/v1" gives two slashes if the variable ends in one.
     return replace(url, path=DIALECTS[dialect].base_path(path, sharing))
 
 

@@ -1,4 +1,4 @@
-"""Reads the routes, by model and by path, and settles each target's settings."""
+"""Reads the model routes and the path routes, and works out the settings that apply to each target."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -10,7 +10,7 @@ from rawproxy.config.node import Node, suggest
 from rawproxy.config.origins import ORIGIN_KEYS, Origins
 from rawproxy.config.providers import ProviderEntry
 from rawproxy.config.schema import ModelRoute, PathRoute, Target
-from rawproxy.config.settings import SETTING_KEYS, Overrides, read_overrides, settle
+from rawproxy.config.settings import SETTING_KEYS, Overrides, read_overrides, settings_from
 from rawproxy.llm.patterns import matches
 
 _MODEL_KEYS = ("model", "to", "drop", "strip_prefix", *fleet.ROUTE_OPTIONS, *SETTING_KEYS)
@@ -25,7 +25,7 @@ class Routes:
     origins: Origins
     by_model: list[ModelRoute] = field(default_factory=list)
     by_path: list[PathRoute] = field(default_factory=list)
-    path_nodes: list[Node] = field(default_factory=list)  # where each of `by_path` was written
+    path_nodes: list[Node] = field(default_factory=list)  # Where each of `by_path` is written.
 
     def add(self, node: Node) -> None:
         kinds = {name.lower() for name in node.entries()} & {"model", "path"}
@@ -34,53 +34,58 @@ class Routes:
         elif kinds == {"path"}:
             self._add_path_route(node.fields(_PATH_KEYS, required=["to"]), node)
         else:
-            node.fields(dict.fromkeys(_MODEL_KEYS + _PATH_KEYS))  # a misspelling is the likelier fault
+            node.fields(
+                dict.fromkeys(_MODEL_KEYS + _PATH_KEYS)
+            )  # This reports a misspelling, which is the likelier fault.
             raise node.error("a route needs either `model` or `path`; start each route with `- model:` or `- path:`")
 
     def _add_model_route(self, fields: dict[str, Node]) -> None:
         overrides = read_overrides(fields)
         missing: list[str] = []
-        groups = [(group, _members(group)) for group in _some(fields["to"], "provider/model, or a list of these")]
-        targets = tuple(filter(None, [self._equals(*group, overrides, missing) for group in groups]))
+        groups = [
+            (group, _members(group)) for group in _at_least_one(fields["to"], "provider/model, or a list of these")
+        ]
+        targets = tuple(filter(None, [self._priority_group(*group, overrides, missing) for group in groups]))
         written = [member["target"] for _, members in groups for member in members]
         options = {name: read(fields[name]) for name, read in fleet.ROUTE_OPTIONS.items() if name in fields}
         options["first_model"] = self._provider_and_model(written[0])[1] or None
         drop = frozenset(map(values.name_in_list, fields["drop"].items())) if "drop" in fields else frozenset()
-        for item in _some(fields["model"], "a model's name, or a list of these"):
+        for item in _at_least_one(fields["model"], "a model's name, or a list of these"):
             model = values.name_in_list(item)
             if earlier := next((route for route in self.by_model if matches(route.model, model)), None):
                 item.warn(f"the route for {model} is never used, as {earlier.model} matches first; move it up")
             self._warn_of_names(item, written, "strip_prefix" in fields)
-            own = _stripping(targets, model, fields["strip_prefix"]) if "strip_prefix" in fields else targets
+            own = _with_strip_prefix(targets, model, fields["strip_prefix"]) if "strip_prefix" in fields else targets
             self.by_model.append(ModelRoute(model, own, drop, tuple(dict.fromkeys(missing)), **options))
         fleet.warn_of_route(self.by_model[-1], fields)
 
-    def _warn_of_names(self, item: Node, targets: list[Node], prefix_is_settled: bool) -> None:
-        """Goes by what is written, so that a machine without the keys gets the same warnings."""
-        pattern, sent = item.text(), []
+    def _warn_of_names(self, item: Node, targets: list[Node], says_strip_prefix: bool) -> None:
+        """Looks at the targets as they are written, so that a machine without the keys gives the same warnings."""
+        pattern = item.text()
+        sent = []
         pitfalls.warn_of_pattern(item, pattern)
         for node in targets:
             name, model = self._provider_and_model(node)
             pitfalls.warn_of_target_model(node, model)
-            if not (model or prefix_is_settled):
+            if not (model or says_strip_prefix):
                 pitfalls.warn_of_prefix(item, pattern, name, self.providers[name].vendor)
             sent.append((node, f"{name}/{model or pattern}"))
         fix = "remove one, and use `retries` to try again or `weight` for a larger share"
         pitfalls.warn_of_repeats(sent, f"`to` has the same target twice, so one is no fallback for the other; {fix}")
 
-    def _equals(
+    def _priority_group(
         self, group: Node, items: list[dict[str, Node]], overrides: Overrides, missing: list[str]
     ) -> tuple[Target, ...]:
         weights = fleet.weights_of(group, [item.get("weight") for item in items])
         default = None if set(weights) == {None} else 1
-        equals = [
+        targets = [
             self._target(item["target"], default if weight is None else weight, overrides, missing)
             for item, weight in zip(items, weights, strict=True)
         ]
-        return tuple(filter(None, equals))
+        return tuple(filter(None, targets))
 
     def _provider_and_model(self, node: Node) -> tuple[str, str]:
-        """The model is empty where the one asked for is kept."""
+        """Splits a target. The model is empty if the target is sent whichever one the client asks for."""
         name, slash, model = (part.strip() for part in node.text().partition("/"))
         if name not in self.providers:
             known = f"one of {', '.join(self.providers)}" if self.providers else "one that is listed under `providers`"
@@ -92,13 +97,13 @@ class Routes:
         return name, model.strip("*")
 
     def _target(self, node: Node, weight: float | None, overrides: Overrides, missing: list[str]) -> Target | None:
-        """None if its provider was left out; `missing` then gains what to set."""
+        """Returns None if its provider has no key, and then adds to `missing` the variables that would give it one."""
         name, model = self._provider_and_model(node)
         entry = self.providers[name]
         if entry.provider is None:
             missing += entry.missing_keys
             return None
-        settings = settle(entry.preset | self.defaults | entry.own | overrides)
+        settings = settings_from(entry.preset | self.defaults | entry.own | overrides)
         return Target(entry.provider, model or None, settings, weight)
 
     def _add_path_route(self, fields: dict[str, Node], node: Node) -> None:
@@ -112,7 +117,7 @@ class Routes:
             prefix=prefix,
             origin=self.origins.make(url, fields, node),
             path=url.path.rstrip("/") if url.path else None,
-            settings=settle(self.defaults | read_overrides(fields)),
+            settings=settings_from(self.defaults | read_overrides(fields)),
             headers=values.headers(fields["headers"]) if "headers" in fields else {},
             clients=self._allowed(fields["clients"]) if "clients" in fields else None,
         )
@@ -122,7 +127,7 @@ class Routes:
         self.path_nodes.append(fields["path"])
 
     def _allowed(self, node: Node) -> frozenset[str]:
-        items = _some(node, "a list of clients' names; remove it to let everyone in")
+        items = _at_least_one(node, "a list of clients' names; remove it to let everyone in")
         for item in items:
             if item.text() not in self.clients:
                 fix = suggest(item.text(), self.clients) or "; add it under the top-level `clients`"
@@ -133,21 +138,23 @@ class Routes:
 def _members(group: Node) -> list[dict[str, Node]]:
     return [
         item.fields(["target", "weight"], required=["target"]) if item.is_mapping else {"target": item}
-        for item in _some(group, "provider/model")
+        for item in _at_least_one(group, "provider/model")
     ]
 
 
-def _stripping(groups: tuple[tuple[Target, ...], ...], pattern: str, node: Node) -> tuple[tuple[Target, ...], ...]:
+def _with_strip_prefix(
+    groups: tuple[tuple[Target, ...], ...], pattern: str, node: Node
+) -> tuple[tuple[Target, ...], ...]:
     if not values.boolean(node):
         return groups
     if pattern.count("*") != 1:
         raise node.error("`strip_prefix` sends what the `*` matched, so `model` needs exactly one, as in openai/*")
-    if groups and all(target.model for equals in groups for target in equals):
+    if groups and all(target.model for group in groups for target in group):
         node.warn("`strip_prefix` has no effect, as each target names its model; write the provider alone")
-    return tuple(tuple(replace(target, strips=pattern) for target in equals) for equals in groups)
+    return tuple(tuple(replace(target, strips=pattern) for target in group) for group in groups)
 
 
-def _some(node: Node, what: str) -> list[Node]:
+def _at_least_one(node: Node, what: str) -> list[Node]:
     if not node.items():
         raise node.must_be(what)
     return node.items()

@@ -33,11 +33,11 @@ class Timeouts:
 
 @dataclass(frozen=True, slots=True)
 class Flush:
-    mode: str = "coalesce"  # or smooth, or off
+    mode: str = "coalesce"  # The others are smooth and off.
     max_chars: int = 4
     max_wait: float = 0.05
     max_lag: float = 1
-    tick: str = "auto"  # or always, or never
+    tick: str = "auto"  # The others are always and never.
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,8 +46,8 @@ class Settings:
     flush: Flush = Flush()
     retries: int = 2
     heartbeat: float | None = 15
-    adapt: bool = True  # a refused request is repaired and sent again
-    cache: bool = True  # a translated request with no cache marks gets some, where its target needs them
+    adapt: bool = True  # A refused request is repaired and sent again.
+    cache: bool = True  # A translated request with no cache marks gets some, if its target needs them.
     retry_first: int = 0  # Repeats of a target before the next one has its try.
 
 
@@ -55,8 +55,8 @@ class Settings:
 class Limits:
     head: int = 64 * KIB
     body: int = 32 * MIB
-    bodies: int = 256 * MIB  # all buffered request bodies together
-    responses: int = 64 * MIB  # all stored responses together
+    bodies: int = 256 * MIB  # This bounds all that requests and answers hold, together.
+    responses: int = 64 * MIB  # This bounds all stored responses together.
     event: int = 16 * MIB
     connections: int = 50_000
     head_timeout: float = 30
@@ -80,34 +80,33 @@ class Auth:
 
 @dataclass(frozen=True, slots=True)
 class ProviderDialect:
-    """Where and how one provider speaks it."""
+    """Where and how a provider speaks one dialect."""
 
     origin: Origin
-    path: str  # the dialect appends its own part to this, so no trailing slash (but `custom` is as written)
-    query: str  # from base_url, without the question mark
+    path: str  # The dialect appends to this, so it has no trailing slash. For `custom` it is the whole path.
+    query: str  # The query of `base_url`, without its question mark.
     auth: Auth
     profile: Profile
 
 
 @dataclass(frozen=True, slots=True)
 class Identity:
-    """The workload's own, at a cloud whose library hands out short-lived credentials for it."""
+    """The identity that this process has at a cloud, whose library hands out short-lived credentials for it."""
 
-    cloud: str  # aws, google or azure, which also names the extra
-    scope: str  # what a token is for; at AWS, the region
+    cloud: str  # It is aws, google or azure, which is also the name of the extra to install.
+    scope: str  # What a token is for. At AWS, this is the region.
 
 
 @dataclass(frozen=True, slots=True)
 class Provider:
     name: str
-    dialects: Mapping[str, ProviderDialect]  # by name, in order of preference
-    keys: tuple[str, ...] = field(default=(), repr=False)  # none means no auth, or an identity
+    dialects: Mapping[str, ProviderDialect]  # They are keyed by name, in order of preference.
+    keys: tuple[str, ...] = field(default=(), repr=False)  # With none, it has an identity or needs no auth.
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
-    replicas: Mapping[str, Mapping[str, ProviderDialect]] = field(
-        default_factory=dict
-    )  # each one's `dialects`, by its name
-    discover: str | None = None  # a host, each of whose addresses is a replica
-    max_streams: int | None = None  # for each replica
+    # Each replica has its own `dialects`, here under the replica's name.
+    replicas: Mapping[str, Mapping[str, ProviderDialect]] = field(default_factory=dict)
+    discover: str | None = None  # Each address of this host is a replica.
+    max_streams: int | None = None  # The limit applies to each replica.
     identity: Identity | None = None
     prices: Prices = field(default_factory=Prices)
 
@@ -124,43 +123,43 @@ class Provider:
 @dataclass(frozen=True, slots=True)
 class Target:
     provider: Provider
-    model: str | None  # None keeps the one asked for
+    model: str | None  # With None, it is sent the model that the client asked for.
     settings: Settings
-    weight: float | None = None  # among its equals: all of them have one, or none has
-    strips: str | None = None  # its route's pattern, if only what the `*` matched is to be sent
+    weight: float | None = None  # In a priority group, either every target has a weight or none has.
+    strips: str | None = None  # With `strip_prefix`, this is the route's pattern.
 
     def model_for(self, asked: str) -> str:
         return self.model or (self.strips and wild_part(self.strips, asked)) or asked
 
     @property
     def label(self) -> str:
-        """Its name in metrics, which a client's own words never reach."""
+        """Its name in metrics. It never holds a name that a client chose, so the set of labels is bounded."""
         return f"{self.provider.name}/{self.model or '*'}"
 
 
 @dataclass(frozen=True, slots=True)
 class ModelRoute:
-    model: str  # `*` stands for any run of characters
-    targets: tuple[tuple[Target, ...], ...]  # groups of equals, in order of preference
-    drop: frozenset[str] = frozenset()  # server tools to remove from requests
-    missing_keys: tuple[str, ...] = ()  # what to set to bring back the targets that were left out
-    balance: str = "least_streams"  # or affinity
-    hedge: float | None = None  # seconds without output, after which a second attempt starts
+    model: str  # A name, in which `*` stands for any run of characters.
+    targets: tuple[tuple[Target, ...], ...]  # The priority groups, in order of preference.
+    drop: frozenset[str] = frozenset()  # These server tools are removed from requests.
+    missing_keys: tuple[str, ...] = ()  # The variables that would give keys to the targets that were left out.
+    balance: str = "least_streams"  # The other is affinity.
+    hedge: float | None = None  # After this many seconds without output, a second attempt starts.
     resume: bool = False
-    reconnect: float | None = None  # seconds for which a ticket's answer waits for its browser to come back
-    failover_on: frozenset[Code] = frozenset()  # refusals that give way to the next target
+    reconnect: float | None = None  # A ticket's answer waits this many seconds for its browser to come back.
+    failover_on: frozenset[Code] = frozenset()  # After these outcomes too, the next target is tried.
     first_model: str | None = None  # The model that the first target in `to` names, even if that one was left out.
     same_vectors: bool = False  # Its targets' embeddings can be mixed, whatever their models are called.
 
 
 @dataclass(frozen=True, slots=True)
 class PathRoute:
-    prefix: str  # without a trailing slash, so the root is empty
+    prefix: str  # It has no trailing slash, so the root is empty.
     origin: Origin
-    path: str | None  # replaces the prefix; likewise without a trailing slash
+    path: str | None  # It replaces the prefix, and has no trailing slash either.
     settings: Settings
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
-    clients: frozenset[str] | None = None  # None is everyone
+    clients: frozenset[str] | None = None  # None lets everyone in.
 
 
 @dataclass(frozen=True, slots=True)
@@ -188,11 +187,11 @@ class Quota:
 class Client:
     name: str
     tokens: tuple[str, ...] = field(repr=False)
-    models: tuple[str, ...] | None = None  # patterns, as on routes; None is all
+    models: tuple[str, ...] | None = None  # These are patterns, as on routes. None allows all.
     quota: Quota = Quota()
-    priority: int = 0  # in a queue, higher goes first
-    token_hashes: tuple[str, ...] = field(default=(), repr=False)  # SHA-256, in hex, of further tokens
-    expires: date | None = None  # the last day on which its tokens work, in UTC
+    priority: int = 0  # In a queue, the higher goes first.
+    token_hashes: tuple[str, ...] = field(default=(), repr=False)  # The SHA-256 of further tokens, in hex.
+    expires: date | None = None  # The last day on which its tokens work, in UTC.
 
     def has_expired(self, now: float) -> bool:
         """`now` is in seconds since the epoch."""
@@ -215,14 +214,14 @@ class Outline:
 
 @dataclass(frozen=True, slots=True)
 class Tracing:
-    endpoint: str | None = None  # the whole URL; None leaves it to the OTEL_* variables
+    endpoint: str | None = None  # The whole URL. None leaves it to the OTEL_* variables.
 
 
 @dataclass(frozen=True, slots=True)
 class Responses:
     """How translated answers of the Responses API are stored."""
 
-    keep: float | None = 3600  # seconds from a response's last use; None stores nothing
+    keep: float | None = 3600  # The seconds from a response's last use. None stores nothing.
     shared: bool = False  # They go to the `store`, and not to the instance's memory.
 
 
@@ -232,12 +231,12 @@ class Config:
     admin: Listener | None = None
     workers: int = 1
     drain: float = 25
-    store: str | None = field(default=None, repr=False)  # a Redis URL, or the absolute path of a SQLite file
-    cors: frozenset[str] = frozenset()  # origins as browsers send them, or `*`
+    store: str | None = field(default=None, repr=False)  # A Redis URL, or the absolute path of a SQLite file.
+    cors: frozenset[str] = frozenset()  # Each is an origin as browsers send it, or `*`.
     anonymous: bool = False
     log_vendor_errors: bool = False
     providers: Mapping[str, Provider] = field(default_factory=dict)
-    left_out: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # providers with no key, and what to set
+    left_out: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # Providers with no key, and what to set.
     model_routes: tuple[ModelRoute, ...] = ()
     path_routes: tuple[PathRoute, ...] = ()
     tunnels: tuple[Tunnel, ...] = ()
@@ -245,11 +244,11 @@ class Config:
     limits: Limits = Limits()
     responses: Responses = Responses()
     tracing: Tracing | None = None
-    secrets: tuple[str, ...] = field(default=(), repr=False)  # every key, token and password, to keep out of messages
-    files: tuple[Path, ...] = ()  # the config and each file that it names: a change in one is a reason to reload
-    token_files: Mapping[Path, str] = field(default_factory=dict, repr=False)  # with the token that each held
-    revoked_files: frozenset[Path] = frozenset()  # those of them that have gone since this was loaded
-    digest: str = ""  # of those files' contents
+    secrets: tuple[str, ...] = field(default=(), repr=False)  # Every key, token and password, to keep out of messages.
+    files: tuple[Path, ...] = ()  # The config and each file that it names. A change in one causes a reload.
+    token_files: Mapping[Path, str] = field(default_factory=dict, repr=False)  # The value is the token in that file.
+    revoked_files: frozenset[Path] = frozenset()  # The token files that have gone since this was loaded.
+    digest: str = ""  # A hash of the contents of `files`.
     outline: Outline = field(default_factory=Outline, compare=False)
     warnings: tuple[str, ...] = ()
 

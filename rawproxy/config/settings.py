@@ -14,7 +14,7 @@ from rawproxy.config.values import GIB
 SETTING_KEYS = ("timeouts", "flush", "retries", "retry_first", "heartbeat", "adapt", "cache")
 MAX_KEEP_S = 365 * values.DAY
 
-# What one place in the file sets, by the setting's own name, which is unique across the groups.
+# The settings that one part of the file gives. The key is `idle`, not `timeouts.idle`, since no name is used twice.
 Overrides = dict[str, Any]
 Readers = Mapping[str, Callable[[Node], Any]]
 
@@ -60,8 +60,8 @@ def read_overrides(fields: Mapping[str, Node]) -> Overrides:
     return found
 
 
-def settle(overrides: Overrides) -> Settings:
-    """The built-in settings, with these in their place."""
+def settings_from(overrides: Overrides) -> Settings:
+    """Returns the built-in settings with the overrides applied."""
 
     def among(readers: Readers) -> Overrides:
         return {name: value for name, value in overrides.items() if name in readers}

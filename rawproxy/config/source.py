@@ -14,7 +14,7 @@ SLICE_S = 0.002
 
 
 class ConfigError(Exception):
-    """Reads `FILE:LINE: what is wrong, and the fix`. A change in one of `files` may cure it."""
+    """Its message is `FILE:LINE: what is wrong, and the fix`. A change in one of `files` may cure it."""
 
     def __init__(self, message: str, files: tuple[Path, ...] = ()) -> None:
         super().__init__(message)
@@ -26,7 +26,7 @@ class MissingFile(ConfigError):
 
 
 class Source:
-    """Nothing outlives a load but its result, so one can run in a thread beside the loop."""
+    """The state of one load. Loads share none, so a reload can run in a thread beside the loop."""
 
     def __init__(self, path: Path, environ: Mapping[str, str]) -> None:
         self.folder = path.absolute().parent
@@ -40,7 +40,10 @@ class Source:
         self._slice_ends = 0.0
 
     def give_way(self) -> None:
-        """Beside the loop, a load works half the time: a busy thread makes each system call there wait 5 ms."""
+        """Makes a load in a thread sleep half of the time.
+
+        While a thread is busy, the loop waits 5 ms for the GIL after each system call, which would stall every stream.
+        """
         if time.monotonic() > self._slice_ends and threading.current_thread() is not threading.main_thread():
             time.sleep(SLICE_S)
             self._slice_ends = time.monotonic() + SLICE_S

@@ -29,7 +29,7 @@ def read_tracing(node: Node) -> Tracing | None:
         node.warn("traces are sent as http/protobuf, whatever OTEL_EXPORTER_OTLP_PROTOCOL says; use that port (4318)")
     try:
         for module in _MODULES:
-            importlib.import_module(module)  # now, or it would slow the streams that are running later
+            importlib.import_module(module)  # A later import would hold up running streams.
     except ImportError:
         install = "run pip install '.[otel]' in the clone, or pip install 'rawproxy[otel] @ git+URL'"
         raise node.error(f"`tracing` needs the `otel` extra; {install}") from None

@@ -59,7 +59,7 @@ def show_duration(seconds: float) -> str:
 
 
 def size(node: Node, least: int, most: int) -> int:
-    """In bytes. As in nginx, k, m and g are powers of 1024 however they are spelled."""
+    """Returns a number of bytes. As in nginx, k, m and g are powers of 1024 however they are spelled."""
     match = re.fullmatch(rf"({_NUMBER}) *(?:([kmg])i?)?(?:b|bytes)?", node.text().lower())
     if not match:
         raise node.must_be("a positive size, such as 64KiB or 32MiB")
@@ -102,7 +102,7 @@ def is_off(node: Node) -> bool:
 
 
 def json_path(node: Node) -> JsonPath:
-    """`choices.0.text`; JSONPath's `$.choices[0].text` means the same."""
+    """Reads a path such as `choices.0.text`. JSONPath's `$.choices[0].text` means the same."""
     steps = re.sub(r"\[([0-9]+)\]", r".\1", node.text()).removeprefix("$").removeprefix(".").split(".")
     if not all(steps) or re.search(r"[\[\]*]", "".join(steps)):
         raise node.must_be("a dotted path, such as output.choices.0.text")
@@ -178,9 +178,9 @@ def _header_from_file(node: Node) -> str:
 
 
 def key_prefix(node: Node) -> str:
-    """YAML drops the space after an unquoted scheme such as `Token`."""
+    """Reads what goes before a key. YAML drops the space after an unquoted word such as `Token`, so it is put back."""
     text = header_text(node, "" if node.value is None else node.raw_text()).lstrip()
-    return text + " " * text[-1:].isalnum()
+    return f"{text} " if text[-1:].isalnum() else text
 
 
 def _file_text(node: Node) -> str:
@@ -188,18 +188,18 @@ def _file_text(node: Node) -> str:
 
 
 def note_if_secret(node: Node, name: str, value: str) -> None:
-    """Headers and queries carry credentials too."""
+    """Marks a header's or a query parameter's value for redaction, if its name suggests a credential."""
     if _SECRET_NAME.search(name):
         _note_secret(node, value)
 
 
 def _note_secret(node: Node, value: str) -> None:
-    """A short value is left out, or hiding it would garble messages."""
+    """Marks a value and its last word for redaction. Short ones are left out, as hiding them would garble messages."""
     node.source.secrets.update(text for text in (value, value.rpartition(" ")[2]) if len(text) >= 8)
 
 
 def secret(node: Node) -> str:
-    """A key or token, written in place or as {file: PATH}. Empty if that is, or if a variable in it is unset."""
+    """Reads a key or token, written in place or as {file: PATH}. It is empty if a variable in it is unset."""
     written = secret_origin(node)
     if written.value is None or written.unset_variables():
         return ""
@@ -222,7 +222,7 @@ def secret_origin(node: Node) -> Node:
 
 
 def how_to_fill(node: Node) -> str:
-    """What to set, for a secret that came out empty."""
+    """Names the variable, file or line that the user must fill in, for a secret that came out empty."""
     written = secret_origin(node)
     if names := written.unset_variables():
         return " and ".join(names)

@@ -16,8 +16,8 @@ class Channel(Enum):
     TEXT = "text"
     REASONING = "reasoning"
     REFUSAL = "refusal"
-    ARGUMENTS = "arguments"  # of the ToolCall with the same block
-    RECORD = "record"  # no delta has it: an encoder's block for a Search or a CodeRun
+    ARGUMENTS = "arguments"  # They belong to the ToolCall that has the same block.
+    RECORD = "record"  # No delta has this channel. It marks an encoder's block for a Search or a CodeRun.
 
 
 class Delta(Struct, gc=False):
@@ -59,8 +59,9 @@ class Citation(Struct):
     source: Source
     start: int
     end: int
-    quote: str = ""  # of the page
-    # They count from the end of the text so far, and are not positive. A decoder does not see text on the fast path.
+    quote: str = ""  # The words of the page that support the text.
+    # If this is set, `start` and `end` count back from the end of the text so far. A decoder may not know the text's
+    # length, since it does not see the frames on the fast path.
     from_end: bool = False
 
 
@@ -80,7 +81,7 @@ class CodeRun(Struct):
 
 
 class Logprobs(Struct):
-    """For the text just before it, in chat's form: each has `token`, `logprob`, `bytes` and `top_logprobs`."""
+    """The probabilities of the text just before. Each token has `token`, `logprob`, `bytes` and `top_logprobs`."""
 
     tokens: list[dict[str, Any]]
 
@@ -124,18 +125,18 @@ class Usage(Struct):
 
 
 class Finish(Struct):
-    reason: str  # stop, length, tool_calls or content_filter
-    stop_sequence: str | None = None  # the one that ended it, where that is known
+    reason: str  # It is stop, length, tool_calls or content_filter.
+    stop_sequence: str | None = None  # The stop sequence that ended the answer, if that is known.
 
 
 class Frame(Struct):
     """One event as the vendor sent it. In the same dialect, a decoder returns those that the client is to get."""
 
-    name: str  # from the `event:` line, or empty
+    name: str  # It is taken from the `event:` line, and is empty if there is none.
     data: bytes
-    json: Any  # `data`, parsed; None where it is not JSON, as with [DONE]
-    repaired: bool = False  # `json` was changed, so `data` is out of date
-    preamble: bool = False  # says nothing yet, so it can be held back and another target tried
+    json: Any  # This is `data`, parsed. It is None if that is not JSON, as with [DONE].
+    repaired: bool = False  # `json` was changed, so `data` is out of date.
+    preamble: bool = False  # It holds no output, so it can be held back and another target tried.
 
 
 class End(Struct):

@@ -1,4 +1,7 @@
-"""JSON through msgspec, with a slow way round for the lone surrogates that it refuses and JavaScript sends."""
+"""Reads and writes JSON with msgspec.
+
+JavaScript clients send lone surrogates, which msgspec refuses. Those fall back to Python's slower `json` module.
+"""
 
 import json
 from contextvars import ContextVar
@@ -13,20 +16,21 @@ _skip = msgspec.json.Decoder(msgspec.Raw).decode
 _encode = msgspec.json.Encoder().encode
 _NO_VALUE_FOLLOWS = bytes(set(range(256)) - set(b",[{"))
 
-LIGHT_BYTES = 16 * 1024  # so little takes a few milliseconds at most, whatever it holds
-MAX_LIGHT_CONTAINERS = 1500  # about 15 ms of translation
+LIGHT_BYTES = 16 * 1024  # This little takes a few milliseconds at most, whatever it holds.
+MAX_LIGHT_CONTAINERS = 1500  # Translating this many objects and arrays takes about 15 ms.
 MAX_LIGHT_VALUES = 20_000
 MAX_OUTLINED_BYTES = 1024 * 1024
 
+# It is set while a job runs in the loop, where heavy JSON must raise TooHeavy rather than hold up the streams.
 light_only = ContextVar("light_only", default=False)
 
 
 class TooHeavy(Exception):
-    """Under `light_only`, JSON was met that would take long to work on. Nothing is wrong with it."""
+    """The JSON is valid, but has too many values to be worked on in the loop. It must go to the child process."""
 
 
-def _weigh(data: bytes) -> None:
-    """Marks in strings count too, which errs on the safe side."""
+def _check_light(data: bytes) -> None:
+    """Raises TooHeavy. It counts commas and brackets, also those inside strings, which errs on the safe side."""
     if len(data) > LIGHT_BYTES and light_only.get():
         marks = data.translate(None, _NO_VALUE_FOLLOWS)
         if len(marks) > MAX_LIGHT_VALUES or len(marks) - marks.count(b",") > MAX_LIGHT_CONTAINERS:
@@ -43,7 +47,7 @@ def loads_clean(data: bytes) -> Any:
 
 def loads(data: bytes) -> Any:
     """Raises ValueError if `data` is not JSON."""
-    _weigh(data)
+    _check_light(data)
     try:
         try:
             return _decode(data)
@@ -54,12 +58,12 @@ def loads(data: bytes) -> Any:
 
 
 def split_object(data: bytes) -> dict[str, msgspec.Raw]:
-    """An object's members, their values unparsed. Raises ValueError if `data` is not a JSON object."""
+    """Returns an object's members with their values unparsed. Raises ValueError if `data` is not a JSON object."""
     try:
         try:
             return _decode_top_level(data)
         except ValueError:
-            _weigh(data)
+            _check_light(data)
             document = json.loads(data.decode(), parse_constant=_refuse_constant)
         if not isinstance(document, dict):
             raise ValueError("JSON is not an object")
@@ -70,7 +74,7 @@ def split_object(data: bytes) -> dict[str, msgspec.Raw]:
 
 def split_array(data: bytes) -> list[msgspec.Raw]:
     """Returns the items of a well-formed JSON array, unparsed."""
-    _weigh(data)
+    _check_light(data)
     try:
         return _decode_items(data)
     except ValueError:
@@ -87,7 +91,7 @@ def raw_object(text: str) -> msgspec.Raw:
 
 
 def outline(data: bytes, most_values: int) -> Any:
-    """`loads`, except that a document with more values comes without its large members. Raises ValueError."""
+    """Parses a document. If it has over `most_values` values, its large members are left out. Raises ValueError."""
     if not has_more_values(data, most_values):
         return loads(data)
     try:
@@ -101,7 +105,7 @@ def outline(data: bytes, most_values: int) -> Any:
 
 
 def _without_surrogates(data: bytes) -> bytes:
-    """As valid as before."""
+    """Replaces surrogate escapes, so that msgspec can check the JSON. That makes no difference to its validity."""
     return data.replace(rb"\ud", rb"\u0").replace(rb"\uD", rb"\u0")
 
 
@@ -109,7 +113,7 @@ def has_more_values(data: bytes, most: int) -> bool:
     """Counts without parsing, since a value of two bytes costs a hundred times that once it is parsed."""
     if len(data) <= most or len(data.translate(None, _NO_VALUE_FOLLOWS)) <= most:
         return False
-    _weigh(data)
+    _check_light(data)
     # Those marks may lie in strings, as in a prompt that holds a table.
     pieces = data.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 4 * most)
     return len(pieces) > 4 * most or len(b"".join(pieces[::2]).translate(None, _NO_VALUE_FOLLOWS)) > most
@@ -123,7 +127,7 @@ def dumps(value: Any) -> bytes:
 
 
 def dig(value: Any, path: tuple[str | int, ...]) -> Any:
-    """What lies at a path in parsed JSON, or None."""
+    """Returns the value at a path in parsed JSON, or None if there is none."""
     for step in path:
         if isinstance(value, dict):
             value = value.get(str(step))

@@ -2,11 +2,12 @@
 
 
 def matches(pattern: str, name: str) -> bool:
-    """Never backtracks, since the name is a client's: taking each part at its first place is always right."""
+    """Takes each part of the pattern at its first occurrence. A regex could backtrack for long on a client's name."""
     if "*" not in pattern:
         return pattern == name
     first, *middle, last = pattern.split("*")
-    start, end = len(first), len(name) - len(last)
+    start = len(first)
+    end = len(name) - len(last)
     if start > end or not name.startswith(first) or not name.endswith(last):
         return False
     for part in middle:
@@ -18,6 +19,6 @@ def matches(pattern: str, name: str) -> bool:
 
 
 def wild_part(pattern: str, name: str) -> str:
-    """What the one `*` of a pattern stands for, in a name that it matches."""
+    """Returns the part of `name` that the pattern's only `*` matched."""
     first, _, last = pattern.partition("*")
     return name[len(first) : len(name) - len(last)]

@@ -25,9 +25,9 @@ class StreamSpec:
 @dataclass(frozen=True, slots=True)
 class Profile:
     errors: ErrorTable
-    body: Mapping[str, Any] = field(default_factory=dict)  # set on each request; None removes the field
-    ask_usage: bool = True  # it accepts `stream_options.include_usage`
+    body: Mapping[str, Any] = field(default_factory=dict)  # These fields are set on each request. None removes one.
+    ask_usage: bool = True  # The provider accepts `stream_options.include_usage`.
     stream: StreamSpec | None = None
-    vendor: str = ""  # its preset's name
+    vendor: str = ""  # The name of its preset, or else its own.
     models: ModelTable = field(default_factory=ModelTable)
-    traits: Traits = field(default_factory=Traits)  # of the model in hand: `Call` looks them up for a writer
+    traits: Traits = field(default_factory=Traits)  # Those of the model that a request is being written for.

@@ -13,45 +13,52 @@ LARGE_EVENT_BYTES = 256 * 1024
 # An event is parsed on the loop. Media, which are one string, may fill limits.event; text and values cost far more.
 TEXT_PART = 8
 BYTES_PER_VALUE = 128
-MAX_BYTES_PER_CHAR = 4  # one emoji does that to a whole string
+MAX_BYTES_PER_CHAR = 4  # Python stores a whole string this wide if it has a single emoji.
 
-_BASE64 = re.compile(rb"[A-Za-z0-9+/\\]{64}")  # some encoders escape the slashes
+_BASE64 = re.compile(rb"[A-Za-z0-9+/\\]{64}")  # Some JSON encoders put a backslash before each slash.
 
 
 def media_bytes(data: bytes) -> int:
+    """Estimates how much of the data is base64."""
     step = max(MIN_SAMPLE_STEP, len(data) // MAX_SAMPLES)
     return step * sum(1 for at in range(step, len(data), step) if _BASE64.match(data, at))
 
 
 def _longest_wide_string(data: bytes) -> int:
-    """Among those longer than SCAN_BYTES, counted from quote to quote."""
-    longest, length, wide = 0, 0, False
+    """Returns the length of the longest string with a character beyond ASCII. Those under SCAN_BYTES may be missed."""
+    longest = 0
+    length = 0  # This and `wide` describe the string that runs on from one piece into the next.
+    wide = False
     for at in range(0, len(data), SCAN_BYTES):
         piece = data[at : at + SCAN_BYTES]
         going_on, quote, _ = piece.partition(b'"')
-        length, wide = length + len(going_on), wide or _is_wide(going_on)
-        longest = max(longest, length * wide)
+        length += len(going_on)
+        wide = wide or _is_wide(going_on)
+        if wide:
+            longest = max(longest, length)
         if quote:
             begun = piece.rpartition(b'"')[2]
-            length, wide = len(begun), _is_wide(begun)
+            length = len(begun)
+            wide = _is_wide(begun)
     return longest
 
 
 def _is_wide(text: bytes) -> bool:
-    """One such character shows that a string is no medium, and can make all of it four times as big once parsed."""
+    """One character beyond ASCII shows that a string is not base64, and can make it four times as big once parsed."""
     return not text.isascii() or (b"\\" in text and (b"\\ud" in text or b"\\uD" in text))
 
 
 def check_large_event(data: bytes, max_event: int) -> None:
-    """Before it is parsed. Raises Refused."""
-    rest, most_values = len(data) - media_bytes(data), max(max_event, LARGE_EVENT_BYTES) // BYTES_PER_VALUE
+    """Raises Refused if an event, which has not been parsed yet, would take too long or too much memory to parse."""
+    rest = len(data) - media_bytes(data)
+    most_values = max(max_event, LARGE_EVENT_BYTES) // BYTES_PER_VALUE
     _check_text(max(rest, _longest_wide_string(data)), max_event)
     if rest > most_values and has_more_values(data, most_values):
         raise Refused(Code.UPSTREAM_ERROR, f"sent an event of over {most_values} JSON values (limits.event)")
 
 
 def check_large_text(events: list[Event], max_event: int) -> None:
-    """For text that passed for media. Raises Refused."""
+    """Raises Refused if a parsed event has too much text. Before parsing, that may have looked like base64 media."""
     _check_text(sum(len(event.text) for event in events if isinstance(event, Delta)), max_event)
 
 
