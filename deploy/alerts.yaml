@@ -12,7 +12,33 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $value | humanizePercentage }} of requests to {{ $labels.route }} fail"
-          description: The access log's attempts give each failure's target and reason.
+          description: The admin page's recent failures give each one's target and reason.
+
+      - alert: RawproxyTokensRefused
+        expr: |
+          sum(rate(rawproxy_exchanges_total{code="UNAUTHORIZED"}[5m])) / sum(rate(rawproxy_exchanges_total[5m])) > 0.25
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests have no valid token"
+          description: A token may have expired or been changed. The admin page's recent failures name the callers' addresses.
+
+      # These two fire even while failover or hedges hide the trouble from clients.
+      - alert: RawproxyTargetFailing
+        expr: max by (target) (avg_over_time(rawproxy_target_failing[5m])) > 0.5
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.target }} fails a tenth of its attempts or more"
+          description: The admin page gives the code, and the access log's attempts give each reason.
+
+      - alert: RawproxyTargetSilent
+        expr: max by (target) (avg_over_time(rawproxy_target_silent[5m])) > 0.5
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.target }} takes requests, but gives no output"
+          description: Clients give up before our timeouts run out. Lower `timeouts.first_token`, or route around it.
 
       - alert: RawproxySlowFirstToken
         expr: |
@@ -31,6 +57,15 @@ groups:
         annotations:
           summary: "A tenth of streams from {{ $labels.target }} stall for over 2.5 s"
           description: "`rawproxy probe` says whether the vendor or something in between is the cause."
+
+      # The alert above counts a stream when it ends. This one also sees long streams while they run.
+      - alert: RawproxyTargetStuttering
+        expr: max by (target) (avg_over_time(rawproxy_target_stuttering[10m])) > 0.9
+        for: 10m
+        labels: {severity: info}
+        annotations:
+          summary: "Streams from {{ $labels.target }} keep pausing for over half a second"
+          description: "`flush: {mode: smooth}` evens out a vendor's lumps."
 
       - alert: RawproxyDeadKey
         expr: max by (provider, position) (rawproxy_key_dead) == 1

@@ -1,11 +1,13 @@
-"""The admin listener: probes, metrics, the status document and a page for a person. It changes nothing."""
+"""The admin listener: probes, metrics, the status document, recent failures and a page. It changes nothing."""
 
 import asyncio
 import base64
 import hashlib
+import re
 import time
 from collections.abc import Callable
 from importlib import resources
+from urllib.parse import parse_qs
 
 import msgspec
 
@@ -15,6 +17,7 @@ from rawproxy.http.downstream import App, Downstream, Handler
 from rawproxy.http.server import Server
 from rawproxy.net.timers import Timers
 from rawproxy.observe import history, metrics
+from rawproxy.observe.access import to_json
 from rawproxy.observe.gauges import gauges
 from rawproxy.observe.monitor import Monitor
 from rawproxy.wire.body import Fields
@@ -22,29 +25,36 @@ from rawproxy.wire.heads import Request
 
 LIMITS = Limits(head=32 * KIB, connections=64, head_timeout=10, send_timeout=10)
 READY = "ready"
+DEFAULT_FAILURES = 100  # /failures gives this many rows unless `limit` says otherwise.
+MAX_QUERY_CHARS = 512
+PAGE_SCRIPTS = ("tables", "targets", "failures", "spending", "admin")  # Later ones use what earlier ones define.
+
+Answer = Callable[[Downstream, Request], None]
 
 
 def _fields(content_type: str) -> Fields:
     return [("Content-Type", content_type), ("Cache-Control", "no-store"), ("X-Content-Type-Options", "nosniff")]
 
 
-_TEXT, _JSON = _fields("text/plain; charset=UTF-8"), _fields("application/json")
+_TEXT = _fields("text/plain; charset=UTF-8")
+_JSON = _fields("application/json")
 
 
 class Admin(App):
     def __init__(self, reloads: ReloadState, monitor: Monitor, refresh: Callable[[], None]) -> None:
-        """`refresh` brings the monitor as far up to date as can be done at once."""
+        """`refresh` makes a worker in this process report at once. Forked workers report on their own schedule."""
         self.server = Server(Timers(), LIMITS)
         self._reloads = reloads
         self._monitor = monitor
         self._refresh = refresh
         self._page = _page()
-        self._answers: dict[str, Callable[[Downstream], None]] = {
-            "/": lambda downstream: downstream.respond(200, *self._page),
-            "/healthz": lambda downstream: downstream.respond(200, _TEXT, b"ok\n"),
+        self._answers: dict[str, Answer] = {
+            "/": lambda downstream, _: downstream.respond(200, *self._page),
+            "/healthz": lambda downstream, _: downstream.respond(200, _TEXT, b"ok\n"),
             "/readyz": self._readyz,
             "/metrics": _LargeDocument(_fields(metrics.CONTENT_TYPE), self._metrics),
             "/status": _LargeDocument(_JSON, self._status),
+            "/failures": self._failures,
             "/history": self._history,
         }
 
@@ -62,22 +72,22 @@ class Admin(App):
         elif request.method not in ("GET", "HEAD"):
             downstream.respond(405, [*_TEXT, ("Allow", "GET, HEAD")], b"this listener takes GET\n")
         else:
-            answer(downstream)
+            answer(downstream, request)
 
-    def _readyz(self, downstream: Downstream) -> None:
+    def _readyz(self, downstream: Downstream, request: Request) -> None:
         downstream.respond(200 if self.state == READY else 503, _TEXT, f"{self.state}\n".encode())
 
     def _status(self) -> Callable[[], bytes]:
         self._refresh()
-        now, state = self._monitor.overview(), self.state
-        return lambda: (
-            msgspec.json.format(msgspec.json.encode(status(self._reloads, self._monitor, now, state))) + b"\n"
-        )
+        now = self._monitor.overview()
+        state = self.state
+        return lambda: _readable_json(status(self._reloads, self._monitor, now, state))
 
     def _metrics(self) -> Callable[[], bytes]:
         self._refresh()
         self._monitor.count_dropped_lines()
-        now, config = self._monitor.overview(), self._reloads.config
+        now = self._monitor.overview()
+        config = self._reloads.config
 
         def render() -> bytes:
             quotas = spent.shares(config.clients.values()) if (spent := spending(now)) else {}
@@ -85,22 +95,46 @@ class Admin(App):
 
         return render
 
-    def _history(self, downstream: Downstream) -> None:
-        kept, now = self._monitor.history, time.monotonic()
-        windows = {"steps": kept.targets.steps(now), "faults": kept.faults.steps(now), "waits": kept.waits.steps(now)}
-        downstream.respond(200, _JSON, msgspec.json.encode({"step_s": history.STEP_S, **windows}))
+    def _failures(self, downstream: Downstream, request: Request) -> None:
+        parameters = parse_qs(request.target.partition("?")[2])
+        query = " ".join(parameters.get("q", []))
+        limit = parameters.get("limit", [str(DEFAULT_FAILURES)])[0]
+        if parameters.keys() - {"q", "limit"} or not re.fullmatch("[0-9]{1,9}", limit) or len(query) > MAX_QUERY_CHARS:
+            usage = f"/failures takes q (words to search for, up to {MAX_QUERY_CHARS} characters) and limit (a number)"
+            downstream.respond(400, _TEXT, f"{usage}\n".encode())
+            return
+        self._refresh()
+        table = self._monitor.failures
+        found = table.search(query)
+        document = {"kept": len(table), "matching": len(found), "failures": found[: int(limit)]}
+        downstream.respond(200, _JSON, _readable_json(document))
+
+    def _history(self, downstream: Downstream, request: Request) -> None:
+        kept = self._monitor.history
+        now = time.monotonic()
+        document = {
+            "step_s": history.STEP_S,
+            "steps": kept.targets.steps(now),
+            "faults": kept.client_faults.steps(now),
+            "waits": kept.queue_waits.steps(now),
+        }
+        downstream.respond(200, _JSON, to_json(document))
+
+
+def _readable_json(document: object) -> bytes:
+    return msgspec.json.format(to_json(document)) + b"\n"
 
 
 class _LargeDocument:
-    """It can take longer to render than a stream should wait, so a thread does it, once for all who ask."""
+    """A document that may take longer to render than a stream should wait. A thread does it, once for all who ask."""
 
     def __init__(self, fields: Fields, prepare: Callable[[], Callable[[], bytes]]) -> None:
-        """`prepare` runs on the loop, and returns the thread's work."""
+        """`prepare` runs on the loop, and returns the function that the thread is to run."""
         self._fields = fields
         self._prepare = prepare
         self._askers: list[tuple[Downstream, Handler]] = []
 
-    def __call__(self, downstream: Downstream) -> None:
+    def __call__(self, downstream: Downstream, request: Request) -> None:
         if not self._askers:
             asyncio.get_running_loop().run_in_executor(None, self._prepare()).add_done_callback(self._answer)
         downstream.handler = Handler()
@@ -109,22 +143,24 @@ class _LargeDocument:
     def _answer(self, rendering: asyncio.Future[bytes]) -> None:
         askers, self._askers = self._askers, []
         for downstream, handler in askers:
-            if downstream.handler is handler:  # or else it has left
+            if downstream.handler is handler:  # Otherwise that client has left.
                 downstream.respond(200, self._fields, rendering.result())
 
 
 def _page() -> tuple[Fields, bytes]:
-    """One document, which may run its own script and fetch from this listener, and nothing else."""
+    """Joins the page's files into one document, which may only run its own script and fetch from this listener."""
     folder = resources.files("rawproxy.admin") / "page"
-    html, style = ((folder / f"admin.{kind}").read_bytes() for kind in ("html", "css"))
-    script = b"".join((folder / f"{name}.js").read_bytes() for name in ("tables", "targets", "spending", "admin"))
+    html = (folder / "admin.html").read_bytes()
+    style = (folder / "admin.css").read_bytes()
+    script = b"".join((folder / f"{name}.js").read_bytes() for name in PAGE_SCRIPTS)
     html = html.replace(b"<style>", b"<style>" + style).replace(b"<script>", b"<script>" + script)
     policy = (
-        f"default-src 'none'; style-src {_source(style)}; script-src {_source(script)}; "
+        f"default-src 'none'; style-src {_hash_source(style)}; script-src {_hash_source(script)}; "
         "connect-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'"
     )
     return [*_fields("text/html; charset=UTF-8"), ("Content-Security-Policy", policy)], html
 
 
-def _source(text: bytes) -> str:
+def _hash_source(text: bytes) -> str:
+    """Returns the term of a Content-Security-Policy that allows exactly this inline style or script."""
     return f"'sha256-{base64.b64encode(hashlib.sha256(text).digest()).decode()}'"

@@ -6,10 +6,12 @@ from typing import Protocol
 
 import msgspec
 
+from rawproxy.admin.notices import notices
 from rawproxy.config.schema import Config
 from rawproxy.observe.monitor import Monitor
 from rawproxy.observe.overview import Overview
 from rawproxy.observe.report import KeyNow, TargetNow
+from rawproxy.observe.verdicts import Verdict
 from rawproxy.quota.status import Spending
 
 
@@ -23,14 +25,14 @@ class ReloadState(Protocol):
     needs_restart: list[str]
 
 
-_OF_A_WORKER = ("pid", "config", "connections", "exchanges", "tunnels", "on_the_tick")
+_WORKER_FIELDS = ("pid", "config", "connections", "exchanges", "tunnels", "on_the_tick")
 
 
 def status(reloads: ReloadState, monitor: Monitor, now: Overview, state: str) -> dict[str, object]:
-    """Any thread may call it."""
-    config, spent = reloads.config, spending(now)
-    return {
-        "state": state,
+    """Builds the document. Any thread may call it."""
+    config = reloads.config
+    spent = spending(now)
+    document = {
         "pid": os.getpid(),
         "config": {
             "hash": config.short_digest,
@@ -41,11 +43,11 @@ def status(reloads: ReloadState, monitor: Monitor, now: Overview, state: str) ->
             "warnings": config.warnings,
         },
         "workers": [
-            {name: getattr(snapshot, name) for name in _OF_A_WORKER}
+            {name: getattr(snapshot, name) for name in _WORKER_FIELDS}
             | {"state": "stuck" if snapshot.pid in now.stuck else "ready"}
             for snapshot in now.snapshots
         ],
-        "targets": {name: _target(target) for name, target in now.targets.items()},
+        "targets": {name: _target(target, now.verdicts[name]) for name, target in now.targets.items()},
         "queues": now.queues,
         "hedges": {result: monitor.metrics.hedges[result] for result in ("won", "lost")},
         "resumes": {result: monitor.metrics.resumes[result] for result in ("finished", "failed")},
@@ -55,15 +57,20 @@ def status(reloads: ReloadState, monitor: Monitor, now: Overview, state: str) ->
         "store_up": now.store_up,
         "log_lines_dropped": monitor.dropped_lines,
     }
+    return {"state": state, "notices": notices(document, now), **document}
 
 
-def _target(target: TargetNow) -> dict[str, object]:
+def _target(target: TargetNow, verdict: Verdict) -> dict[str, object]:
     return {
         "state": "resting" if target.rests_s else "ready",
+        "verdict": verdict.words[0],
+        "remarks": verdict.remarks,
         "rests_s": target.rests_s,
         "failures_in_a_row": target.failures,
         "open_streams": target.open_streams,
-        "silence_s": target.silence_s,
+        "silence_s": round(target.pace.silence_s, 3),
+        "first_token_wait_s": round(target.pace.waiting_s, 3),
+        "longest_gap_s": round(target.pace.gap_max, 3),
         **({"keys_code": target.keys_code} if target.keys_code else {}),
         **({"replicas": _replicas(target)} if target.replicas else {}),
     }
@@ -83,7 +90,7 @@ def _replicas(target: TargetNow) -> dict[str, dict[str, object]]:
 
 
 def spending(now: Overview) -> Spending | None:
-    """Each worker knows what all have spent."""
+    """Returns the spending of all workers. Any one worker's snapshot will do, since they share their counts."""
     snapshot = next(iter(now.serving or now.snapshots), None)
     return None if snapshot is None else msgspec.json.decode(snapshot.spending, type=Spending)
 

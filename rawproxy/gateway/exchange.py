@@ -18,7 +18,7 @@ from rawproxy.llm.call import Call
 from rawproxy.llm.endpoints.table import ENDPOINTS, Endpoint
 from rawproxy.llm.errors.failure import Code, Failure, Refused
 from rawproxy.llm.stream.codec import Encoder
-from rawproxy.observe.record import MAX_LOGGED_CHARS, Record
+from rawproxy.observe.record import MAX_LOGGED_CHARS, MAX_REASON_CHARS, Record
 from rawproxy.observe.trace import parent_of
 from rawproxy.quota.ledger import Admission
 from rawproxy.quota.store.base import WINDOW_S
@@ -190,6 +190,7 @@ class Exchange(Handler):
 
     def refuse(self, failure: Failure, status: int | None = None) -> None:
         """Answers with an error. The response's head must not have gone."""
+        self.note_failure(failure)
         content_type, body = self.endpoint.error_body(failure)
         fields = [("Content-Type", content_type)]
         if failure.retry_after_s is not None:
@@ -206,8 +207,17 @@ class Exchange(Handler):
         if self.downstream.status is None:
             self.refuse(failure)
         else:
+            self.note_failure(failure)
             self.downstream.cut()
             self.finish(failure.code)
+
+    def note_failure(self, failure: Failure) -> None:
+        """Puts the reason in the log's record. Call it before the response is sent, which may close the connection."""
+        record = self.record
+        if record.reason is None and not self.finished:
+            record.reason = self.gateway.redactor.hide(failure.log_message or failure.message)[:MAX_REASON_CHARS]
+        if self.client is None and failure.code in (Code.UNAUTHORIZED, Code.FORBIDDEN):
+            record.peer = self.downstream.connection.peer_host
 
     def finish(self, code: str, status: int | None = None) -> None:
         if self.finished:

@@ -17,14 +17,23 @@ def access_line(record: Record, now: float) -> bytes:
     if is_ok:
         # msgspec omits a default only if it is the very same object, and a record from a worker holds a copy.
         record.code = OK
-    try:
-        fields = _encode(record)
-    except UnicodeEncodeError:  # A client's or a vendor's words can hold a lone surrogate, which msgspec refuses.
-        fields = json.dumps(msgspec.to_builtins(record), ensure_ascii=False).encode(errors="replace")
     code = b'"code":"OK",' if is_ok else b""
-    return b'{"time":"%b.%03dZ",%b%b\n' % (_format_second(int(now)), now % 1 * 1000, code, fields[1:])
+    return b'{"time":"%b",%b%b\n' % (format_time(now).encode(), code, to_json(record)[1:])
+
+
+def to_json(value: object) -> bytes:
+    """Encodes a value that holds a client's or a vendor's words."""
+    try:
+        return _encode(value)
+    except UnicodeEncodeError:  # Such words can hold a lone surrogate, which msgspec refuses.
+        return json.dumps(msgspec.to_builtins(value), ensure_ascii=False).encode(errors="replace")
+
+
+def format_time(when: float) -> str:
+    """Writes seconds since the epoch as a time in UTC, to the millisecond."""
+    return f"{_format_second(int(when))}.{int(when % 1 * 1000):03d}Z"
 
 
 @functools.lru_cache(maxsize=1)
-def _format_second(second: int) -> bytes:
-    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second)).encode()
+def _format_second(second: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))

@@ -6,15 +6,19 @@ from prometheus_client.core import GaugeMetricFamily
 
 from rawproxy.config.schema import Config
 from rawproxy.observe.overview import Overview
+from rawproxy.observe.verdicts import Word
 
-Rows = Iterable[tuple[Sequence[str], float]]  # the labels' values, and the gauge's
+Rows = Iterable[tuple[Sequence[str], float]]  # Each row has the values of the labels, and then that of the gauge.
 
 
 def gauges(now: Overview, config: Config, quotas: Mapping[tuple[str, str], float]) -> Iterator[GaugeMetricFamily]:
-    """`quotas` has the shares that are used, by client and quota."""
+    """`quotas` has the share that is used, by client and quota."""
     yield from _of_the_process(now, config)
     yield from _of_targets(now)
+    yield from _of_replicas(now)
     yield from _of_keys(now, config)
+    queues = (((provider,), queue.waiting) for provider, queue in now.queues.items())
+    yield _gauge("queue_depth", "Requests that wait for a slot", ["provider"], queues)
     yield _gauge("quota_used_ratio", "The share of a quota that is used", ["client", "quota"], quotas.items())
 
 
@@ -34,21 +38,30 @@ def _of_the_process(now: Overview, config: Config) -> Iterator[GaugeMetricFamily
 
 def _of_targets(now: Overview) -> Iterator[GaugeMetricFamily]:
     targets = [((label,), target) for label, target in now.targets.items()]
-    replicas = [((label, name), one) for label, target in now.targets.items() for name, one in target.replicas.items()]
     labels = ["target"]
-    rows: Rows = ((at, target.open_streams) for at, target in targets)
+    rows: Rows = ((values, target.open_streams) for values, target in targets)
     yield _gauge("open_streams", "Requests that a target is working on", labels, rows)
-    rows = ((at, target.rests_s > 0) for at, target in targets)
-    yield _gauge("target_resting", "1 while a worker avoids the target", labels, rows)
-    rows = ((at, target.silence_s) for at, target in targets)
+    rows = ((values, target.pace.silence_s) for values, target in targets)
     yield _gauge("silence_seconds", "The longest that an open stream has now gone without output", labels, rows)
+    rows = ((values, target.pace.waiting_s) for values, target in targets)
+    yield _gauge("first_token_wait_seconds", "The longest that an open stream has waited to begin", labels, rows)
+    for word, meaning in (
+        (Word.RESTING, "1 while a worker avoids the target"),
+        (Word.FAILING, "1 while a tenth of the last minute's attempts have failed"),
+        (Word.SILENT, "1 while the target's streams hang, or are given up on before any output"),
+        (Word.STUTTERING, "1 while the target's streams, ended or running, have long gaps"),
+    ):
+        rows = [((label,), word in verdict.words) for label, verdict in now.verdicts.items()]
+        yield _gauge(f"target_{word}", meaning, labels, rows)
+
+
+def _of_replicas(now: Overview) -> Iterator[GaugeMetricFamily]:
+    replicas = [((label, name), one) for label, target in now.targets.items() for name, one in target.replicas.items()]
     labels = ["target", "replica"]
-    rows = ((at, replica.open_streams) for at, replica in replicas)
+    rows: Rows = ((values, replica.open_streams) for values, replica in replicas)
     yield _gauge("replica_open_streams", "Requests that a replica is working on", labels, rows)
-    rows = ((at, replica.state in ("resting", "silent")) for at, replica in replicas)
+    rows = ((values, replica.state in ("resting", "silent")) for values, replica in replicas)
     yield _gauge("replica_resting", "1 while a worker avoids the replica", labels, rows)
-    rows = (((provider,), queue.waiting) for provider, queue in now.queues.items())
-    yield _gauge("queue_depth", "Requests that wait for a slot", ["provider"], rows)
 
 
 def _of_keys(now: Overview, config: Config) -> Iterator[GaugeMetricFamily]:
@@ -58,9 +71,9 @@ def _of_keys(now: Overview, config: Config) -> Iterator[GaugeMetricFamily]:
         for position in range(1, len(provider.keys) + 1)
     ]
     labels = ["provider", "position"]
-    rows: Rows = ((at, key is not None and key.rests_s > 0) for at, key in keys)
+    rows: Rows = ((values, key is not None and key.rests_s > 0) for values, key in keys)
     yield _gauge("key_resting", "1 while a worker avoids the key", labels, rows)
-    rows = ((at, key is not None and key.dead) for at, key in keys)
+    rows = ((values, key is not None and key.dead) for values, key in keys)
     yield _gauge("key_dead", "1 from when the key is refused or out of credit until it works again", labels, rows)
 
 

@@ -1,121 +1,206 @@
-"""The last few minutes, in steps of two seconds: what the admin page plots and judges by."""
+"""The last five minutes, in steps of two seconds. The admin page plots them, and verdicts and notices rest on them."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from msgspec import Struct
 
-from rawproxy.observe.record import AttemptRecord, Record
+from rawproxy.observe.record import CANCELLED, OK, AttemptRecord, Record
 
 STEP_S = 2
 STEPS = 150
-RECENT_STEPS = 30
+STEPS_PER_MINUTE = 60 // STEP_S
 
-# What a vendor says of the request, and nothing about its own health.
+# An attempt that is abandoned before any output counts against its target only if it had waited this long, and at
+# least twice as long as the target usually takes.
+MIN_UNANSWERED_S = 0.25
+
+# With these codes a vendor finds fault with the request, and says nothing about its own health.
 _ABOUT_THE_REQUEST = frozenset({"BAD_REQUEST", "CONTEXT_TOO_LONG", "CONTENT_BLOCKED"})
-_CLIENTS_FAULTS = _ABOUT_THE_REQUEST | {"FORBIDDEN", "TOO_LARGE", "CLIENT_LIMIT"}
-_OF_A_KEY_OR_REQUEST = _ABOUT_THE_REQUEST | {"AUTH_FAILED", "QUOTA_EXCEEDED", "RATE_LIMIT"}
+_ABOUT_THE_KEY_OR_REQUEST = _ABOUT_THE_REQUEST | {"AUTH_FAILED", "QUOTA_EXCEEDED", "RATE_LIMIT"}
+CLIENTS_FAULTS = _ABOUT_THE_REQUEST | {"FORBIDDEN", "TOO_LARGE", "CLIENT_LIMIT", "MODEL_NOT_FOUND", "NOT_FOUND"}
 
-T = TypeVar("T")
+Key = TypeVar("Key", bound=Hashable)
+Value = TypeVar("Value")
 
 
-class Step(Struct, omit_defaults=True, gc=False):
-    """Of a target. Only streams are timed."""
+class TargetStep(Struct, omit_defaults=True, gc=False):
+    """What one target did in one step. Only streams are timed."""
 
-    attempts: int = 0  # less those that the client spoiled or that were made good, and a hedge's losers
-    errors: int = 0
-    refused: int = 0  # for a fault in the request
-    open: int = 0  # the most streams at once
+    attempts: int = 0  # Those that either answered or failed by the target's own fault.
+    errors: int = 0  # Those of `attempts` that failed.
+    refused: int = 0  # Attempts that were refused for a fault in the request.
+    unanswered: int = 0  # Attempts that had given no output when the client left or a hedge won.
+    unanswered_max: float = 0  # The longest that one of those had waited.
+    open: int = 0  # The most streams that were open at once.
     first_tokens: int = 0
     first_token_sum: float = 0
     first_token_max: float = 0
-    gaps: int = 0
+    gaps: int = 0  # Each stream that ends adds its longest gap.
     gap_sum: float = 0
-    gap_max: float = 0  # of open streams too
+    gap_max: float = 0  # This also covers the silences of streams that are still open.
     lumps: int = 0
     last_error: str | None = None
 
 
-class Faults(Struct, gc=False):
-    """Of a client."""
+class TargetTrend(Struct, gc=False):
+    """What is remembered of a target for longer than the steps last."""
+
+    usual_wait_s: float = 0  # A moving average of the wait for its first output.
+    unanswered_in_a_row: int = 0
+    trouble: str | None = None  # What went wrong with its latest attempt, if anything did.
+    tried_at: float = 0  # When that attempt ended.
+
+
+class Count(Struct, gc=False):
+    """How often something happened in one step, and a description of the last time."""
 
     count: int = 0
     last: str = ""
 
 
-class Waits(Struct, gc=False):
-    """Of a route's requests that queued."""
-
+class Durations(Struct, gc=False):
     count: int = 0
     sum: float = 0
     max: float = 0
 
+    def add(self, seconds: float) -> None:
+        self.count += 1
+        self.sum += seconds
+        self.max = max(self.max, seconds)
 
-class Window(Generic[T]):
-    """Steps, each with a value for every name that had news. Times are from any one clock that never goes back."""
 
-    def __init__(self, blank: Callable[[], T], length: int, now: float) -> None:
-        self._blank = blank
+class Window(Generic[Key, Value]):
+    """A run of steps. Each has a value for every key that was used in it. Times are from a monotonic clock."""
+
+    def __init__(self, new_value: Callable[[], Value], length: int, now: float) -> None:
+        self._new_value = new_value
         self._length = length
-        self._steps: deque[dict[str, T]] = deque([defaultdict(blank)], maxlen=length)
+        self._steps: deque[dict[Key, Value]] = deque([defaultdict(new_value)], maxlen=length)
         self._latest = int(now / STEP_S)
 
-    def of(self, name: str, now: float) -> T:
+    def of(self, key: Key, now: float) -> Value:
+        """Returns the key's value in the present step, for the caller to add to."""
         self._advance(now)
-        return self._steps[-1][name]
+        return self._steps[-1][key]
 
-    def steps(self, now: float) -> list[dict[str, T]]:
-        """Oldest first. The last is still filling."""
+    def steps(self, now: float) -> list[dict[Key, Value]]:
+        """Returns the steps, oldest first. The last is still filling, so it is copied for another thread to read."""
         self._advance(now)
-        return list(self._steps)
+        steps = list(self._steps)
+        steps[-1] = dict(steps[-1])
+        return steps
 
     def _advance(self, now: float) -> None:
         due = int(now / STEP_S)
         if due > self._latest:
-            self._steps.extend(defaultdict(self._blank) for _ in range(min(due - self._latest, self._length)))
+            self._steps.extend(defaultdict(self._new_value) for _ in range(min(due - self._latest, self._length)))
             self._latest = due
+
+
+@dataclass(frozen=True, slots=True)
+class Recent:
+    """A copy of the history at one moment, which any thread may read. `History` describes the fields."""
+
+    now: float
+    targets: list[dict[str, TargetStep]]
+    trends: dict[str, TargetTrend]
+    requests: list[dict[str, Count]]
+    failures: list[dict[tuple[str, str], Count]]
+    events: list[dict[str, Count]]
+    loop_lags: list[dict[int, Durations]]
 
 
 class History:
     def __init__(self, now: float) -> None:
-        self.targets = Window(Step, STEPS, now)
-        self.faults = Window(Faults, RECENT_STEPS, now)
-        self.waits = Window(Waits, RECENT_STEPS, now)
+        self.targets = Window[str, TargetStep](TargetStep, STEPS, now)
+        self.trends: defaultdict[str, TargetTrend] = defaultdict(TargetTrend)
+        # These two are by route, which is "" for a request that was refused before it had one.
+        self.requests = Window[str, Count](Count, STEPS, now)
+        self.failures = Window[tuple[str, str], Count](Count, STEPS, now)  # The key also has the code.
+        self.events = Window[str, Count](Count, STEPS, now)  # Rare things, such as a worker's death, by kind.
+        self.client_faults = Window[str, Count](Count, STEPS_PER_MINUTE, now)  # The description is the code.
+        self.queue_waits = Window[str, Durations](Durations, STEPS_PER_MINUTE, now)  # By route.
+        self.loop_lags = Window[int, Durations](Durations, STEPS_PER_MINUTE, now)  # By the worker's pid.
 
     def add(self, record: Record, now: float) -> None:
+        self.requests.of(record.route or "", now).count += 1
         for attempt in record.attempts:
-            if not _made_good(attempt, record):
-                _add_attempt(self.targets.of(attempt.target, now), attempt)
-        if record.client and record.code != "OK" and _is_clients_fault(record):
-            faults = self.faults.of(record.client, now)
-            faults.count, faults.last = faults.count + 1, record.code
+            if not _was_overcome(attempt, record):
+                self._add_attempt(attempt, record, now)
+        if record.client and record.code != OK and _is_clients_fault(record):
+            _count(self.client_faults.of(record.client, now), record.code)
         if record.queued_s is not None:
-            waits = self.waits.of(record.route or "", now)
-            waits.count += 1
-            waits.sum += record.queued_s
-            waits.max = max(waits.max, record.queued_s)
+            self.queue_waits.of(record.route or "", now).add(record.queued_s)
+
+    def note_failure(self, record: Record, reason: str, now: float) -> None:
+        code = f"status {record.status}" if record.code == OK else record.code
+        description = f"{reason} (from {record.peer})" if record.peer else reason
+        _count(self.failures.of((record.route or "", code), now), description)
+
+    def note_event(self, kind: str, description: str, now: float) -> None:
+        _count(self.events.of(kind, now), description)
 
     def note_open(self, target: str, streams: int, silence_s: float, now: float) -> None:
         step = self.targets.of(target, now)
-        step.open, step.gap_max = max(step.open, streams), max(step.gap_max, silence_s)
+        step.open = max(step.open, streams)
+        step.gap_max = max(step.gap_max, silence_s)
+
+    def forget_all_but(self, targets: Collection[str]) -> None:
+        for target in [target for target in self.trends if target not in targets]:
+            del self.trends[target]
+
+    def recent(self, now: float) -> Recent:
+        return Recent(
+            now,
+            self.targets.steps(now),
+            dict(self.trends),
+            self.requests.steps(now),
+            self.failures.steps(now),
+            self.events.steps(now),
+            self.loop_lags.steps(now),
+        )
+
+    def _add_attempt(self, attempt: AttemptRecord, record: Record, now: float) -> None:
+        step = self.targets.of(attempt.target, now)
+        trend = self.trends[attempt.target]
+        if _was_bad_request(attempt):
+            step.refused += 1
+        elif attempt.code not in (None, CANCELLED):
+            step.attempts += 1
+            step.errors += 1
+            step.last_error = trend.trouble = attempt.code
+            trend.tried_at = now
+        elif attempt.first_token_s is not None or (attempt.code or record.code) == OK:
+            step.attempts += 1
+            trend.trouble = None
+        elif _kept_us_waiting(attempt, trend):
+            step.unanswered += 1
+            step.unanswered_max = max(step.unanswered_max, attempt.duration_s or 0)
+            trend.unanswered_in_a_row += 1
+            trend.trouble = "no output"
+            trend.tried_at = now
+        if attempt.first_token_s is not None:
+            trend.unanswered_in_a_row = 0
+            weight = 1 / 8 if trend.usual_wait_s else 1
+            trend.usual_wait_s += weight * (attempt.first_token_s - trend.usual_wait_s)
+            _add_times(step, attempt.first_token_s, attempt)
 
 
-def _add_attempt(step: Step, attempt: AttemptRecord) -> None:
-    if _spoiled_by_client(attempt):
-        step.refused += 1
-    elif attempt.code is None:
-        step.attempts += 1
-    elif attempt.code != "CANCELLED":  # as a hedge's loser is
-        step.attempts += 1
-        step.errors += 1
-        step.last_error = attempt.code
-    if attempt.first_token_s is None or attempt.longest_gap_s is None:
-        return
+def _count(count: Count, description: str) -> None:
+    count.count += 1
+    count.last = description
+
+
+def _add_times(step: TargetStep, first_token_s: float, attempt: AttemptRecord) -> None:
+    if attempt.longest_gap_s is None:
+        return  # It was not streamed, so its first output was its whole answer.
     step.first_tokens += 1
-    step.first_token_sum += attempt.first_token_s
-    step.first_token_max = max(step.first_token_max, attempt.first_token_s)
-    if attempt.lump:  # it has no gap, and would pass for steady
+    step.first_token_sum += first_token_s
+    step.first_token_max = max(step.first_token_max, first_token_s)
+    if attempt.lump:  # A lump has no gap, and would otherwise pass for a steady stream.
         step.lumps += 1
     else:
         step.gaps += 1
@@ -123,21 +208,25 @@ def _add_attempt(step: Step, attempt: AttemptRecord) -> None:
         step.gap_max = max(step.gap_max, attempt.longest_gap_s)
 
 
-def _made_good(attempt: AttemptRecord, record: Record) -> bool:
-    """The same target then answered, with another key or after a repair. So neither it nor the client is at fault."""
+def _kept_us_waiting(attempt: AttemptRecord, trend: TargetTrend) -> bool:
+    """Returns whether an attempt that was abandoned before any output had been given a fair time."""
+    lost_to_a_hedge = attempt.code == CANCELLED and not attempt.hedge
+    return lost_to_a_hedge or (attempt.duration_s or 0) >= max(MIN_UNANSWERED_S, 2 * trend.usual_wait_s)
+
+
+def _was_overcome(attempt: AttemptRecord, record: Record) -> bool:
+    """Returns whether the same target went on to answer, with another key or a repair. Then nobody is at fault."""
     return (
-        attempt.code in _OF_A_KEY_OR_REQUEST
+        attempt.code in _ABOUT_THE_KEY_OR_REQUEST
         and not attempt.streamed
         and any(other.target == attempt.target and (other.code is None or other.streamed) for other in record.attempts)
     )
 
 
-def _spoiled_by_client(attempt: AttemptRecord) -> bool:
-    """Behind a wildcard, it is the client that names the model."""
+def _was_bad_request(attempt: AttemptRecord) -> bool:
+    # Behind a wildcard it is the client that names the model, so an unknown one is the client's fault.
     return attempt.code in _ABOUT_THE_REQUEST or (attempt.code == "MODEL_NOT_FOUND" and attempt.target.endswith("*"))
 
 
 def _is_clients_fault(record: Record) -> bool:
-    if record.attempts:
-        return _spoiled_by_client(record.attempts[-1])
-    return record.code in _CLIENTS_FAULTS or record.code == "MODEL_NOT_FOUND"
+    return _was_bad_request(record.attempts[-1]) if record.attempts else record.code in CLIENTS_FAULTS

@@ -13,10 +13,10 @@ from rawproxy.observe.genai import VendorServer, operation_of, server_of
 from rawproxy.observe.record import AttemptRecord, Record
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-MAX_SERIES = 2000  # of one metric: each reload can bring new names
+MAX_SERIES = 2000  # This bounds each metric, since every reload can bring new names.
 OVERFLOW = "(other)"
 
-# OpenTelemetry's advised bounds, carried on upward for models that think for minutes.
+# These are the buckets that OpenTelemetry advises, extended upward for models that think for minutes.
 _DURATIONS = tuple(0.01 * 2**power for power in range(17))
 _PER_TOKEN = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5)
 _FIRST_TOKEN = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 30, 60, 180, 600)
@@ -24,7 +24,7 @@ _TOKENS = tuple(4**power for power in range(12))
 _GAPS = (0.025, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 1.5, 2.5, 5, 10, 30, 60)
 _LAGS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
 
-# The first three were released. `gen_ai_provider_name` is the config's name, so the convention's is `gen_ai_system`.
+# `gen_ai_provider_name` holds the provider's name in the config. The convention's name for it is in `gen_ai_system`.
 _GEN_AI = (
     "gen_ai_operation_name",
     "gen_ai_provider_name",
@@ -34,13 +34,13 @@ _GEN_AI = (
     "server_address",
     "server_port",
 )
-_UNKNOWN_SERVER = VendorServer()  # of a provider that a reload has removed
+_UNKNOWN_SERVER = VendorServer()  # This stands in for a provider that a reload has removed.
 
 Kind = TypeVar("Kind", Counter, Histogram)
 
 
 class _Series(Generic[Kind]):
-    """A metric's children by label values: bounded, and several times quicker to find than through `labels`."""
+    """One metric's series, by their label values. This is bounded, and several times quicker than `labels()`."""
 
     def __init__(self, metric: Kind) -> None:
         self._metric: Kind = metric
@@ -105,7 +105,7 @@ class Metrics:
         self._hedges = counter("hedges", "Second attempts beside a slow one", "route", "result")
         self._resumes = counter("resumes", "Attempts to go on with an answer that was cut", "route", "result")
         self._queue_wait = histogram("rawproxy_queue_wait_seconds", "Of requests that queued", _FIRST_TOKEN, "route")
-        self.hedges: Tally[str] = Tally()  # by result
+        self.hedges: Tally[str] = Tally()  # These two are by result, for /status.
         self.resumes: Tally[str] = Tally()
         self._reloads = counter("reloads", "Reloads of the config", "result")
         self.loop_lag = Histogram("rawproxy_loop_lag_seconds", "How late timers run", buckets=_LAGS, registry=registry)
@@ -117,7 +117,7 @@ class Metrics:
 
         self._config_ok = Gauge("rawproxy_config_ok", "0 while the last reload was refused", registry=registry)
         self._config_ok.set(1)
-        self._servers: dict[str, VendorServer] = {}  # by provider
+        self._servers: dict[str, VendorServer] = {}  # The key is the provider's name.
         for result in ("applied", "refused"):
             self._reloads.of(result)
 
@@ -125,7 +125,8 @@ class Metrics:
         self._servers = {name: server_of(provider) for name, provider in config.providers.items()}
 
     def add(self, record: Record) -> None:
-        client, route = record.client or "", record.route or ""
+        client = record.client or ""
+        route = record.route or ""
         self._exchanges.of(client, route, record.code).inc()
         if record.events_in:
             self._events.of(route).inc(record.events_in)
@@ -148,6 +149,7 @@ class Metrics:
             self._add_attempt(attempt, record)
             if attempt.first_token_s is not None and attempt.streamed:
                 self._first_token.of(*labels).observe(attempt.first_token_s)
+        # The exchange as a whole is counted under its last attempt's labels.
         self._duration.of(*labels, "" if record.code == "OK" else record.code).observe(record.duration_s)
         for kind, count in (("input", record.input_tokens), ("output", record.output_tokens)):
             if count is not None and count >= 0:
@@ -160,7 +162,7 @@ class Metrics:
             self._per_token.of(*labels).observe(max(record.duration_s - record.first_token_s, 0) / later_tokens)
 
     def _add_attempt(self, attempt: AttemptRecord, record: Record) -> None:
-        code = attempt.code or record.code  # one with no code of its own ended as the exchange did
+        code = attempt.code or record.code  # An attempt with no code of its own ended as the exchange did.
         self._attempts.of(attempt.target, code).inc()
         if attempt.replica:
             self._replica_attempts.of(attempt.target, attempt.replica, code).inc()
@@ -184,5 +186,5 @@ class Metrics:
         self._config_ok.set(applied)
 
     def render(self, gauges: Iterable[Metric] = ()) -> bytes:
-        """Any thread may call it."""
+        """Returns the text for /metrics. Any thread may call it."""
         return prometheus_client.generate_latest(_Families([*self._registry.collect(), *gauges]))

@@ -1,37 +1,40 @@
-"""Where the workers' reports meet: the logs, the metrics and the history.
+"""Takes the workers' reports, and feeds them to the logs, the metrics, the history and the table of failures.
 
-All three live in the main process. So lines never interleave, and counts add up and outlive any worker.
+All of those live in the main process. So log lines never interleave, and counts add up and outlive any worker.
 """
 
 import os
 import time
 
 from rawproxy.observe.access import access_line
+from rawproxy.observe.failures import RecentFailures, why_it_failed
 from rawproxy.observe.history import History
 from rawproxy.observe.metrics import Metrics
 from rawproxy.observe.outlet import Outlet
 from rawproxy.observe.overview import Overview
+from rawproxy.observe.record import Record
 from rawproxy.observe.report import Report, Snapshot
 
 STDOUT, STDERR = 1, 2
-LAST_WRITES_S = 1.0  # how long an exit waits for a reader of the log
+LAST_WRITES_S = 1.0  # An exit waits this long for the log's reader to take the last lines.
 
 
 class Monitor:
     def __init__(self, *, watched: bool = True) -> None:
-        """With no admin listener it is not `watched`, and exchanges go to the log alone."""
+        """`watched` says that there is an admin listener. Without one, exchanges only need to be logged."""
         self._watched = watched
         self.metrics = Metrics()
         self.history = History(time.monotonic())
-        self.snapshots: dict[int, Snapshot] = {}  # of the workers that have started, by pid
-        self.stuck: set[int] = set()  # those whose reports have stopped
+        self.failures = RecentFailures()
+        self.snapshots: dict[int, Snapshot] = {}  # The latest from each worker, by pid.
+        self.stuck: set[int] = set()  # The pids of the workers that have stopped reporting.
         self.stdout = Outlet(STDOUT)
         # After `2>&1`, two threads could cut into each other's lines.
         self.stderr = self.stdout if os.path.sameopenfile(STDOUT, STDERR) else Outlet(STDERR)
         self._dropped_by_workers = 0
         self._dropped_counted = 0
 
-    def take(self, report: Report) -> None:
+    def take(self, pid: int, report: Report) -> None:
         now = time.monotonic()
         if report.exchanges:
             self.stdout.write(b"".join(access_line(record, ended_at) for record, ended_at in report.exchanges))
@@ -42,21 +45,34 @@ class Monitor:
             self.metrics.store_restores.inc(report.store_restores)
         if report.loop_lag_s is not None:
             self.metrics.loop_lag.observe(report.loop_lag_s)
+            self.history.loop_lags.of(pid, now).add(report.loop_lag_s)
         if report.snapshot is not None:
-            self.snapshots[report.snapshot.pid] = report.snapshot
+            self.snapshots[pid] = report.snapshot
+            self.history.forget_all_but(report.snapshot.targets)
             self._note_open_streams(report.snapshot, now)
-        for record, _ in report.exchanges if self._watched else ():
-            self.metrics.add(record)
-            self.history.add(record, now)
+        if self._watched:
+            for record, ended_at in report.exchanges:
+                self._count(record, ended_at, now)
+
+    def _count(self, record: Record, ended_at: float, now: float) -> None:
+        self.metrics.add(record)
+        self.history.add(record, now)
+        if (reason := why_it_failed(record)) is not None:
+            self.failures.add(record, reason, ended_at)
+            self.history.note_failure(record, reason, now)
 
     def _note_open_streams(self, latest: Snapshot, now: float) -> None:
         for label, target in latest.targets.items():
             if target.open_streams:
                 views = [each.targets[label] for each in self.snapshots.values() if label in each.targets]
-                self.history.note_open(label, sum(view.open_streams for view in views), target.silence_s, now)
+                self.history.note_open(label, sum(view.open_streams for view in views), target.pace.silence_s, now)
+
+    def note_worker_exit(self, how: str) -> None:
+        self.metrics.worker_exits.inc()
+        self.history.note_event("worker_exit", how, time.monotonic())
 
     def say(self, *lines: str) -> None:
-        """On standard error, with no time or level: for the person who has just started us."""
+        """Writes to standard error with no time or level, for the person who has just started rawproxy."""
         self.stderr.write("".join(f"{line}\n" for line in lines).encode(errors="backslashreplace"))
 
     @property
@@ -64,9 +80,10 @@ class Monitor:
         return self._dropped_by_workers + sum(outlet.dropped for outlet in {self.stdout, self.stderr})
 
     def overview(self) -> Overview:
-        return Overview(self.snapshots, frozenset(self.stuck))
+        return Overview(self.snapshots, frozenset(self.stuck), self.history.recent(time.monotonic()))
 
     def count_dropped_lines(self) -> None:
+        """Brings the metric up to date. The log's threads keep their own counts."""
         dropped = self.dropped_lines
         self.metrics.dropped_lines.inc(dropped - self._dropped_counted)
         self._dropped_counted = dropped

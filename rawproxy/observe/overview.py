@@ -1,17 +1,20 @@
-"""Targets, keys and queues, as all the workers see them together. Each judges by itself, so the worst view shows."""
+"""Merges the workers' snapshots into one view. Each worker judges health by itself, so the worst judgement shows."""
 
 from collections.abc import Mapping
 from functools import cached_property
 
+from rawproxy.observe.history import Recent
 from rawproxy.observe.report import REPLICA_STATES, KeyNow, QueueNow, ReplicaNow, Snapshot, TargetNow
+from rawproxy.observe.verdicts import Verdict, verdicts
 
 
 class Overview:
     """It is cheap to make and never changes, so the work of merging can be left to a thread."""
 
-    def __init__(self, snapshots: Mapping[int, Snapshot], stuck: frozenset[int]) -> None:
+    def __init__(self, snapshots: Mapping[int, Snapshot], stuck: frozenset[int], recent: Recent) -> None:
+        self.recent = recent
         self.snapshots = list(snapshots.values())
-        self.stuck = stuck.intersection(snapshots)  # pids
+        self.stuck = stuck.intersection(snapshots)  # The pids of the workers that have stopped reporting.
         self.serving = [snapshot for snapshot in self.snapshots if snapshot.pid not in stuck]
 
     @property
@@ -25,7 +28,7 @@ class Overview:
             for label, target in snapshot.targets.items():
                 total = merged.setdefault(label, TargetNow())
                 _add(total, target)
-                total.silence_s = max(total.silence_s, target.silence_s)
+                total.pace.add(target.pace)
                 total.keys_code = total.keys_code or target.keys_code
                 for name, replica in target.replicas.items():
                     whole = total.replicas.setdefault(name, ReplicaNow())
@@ -33,6 +36,10 @@ class Overview:
                     whole.requests += replica.requests
                     whole.state = max(whole.state, replica.state, key=REPLICA_STATES.index)
         return merged
+
+    @cached_property
+    def verdicts(self) -> dict[str, Verdict]:
+        return verdicts(self.targets, self.recent)
 
     @cached_property
     def queues(self) -> dict[str, QueueNow]:
@@ -46,7 +53,7 @@ class Overview:
 
     @cached_property
     def keys(self) -> dict[tuple[str, int], KeyNow]:
-        """Those in trouble, by provider and position."""
+        """The keys that are in trouble, by provider and position. They are sorted so that the worst report wins."""
         keys = (key for snapshot in self.snapshots for key in snapshot.troubled_keys)
         return {(key.provider, key.position): key for key in sorted(keys, key=lambda key: (key.dead, key.rests_s))}
 

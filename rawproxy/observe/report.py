@@ -4,15 +4,15 @@ from msgspec import Struct, field
 
 from rawproxy.observe.record import Record
 
-REPLICA_STATES = ("ready", "trial", "silent", "resting", "removed")  # from best to worst
+REPLICA_STATES = ("ready", "trial", "silent", "resting", "removed")  # They run from best to worst.
 
 
 class ReplicaNow(Struct):
     open_streams: int = 0
-    failures: int = 0  # in a row
-    rests_s: float = 0  # from now
+    failures: int = 0  # The number in a row.
+    rests_s: float = 0  # The time that is left of its cooldown.
     requests: int = 0
-    state: str = "ready"  # one of REPLICA_STATES
+    state: str = "ready"  # One of REPLICA_STATES.
 
 
 class QueueNow(Struct):
@@ -20,49 +20,77 @@ class QueueNow(Struct):
     longest_wait_s: float = 0
 
 
+class Pace(Struct):
+    """How a target's running streams are flowing. On a busy worker it describes a sample of them."""
+
+    streams: int = 0  # The number that were looked at.
+    silent: int = 0  # The number that have stopped, or whose first output is overdue.
+    silence_s: float = 0  # The longest time since a stream's latest output.
+    waiting_s: float = 0  # The longest wait for a first output.
+    overdue_s: float = 0  # The same, but counting only waits that are unusually long for this target.
+    gaps: int = 0  # The number that have had output. Each adds its longest gap so far.
+    gap_sum: float = 0
+    gap_max: float = 0
+    worst_request: str = ""  # The id of the request that has `gap_max`.
+
+    def add(self, other: "Pace") -> None:
+        self.streams += other.streams
+        self.silent += other.silent
+        self.silence_s = max(self.silence_s, other.silence_s)
+        self.waiting_s = max(self.waiting_s, other.waiting_s)
+        self.overdue_s = max(self.overdue_s, other.overdue_s)
+        self.gaps += other.gaps
+        self.gap_sum += other.gap_sum
+        if other.gap_max > self.gap_max:
+            self.gap_max = other.gap_max
+            self.worst_request = other.worst_request
+
+
 class TargetNow(Struct):
-    """With replicas, it has the failures and the cooldown of the best."""
+    """A target with replicas has the failures and the cooldown of its best replica."""
 
     open_streams: int = 0
-    failures: int = 0  # in a row
-    rests_s: float = 0  # from now
+    failures: int = 0  # The number in a row.
+    rests_s: float = 0  # The time that is left of its cooldown.
     replicas: dict[str, ReplicaNow] = field(default_factory=dict)
-    keys_code: str | None = None  # why all its keys are cooling down; behind a wildcard, for some model
-    silence_s: float = 0  # the longest that an open stream has now gone without further output
+    keys_code: str | None = None  # Why all its keys are cooling down. Behind a wildcard, that may be for one model.
+    pace: Pace = field(default_factory=Pace)
 
 
 class KeyNow(Struct):
-    """A key that is cooling down or dead. It goes by its place in the provider's list, and its models by number."""
+    """A key that is cooling down or dead. The key itself is never sent, and nor are its models' names."""
 
     provider: str
-    position: int  # from 1
+    position: int  # Its place in the provider's list, from 1.
     code: str
     rests_s: float = 0
-    models: int = 0
-    dead: bool = False  # refused or out of credit, and not seen to work since
+    models: int = 0  # The number of models for which it is cooling down.
+    dead: bool = False  # It was refused or out of credit, and has not worked since.
 
 
 class Snapshot(Struct):
+    """How things stand in one worker."""
+
     pid: int
-    config: str  # the start of its digest
+    config: str  # The start of the config's digest.
     connections: int
     exchanges: int
     tunnels: int
-    on_the_tick: int
+    on_the_tick: int  # The number of streams that are read in batches.
     store_up: bool
     targets: dict[str, TargetNow]
     troubled_keys: list[KeyNow]
-    spending: bytes  # JSON, which is decoded only if someone asks
-    queues: dict[str, QueueNow] = field(default_factory=dict)  # of each provider that has `max_streams`
+    spending: bytes  # A `Spending` as JSON, which is decoded only if someone asks for it.
+    queues: dict[str, QueueNow] = field(default_factory=dict)  # There is one for each provider with `max_streams`.
 
 
 class Report(Struct):
-    """What has happened since the last one."""
+    """What has happened in a worker since its last report."""
 
-    exchanges: list[tuple[Record, float]] = field(default_factory=list)  # with when each ended, since the epoch
-    messages: list[bytes] = field(default_factory=list)  # of the operator's log
-    dropped: int = 0  # lines that the main process was too far behind to be sent
+    exchanges: list[tuple[Record, float]] = field(default_factory=list)  # Each has its end, in seconds since the epoch.
+    messages: list[bytes] = field(default_factory=list)  # Lines for the operator's log.
+    dropped: int = 0  # The number of lines that were not sent, because the main process was too far behind.
     loop_lag_s: float | None = None
     snapshot: Snapshot | None = None
     store_restores: int = 0
-    accounts: bytes = b""  # those that have changed, for the main process to keep
+    accounts: bytes = b""  # The clients' accounts that have changed. The main process keeps a backup of them.

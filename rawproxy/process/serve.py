@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import uvloop
 
@@ -99,7 +100,7 @@ class _Main:
         cleanup.callback(self._watcher.close)
         self._workers: Worker | Supervisor
         if config.workers == 1:
-            self._workers = Worker(setup, config, open_store(config.store), monitor.take)
+            self._workers = Worker(setup, config, open_store(config.store), partial(monitor.take, os.getpid()))
         else:
             inheritance = Inheritance(setup, load, *_shared_store(config, cleanup))
             self._workers = Supervisor(inheritance, config, monitor, self._watcher.loading)

@@ -114,7 +114,7 @@ def test_a_clients_faults_are_its_own():
         history.add(Record("id", "POST", "/", "web", code=code, attempts=[AttemptRecord(target, code)]), 0)
     fixed, wildcard = (history.targets.of(target, 0) for target in ("p/m", "p/*"))
     assert (fixed.attempts, fixed.errors, fixed.refused, wildcard.errors) == (1, 1, 1, 0)
-    assert history.faults.of("web", 0).count == 2
+    assert history.client_faults.of("web", 0).count == 2
 
 
 @pytest.mark.parametrize(

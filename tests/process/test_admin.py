@@ -1,6 +1,8 @@
 """The admin listener of a real process, and a real Prometheus scraping it."""
 
+import json
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 from tests.support import needs
 from tests.support.process import serve
@@ -29,6 +31,27 @@ def test_readiness_does_not_depend_on_a_vendor(site):
     assert proxy.metric("rawproxy_target_resting", target="quick/m") == 1
     assert proxy.metric("rawproxy_attempts_total", target="quick/m", code="UPSTREAM_ERROR") == 3
     assert proxy.admin("/readyz")[0] == 200
+
+
+def test_failures_are_found_whichever_worker_had_them(site):
+    site.quick.plays(error(400, "\ud800", "\ud800"))
+    proxy = site.serve("workers: 2\nlog_vendor_errors: true")
+    held = Streams(proxy, site.slow, 2)
+    with ThreadPoolExecutor(8) as pool:
+        pool.map(lambda number: ask(proxy, "typo", headers={"X-Request-Id": f"report-{number}"}), range(24))
+    ask(proxy)
+    assert held.end() == ["whole"] * 2
+
+    def search(query):
+        return json.loads(proxy.admin(f"/failures?{query}")[1])
+
+    wait_until(lambda: search("")["kept"] == 25)
+    [found] = search("q=REPORT-17")["failures"]
+    assert (found["request_id"], found["code"], found["model"]) == ("report-17", "MODEL_NOT_FOUND", "typo")
+    assert found["reason"].startswith("no route matches") and "target" not in found
+    assert [row["target"] for row in search("q=bad_request+quick")["failures"]] == ["quick/m"]
+    assert (search("q=typo&limit=2")["matching"], len(search("q=typo&limit=2")["failures"])) == (24, 2)
+    assert {proxy.admin(f"/failures?{query}")[0] for query in ("limit=-1", "limit=many", "id=report-17")} == {400}
 
 
 def test_status_shows_a_key_by_its_position(tmp_path, vendor):

@@ -1,6 +1,7 @@
 """The admin page in a real browser."""
 
 import json
+import socket
 import time
 
 import pytest
@@ -9,7 +10,7 @@ from tests.support.browser import browser, page  # noqa: F401
 from tests.support.harness import HELLO
 from tests.support.process import serve, write_config
 from tests.support.streams import Streams, ask
-from tests.support.vendor import DONE, error, finish, hang, stream, text, usage, whole
+from tests.support.vendor import DONE, error, finish, hang, stream, text, usage, wait_until, whole
 
 WEB = {"x-api-key": "token-of-web"}
 LUMP = stream(text("A whole answer, which comes in a single lump.") + finish() + usage(1_000_000, 750_000) + DONE)
@@ -48,15 +49,20 @@ def shows(locator, *texts):
 
 
 def test_it_points_at_the_vendor_that_stutters(site, page):  # noqa: F811
-    site.slow.plays(stream(text("A,"), lambda peer: time.sleep(2), text("b"), finish(), DONE))
     site.quick.plays(stream(text("A") + finish() + DONE))
     proxy = site.serve()
     fetched = []
     page.on("request", lambda request: fetched.append(request.url))
     page.goto(proxy.admin_url)
-    ask(proxy, "slow")
+    running = Streams(proxy, site.slow, 1, {"X-Request-Id": "the-long-one"})
     ask(proxy, "quick")
-    shows(row(page, "targets", "slow/m"), "stuttering")
+    while not row(page, "targets", "slow/m").get_by_text("stuttering").count():
+        assert len(running.said) < 50
+        time.sleep(0.7)
+        running.say("a")
+    shows(page.locator("#notices"), "slow/m is stuttering: running request the-long-one has paused")
+    running.end()
+    shows(row(page, "targets", "slow/m"), "stuttering", "longest gaps average")
     shows(row(page, "targets", "quick/m"), "steady")
     assert page.locator("#targets td.warn path.value").get_attribute("d")
     assert all(url.startswith(proxy.admin_url) for url in fetched)
@@ -66,8 +72,70 @@ def test_it_points_at_the_vendor_that_stutters(site, page):  # noqa: F811
     write_config(site.folder, "<i>: 1")
     shows(page, "The last reload was refused")
     assert page.locator("main i").count() == 0
+    page.keyboard.press("ControlOrMeta+a")
     proxy.stop()
-    shows(page, "no answer")
+    shows(page, "no answer", "rawproxy is stopped")
+
+
+def test_it_says_why_requests_fail(tmp_path, cleanup, new_vendor, page):  # noqa: F811
+    frozen = new_vendor().plays(stream(b": still here\n\n", hang))
+    chinese = new_vendor().plays(error(400, "<i>参数</i>有误"))
+    unheard = cleanup.enter_context(socket.socket())
+    unheard.bind(("127.0.0.1", 0))
+    config = f"""
+        admin: 127.0.0.1:0
+        clients: {{web: {{token: token-of-web}}}}
+        providers:
+          frozen: {{base_url: '{frozen.url}', max_streams: 2}}
+          chinese: {{base_url: '{chinese.url}'}}
+        routes:
+          - {{model: frozen, to: frozen/m, timeouts: {{queue: 150ms}}}}
+          - {{model: chinese, to: chinese/m}}
+          - {{path: /app/, to: 'http://127.0.0.1:{unheard.getsockname()[1]}'}}
+    """
+    proxy = cleanup.enter_context(serve(tmp_path, config))
+    ask(proxy, "chinese", headers=WEB | {"X-Request-Id": "reported-by-a-user"})
+    waiting = [proxy.send("POST", "/v1/stream", {"model": "frozen", "messages": HELLO}, WEB) for _ in range(2)]
+    frozen.wait_for_request(2)
+    assert [ask(proxy, "frozen", headers=WEB)["code"] for _ in range(2)] == ["OVERLOADED"] * 2
+    for connection in waiting:
+        connection.close()
+    for _ in range(10):
+        ask(proxy, "<i>", headers={"x-api-key": "token-of-stranger"})
+    proxy.request("GET", "/app/").read()
+    wait_until(lambda: proxy.metric("rawproxy_target_silent", target="frozen/m") == 1)
+
+    page.goto(proxy.admin_url)
+    shows(row(page, "targets", "frozen/m"), "silent", "2 of 2 attempts gave no output")
+    shows(
+        page.locator("#notices"),
+        "frozen/m is silent",
+        "2 of 4 requests to frozen failed with OVERLOADED",
+        "10 requests failed with UNAUTHORIZED",
+        "(from 127.0.0.1)",
+        "1 of 1 request to /app/ failed with UPSTREAM_ERROR",
+    )
+    shows(page.locator("#failures"), "8 of 16")
+    for width in (360, 1024):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.evaluate(FLAWS) == []
+    page.fill("#filter", " Reported-by-a-user ")
+    shows(row(page, "failures", "reported-by-a-user"), "web", "chinese/m", "BAD_REQUEST", "log_vendor_errors: true")
+    assert page.locator("main tbody tr:visible").count() == 1
+    page.fill("#filter", "&limit=<i>")
+    shows(page.locator("#failures"), "None of the 16 failures")
+
+    amounts = """(quotas) => quotas.map(([setting, used, limit]) =>
+      quotaBar([setting, { used, limit, share: used / limit }]).querySelector(".figure").textContent)"""
+    quotas = {
+        ("tokens_per_day", 43_500, 150_000): "43,500 of 150,000 (29%)",
+        ("tokens_per_day", 1_499_999, 1_500_000): "1,499,999 of 1,500,000 (99%)",
+        ("cost_per_day", 0.014, 0.015): "$0.014 of $0.015 (93%)",
+        ("cost_per_day", 9.999, 10): "$9.999 of $10.00 (99%)",
+        ("cost_per_day", 0.0000421, 1.005): "$0.0000421 of $1.005 (0%)",
+        ("cost_per_day", None, 5): "unknown of $5.00",
+    }
+    assert page.evaluate(amounts, [list(quota) for quota in quotas]) == list(quotas.values())
 
 
 @pytest.fixture
@@ -118,6 +186,7 @@ def test_it_tells_the_truth_and_can_be_read(troubled, page):  # noqa: F811
     shows(page.locator("#notices"), "Key #1 of dead is refused", "the model typo, which has no route")
     shows(row(page, "clients", "batch"), "$8.50 of $10.00 (85%)", "$8.50 of $300.00 (2%)")
     shows(row(page, "clients", "web"), "unpriced", "1 refused", "BAD_REQUEST")
+    shows(page.locator("#notices"), "frozen is at its limit, and its queue has 1 request waiting")
     assert "$0" not in page.locator("#clients").inner_text() + page.locator("#costs").inner_text()
     assert "lumpy/m" in page.locator("#costs tbody tr").first.inner_text()
     shows(row(page, "fleet", "Queue for frozen"), "1 waiting", "longest")

@@ -89,7 +89,7 @@ def test_no_key_token_prompt_or_answer_shows_anywhere(site, workers):
     write_config(site.folder, site.config(clients + "\nsk-first-key: token-of-web"))
     proxy.said("reload refused")
     proxy.record(8)
-    pages = [proxy.admin(path)[1] for path in ("/", "/status", "/history", "/metrics")]
+    pages = [proxy.admin(path)[1] for path in ("/", "/status", "/history", "/failures", "/metrics")]
     proxy.stop()
     shown = "\n".join(pages + proxy.out + proxy.err)
     assert "[redacted]" in shown

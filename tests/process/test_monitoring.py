@@ -38,6 +38,10 @@ CASES = {
     ],
     "RawproxyStutter": [histogram("rawproxy_longest_gap_seconds", 'target="t"', 0.1, 10, n) for n in (5, 0)],
     "RawproxyLoopLag": [histogram("rawproxy_loop_lag_seconds", 'instance="i"', 0.002, 0.25, n) for n in (1, 0)],
+    "RawproxyTokensRefused": (exchanges("UNAUTHORIZED"), exchanges("FORBIDDEN")),
+    "RawproxyTargetFailing": bad_and_good('rawproxy_target_failing{target="t"}', "0x12 1x17", "0x18 1 0x10"),
+    "RawproxyTargetSilent": bad_and_good('rawproxy_target_silent{target="t"}', "0x12 1x17", "0x18 1 0x10"),
+    "RawproxyTargetStuttering": bad_and_good('rawproxy_target_stuttering{target="t"}', "1x30", "0 1 " * 15),
     "RawproxyDeadKey": bad_and_good('rawproxy_key_dead{provider="p",position="1"}', "1x30", "1x10 0x20"),
     "RawproxyTargetCooling": bad_and_good('rawproxy_target_resting{target="t"}', "1 1 1 0 " * 8, "0x18 1 0x10"),
     "RawproxyBudgetNearlySpent": (
@@ -103,6 +107,7 @@ def test_every_query_has_data_from_the_demo(tmp_path, cleanup, new_vendor):
     prometheus, web = Prometheus(tmp_path, proxy, cleanup), {"x-api-key": "token-of-web"}
     for model in ("demo-failover", "hedged", "resumed", "keyed"):
         ask(proxy, model, headers=web)
+    ask(proxy, "keyed")
     held = len(slow.requests)
     body = {"model": "queued", "messages": [{"role": "user", "content": "Hello"}]}
     cleanup.callback(proxy.send("POST", "/v1/stream", body, web).close)

@@ -1,89 +1,92 @@
-// Draws /status and /history once a second.
+// Fetches /status, /history and /failures once a second, and draws them.
 "use strict";
 
 const REFRESH_MS = 1000;
-const MAX_WARNINGS = 10;
+const TIMEOUT_MS = 3000;
+const NOTICE_TONES = { error: "bad", warning: "warn" };
+const STATE_TONES = { ready: "good", draining: "warn" };
 
-let latest = null; // the two documents, and when they came
-
-function noticesOf({ config, workers, keys, store_up, log_lines_dropped }) {
-  const stuck = workers.filter((worker) => worker.state === "stuck").map((worker) => worker.pid);
-  const dead = Object.entries(keys).flatMap(([name, each]) =>
-    each.filter((key) => key.dead).map((key) => `Key #${key.position} of ${name} is ${KEY_TROUBLES[key.code]}.`),
-  );
-  const further = config.warnings.length - MAX_WARNINGS;
-  return [
-    [stuck.length, "bad", `Stuck, and soon to be replaced: worker ${stuck.join(", ")}.`],
-    [config.reload_error, "bad", `The last reload was refused: ${config.reload_error}`],
-    [dead.length, "bad", dead.join(" ")],
-    [!store_up, "bad", "The store is down. Traffic goes on, but processes do not see each other's counts."],
-    [config.needs_restart.length, "warn", `A restart is needed to change ${config.needs_restart.join(", ")}.`],
-    [log_lines_dropped, "warn", `${plural(log_lines_dropped, "log line")} dropped: the log's reader fell behind.`],
-    ...config.warnings.slice(0, MAX_WARNINGS).map((warning) => [true, "warn", warning]),
-    [further > 0, "warn", `And ${plural(further, "more warning")}, which \`rawproxy check\` lists.`],
-  ].filter(([applies]) => applies);
-}
-
-function drawNotices(notices) {
-  patch($("#notices"), notices.map(([, tone, text]) => element("p", `notice ${tone}`, text)));
-}
+let latest = null; // The last status and history that came, and when they did.
 
 function drawState(tone, text) {
   $("#state").className = `chip ${tone}`;
-  setText($("#state"), text);
+  $("#state").textContent = text;
 }
 
-function drawHeader(status) {
-  const stuck = status.workers.filter((worker) => worker.state === "stuck").length;
-  drawState({ ready: "good", draining: "warn" }[status.state] ?? "bad", status.state);
+function drawHeader({ state, workers, config, notices }) {
+  drawState(STATE_TONES[state] ?? "bad", state);
+  const stuck = workers.filter((worker) => worker.state === "stuck").length;
   const facts = [
-    plural(status.workers.length, "worker") + (stuck ? ` (${stuck} stuck)` : ""),
-    plural(sum(status.workers, "connections"), "connection"),
-    `config ${status.config.hash}, loaded ${new Date(status.config.loaded_at).toLocaleString()}`,
+    plural(workers.length, "worker") + (stuck ? ` (${stuck} stuck)` : ""),
+    plural(sum(workers, "connections"), "connection"),
+    `config ${config.hash}, loaded ${new Date(config.loaded_at).toLocaleString()}`,
   ];
-  patch($("#facts"), facts.map((fact, place) => element("span", "", place && " · ", fact)));
-  drawNotices(noticesOf(status));
+  patch($("#facts"), facts.map((fact, index) => element("span", "", index > 0 && " · ", fact)));
+  patch($("#notices"), notices.map(({ level, text }) => element("p", `notice ${NOTICE_TONES[level]}`, text)));
 }
 
-function drawTables() {
-  if (!latest) return;
-  const { status, history } = latest;
+function drawTables({ status, history }) {
   drawTargets(status.targets, history);
   drawReplicas(status.targets);
   drawClients(status.clients, history);
-  drawCosts(status.top_targets);
+  drawTopTargets(status.top_targets);
+  drawTopUsers(status.top_users);
   drawFleet(status, history);
   drawKeys(status.keys);
 }
 
-async function fetchJson(path) {
-  return (await fetch(path, { signal: AbortSignal.timeout(5 * REFRESH_MS) })).json();
+function drawOffline() {
+  drawState("bad", "no answer");
+  const age = latest ? ` What follows is from ${latest.at.toLocaleTimeString()}.` : "";
+  setText($("#offline"), `rawproxy is stopped, stuck or out of reach.${age}`);
 }
 
-async function refresh() {
-  const documents = await Promise.all(["status", "history"].map(fetchJson)).catch(() => null);
-  setTimeout(refresh, REFRESH_MS);
-  document.body.classList.toggle("stale", !documents);
-  if (documents) {
-    latest = { status: documents[0], history: documents[1], at: new Date() };
-    drawHeader(latest.status);
-    drawTables();
-  } else {
-    drawState("bad", "no answer");
-    const age = latest ? ` What follows is from ${latest.at.toLocaleTimeString()}.` : "";
-    drawNotices([[true, "bad", `rawproxy is stopped, stuck or out of reach.${age}`]]);
+// Returns the document, or null if the listener did not give it in time.
+async function fetchJson(path) {
+  try {
+    const response = await fetch(path, { signal: AbortSignal.timeout(TIMEOUT_MS) });
+    return response.ok ? await response.json() : null;
+  } catch {
+    return null;
   }
 }
 
-function redrawForPerson() {
-  if (document.activeElement !== $("#filter")) getSelection().removeAllRanges(); // it would hold the rows still
-  drawTables();
+async function refreshFailures() {
+  const path = failuresPath();
+  const found = await fetchJson(path);
+  if (path !== failuresPath()) return; // The reader has typed on, and a later answer is on its way.
+  if (found) drawFailures(found);
+  else if (searchText()) drawRows("failures", [], 0, "Failures cannot be searched while rawproxy does not answer.");
 }
 
-$("#filter").addEventListener("input", redrawForPerson);
+async function refresh() {
+  const [status, history] = await Promise.all([fetchJson("status"), fetchJson("history"), refreshFailures()]);
+  setTimeout(refresh, REFRESH_MS);
+  const isOffline = !status || !history;
+  document.body.classList.toggle("stale", isOffline);
+  $("#offline").hidden = !isOffline;
+  if (isOffline) {
+    drawOffline();
+  } else {
+    latest = { status, history, at: new Date() };
+    drawHeader(status);
+    drawTables(latest);
+  }
+}
+
+function redrawAtOnce() {
+  if (heldRange()) getSelection().removeAllRanges(); // A selection would hold its table still.
+  if (latest) drawTables(latest);
+  refreshFailures();
+}
+
+$("#filter").addEventListener("input", redrawAtOnce);
 $("main").addEventListener("click", ({ target }) => {
   if (!target.matches("button")) return;
   showMore(target);
-  redrawForPerson();
+  redrawAtOnce();
+});
+document.addEventListener("selectionchange", () => {
+  $("#held").hidden = !heldRange();
 });
 refresh();

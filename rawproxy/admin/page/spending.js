@@ -1,34 +1,53 @@
-// The clients' side: what each has spent, against its quotas, and which targets the money went to.
+// What each client has spent, how near it is to its quotas, and which users and targets the money went to.
 "use strict";
 
 const NEARLY_SPENT = 0.8;
+const MAX_EXTRA_DIGITS = 6;
 
-// What has no price is never shown as a cost of 0.
-function spentCell(spent, when) {
-  const [cost, requests, tokens, unpriced] = ["cost", "requests", "tokens", "unpriced_requests"].map(
-    (field) => spent[`${field}_${when}`],
-  );
+const utc = (time) => `${time.slice(0, 16).replace("T", " ")} UTC`;
+
+// `period` is "today" or "this_month". A cost that is not known is never shown as $0.
+function spentCell(spent, period) {
+  const cost = spent[`cost_${period}`];
+  const requests = spent[`requests_${period}`];
+  const tokens = spent[`tokens_${period}`];
+  const unpriced = spent[`unpriced_requests_${period}`];
+  if (spent.known === false) return cell(element("b", "", "unknown"), small("the store has not been read"));
   if (!requests && !tokens && !cost) return cell("–");
-  const amount = cost === null ? "unpriced" : dollars(cost);
+  // A request is counted when it starts, but is priced only when it ends.
+  if (cost === 0 && !tokens) return cell("nothing billed yet", small(plural(requests, "request")));
   return cell(
-    element("b", "", amount),
+    element("b", "", cost === null ? "unpriced" : dollars(cost)),
     element("small", "", figure(`${plural(tokens, "token")},`), " ", figure(plural(requests, "request"))),
     cost !== null && unpriced && small(`plus ${count(unpriced)} unpriced`),
   );
 }
 
+// The limit is shown in full. What is used gets as many digits as it takes to show that it differs from the limit.
+function dollarsOf(used, limit) {
+  let extra = 0;
+  while (used !== limit && dollars(used, extra) === dollars(limit, extra) && extra < MAX_EXTRA_DIGITS) extra += 1;
+  return `${dollars(used, extra)} of ${dollars(limit, MAX_EXTRA_DIGITS)}`;
+}
+
+// It is rounded down, so that 100% means spent. Floating point makes 0.29 × 100 a hair less than 29, so that is undone.
+const wholePercent = (share) => Math.floor(Number((share * 100).toPrecision(14)));
+
 function quotaBar([setting, { limit, used, share, resets_at }]) {
-  const show = setting.startsWith("cost") ? dollars : brief;
-  const tone = share >= 1 ? "bad" : share >= NEARLY_SPENT ? "warn" : "";
+  const name = element("span", "", setting.replaceAll("_", " "));
+  const isCost = setting.startsWith("cost");
+  if (used === null) {
+    return element("div", "quota warn", name, figure(`unknown of ${isCost ? dollars(limit) : count(limit)}`));
+  }
   const bar = element("progress");
   bar.setAttribute("value", Math.min(share, 1));
   bar.setAttribute("aria-label", setting);
-  const amounts = figure(`${show(used)} of ${show(limit)} (${Math.floor(share * 100)}%)`);
+  const amounts = isCost ? dollarsOf(used, limit) : `${count(used)} of ${count(limit)}`;
   const resets = share >= 1 && resets_at && small(`spent; resets ${utc(resets_at)}`);
-  return element("div", `quota ${tone}`, element("span", "", setting.replaceAll("_", " ")), amounts, bar, resets);
+  let tone = "";
+  if (share >= NEARLY_SPENT) tone = share >= 1 ? "bad" : "warn";
+  return element("div", `quota ${tone}`, name, figure(`${amounts} (${wholePercent(share)}%)`), bar, resets);
 }
-
-const utc = (when) => `${when.slice(0, 16).replace("T", " ")} UTC`;
 
 function clientRow({ name, client, faults }) {
   const heading = element(
@@ -46,18 +65,33 @@ function clientRow({ name, client, faults }) {
 }
 
 function drawClients(clients, history) {
-  const faults = gather(history.faults);
-  const items = Object.entries(clients).map(([name, client]) => {
-    return { name, client, faults: faults.get(name), share: most(Object.values(client.quotas), "share") };
-  });
-  const more = (field) => (a, b) => (b.client[field] ?? 0) - (a.client[field] ?? 0);
-  const [dearer, busier] = [more("cost_this_month"), more("tokens_this_month")];
-  fill("#clients", items.sort((a, b) => b.share - a.share || dearer(a, b) || busier(a, b)), clientRow);
+  const faults = valuesByName(history.faults);
+  const items = Object.entries(clients).map(([name, client]) => ({
+    name,
+    client,
+    faults: faults.get(name),
+    share: largest(Object.values(client.quotas), "share"),
+    cost: client.cost_this_month ?? 0,
+    tokens: client.tokens_this_month ?? 0,
+  }));
+  items.sort((a, b) => b.share - a.share || b.cost - a.cost || b.tokens - a.tokens);
+  drawItems("clients", items, clientRow);
 }
 
-function drawCosts(targets) {
-  const items = targets.map((spent) => ({ name: spent.target, spent }));
-  fill("#costs", items, ({ name, spent }) =>
-    element("tr", "", element("th", "", name), spentCell(spent, "today"), spentCell(spent, "this_month")),
-  );
+function spenderRow({ heading, spent }) {
+  return element("tr", "", element("th", "", ...heading), spentCell(spent, "today"), spentCell(spent, "this_month"));
+}
+
+function drawTopTargets(targets) {
+  const items = targets.map((spent) => ({ name: spent.target, heading: [spent.target], spent }));
+  drawItems("costs", items, spenderRow);
+}
+
+function drawTopUsers(users = []) {
+  const items = users.map((spent) => ({
+    name: `${spent.user} ${spent.client}`,
+    heading: [spent.user, small(spent.client)],
+    spent,
+  }));
+  drawItems("users", items, spenderRow);
 }

@@ -206,6 +206,7 @@ class Answer(Timed):
 
     def _end(self, payload: bytes, failure: Failure | None) -> None:
         if failure is not None:
+            self._exchange.note_failure(failure)
             payload += self.encoder.fail(failure)
         self.writes += 1
         self._downstream.end(payload, self._head())

@@ -190,6 +190,14 @@ class Attempt(Receiver):
         silence, flow = self.reading.silence(now), self.upstream.batching
         return min(silence, now - flow.read_at) if isinstance(flow, Flow) and flow.client else silence
 
+    @property
+    def longest_gap(self) -> float:
+        """The longest wait between two outputs so far. Asking does not take the stream from the pump."""
+        if not isinstance(self.reading, EventReading):
+            return 0
+        flow = self.upstream.batching
+        return max(self.reading.longest_gap, flow.longest_gap if isinstance(flow, Flow) and flow.client else 0)
+
     def complete_record(self, *, streamed: bool) -> None:
         """Fills in a closed attempt's record. `streamed` says whether its output went to the client as it came."""
         record = self.record
@@ -207,9 +215,9 @@ class Attempt(Receiver):
         self.reading.stop()
         self._drop_request()
 
-    def fail(self, failure: Failure, *, own_words: bool = True) -> None:
+    def fail(self, failure: Failure) -> None:
         self.close(reuse=self.upstream.body is not None and self.upstream.body.ended)
-        self._listener.on_failure(self, self.recorder.blame(failure, own_words=own_words))
+        self._listener.on_failure(self, self.recorder.blame(failure))
 
     def crash(self, error: Exception) -> None:
         self._listener.crash(error)
@@ -310,7 +318,7 @@ class Attempt(Receiver):
     def _on_room(self) -> None:
         self.pause(Pause.MEMORY, False)
 
-    def _report(self, events: list[Event], now: float, broken: Failure | None = None) -> None:
+    def _report(self, events: list[Event], now: float) -> None:
         if events:
             self.phase = Phase.OUTPUT
             self._listener.on_output(self, events, now)
@@ -318,7 +326,7 @@ class Attempt(Receiver):
         if ending is None or self.phase is Phase.OVER:
             return
         if isinstance(ending, Failure):
-            self.fail(ending, own_words=ending is broken)
+            self.fail(ending)
         else:
             self.close(reuse=True)
             self._listener.on_end(self, self.reading.take_preamble(), now)
@@ -332,7 +340,7 @@ class Attempt(Receiver):
 
     def _end_reading(self, broken: Failure | None) -> None:
         now = self._timers.now()
-        self._report(self.reading.close(broken, now), now, broken)
+        self._report(self.reading.close(broken, now), now)
 
     def on_complete(self, body: Body) -> None:
         if self.phase is Phase.REFUSED:
@@ -352,7 +360,7 @@ class Attempt(Receiver):
 
     def _fail_by_status(self, *, whole: bool = False) -> None:
         assert self._error_body is not None
-        self.fail(self._error_body.failure(self.errors, self.recorder.redactor, whole=whole), own_words=False)
+        self.fail(self._error_body.failure(self.errors, self.recorder.redactor, whole=whole))
 
     # The deadlines.
 

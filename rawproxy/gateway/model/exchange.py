@@ -34,6 +34,7 @@ class ModelExchange(Exchange):
 
     def refuse(self, failure: Failure, status: int | None = None) -> None:
         if self.for_event_source:
+            self.note_failure(failure)
             # An EventSource can read neither the status nor the body of anything but a 200.
             self.respond(200, STREAM_FIELDS, self.endpoint.error_body(failure)[1], failure.code)
         else:

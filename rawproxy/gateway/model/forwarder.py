@@ -231,6 +231,7 @@ class Forwarder:
             secret=signer.secret if isinstance(signer, Signer) else selection.key,
             repairs=self._repairs.made(subject_of(self._exchange.record.client, selection)),
         )
+        attempt.recorder.log_vendor_errors = self._exchange.config.log_vendor_errors
         self._delivery.add(attempt)
         trace = self._trace_fields(attempt)
         if isinstance(signer, Failure):

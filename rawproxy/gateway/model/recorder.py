@@ -31,15 +31,12 @@ class Recorder:
         self.record.duration_s = round(duration_s, 4)
         self.record.response_model = self._loggable(usage.model if usage else None)
 
-    def blame(self, failure: Failure, *, own_words: bool = False) -> Failure:
-        """Puts a failure in the record, and returns it fit for the client: with who failed, and with no secret.
-
-        `own_words` says that we wrote the message, so that it cannot quote a prompt.
-        """
+    def blame(self, failure: Failure) -> Failure:
+        """Puts a failure in the record, and returns it fit for the client: with who failed, and with no secret."""
         record = self.record
         hide = self.redactor.hide
         reason = hide(failure.log_message or failure.message)
-        if failure.from_vendor and not own_words:
+        if failure.from_vendor:
             record.verbatim = self.log_vendor_errors
             if not record.verbatim:
                 reason = safe_summary(reason, record.status)

@@ -8,12 +8,12 @@ from collections.abc import Callable
 import msgspec
 
 from rawproxy.gateway.gateway import Gateway
-from rawproxy.gateway.model.exchange import ModelExchange
 from rawproxy.observe.record import Record
 from rawproxy.observe.report import Report, Snapshot
 from rawproxy.process.workers import fleet_report
+from rawproxy.process.workers.stream_sample import StreamSample
 
-MAX_BATCH = 32  # records; logging and counting these keeps the loop for about a millisecond
+MAX_BATCH = 32  # Logging and counting this many records takes the loop about a millisecond.
 
 
 class Reporter:
@@ -27,21 +27,19 @@ class Reporter:
             asyncio.get_running_loop().call_soon(self.send)
 
     def send(self, report: Report | None = None) -> None:
-        """The records go with whatever else there is to tell."""
+        """Sends the records that have gathered, in `report` if one is given."""
         report = report or Report()
         report.exchanges, self._ended = self._ended, []
         self._deliver(report)
 
 
-def take_snapshot(gateway: Gateway, *, silences: bool = True) -> Snapshot:
-    """The `silences` take a look at every stream, and only the admin listener shows them."""
+def take_snapshot(gateway: Gateway, sample: StreamSample) -> Snapshot:
     now = gateway.timers.now()
     targets = fleet_report.targets(gateway.fleet, gateway.config, now)
-    for exchange in gateway.exchanges if silences else ():
-        if isinstance(exchange, ModelExchange) and (attempt := exchange.answering):
-            target = targets.get(attempt.record.target)
-            if target is not None and (silence_s := attempt.silence(now)) > target.silence_s:
-                target.silence_s = round(silence_s, 3)
+    if gateway.config.admin is not None:  # Only the admin listener shows the pace of running streams.
+        for label, pace in sample.paces(now).items():
+            if label in targets:
+                targets[label].pace = pace
     return Snapshot(
         pid=os.getpid(),
         config=gateway.config.short_digest,

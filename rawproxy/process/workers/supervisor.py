@@ -84,7 +84,7 @@ class Supervisor:
                 fate = f"a worker could not be forked ({error.strerror})"
             if self._draining.is_set():
                 return
-            self._monitor.metrics.worker_exits.inc()
+            self._monitor.note_worker_exit(fate)
             if not self._ready:
                 log.error("%s", fate)
                 self._failed_to_start = True
@@ -129,7 +129,7 @@ class Supervisor:
             monitor.stuck.discard(pid)
             try:
                 self._inheritance.setup.instance.keep(report.accounts)
-                monitor.take(report)
+                monitor.take(pid, report)
             except Exception:
                 log.exception("a report of worker %d could not be counted", pid)
         watching.cancel()

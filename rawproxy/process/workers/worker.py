@@ -20,6 +20,7 @@ from rawproxy.observe.logger import log
 from rawproxy.observe.report import Report
 from rawproxy.process.sockets import Sockets
 from rawproxy.process.workers.reporter import Reporter, take_snapshot
+from rawproxy.process.workers.stream_sample import StreamSample
 from rawproxy.quota.instance import Instance
 from rawproxy.quota.store import Store
 
@@ -62,6 +63,7 @@ class Worker:
             Timers(), config, self._reporter.observe, store, redactor=setup.redactor, instance=setup.instance
         )
         gateway.pages = setup.pages
+        self._sample = StreamSample(gateway)
         if self._table.workers > 1:
             gateway.gives_way = self._has_more_than_its_share
         for place, sock in enumerate(setup.sockets.http):
@@ -95,7 +97,7 @@ class Worker:
 
     def report(self, loop_lag_s: float | None = None) -> None:
         tally = self.gateway.ledger.tally
-        snapshot = take_snapshot(self.gateway, silences=self.gateway.config.admin is not None)
+        snapshot = take_snapshot(self.gateway, self._sample)
         report = Report(loop_lag_s=loop_lag_s, snapshot=snapshot)
         report.store_restores, tally.restores = tally.restores, 0
         if self._table.workers > 1:

@@ -1,0 +1,168 @@
+"""Says in sentences what needs the operator's attention now, for the top of the admin page and for /status."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from rawproxy.observe.history import CLIENTS_FAULTS, STEP_S, STEPS, STEPS_PER_MINUTE, Recent
+from rawproxy.observe.overview import Overview
+from rawproxy.observe.record import CANCELLED
+from rawproxy.observe.verdicts import FAILING_SHARE, KEY_TROUBLES, Word, duration, plural
+
+MAX_OF_A_KIND = 5  # One fault can affect a thousand replicas or clients, and must not bury the other notices.
+MAX_WARNINGS = 10
+MAX_REASON_CHARS = 400
+MIN_CLIENTS_FAULTS = 3  # Fewer bad requests than this, on one route with one code, are not worth a notice.
+SHORT_OF_CPU_LAG_S = 0.025
+
+Level = Literal["error", "warning"]
+
+_TARGET_TROUBLES: dict[Word, tuple[Level, str]] = {
+    Word.RESTING: ("error", "is resting, so requests avoid it"),
+    Word.FAILING: ("error", "is failing"),
+    Word.SILENT: ("error", "is silent"),
+    Word.STUTTERING: ("warning", "is stuttering"),
+}
+
+
+class Notice(Struct):
+    level: Level
+    text: str
+
+
+def notices(status: Mapping[str, Any], now: Overview) -> list[Notice]:
+    """`status` is the rest of the /status document. Errors come before warnings."""
+    found = [
+        *_about_the_process(status, now),
+        *_at_most(_about_failures(now.recent), "route or code"),
+        *_at_most(_about_targets(now), "target"),
+        *_at_most(_about_replicas(now), "target with a replica in trouble"),
+        *_at_most(_about_keys(now), "key"),
+        *_at_most(_about_queues(now), "queue"),
+        *_at_most(_about_budgets(status["clients"]), "spent budget"),
+        *_about_the_config(status["config"]),
+    ]
+    return sorted(found, key=lambda notice: notice.level != "error")
+
+
+def _at_most(found: Iterable[Notice], noun: str) -> list[Notice]:
+    ranked = sorted(found, key=lambda notice: notice.level != "error")
+    if left_out := ranked[MAX_OF_A_KIND:]:
+        ranked[MAX_OF_A_KIND:] = [Notice(left_out[0].level, f"And {len(left_out):,} more, one for each {noun}.")]
+    return ranked
+
+
+def _about_the_process(status: Mapping[str, Any], now: Overview) -> Iterator[Notice]:
+    for pid in sorted(now.stuck):
+        yield Notice("error", f"Worker {pid} is stuck, and will soon be replaced.")
+    if deaths := [step["worker_exit"] for step in now.recent.events if "worker_exit" in step]:
+        count = plural(sum(each.count for each in deaths), "worker")
+        yield Notice("error", f"{count} died in the last 5 minutes, losing open streams. The last: {deaths[-1].last}.")
+    if not now.store_up:
+        yield Notice("error", "The store is down. Traffic goes on, but processes do not see each other's counts.")
+    for snapshot in now.serving:
+        lags = [step[snapshot.pid] for step in now.recent.loop_lags[-5:] if snapshot.pid in step]
+        mean_lag_s = sum(lag.sum for lag in lags) / max(sum(lag.count for lag in lags), 1)
+        if mean_lag_s >= SHORT_OF_CPU_LAG_S:
+            late = duration(mean_lag_s)
+            yield Notice("warning", f"Worker {snapshot.pid} is short of CPU, and delays its streams by about {late}.")
+    if dropped := status["log_lines_dropped"]:
+        yield Notice("warning", f"{plural(dropped, 'log line')} dropped: the log could not be written fast enough.")
+
+
+def _about_failures(recent: Recent) -> Iterable[Notice]:
+    """A failure that has stopped is still mentioned for a few minutes, since the operator seldom arrives in time."""
+    lately = _failure_notices(recent, STEPS_PER_MINUTE, "minute")
+    earlier = _failure_notices(recent, STEPS, "5 minutes")
+    return [*lately.values(), *(notice for kind, notice in earlier.items() if kind not in lately)]
+
+
+def _failure_notices(recent: Recent, steps: int, period: str) -> dict[tuple[str, str], Notice]:
+    """Returns a notice for each route and code that failed a tenth of that route's requests in the last `steps`."""
+    requests = Counter[str]()
+    for step in recent.requests[-steps:]:
+        for route, each in step.items():
+            requests[route] += each.count
+    failures = Counter[tuple[str, str]]()
+    latest: dict[tuple[str, str], tuple[int, str]] = {}  # Its age in steps, and its reason.
+    for age, failed in enumerate(reversed(recent.failures[-steps:])):
+        for kind, each in failed.items():
+            failures[kind] += each.count
+            latest.setdefault(kind, (age, each.last))
+
+    found = {}
+    for (route, code), count in failures.most_common():
+        is_clients_fault = code in CLIENTS_FAULTS or code == "UNAUTHORIZED"
+        if code == CANCELLED:
+            continue  # If a target is to blame for that, its own notice says so.
+        if is_clients_fault and count < MIN_CLIENTS_FAULTS:
+            continue
+        if route and count < FAILING_SHARE * requests[route]:
+            continue
+        age, reason = latest[route, code]
+        what = f"{count:,} of {plural(requests[route], 'request')} to {route}" if route else plural(count, "request")
+        is_over = age >= STEPS_PER_MINUTE
+        when = f", {duration(age * STEP_S)} ago" if is_over else ""
+        is_mild = is_over or (is_clients_fault and 2 * count < requests.total())
+        text = f"{what} failed with {code} in the last {period}. The latest{when}: {_shortened(reason)}"
+        found[route, code] = Notice("warning" if is_mild else "error", text)
+    return found
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= MAX_REASON_CHARS else f"{text[:MAX_REASON_CHARS]}…"
+
+
+def _about_targets(now: Overview) -> Iterator[Notice]:
+    for label, verdict in now.verdicts.items():
+        if verdict.words[0] in _TARGET_TROUBLES:
+            level, trouble = _TARGET_TROUBLES[verdict.words[0]]
+            yield Notice(level, f"{label} {trouble}: {'; '.join(verdict.remarks) or 'its streams have long gaps'}.")
+
+
+def _about_replicas(now: Overview) -> Iterator[Notice]:
+    for label, target in now.targets.items():
+        # A replica is on trial from the end of its cooldown until it answers, so it has not recovered yet.
+        down = [name for name, replica in target.replicas.items() if replica.state in ("resting", "silent", "trial")]
+        if down:
+            share = f"{len(down):,} of {plural(len(target.replicas), 'replica')}"
+            yield Notice("error", f"{label} has {share} failing or silent: {_listed(down)}.")
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = len(names) - MAX_OF_A_KIND
+    return ", ".join(names[:MAX_OF_A_KIND]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def _about_keys(now: Overview) -> Iterator[Notice]:
+    for key in now.keys.values():
+        level: Level = "error" if key.dead else "warning"
+        yield Notice(level, f"Key #{key.position} of {key.provider} is {KEY_TROUBLES[key.code]}.")
+
+
+def _about_queues(now: Overview) -> Iterator[Notice]:
+    for provider, queue in now.queues.items():
+        if queue.waiting:
+            waiting = f"{plural(queue.waiting, 'request')} waiting, the longest for {duration(queue.longest_wait_s)}"
+            yield Notice("warning", f"{provider} is at its limit, and its queue has {waiting}.")
+
+
+def _about_budgets(clients: Mapping[str, Mapping[str, Any]]) -> Iterator[Notice]:
+    for name, client in clients.items():
+        for setting, quota in client["quotas"].items():
+            if "resets_at" in quota and (quota["share"] or 0) >= 1:
+                until = f"{quota['resets_at']:%Y-%m-%d %H:%M} UTC"
+                yield Notice("warning", f"Client {name} has spent its {setting}, and is refused until {until}.")
+
+
+def _about_the_config(config: Mapping[str, Any]) -> Iterator[Notice]:
+    if config["reload_error"]:
+        yield Notice("error", f"The last reload was refused: {config['reload_error']}")
+    if config["needs_restart"]:
+        yield Notice("warning", f"A restart is needed to change {', '.join(config['needs_restart'])}.")
+    for warning in config["warnings"][:MAX_WARNINGS]:
+        yield Notice("warning", warning)
+    if (more := len(config["warnings"]) - MAX_WARNINGS) > 0:
+        yield Notice("warning", f"And {plural(more, 'more warning')}, which `rawproxy check` lists.")

@@ -1,0 +1,49 @@
+// The table of recent failures. The listener does the searching, since it keeps more rows than the page fetches.
+"use strict";
+
+const FIRST_FAILURES = 8;
+const MILD_CODES = /^(CANCELLED|BAD_REQUEST|CONTEXT_TOO_LONG|CONTENT_BLOCKED|(MODEL_)?NOT_FOUND|CLIENT_LIMIT|TOO_LARGE)$/;
+
+function failuresPath() {
+  return `failures?${new URLSearchParams({ q: searchText(), limit: rowLimit("failures", FIRST_FAILURES) })}`;
+}
+
+function timeCell(time) {
+  const when = new Date(time);
+  const isToday = when.toDateString() === new Date().toDateString();
+  const made = cell(figure(when.toLocaleTimeString("en-GB")), !isToday && small(when.toLocaleDateString()));
+  made.title = time;
+  return made;
+}
+
+// The reason already tells of a lone attempt. Several are listed, since each may have failed in its own way.
+function attemptLines({ attempts = [] }) {
+  if (attempts.length < 2) return [];
+  return attempts.map(({ target, replica, code, reason }, index) => {
+    const where = replica ? `${target} at ${replica}` : target;
+    return small(`${index + 1}. ${[where, code, reason].filter(Boolean).join(": ")}`);
+  });
+}
+
+function failureRow(failure) {
+  const { request_id, method, path, model, client, user, peer, route, target, status, code, reason } = failure;
+  const last = failure.attempts?.at(-1) ?? {};
+  return element(
+    "tr",
+    "",
+    timeCell(failure.time),
+    cell(element("code", "", request_id), small(`${method} ${path}`), model && small(`model ${model}`)),
+    cell(client ?? "–", user && small(`user ${user}`), peer && small(`from ${peer}`)),
+    cell(target ?? "–", last.replica && small(last.replica), !target && route && small(`route ${route}`)),
+    // A path route's exchange has the code OK even when the status that it passes on is an error.
+    cell(code !== "OK" && chip(MILD_CODES.test(code) ? "warn" : "bad", code), status && small(`status ${status}`)),
+    cell(reason, last.vendor_request_id && small(`vendor's id ${last.vendor_request_id}`), ...attemptLines(failure)),
+  );
+}
+
+function drawFailures({ kept, matching, failures }) {
+  const whenEmpty = searchText()
+    ? `None of the ${plural(kept, "failure")} kept here matches. The access log has older ones, and every success.`
+    : "No request has failed since rawproxy started.";
+  drawRows("failures", failures.map(failureRow), matching, whenEmpty);
+}

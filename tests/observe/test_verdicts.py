@@ -1,0 +1,126 @@
+"""Verdicts, notices and the table of failures, from made-up records and a made-up clock."""
+
+import pytest
+
+from rawproxy.admin.notices import notices
+from rawproxy.observe import failures
+from rawproxy.observe.history import History
+from rawproxy.observe.overview import Overview
+from rawproxy.observe.record import AttemptRecord, Record
+from rawproxy.observe.report import Pace, QueueNow, ReplicaNow, Snapshot, TargetNow
+from rawproxy.observe.verdicts import verdicts
+
+QUIET = {"clients": {}, "log_lines_dropped": 0, "config": {"reload_error": None, "needs_restart": [], "warnings": []}}
+
+
+def request(*attempts, code="OK", **fields):
+    return Record("id", "POST", "/", code=code, attempts=list(attempts), **fields)
+
+
+def answered(target="p/m", wait_s=0.2):
+    return AttemptRecord(target, first_token_s=wait_s, longest_gap_s=0.05)
+
+
+def given_up(after_s):
+    return request(AttemptRecord("p/m", duration_s=after_s), code="CANCELLED")
+
+
+ANSWERED = request(answered())
+LOST_HEDGE = request(AttemptRecord("p/m", "CANCELLED", duration_s=0.1), answered("other/m"))
+NEEDLESS_HEDGE = request(AttemptRecord("p/m", "CANCELLED", duration_s=0.1, hedge=True), answered("other/m"))
+FAILED = request(AttemptRecord("p/m", "TIMEOUT"), code="TIMEOUT")
+
+
+def history_of(records, now=0):
+    history = History(0)
+    for record in records:
+        history.add(record, now)
+        if reason := failures.why_it_failed(record):
+            history.note_failure(record, reason, now)
+    return history
+
+
+@pytest.mark.parametrize(
+    ("records", "pace", "word"),
+    [
+        ([], Pace(), "idle"),
+        ([given_up(2)], Pace(), "silent"),
+        ([given_up(0.3)] * 2, Pace(), "silent"),
+        ([given_up(0.1)] * 5, Pace(), "idle"),
+        ([ANSWERED] * 100 + [given_up(2)] * 3, Pace(), "silent"),
+        ([ANSWERED, given_up(2), *[ANSWERED] * 8] * 5, Pace(), "steady"),
+        ([request(answered(wait_s=20))] + [given_up(5)] * 5, Pace(), "steady"),
+        ([LOST_HEDGE] * 5, Pace(), "silent"),
+        ([*[ANSWERED] * 19, LOST_HEDGE] * 3, Pace(), "steady"),
+        ([NEEDLESS_HEDGE] * 5, Pace(), "idle"),
+        ([ANSWERED] * 9 + [FAILED], Pace(), "failing"),
+        ([ANSWERED] * 100, Pace(streams=10, silent=8), "silent"),
+        ([ANSWERED] * 100, Pace(streams=10, silent=1), "steady"),
+        ([], Pace(streams=1, gaps=1, gap_sum=0.8, gap_max=0.8), "stuttering"),
+    ],
+)
+def test_a_targets_verdict(records, pace, word):
+    assert verdicts({"p/m": TargetNow(pace=pace)}, history_of(records).recent(1))["p/m"].words[0] == word
+
+
+def test_a_target_that_failed_does_not_turn_idle_by_waiting():
+    history = history_of([FAILED])
+    verdict = verdicts({"p/m": TargetNow()}, history.recent(600))["p/m"]
+    assert (verdict.words[0], verdict.remarks) == ("failed when last tried", ["TIMEOUT, 10 min ago"])
+    history.add(ANSWERED, 600)
+    assert verdicts({"p/m": TargetNow()}, history.recent(700))["p/m"].words == ["idle"]
+
+
+def notices_of(history, now=1, targets=None, queues=None):
+    snapshot = Snapshot(1, "", 0, 0, 0, 0, True, targets or {}, [], b"", queues or {})
+    found = notices(QUIET, Overview({1: snapshot}, frozenset(), history.recent(now)))
+    return [f"{notice.level}: {notice.text}" for notice in found]
+
+
+def test_failures_that_matter_get_a_notice_which_fades():
+    fine = request(route="chat")
+    overloaded = request(code="OVERLOADED", route="chat", reason="no slot")
+    history = history_of([fine, overloaded] * 12)
+    said = "12 of 24 requests to chat failed with OVERLOADED in the last"
+    assert notices_of(history) == [f"error: {said} minute. The latest: no slot"]
+    assert notices_of(history, 180) == [f"warning: {said} 5 minutes. The latest, 3 min ago: no slot"]
+    assert notices_of(history, 400) == []
+    assert notices_of(history_of([fine] * 100 + [overloaded])) == []
+    assert notices_of(history_of([request(code="NOT_FOUND")] * 2)) == []
+
+
+def test_one_kind_of_notice_cannot_bury_the_others():
+    history = history_of(request(code="TIMEOUT", route=f"route{number}") for number in range(500))
+    replicas = {f"r{number}": ReplicaNow(state="resting") for number in range(500)} | {"good": ReplicaNow()}
+    found = notices_of(history, targets={"p/m": TargetNow(replicas=replicas)}, queues={"p": QueueNow(3, 2.5)})
+    assert found[5:] == [
+        "error: And 495 more, one for each route or code.",
+        "error: p/m has 500 of 501 replicas failing or silent: r0, r1, r2, r3, r4 and 495 more.",
+        "warning: p is at its limit, and its queue has 3 requests waiting, the longest for 2.5 s.",
+    ]
+
+
+def test_a_flood_of_one_failure_does_not_push_out_another():
+    table = failures.RecentFailures()
+    table.add(Record("the-rare-one", "POST", "/", "web", code="TIMEOUT"), "Too slow", 0)
+    for number in range(3 * failures.MAX_FAILURES):
+        table.add(Record(f"flood-{number}", "POST", "/", code="UNAUTHORIZED"), "no token", 0)
+    assert len(table) == failures.MAX_FAILURES
+    assert [row.request_id for row in table.search("WEB slow")] == ["the-rare-one"]
+    assert table.search("")[0].request_id == f"flood-{number}"
+
+
+@pytest.mark.parametrize(
+    ("record", "reason"),
+    [
+        (request(answered(), code="CANCELLED", status=200, first_token_s=0.2), None),
+        (request(answered(), code="CANCELLED", status=200, first_token_s=0.2, longest_gap_s=9), "paused for up to 9.0"),
+        (given_up(2), "before any output from p/m"),
+        (request(code="CANCELLED", queued_s=3), "while it waited in the queue"),
+        (request(status=404), None),
+        (request(status=503), "the upstream answered 503"),
+    ],
+)
+def test_what_counts_as_a_failure(record, reason):
+    found = failures.why_it_failed(record)
+    assert reason in found if reason else found is None
