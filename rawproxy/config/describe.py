@@ -12,8 +12,10 @@ from rawproxy.config.schema import (
     PathRoute,
     Provider,
     ProviderDialect,
+    Quota,
     Responses,
     Settings,
+    Users,
 )
 from rawproxy.config.values import show_duration, show_size
 from rawproxy.llm.endpoints.paths import hidden_by
@@ -88,6 +90,9 @@ def _provider(provider: Provider) -> Iterator[str]:
         yield f"  replicas: each address of {provider.discover}"
     if provider.max_streams:
         yield f"  max_streams {provider.max_streams}{' for each replica' if provider.has_replicas else ''}"
+    for rate in dict.fromkeys(rate for _, rate in provider.rates):
+        limits = [f"{name} {most}" for name, most in asdict(rate).items() if name != "name" and most]
+        yield f"  rate of {rate.name}, for each key: {', '.join(limits) or 'no limit'}"
     if provider.headers:
         yield f"  sets the headers {', '.join(provider.headers)}"
 
@@ -109,7 +114,7 @@ def _model_route(route: ModelRoute) -> Iterator[str]:
         for target in group:
             share = f", {100 * (target.weight or 0) / total:.3g}% of {shared}" if total else ""
             yield f"  {rank}. {target.label}{share}"
-            yield from (f"     {line}" for line in _settings(target.settings, bool(target.provider.max_streams)))
+            yield from (f"     {line}" for line in _settings(target.settings, _has_queue(target.provider)))
     if route.balance == "affinity":
         yield "  balance affinity"
     if route.hedge:
@@ -126,6 +131,10 @@ def _model_route(route: ModelRoute) -> Iterator[str]:
         yield f"  drops {', '.join(sorted(route.drop))}"
     if route.missing_keys:
         yield f"  {'more targets' if route.targets else 'no target'}: set {' or '.join(route.missing_keys)}"
+
+
+def _has_queue(provider: Provider) -> bool:
+    return bool(provider.max_streams or provider.rates)
 
 
 def _settings(settings: Settings, queues: bool) -> Iterator[str]:
@@ -165,8 +174,19 @@ def _path_route(route: PathRoute, has_models: bool) -> Iterator[str]:
 
 def _client(client: Client) -> str:
     models = "all models" if client.models is None else f"models [{', '.join(client.models)}]"
-    quota = (f"{name} {most}" for name, most in asdict(client.quota).items() if most)
+    quota = _quota(client.quota)
+    users = f"\n  {_users(client.users)}" if client.users else ""
     priority = f", priority {client.priority}" if client.priority else ""
     expires = f", expires {client.expires}" if client.expires else ""
     revoked = "" if client.tokens or client.token_hashes else " (revoked)"
-    return f"client {client.name}: {', '.join((models, *quota))}{priority}{expires}{revoked}"
+    return f"client {client.name}: {', '.join((models, *quota))}{priority}{expires}{revoked}{users}"
+
+
+def _quota(quota: Quota) -> list[str]:
+    return [f"{name} {most}" for name, most in asdict(quota).items() if most]
+
+
+def _users(users: Users) -> str:
+    where = f"the header {users.header}" if users.header else "the body"
+    quota = ", ".join(_quota(users.quota))
+    return f"users are named in {where}" + (f", each with {quota}" if quota else "")

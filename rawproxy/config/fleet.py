@@ -10,6 +10,7 @@ from rawproxy.config import values
 from rawproxy.config.node import Node
 from rawproxy.config.schema import MAX_PRIORITY, ModelRoute, Provider, ProviderDialect, Target
 from rawproxy.config.settings import Readers
+from rawproxy.config.source import Source
 from rawproxy.llm.adapt.continuation import continuation_of
 from rawproxy.llm.errors.failure import Code
 
@@ -139,11 +140,16 @@ def _may_continue(target: Target) -> bool:
 
 def warn_of_queue(fields: Mapping[str, Node], providers: Iterable[Provider]) -> None:
     """`fields` are those of a route, a provider, a client or `defaults`, and apply to `providers`."""
-    if any(provider.max_streams for provider in providers):
+    if any(provider.max_streams or provider.rates for provider in providers):
         return
     timeouts = (
         {name.lower(): node for name, node in fields["timeouts"].entries().items()} if "timeouts" in fields else {}
     )
     for name, node in ("timeouts.queue", timeouts.get("queue")), ("priority", fields.get("priority")):
         if node:
-            node.warn(f"`{name}` has no effect, as nothing queues without a provider's `max_streams`; set that")
+            node.warn(f"`{name}` has no effect, as nothing queues without a provider's `max_streams` or `rate`")
+
+
+def withdraw_queue_warnings(source: Source) -> None:
+    """Requests also wait for room in a budget, but providers are read before the clients that have one."""
+    source.warnings[:] = [warning for warning in source.warnings if "`timeouts.queue` has no effect" not in warning]

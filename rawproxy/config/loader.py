@@ -11,7 +11,7 @@ from rawproxy.config.node import Node
 from rawproxy.config.origins import Origins
 from rawproxy.config.outline import read_outline
 from rawproxy.config.providers import Presets, ProviderEntry, read_provider
-from rawproxy.config.quotas import check_quotas, read_quota
+from rawproxy.config.quotas import check_quotas, read_quota, read_users
 from rawproxy.config.routes import Routes
 from rawproxy.config.schema import Client, Config, Provider, Quota, Tunnel
 from rawproxy.config.settings import (
@@ -77,7 +77,9 @@ def load(path: Path, environ: Mapping[str, str] = os.environ, *, first: str = ""
         raise written["responses"].error("`shared: true` writes responses to the `store`; set one, or remove `shared`")
     _warn_of_unknown_models(fields["clients"], clients, routes)
     _warn_of_access(written, clients, routes)
-    check_quotas(fields["clients"], clients, routes.by_model, options.get("store") is not None)
+    check_quotas(fields["clients"], clients, routes.by_model, routes.by_path, options.get("store") is not None)
+    if any(quota.has_budget for client in clients.values() for quota in client.quotas):
+        fleet.withdraw_queue_warnings(source)
 
     return Config(
         providers=usable,
@@ -120,7 +122,7 @@ def _clients(section: Node, providers: Collection[Provider]) -> dict[str, Client
     for name, node in section.entries().items():
         if not node.is_mapping or not name.strip():
             raise node.error("a client is a name with settings under it; write `NAME: {token: ...}`")
-        fields = node.fields(["token", "expires", "models", "quota", "priority"], required=["token"])
+        fields = node.fields(["token", "expires", "models", "quota", "users", "priority"], required=["token"])
         tokens = read_tokens(fields["token"], name)
         for digest in tokens.all_hashes():
             if owners.setdefault(digest, name) != name:
@@ -130,7 +132,10 @@ def _clients(section: Node, providers: Collection[Provider]) -> dict[str, Client
         priority = fleet.priority(fields["priority"]) if "priority" in fields else 0
         fleet.warn_of_queue(fields, providers)
         expires = read_expiry(fields["expires"], name) if "expires" in fields else None
-        clients[name] = Client(name, tokens.plain, models, quota, priority, token_hashes=tokens.hashes, expires=expires)
+        users = read_users(fields["users"]) if "users" in fields else None
+        clients[name] = Client(
+            name, tokens.plain, models, quota, priority, token_hashes=tokens.hashes, expires=expires, users=users
+        )
     return clients
 
 

@@ -74,6 +74,7 @@ _READERS: dict[str, Callable[[Node], Any]] = {
     "extra_parts": _words(("audio_url", "video_url", "document_url", "file_url")),
     "continuation": _word("prefill", "prefix", "partial", "continue_final_message"),
 }
+_BESIDE_TRAITS = ("price", "rate")
 # A provider's own settings that are traits of all its models.
 PROVIDER_TRAITS = ("max_completion_tokens", "short_tool_ids", "reasoning_content")
 
@@ -92,19 +93,26 @@ def _by_pattern(node: Node) -> Iterator[tuple[str, Node]]:
         patterns = [pattern.strip().lower() for pattern in written.split("|")]
         if not all(patterns) or "," in written:
             raise entry.error('a model\'s pattern is a name, with `*` for any run; write several as "a | b"')
-        if written.lower() in (*_READERS, "price") and not entry.is_mapping:
+        if written.lower() in (*_READERS, *_BESIDE_TRAITS) and not entry.is_mapping:
             raise entry.error(f'`{written}` belongs under a model\'s pattern; write "*": {{{written}: ...}} for all')
         yield from ((pattern, entry) for pattern in patterns)
 
 
 def _entries(node: Node) -> list[Entry]:
-    return [(pattern, read_traits(entry, beside=["price"])) for pattern, entry in _by_pattern(node)]
+    return [(pattern, read_traits(entry, beside=_BESIDE_TRAITS)) for pattern, entry in _by_pattern(node)]
 
 
 def written_prices(provider: Mapping[str, Node]) -> Iterator[tuple[str, Node]]:
     for pattern, entry in _by_pattern(provider["models"]) if "models" in provider else ():
-        if price := entry.fields([*_READERS, "price"]).get("price"):
+        if price := entry.fields([*_READERS, *_BESIDE_TRAITS]).get("price"):
             yield pattern, price
+
+
+def written_rates(provider: Mapping[str, Node]) -> Iterator[tuple[str, str, Node]]:
+    """Yields each pattern that has a `rate`, the name of its entry (which may list several), and the rate."""
+    for written, entry in provider["models"].entries().items() if "models" in provider else ():
+        if rate := entry.fields([*_READERS, *_BESIDE_TRAITS]).get("rate"):
+            yield from ((pattern.strip().lower(), written, rate) for pattern in written.split("|"))
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,6 +9,7 @@ from rawproxy.config.document import shipped_file
 from rawproxy.config.node import Node
 from rawproxy.config.origins import ORIGIN_KEYS, Origins
 from rawproxy.config.prices import read_prices
+from rawproxy.config.quotas import read_rates
 from rawproxy.config.schema import Provider, ProviderDialect
 from rawproxy.config.settings import SETTING_KEYS, Overrides, read_overrides
 from rawproxy.config.source import Source
@@ -112,8 +113,9 @@ def read_provider(name: str, node: Node, presets: Presets, origins: Origins) -> 
     ]
     first = next(iter(replicas[0].values()))
     prices = read_prices(models.written_prices(own), vendor, first.origin, first.path)
+    rates = read_rates(models.written_rates(own))
     provider = fleet.with_fleet(
-        Provider(name, replicas[0], keys, headers, identity=identity, prices=prices), replicas, own
+        Provider(name, replicas[0], keys, headers, identity=identity, prices=prices, rates=rates), replicas, own
     )
     fleet.warn_of_queue(own, [provider])
     return ProviderEntry(provider, (), vendor, *overrides)

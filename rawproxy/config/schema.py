@@ -98,6 +98,15 @@ class Identity:
 
 
 @dataclass(frozen=True, slots=True)
+class Rate:
+    """A vendor's own limit for each key, which all the models of one entry under `models` share."""
+
+    name: str  # The entry's pattern, as it is written.
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Provider:
     name: str
     dialects: Mapping[str, ProviderDialect]  # They are keyed by name, in order of preference.
@@ -109,6 +118,13 @@ class Provider:
     max_streams: int | None = None  # The limit applies to each replica.
     identity: Identity | None = None
     prices: Prices = field(default_factory=Prices)
+    rates: tuple[tuple[str, Rate], ...] = ()  # By the pattern of a model's name, the most exact first.
+
+    def rate_for(self, model: str) -> Rate | None:
+        for pattern, rate in self.rates:
+            if matches(pattern, model.lower()):
+                return rate
+        return None
 
     @property
     def has_replicas(self) -> bool:
@@ -177,10 +193,24 @@ class Quota:
     tokens_per_month: int | None = None
     cost_per_day: Decimal | None = None  # US dollars
     cost_per_month: Decimal | None = None
+    tokens_per_minute: int | None = None
 
     @property
     def limits_cost(self) -> bool:
         return bool(self.cost_per_day or self.cost_per_month)
+
+    @property
+    def has_budget(self) -> bool:
+        """Whether it limits what is spent in a day or a month."""
+        return bool(self.tokens_per_day or self.tokens_per_month) or self.limits_cost
+
+
+@dataclass(frozen=True, slots=True)
+class Users:
+    """How a client names the person or job behind each request, and what each of them may spend."""
+
+    header: str | None = None  # It is in lower case. Without one, the name is read from the request's body.
+    quota: Quota = Quota()
 
 
 @dataclass(frozen=True, slots=True)
@@ -192,6 +222,21 @@ class Client:
     priority: int = 0  # In a queue, the higher goes first.
     token_hashes: tuple[str, ...] = field(default=(), repr=False)  # The SHA-256 of further tokens, in hex.
     expires: date | None = None  # The last day on which its tokens work, in UTC.
+    users: Users | None = None
+
+    @property
+    def quotas(self) -> tuple[Quota, ...]:
+        """Its own quota, and that of each of its users."""
+        return (self.quota, self.users.quota) if self.users else (self.quota,)
+
+    @property
+    def limits_cost(self) -> bool:
+        return any(quota.limits_cost for quota in self.quotas)
+
+    @property
+    def limits_spending(self) -> bool:
+        """Whether it, or each of its users, has any quota of tokens or cost."""
+        return any(quota.has_budget or quota.tokens_per_minute for quota in self.quotas)
 
     def has_expired(self, now: float) -> bool:
         """`now` is in seconds since the epoch."""

@@ -37,6 +37,7 @@ providers:
       "*":
         continuation: continue_final_message
         price: {input: 1.25, output: 10, cache_read: 0.125, above: {"200000": {input: 2.5}}}
+        rate: {requests_per_minute: 500, tokens_per_minute: 2000000}
       odd:
         max_output: 1
         max_budget: 1
@@ -109,7 +110,7 @@ routes:
     failover_on: [CONTEXT_TOO_LONG]
     drop: [web_search]
   - {model: "fleet/*", to: fleet, strip_prefix: true, flush: off}
-  - {path: /app/, to: "http://127.0.0.1:3000", clients: [web], headers: {X-Api-Key: key-four}}
+  - {path: /app/, to: "http://127.0.0.1:3000", clients: [app], headers: {X-Api-Key: key-four}}
 clients:
   web:
     token: [token-one, {sha256: abababababababababababababababababababababababababababababababab}]
@@ -119,9 +120,14 @@ clients:
     quota:
       requests_per_minute: 600
       streams: 10
+      tokens_per_minute: 200000
       tokens_per_day: 2000000
       tokens_per_month: 50000000
       cost_per_day: 12.50
       cost_per_month: 300
+    users:
+      header: X-User
+      quota: {tokens_per_minute: 9000, tokens_per_day: 90000, tokens_per_month: 900000, cost_per_day: 2, cost_per_month: 20}
+  app: {token: token-two, users: true}
 tunnels:
   - {listen: "127.0.0.1:6380", to: "127.0.0.1:6379", timeouts: {connect: 1s}}
