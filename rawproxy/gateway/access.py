@@ -124,7 +124,7 @@ class Access:
         if not self._allows(request.headers.get("origin", "")):
             raise Refused(Code.FORBIDDEN, "this page's origin may not call the gateway: add it to `cors`")
         return [
-            ("Access-Control-Allow-Methods", "GET, POST"),
+            ("Access-Control-Allow-Methods", "GET, POST, DELETE"),
             ("Access-Control-Allow-Headers", request.headers.get("access-control-request-headers", "authorization")),
             ("Access-Control-Max-Age", str(PREFLIGHT_MAX_AGE_S)),
         ]

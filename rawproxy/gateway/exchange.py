@@ -7,7 +7,7 @@ import os
 import re
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Self
+from typing import Protocol, Self
 
 from rawproxy.config.schema import Client
 from rawproxy.gateway.gateway import Gateway
@@ -18,6 +18,7 @@ from rawproxy.llm.call import Call
 from rawproxy.llm.endpoints.table import ENDPOINTS, Endpoint
 from rawproxy.llm.errors.failure import Code, Failure, Refused
 from rawproxy.llm.stream.codec import Encoder
+from rawproxy.net.connection import Connection
 from rawproxy.observe.record import MAX_LOGGED_CHARS, MAX_REASON_CHARS, Record
 from rawproxy.observe.trace import parent_of
 from rawproxy.quota.ledger import Admission
@@ -29,9 +30,11 @@ OK, CANCELLED = "OK", "CANCELLED"
 MAX_LOGGED_METHOD_CHARS = 32
 REDEEM_PREFIX = "/v1/stream/"
 REDEEM_PATH = REDEEM_PREFIX + "{id}"
+TRANSCRIPT_PREFIX = "/v1/tickets/"
+TRANSCRIPT_PATH = TRANSCRIPT_PREFIX + "{id}"
 
 _SANE_ID = re.compile(r"[-A-Za-z0-9_.:=+/]{1,128}")
-_TICKET = re.compile(f"{REDEEM_PREFIX}.+")
+_TICKET = re.compile(f"({REDEEM_PREFIX}|{TRANSCRIPT_PREFIX}).+")
 _DEFAULT_ENDPOINT = ENDPOINTS["/v1/chat/completions"]
 
 log = logging.getLogger("rawproxy")
@@ -39,7 +42,21 @@ log = logging.getLogger("rawproxy")
 
 def without_ticket(path: str) -> str:
     """Hides a ticket's id wherever it is in the path, since a ticket in a malformed URL can still be redeemed."""
-    return _TICKET.sub(REDEEM_PATH, path)
+    return _TICKET.sub(r"\1{id}", path)
+
+
+class Outlet(Protocol):
+    """What a streamed answer is written to: the client's connection, or an answer that outlives its connections."""
+
+    @property
+    def status(self) -> int | None: ...
+    @property
+    def chunked(self) -> bool: ...
+    @property
+    def connection(self) -> Connection | None: ...
+    def head(self, status: int, fields: Fields) -> bytes: ...
+    def send(self, payload: bytes, head: bytes = b"") -> None: ...
+    def end(self, payload: bytes = b"", head: bytes = b"") -> None: ...
 
 
 class Exchange(Handler):
@@ -178,6 +195,10 @@ class Exchange(Handler):
             self._upload.received.set_result(None)
 
     # The response.
+
+    @property
+    def outlet(self) -> Outlet:
+        return self.downstream
 
     def make_encoder(self, call: Call) -> Encoder:
         """Returns a new encoder of an answer in the client's API."""

@@ -53,7 +53,9 @@ class Failover:
         *,
         pinned: bool = False,
         conversation: int | None = None,
+        home: Selection | None = None,
     ) -> None:
+        """`home` is the account that holds the request's stored state. It is tried first, or alone if `pinned`."""
         self.position = position
         # Of the key cooldowns that kept a target from being tried, this is the one that ends first.
         self.soonest_cooldown: tuple[KeyCooldown, Target] | None = None
@@ -62,6 +64,8 @@ class Failover:
         self._model = model
         self._pinned = pinned  # The request names stored state, which only one target, replica and key have.
         self._conversation = conversation
+        self._home = home
+        self._lacking_state: set[KeyUse] = set()  # These accounts have said that they do not hold the stored state.
         self._tiers: list[list[dict[str, Target]]] = []  # One list for each priority group reached so far.
         self._tried: dict[ReplicaHealth, bool] = {}  # The value says whether another key may be tried there.
         self._used_keys: set[KeyUse] = set()
@@ -140,6 +144,16 @@ class Failover:
         self._ruled_out.add(lease.replica.target.label)
         self._had_last_resort = False
 
+    def rule_out_account(self, lease: Lease) -> None:
+        """Call this in place of `failed` when an account does not hold the stored state that the request names.
+
+        That is no fault of the replica's, so it does not count towards the number that one request may try.
+        """
+        lease.close()
+        self._lacking_state.add(lease.selection.key_use)
+        self._tried.pop(lease.replica, None)
+        self._had_last_resort = False
+
     def offer_again(self, lease: Lease) -> None:
         """Forgets that a selection was tried. It was skipped or cancelled only because another attempt was running."""
         self._ruled_out.discard(lease.replica.target.label)
@@ -161,6 +175,10 @@ class Failover:
         return None
 
     def _candidates(self, now: float) -> Iterator[tuple[Target, ReplicaHealth]]:
+        if (home := self._home) is not None:
+            yield home.target, self._fleet.health(home.target.label).replica(home.replica)
+            if self._pinned:
+                return
         for rank, group in enumerate(self._route.targets):
             if rank == len(self._tiers):
                 self._tiers.append(self._tiers_of(rank, group))
@@ -198,7 +216,12 @@ class Failover:
         keys: Sequence[str] = target.provider.keys or ("",)
         if (conversation := self._conversation) is not None and len(keys) > 1:
             keys = sorted(keys, key=lambda key: score(conversation, key), reverse=True)
-        return (Selection(target, target.model_for(self._model), key, replica.name) for key in keys)
+        if (home := self._home) is not None and home.target is target and home.replica == replica.name:
+            keys = [home.key] if self._pinned else sorted(keys, key=lambda key: key != home.key)
+        selections = (Selection(target, target.model_for(self._model), key, replica.name) for key in keys)
+        if self._lacking_state:
+            return (selection for selection in selections if selection.key_use not in self._lacking_state)
+        return selections
 
     def _with_ready_key(self, target: Target, replica: ReplicaHealth, now: float) -> Selection | None:
         for selection in self._selections(target, replica):

@@ -1,6 +1,8 @@
 """The client's side of a streamed answer: flushing, encoding, the head that is held back, and heartbeats."""
 
+import asyncio
 import math
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -36,26 +38,29 @@ class Answer(Timed):
         "_alarm_at",
         "_batcher",
         "_direct",
-        "_downstream",
         "_exchange",
         "_flow",
         "_flusher",
         "_heartbeat_s",
         "_mode",
         "_opening",
+        "_outlet",
         "_sent_at",
         "_target",
         "_timers",
         "_usage",
+        "before_end",
         "encoder",
         "writes",
     )
 
     def __init__(self, exchange: Exchange, timers: Timers, batcher: Batcher[Flow], encoder: Encoder) -> None:
         self.writes = 0
+        # It is given the last events of an answer that ends well, which are sent once its future is done.
+        self.before_end: Callable[[bytes], asyncio.Future[None]] | None = None
         self._flow: Flow | None = None  # the pump may be writing to the client too
         self._exchange = exchange
-        self._downstream = exchange.downstream
+        self._outlet = exchange.outlet
         self._timers = timers
         self._batcher = batcher
         self.encoder = encoder
@@ -73,6 +78,12 @@ class Answer(Timed):
     def held_bytes(self) -> int:
         """The size of what waits to be paid out by `smooth`. The other modes hold only a few characters."""
         return self._flusher.held_bytes if isinstance(self._flusher, Smoother) else 0
+
+    @property
+    def is_blocked(self) -> bool:
+        """Whether the client is behind in reading."""
+        connection = self._outlet.connection
+        return connection is not None and connection.blocked
 
     def set_heartbeat(self, seconds: float | None) -> None:
         self._heartbeat_s = seconds or math.inf
@@ -99,7 +110,12 @@ class Answer(Timed):
         return self._flow
 
     def open_line(self) -> Connection | None:
-        return self._downstream.connection if self._direct and self._downstream.chunked else None
+        return self._outlet.connection if self._direct and self._outlet.chunked else None
+
+    def leave_fast_path(self) -> None:
+        """Makes the pump ask for the client's connection again, because that has changed."""
+        if self._flow is not None:
+            self._flow.hand_back()
 
     def note_pumped(self, flow: Flow, events: int) -> None:
         self.writes += flow.writes
@@ -166,7 +182,7 @@ class Answer(Timed):
                 else:
                     out.append(encoder.event(event))
         except Refused as refusal:
-            if said or self._downstream.status is not None:
+            if said or self._outlet.status is not None:
                 self._end(b"".join(out), self._blame(refusal))
             else:
                 self._exchange.refuse(self._blame(refusal))
@@ -192,25 +208,34 @@ class Answer(Timed):
         return replace(refusal.failure, message=f"{self._target}: {refusal.failure.message}")
 
     def _head(self) -> bytes:
-        if self._downstream.status is not None:
+        if self._outlet.status is not None:
             return b""
         self._exchange.record.status = 200
         fields = [*self._exchange.fields, ("Content-Type", self.encoder.content_type), *_UNBUFFERED]
         self._exchange.fields.clear()  # or each stream would keep them
-        return self._downstream.head(200, fields)
+        return self._outlet.head(200, fields)
 
     def _send(self, payload: bytes, now: float) -> None:
-        self._downstream.send(payload, self._head())
+        self._outlet.send(payload, self._head())
         self._sent_at = now
         self.writes += 1
 
     def _end(self, payload: bytes, failure: Failure | None) -> None:
+        before_end, self.before_end = self.before_end, None
+        if failure is None and before_end is not None:
+            self.set_heartbeat(None)
+            before_end(payload).add_done_callback(lambda _: self._end_if_still_open(payload))
+            return
         if failure is not None:
             self._exchange.note_failure(failure)
             payload += self.encoder.fail(failure)
         self.writes += 1
-        self._downstream.end(payload, self._head())
+        self._outlet.end(payload, self._head())
         self._exchange.finish(OK if failure is None else failure.code)
+
+    def _end_if_still_open(self, payload: bytes) -> None:
+        if not self._exchange.finished:
+            self._end(payload, None)
 
     def _wake_by(self, when: float) -> None:
         if when < self._alarm_at and not self._exchange.finished:
@@ -224,7 +249,7 @@ class Answer(Timed):
         if now >= self._flusher.due:
             self._write(self._flusher.poll(now), now)
         if now >= self._sent_at + self._heartbeat_s and not self._exchange.finished:
-            if self._downstream.connection.blocked:
+            if self.is_blocked:
                 self._sent_at = now  # it has plenty to read
             else:
                 self._send(self.encoder.heartbeat(), now)

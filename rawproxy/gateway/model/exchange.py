@@ -42,7 +42,7 @@ class ModelExchange(Exchange):
 
     def fail(self, failure: Failure) -> None:
         failure = replace(failure, unadvised=self.ignores_retry_advice)
-        if isinstance(self.delivery, StreamDelivery) and self.downstream.status is not None:
+        if isinstance(self.delivery, StreamDelivery) and self.outlet.status is not None:
             self.delivery.answer.fail(failure)
         else:
             super().fail(failure)
