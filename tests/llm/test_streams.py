@@ -227,9 +227,10 @@ def test_endings_that_are_no_success(dialect, body, code):
 
 
 def test_a_missing_message_stop_is_supplied():
-    body = named("message_delta", delta={"stop_reason": "end_turn"})
+    body = named("message_start", message={}) + named("message_delta", delta={"stop_reason": "end_turn"})
     for tail in b"", named("message_stop"):
         assert [event["type"] for event in documents(answer(MESSAGES, "anthropic", body + tail))] == [
+            "message_start",
             "message_delta",
             "message_stop",
         ]

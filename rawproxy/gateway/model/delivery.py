@@ -5,6 +5,7 @@ A delivery listens to all of its exchange's attempts. It tells the Forwarder how
 """
 
 import asyncio
+import io
 from urllib.parse import quote
 
 from msgspec.structs import replace
@@ -24,17 +25,15 @@ from rawproxy.llm.call import Call
 from rawproxy.llm.endpoints.answers import usage_of
 from rawproxy.llm.endpoints.counting import reworded
 from rawproxy.llm.errors.classify import ErrorTable
-from rawproxy.llm.errors.failure import Code, Failure, Refused
+from rawproxy.llm.errors.failure import Failure, Refused
 from rawproxy.llm.events import Delta, End, Event, Usage
 from rawproxy.llm.formats.common.encode import BlockEncoder
-from rawproxy.llm.jsonio import outline
 from rawproxy.llm.stream.codec import Encoder
+from rawproxy.llm.stream.document import read_document
 from rawproxy.routing.repairs import subject_of
 from rawproxy.wire.heads import Response
 
 ADAPTED_HEADER = "X-Rawproxy-Adapted"
-# Of a document with more values than this, only the small members are read. A parsed value takes about 100 bytes.
-MAX_VALUES = 250_000
 
 
 class Delivery(Listener):
@@ -273,12 +272,16 @@ class DocumentDelivery(Delivery):
     async def _send_document(self, attempt: Attempt, reading: DocumentReading) -> Failure | None:
         endpoint = self.exchange.endpoint
         document = reading.document.getvalue()
-        redacted, reading.usage, failure = await self._work.run(
-            len(document), inspect, document, attempt.errors, attempt.secret
+        corrected, reading.usage, failure = await self._work.run(
+            len(document), inspect, document, endpoint.path, attempt.errors, attempt.secret
         )
         if failure is not None:
             return attempt.recorder.blame(failure)
-        document = redacted or document
+        if corrected is not None:
+            # Without usage, the output is estimated from the document's size, and a stream is many times as large.
+            document = corrected
+            reading.document = io.BytesIO()
+            reading.document.write(corrected)
         if endpoint.counts and not attempt.same_dialect:
             document = reworded(document, endpoint.api.form)
             if not document:
@@ -307,13 +310,10 @@ class DocumentDelivery(Delivery):
         self.exchange.fail(attempt.recorder.blame(refusal.failure))
 
 
-def inspect(body: bytes, errors: ErrorTable, key: str) -> tuple[bytes | None, Usage | None, Failure | None]:
-    """Reads a vendor's document. Returns a redacted copy if it held our key, its usage, and any error inside it."""
-    redacted = without_key(key, body)
-    try:
-        document = outline(redacted, MAX_VALUES)
-    except ValueError:
-        if body.lstrip().startswith((b"{", b"[")):
-            return None, None, Failure(Code.TRUNCATED, "answered 200 with JSON that is unfinished or malformed")
-        return None, None, Failure(Code.UPSTREAM_ERROR, "answered 200 with a body that is not JSON")
-    return None if redacted is body else redacted, usage_of(document), errors.find(document)
+def inspect(body: bytes, path: str, errors: ErrorTable, key: str) -> tuple[bytes | None, Usage | None, Failure | None]:
+    """Reads a vendor's document. Returns a copy if it had to be redacted or corrected, its usage, and any error."""
+    read = read_document(without_key(key, body), path, errors)
+    if isinstance(read, Failure):
+        return None, None, read
+    corrected, document = read
+    return None if corrected is body else corrected, usage_of(document), errors.find(document)

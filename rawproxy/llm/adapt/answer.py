@@ -1,11 +1,13 @@
-"""The way back: undoes a request's adaptations in the answer's events, and does the work that the vendor would not."""
+"""Undoes a request's adaptations in the events of its answer, and does the work that the vendor would not."""
 
 from rawproxy.llm.adapt.schemas import WRAPPER
 from rawproxy.llm.adapt.undo import Undo
 from rawproxy.llm.errors.failure import Code, Failure, Refused
 from rawproxy.llm.events import Channel, Delta, End, Event, Finish, Frame, Search, Signature, ToolCall, Usage
 from rawproxy.llm.jsonio import split_object
+from rawproxy.llm.request import Json
 from rawproxy.llm.stream.codec import Decoder
+from rawproxy.llm.text_calls.decoders import TextCalls
 
 MAX_HELD_CHARS = 4 << 20  # of wrapped calls' arguments, or of an answer that has yet to show its search
 MAX_BLANKS = 64  # before <think>
@@ -20,39 +22,46 @@ class RestoringDecoder(Decoder):
     __slots__ = ("_decoder", "_steps", "binary", "ndjson")
 
     def __init__(self, decoder: Decoder, undo: Undo, adapted: list[str]) -> None:
-        """It adds to `adapted` what shows only in the answer."""
+        """Some adaptations show only in the answer. Their names are added to `adapted` as they happen."""
         super().__init__()
-        self.ndjson, self.binary = decoder.ndjson, decoder.binary
+        self.ndjson = decoder.ndjson
+        self.binary = decoder.binary
         self._decoder = decoder
-        self._steps: list[Calls | ThinkTags | Stops | AwaitedSearch] = []
-        if undo.names or undo.wrapped:
-            self._steps.append(Calls(undo.names, undo.wrapped))
+        self._steps: list[Calls | ThinkTags | Stops | TextCalls | AwaitedSearch] = []
         if undo.think_tags:
             self._steps.append(ThinkTags(adapted))
         if undo.stops:
             self._steps.append(Stops(undo.stops))
+        if undo.text_calls:
+            self._steps.append(TextCalls(undo.text_calls, adapted))
+        if undo.names or undo.wrapped:
+            self._steps.append(Calls(undo.names, undo.wrapped))
         if undo.needs_search:
             self._steps.append(AwaitedSearch())
 
+    def frames_of(self, document: Json, is_bare: bool) -> list[Json] | None:
+        return self._decoder.frames_of(document, is_bare)
+
     def decode(self, frame: Frame) -> list[Event]:
-        # A step takes the `path` off a delta where it must see those that follow, which closes the fast path.
+        # A step that must see all the text returns its deltas with no `path`, which keeps them off the fast path.
         events = self._decoder.decode(frame)
         for step in self._steps:
             events = [out for event in events for out in step.take(event)]
         self.finished = self._decoder.finished
+        self.held_chars = self._decoder.held_chars + sum(step.held_chars for step in self._steps)
         return events
 
 
 class Calls:
     """Gives calls the client's names, and takes their arguments out of our wrapper once they are whole."""
 
-    __slots__ = ("_chars", "_held", "_names", "_wrapped")
+    __slots__ = ("_held", "_names", "_wrapped", "held_chars")
 
     def __init__(self, names: dict[str, str], wrapped: set[str]) -> None:
         self._names = names
         self._wrapped = wrapped
         self._held: dict[object, list[str]] = {}
-        self._chars = 0
+        self.held_chars = 0
 
     def take(self, event: Event) -> list[Event]:
         if isinstance(event, ToolCall):
@@ -60,8 +69,8 @@ class Calls:
             if event.name in self._wrapped:
                 self._held[event.block] = []
         elif isinstance(event, Delta) and event.channel is Channel.ARGUMENTS and event.block in self._held:
-            self._chars += len(event.text)
-            if self._chars > MAX_HELD_CHARS:
+            self.held_chars += len(event.text)
+            if self.held_chars > MAX_HELD_CHARS:
                 raise Refused(Code.UPSTREAM_ERROR, f"sent over {MAX_HELD_CHARS} characters of a tool's arguments")
             self._held[event.block].append(event.text)
             return []
@@ -85,23 +94,33 @@ def _unwrapped(arguments: str) -> str:
 class ThinkTags:
     """Turns a <think> element into reasoning, if it opens the answer. Anywhere else it is the answer's own text."""
 
-    __slots__ = ("_adapted", "_held", "_phase")
+    __slots__ = ("_adapted", "_has_own_reasoning", "_held", "_phase")
+    held_chars = 0  # It holds no more than the start of a tag.
 
     def __init__(self, adapted: list[str]) -> None:
         self._adapted = adapted
         self._held = ""
-        self._phase = "before"  # then inside, after and text
+        self._phase = "before"  # It goes on to "inside", "after" and "text".
+        self._has_own_reasoning = False  # MiniMax sends its reasoning twice: as such, and in the element.
 
     def take(self, event: Event) -> list[Event]:
         if self._phase == "text":
             return [event]
-        if isinstance(event, Delta) and event.channel is Channel.TEXT:
+        if isinstance(event, Delta) and event.channel is Channel.REASONING:
+            self._has_own_reasoning = True
+        elif isinstance(event, Delta) and event.channel is Channel.TEXT:
             text, self._held = self._held + event.text, ""
-            return [delta for delta in self._split(text) if delta.text]
+            return self._without_repeats(self._split(text))
         if isinstance(event, (ToolCall, *_ENDINGS)) and self._held:
             text, self._held = self._held, ""
-            return [Delta(text, Channel.REASONING if self._phase == "inside" else Channel.TEXT), event]
+            channel = Channel.REASONING if self._phase == "inside" else Channel.TEXT
+            return [*self._without_repeats([Delta(text, channel)]), event]
         return [event]
+
+    def _without_repeats(self, deltas: list[Delta]) -> list[Event]:
+        return [
+            each for each in deltas if each.text and not (self._has_own_reasoning and each.channel is not Channel.TEXT)
+        ]
 
     def _split(self, text: str) -> list[Delta]:
         if self._phase == "before":
@@ -130,6 +149,7 @@ class Stops:
     """Ends the answer at a stop sequence. Text that may be the start of one waits for what follows."""
 
     __slots__ = ("_held", "_stopped", "_stops")
+    held_chars = 0  # It holds no more than the start of a stop sequence.
 
     def __init__(self, stops: list[str]) -> None:
         self._stops = stops
@@ -160,20 +180,21 @@ class Stops:
 class AwaitedSearch:
     """Holds an answer until it shows a search. One from memory would pass for results, so it is refused."""
 
-    __slots__ = ("_chars", "_held")
+    __slots__ = ("_held", "held_chars")
 
     def __init__(self) -> None:
-        self._held: list[Event] | None = []  # None once the search has come
-        self._chars = 0
+        self._held: list[Event] | None = []  # It becomes None once the search has come.
+        self.held_chars = 0
 
     def take(self, event: Event) -> list[Event]:
         if self._held is None or isinstance(event, Usage | Failure):
             return [event]
         if isinstance(event, Search):
             held, self._held = self._held, None
+            self.held_chars = 0
             return [*held, event]
-        self._chars += len(repr(event))
-        if isinstance(event, Finish | End) or self._chars > MAX_HELD_CHARS:
+        self.held_chars += len(repr(event))
+        if isinstance(event, Finish | End) or self.held_chars > MAX_HELD_CHARS:
             return [Failure(Code.BAD_REQUEST, "answered without the web search that was asked for", moves_on=True)]
         if isinstance(event, Delta):
             event.path = None
@@ -182,7 +203,7 @@ class AwaitedSearch:
 
 
 def _cut_before_start_of(text: str, words: list[str]) -> tuple[str, str]:
-    """The second part is the longest ending of `text` with which one of the words starts."""
+    """Splits `text` in two. The second part is its longest ending that could be the start of one of the words."""
     cut = len(text)
     for word in words:
         at = text.find(word[0], max(0, len(text) - len(word) + 1), cut)

@@ -2,15 +2,18 @@
 
 from msgspec import Struct, field
 
+from rawproxy.llm.text_calls.markup import Offered
+
 
 class Undo(Struct):
-    """What is left to do to the answer."""
+    """It is false when nothing is left to do."""
 
-    names: dict[str, str] = field(default_factory=dict)  # the client's name for a tool, by the vendor's
-    wrapped: set[str] = field(default_factory=set)  # the client's tools whose arguments come inside `input`
-    stops: list[str] = field(default_factory=list)
+    names: dict[str, str] = field(default_factory=dict)  # The client's name for each tool, by the vendor's.
+    wrapped: set[str] = field(default_factory=set)  # These tools' arguments come wrapped in a member named `input`.
+    stops: list[str] = field(default_factory=list)  # We end the answer at these, since the vendor cannot.
     think_tags: bool = False
-    needs_search: bool = False  # the client forced one, and the model could only be asked for it
+    text_calls: Offered | None = None  # The model may write calls to these tools as text.
+    needs_search: bool = False  # The client forced a web search, and the model could only be asked for one.
 
     def __bool__(self) -> bool:
-        return bool(self.names or self.wrapped or self.stops or self.think_tags or self.needs_search)
+        return any((self.names, self.wrapped, self.stops, self.think_tags, self.text_calls, self.needs_search))

@@ -1,4 +1,4 @@
-"""What the gateway asks of a dialect: decoders for vendors' answers, and encoders for clients."""
+"""What the gateway asks of a format: a decoder for a vendor's answer, and an encoder for a client's."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -11,33 +11,45 @@ from rawproxy.llm.events import Delta, Event, Frame
 class Decoder(ABC):
     """Turns one attempt's frames into events.
 
-    Frames that the error table matches never get here. A frame of the wrong structure may simply raise: the reader
-    turns that into a failure of this stream.
+    The reader finds the vendor's errors first, so those never get here. A frame of the wrong structure may simply
+    raise, and the reader turns that into a failure of this stream.
 
-    In the same dialect, all that the client is to get comes back as a Frame, or as a lone Delta with a `path`, which
-    the reader wraps in the frame's envelope. Usage, Finish and End then come beside them for the gateway's own use.
+    A decoder *relays* when the client speaks the vendor's dialect. It then returns what the client is to get as Frames,
+    or as a lone Delta with a `path`. Usage, Finish and End come beside those, for the gateway's own use.
     """
 
-    __slots__ = ("finished",)
-    ndjson = False  # one JSON document a line, instead of an event stream
-    binary = False  # its events come in AWS's binary framing
+    __slots__ = ("finished", "held_chars")
+    ndjson = False  # The vendor sends one JSON document on each line, and not an event stream.
+    binary = False  # The vendor sends its events in AWS's binary framing.
 
     def __init__(self) -> None:
-        self.finished = False  # every choice has a finish reason, so EOF or silence is a proper end
+        self.finished = False  # Every choice has a finish reason, so a close or a silence is a proper end.
+        self.held_chars = 0  # So much output is being kept back until it is known what it is.
 
     @abstractmethod
     def decode(self, frame: Frame) -> list[Event]: ...
 
+    def frames_of(self, document: dict[str, Any], is_bare: bool) -> list[dict[str, Any]] | None:
+        """If `document` is a whole answer that `decode` cannot read, returns the frames that would have streamed it.
+
+        `is_bare` says that it came as plain JSON, and not inside an event.
+        """
+        return None
+
+    def document_of(self, frames: list[dict[str, Any]]) -> dict[str, Any]:
+        """Adds the frames of a relayed stream up into the document that the vendor would have sent in its place."""
+        raise ValueError("this dialect is never relayed")
+
 
 class Encoder(ABC):
-    """Turns events into one client's answer. It sees those of a single attempt: the one that produced output.
+    """Turns events into one client's answer. It sees only the events of the attempt that produced output.
 
     Every method returns whole events of the response body. Where the client did not ask for a stream, they return
     nothing until `end`, which returns the document.
     """
 
     __slots__ = ()
-    sends_envelopes = False  # all that `delta` does with a delta in an envelope is to send it, so it can be left out
+    sends_envelopes = False  # A delta that has an envelope is sent as it is, so the pump need not call `delta`.
     content_type = "text/event-stream; charset=UTF-8"  # of a streamed answer
 
     @abstractmethod
@@ -46,25 +58,25 @@ class Encoder(ABC):
 
     @abstractmethod
     def delta(self, delta: Delta) -> bytes:
-        """The per-token path."""
+        """Encodes more text. This runs for every token that the pump does not carry."""
 
     @abstractmethod
     def event(self, event: Event) -> bytes:
-        """A ToolCall, Signature, Usage, Finish or Frame."""
+        """Encodes any event but a Delta, an End or a Failure."""
 
     @abstractmethod
     def end(self) -> bytes:
-        """The proper ending, or what the vendor left out of it. Raises Refused where the API calls it a failure."""
+        """Returns the API's ending, or what a relayed stream lacked of it. Raises Refused if it cannot end well."""
 
     @abstractmethod
     def fail(self, failure: Failure) -> bytes:
-        """The ending of a stream whose head has gone. `begin` may never have been called."""
+        """Returns the error that ends a stream whose head has been sent. `begin` may never have been called."""
 
     @abstractmethod
     def heartbeat(self) -> bytes: ...
 
     def take_over(self, text: str, frames: Sequence[dict[str, Any]]) -> bool:
-        """An answer of plain `text` was cut. Readies this to write the rest from events, or says that it cannot.
+        """Prepares to write the rest of an answer that was cut after `text`. Returns False if that is not possible.
 
         If the answer was relayed, `frames` has the last one of each kind, in the order in which the kinds first came.
         """

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import msgspec
 from msgspec.structs import replace
@@ -13,7 +13,7 @@ from rawproxy.llm.errors.failure import Code, Failure, Refused
 from rawproxy.llm.events import Delta, End, Event, Frame, Usage
 from rawproxy.llm.formats.bedrock.unwrapper import Unwrapper
 from rawproxy.llm.jsonio import dumps, loads, loads_clean
-from rawproxy.llm.stream import shape
+from rawproxy.llm.stream import framing, shape
 from rawproxy.llm.stream.codec import Decoder
 from rawproxy.llm.stream.shape import Shape
 from rawproxy.llm.stream.surrogates import SurrogateJoiner
@@ -22,6 +22,9 @@ from rawproxy.wire import sse
 # Working out a shape costs about three frames. A stream gets a few tries, and earns more as they pay off.
 FREE_TRIES = 12
 FRAMES_PER_TRY = 8
+
+# A decoder does not check a frame's structure. It reads what it expects, and raises one of these if that is not there.
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 
 _decode_strings = msgspec.json.Decoder(list[str]).decode
 _BEFORE_DOCUMENT = re.compile(rb"\n(?={)")
@@ -32,6 +35,7 @@ class Reader:
     __slots__ = (
         "_decoder",
         "_errors",
+        "_is_stream",
         "_joiner",
         "_max_event",
         "_parser",
@@ -66,10 +70,11 @@ class Reader:
         self._redact = redact
         self._same_dialect = same_dialect
         self._max_event = max_event
-        self._parser = (sse.LineParser if decoder.ndjson else sse.EventParser)(max_event)
+        self._parser = (sse.LineParser if decoder.ndjson else framing.LooseEventParser)(max_event)
         self._unwrapper = Unwrapper(max_event) if decoder.binary else None
         self._joiner: SurrogateJoiner | None = None
-        self._stray = b""  # the start of a body that is no stream, for the message
+        self._is_stream = False  # Something has come that belongs to an answer.
+        self._stray = b""  # The first byte of anything else, which tells the error message what the body was.
         self._plain: tuple[Frame, list[Event]] | None = None  # the last frame, until its shape is asked for
         self._shape: Shape | None = None
         self._tries = 0
@@ -82,6 +87,10 @@ class Reader:
     def finished(self) -> bool:
         """Every choice has a finish reason, so silence is as good as an end."""
         return self._decoder.finished
+
+    @property
+    def held_chars(self) -> int:
+        return self._decoder.held_chars
 
     def shape(self) -> Shape | None:
         """Of the frames that may go round the decoder from here on, until something else is read.
@@ -179,9 +188,9 @@ class Reader:
     def _verdict_at_eof(self) -> Event:
         if self._decoder.finished:
             return End()
-        if self._stray and not self.frames:
-            kind = {b"<": "HTML", b"{": "one JSON document", b"[": "one JSON document"}.get(self._stray[:1], "text")
-            return Failure(Code.UPSTREAM_ERROR, f"answered 200 with {kind} in place of a stream")
+        if self._stray and not self._is_stream:
+            kind = {b"<": "HTML", b"{": "other JSON", b"[": "other JSON"}.get(self._stray, "text")
+            return Failure(Code.UPSTREAM_ERROR, f"answered 200 with {kind} in place of an answer")
         return Failure(Code.TRUNCATED, "the stream stopped before the answer's end")
 
     def _read_all(self, raw_events: list[sse.RawEvent]) -> list[Event]:
@@ -202,23 +211,52 @@ class Reader:
         try:
             if large := len(data) > sizes.LARGE_EVENT_BYTES:
                 sizes.check_large_event(data, self._max_event)
-            frame = self._frame(name, data)
-            if name == "error":
-                return [self._errors.classify(200, frame.json, data)]
-            if failure := self._errors.find(frame.json):
-                return [failure]
-            if name == sse.STRAY or not data.strip():
-                self._stray = self._stray or data.strip()[:1]
-                return []
-            self.slow_frames += 1
-            events = self._decode(frame)
+            events = self._read_frame(self._frame(name, data))
             if large:
                 sizes.check_large_text(events, self._max_event)
             return events
         except Refused as refusal:
             return [refusal.failure]
-        except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        except MALFORMED:
             return [Failure(Code.UPSTREAM_ERROR, "sent a malformed frame")]
+
+    def _read_frame(self, frame: Frame) -> list[Event]:
+        if frame.name == "error":
+            return [self._errors.classify(200, frame.json, frame.data)]
+        if failure := self._errors.find(frame.json):
+            return [failure]
+        if isinstance(frame.json, dict):
+            return self._read_object(frame)
+        if frame.data != framing.DONE:
+            if frame.name == sse.STRAY:
+                self._stray = self._stray or frame.data.strip()[:1]
+                return []
+            if framing.carries_nothing(frame.name, frame.data):
+                return []
+            if parts := framing.split_frames(frame.data):
+                return self._read_several(self._read_frame, (self._frame(frame.name, part) for part in parts))
+        self._is_stream = True
+        return self._decode(frame)
+
+    def _read_object(self, frame: Frame) -> list[Event]:
+        """Reads a frame that is a JSON object, which may be a whole answer."""
+        is_bare = frame.name == framing.BARE
+        if is_bare:
+            frame.name = ""
+            frame.repaired = b"\n" in frame.data
+            self._stray = self._stray or b"{"
+        if documents := self._decoder.frames_of(frame.json, is_bare):
+            events = self._read_several(self._decode, (Frame("", b"", each, repaired=True) for each in documents))
+        else:
+            events = self._decode(frame)
+        self._is_stream = self._is_stream or not is_bare or any(not isinstance(each, Frame) for each in events)
+        return events
+
+    def _read_several(self, read: Callable[[Frame], list[Event]], frames: Iterable[Frame]) -> list[Event]:
+        """Reads frames that came as one. They say nothing of how the next will look, so no shape is taken from them."""
+        events = [event for frame in frames for event in read(frame)]
+        self._plain = None
+        return events
 
     def _frame(self, name: str, data: bytes) -> Frame:
         if data == b"[DONE]":  # most streams end so, and failing to parse it twice is slow
@@ -236,6 +274,7 @@ class Reader:
         return Frame(name, dumps(document), document)
 
     def _decode(self, frame: Frame) -> list[Event]:
+        self.slow_frames += 1
         events = self._decoder.decode(frame)
         delta = events[0] if events else None
         if isinstance(delta, Delta) and delta.path is not None:

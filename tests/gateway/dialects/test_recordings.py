@@ -1,4 +1,4 @@
-"""Every recording that answers a request we would send, through every endpoint, cut at random, read by the SDKs."""
+"""Every recording, whole or streamed, for a client of each API that asked for either, as the SDKs read it."""
 
 import re
 
@@ -11,8 +11,8 @@ from tests.support.vendor import cut_up, stream, whole
 
 READERS = CLIENTS | {"gemini": gemini}
 DIALECTS = OWN_DIALECT | {"gemini": "gemini"}
-# We always ask Gemini for events, DashScope for increments, and Ollama for a chat.
-NEVER_ASKED_FOR = re.compile("json-array|cumulative|ollama-generate")
+# We always ask DashScope for increments, and Ollama for a chat.
+NEVER_ASKED_FOR = re.compile("cumulative|ollama-generate")
 LENGTH = ("length", "max_tokens", "MAX_TOKENS", "incomplete")
 CODES = {
     "anthropic/anthropic-http-400": "BAD_REQUEST",
@@ -58,12 +58,12 @@ def cases():
             relayed = name.startswith(f"{own}/")
             if NEVER_ASKED_FOR.search(name) or ("two-choices" in name and not relayed):
                 continue
-            if "-whole-" in name:
-                yield from [(name, client, "whole")] * relayed
+            if "integer-enums" in name and relayed:  # Google sends numbers only when asked to, and we never ask.
                 continue
             yield name, client, "stream"
             if own and "-http-" not in name:
-                yield name, client, "smooth" if relayed else "whole"
+                yield name, client, "whole"
+                yield from [(name, client, "smooth")] * relayed
 
 
 def expected_usage(capture):

@@ -102,7 +102,7 @@ def test_usage_after_the_finish_goes_to_a_client_that_asked(proxy, vendor, asked
     [
         stream(text("so "), text("far")),
         stream(text("so "), text("far"), hang_up),
-        stream(text("so "), text("far"), text("never")[:-1]),
+        stream(text("so "), text("far"), text("never")[:-3]),
         [head(framing=""), text("so "), text("far"), hang_up],
     ],
     ids=["last-chunk", "broken-chunks", "inside-an-event", "close"],
@@ -134,6 +134,24 @@ def test_a_failure_before_output_leaves_no_trace(proxy, vendor, backup, script):
     assert "FIRST" not in repr(pieces)
     assert sum(piece.choices[0].delta.role is not None for piece in pieces) == 1
     assert received.response.headers["x-rawproxy-target"] == "second/two"
+
+
+@pytest.mark.parametrize("body", [ANSWER, ANSWER.replace(b"data: {", b"{")])
+def test_a_stream_in_place_of_a_document_is_the_answer(proxy, vendor, body):
+    vendor.plays(stream(body))
+    completion = proxy.openai().chat.completions.create(model="chat", messages=HELLO)
+    assert (completion.choices[0].message.content, len(vendor.requests)) == ("".join(WORDS), 1)
+    assert proxy.record().output_tokens < len(body) // 8
+
+
+@pytest.mark.parametrize("streamed", [True, False])
+def test_a_refusal_inside_a_200_is_judged_like_one_with_a_status(proxy, vendor, backup, streamed):
+    refusal = {"error": "Input validation error: `top_p` must be > 0.0 and < 1.0", "error_type": "validation"}
+    vendor.plays(stream(sse(refusal)) if streamed else whole(refusal))
+    for _ in range(5):
+        with pytest.raises(openai.BadRequestError, match="top_p"):
+            proxy.openai().chat.completions.create(model="pair", messages=HELLO, stream=streamed)
+    assert (len(vendor.requests), len(backup.requests)) == (5, 0)
 
 
 @pytest.mark.parametrize("one_write", [True, False])

@@ -2,14 +2,13 @@
 
 from collections.abc import Collection
 
-from rawproxy.llm.formats.chat.decode import (
-    ChatDecoder,
-)
+from rawproxy.llm.formats.chat.decode import ChatDecoder
 from rawproxy.llm.formats.chat.encode import ChatEncoder
 from rawproxy.llm.formats.chat.read_request import (
     check,
     read,
 )
+from rawproxy.llm.formats.chat.relay import ChatRelay
 from rawproxy.llm.formats.chat.write_request import CHAT_PATH, HINTS, write
 from rawproxy.llm.formats.common.description import Api, Dialect, Format
 from rawproxy.llm.formats.common.layout import chat_layout
@@ -28,7 +27,7 @@ CHAT_DIALECT = Dialect(
     form="openai",
     layout=chat_layout("messages", ""),
     write=write,
-    decoder=ChatDecoder,
+    decoder=lambda reading: ChatRelay(reading) if reading.same_dialect else ChatDecoder(reading),
     client_headers={"openai-beta": None},
     base_path=base_path,
     endpoint=CHAT_PATH,

@@ -2,64 +2,213 @@
 
 from rawproxy.llm.events import Channel, Delta, Event, ToolCall
 from rawproxy.llm.formats.common.decode import MAX_BLOCKS, string
-from rawproxy.llm.jsonio import dig, dumps
+from rawproxy.llm.jsonio import dig, dumps, raw_object
 from rawproxy.llm.request import Json
 from rawproxy.llm.tags import new_id, tag_signature
 
+MAX_NAME_CHARS = 1024
+MAX_WAITING_CHARS = 4 << 20  # of the ids and arguments that have come ahead of their calls' names
+OPENING_CHARS = 64  # Arguments that are sent a second time are known by so many of their first characters.
+
+
+class _Call:
+    __slots__ = (
+        "early_arguments",
+        "first_piece",
+        "id_hash",
+        "index",
+        "is_fragmented",
+        "name",
+        "opening",
+        "start",
+        "whole_hash",
+    )
+
+    def __init__(self, start: ToolCall, first_piece: Json, id_hash: int) -> None:
+        self.index: int = first_piece["index"]
+        self.id_hash = id_hash  # of the id as the vendor sent it, which may be none
+        self.name = start.name
+        self.opening = ""  # Its arguments begin with this.
+        self.whole_hash: int | None = None  # of its arguments, if they came as one whole object
+        self.is_fragmented = False  # Arguments have come in a piece that did not repeat the name.
+        # These three are only needed while the call waits.
+        self.start = start
+        self.first_piece = first_piece
+        self.early_arguments: list[str] = []
+
+    def is_ready(self) -> bool:
+        """A name is complete once arguments follow it. Some vendors first send `{}` as a placeholder for those."""
+        return bool(self.name) and self.early_arguments not in ([], ["{}"])
+
 
 class Calls:
-    """One choice's tool calls. Repairs each piece into the form that the SDKs add up: dense indexes, and names once."""
+    """One choice's tool calls. It corrects each piece into the form that the SDKs add up: dense indexes, and one name.
 
-    __slots__ = ("_by_index", "_count", "_nameless", "_vendor")
+    A name may come late or in parts, so a call waits until its arguments begin. Until then its first piece may change.
+    """
+
+    __slots__ = ("_by_index", "_vendor", "_waiting_chars", "count", "waiting")
 
     def __init__(self, vendor: str = "") -> None:
+        self.count = 0
+        self.waiting: dict[int, _Call] = {}  # by our index
         self._vendor = vendor
-        self._by_index: dict[int | None, tuple[int, int]] = {}  # the vendor's index: ours, and a hash of the id
-        self._count = 0
-        self._nameless: dict[int, ToolCall] = {}  # by our index: calls whose name is still to come
+        self._by_index: dict[int | None, _Call] = {}  # by the vendor's index
+        self._waiting_chars = 0
 
-    def repair(self, piece: Json) -> ToolCall | None:
-        """Returns the call that this piece names, if it is the first to."""
-        kind = "custom" if piece.get("custom") else "function"
-        function = piece[kind] = piece.get(kind) or {}
-        call_id, name, index = string(piece.get("id")), string(function.get("name")), piece.get("index")
-        if isinstance(function.get("arguments"), dict):
-            function["arguments"] = dumps(function["arguments"]).decode()
-        index = index if index is None else int(index)
-        known = self._by_index.get(index)
-        # Some vendors give every call the same index, or none.
-        if known and not (name and (hash(call_id) != known[1] if call_id else index is None)):
-            piece["index"] = known[0]
-            late = self._nameless.pop(known[0], None) if name else None
-            if call_id:
-                del piece["id"]
-            if name and not late:
-                del function["name"]
-            if piece.get("type", kind) != kind:
-                del piece["type"]
-            return late and ToolCall(late.block, late.id, name, late.signature)
-        if self._count >= MAX_BLOCKS:
-            raise ValueError("too many tool calls")
-        self._by_index[index] = self._count, hash(call_id)
-        piece.update(index=self._count, id=call_id or new_id("call"), type=kind)
-        if kind == "function":
-            function["arguments"] = string(function.get("arguments"))
-        self._count += 1
-        signature = string(dig(piece, ("extra_content", "google", "thought_signature")))
-        call = ToolCall(
-            piece["index"], piece["id"], name, tag_signature("google", signature, self._vendor) if signature else None
-        )
-        if not name:
-            self._nameless[piece["index"]] = call
-        return call if name else None
-
-    def events(self, pieces: list[Json]) -> list[Event]:
+    def add(self, pieces: list[Json]) -> list[Event]:
+        """Corrects one chunk's pieces in place, and returns the events that they complete."""
         events: list[Event] = []
+        kept = []
         for piece in pieces:
-            if start := self.repair(piece):
-                events.append(start)
-            if arguments := string(piece["function"].get("arguments")):
-                if piece["index"] in self._nameless:
-                    raise ValueError("arguments for a call with no name")
-                events.append(Delta(arguments, Channel.ARGUMENTS, piece["index"]))
+            call = self._correct(piece)
+            if call is None:
+                continue
+            kept.append(piece)
+            body = piece.get("custom") or piece["function"]
+            arguments = string(body.get("arguments") or body.get("input"))
+            if arguments and not call.opening:
+                call.opening = arguments[:OPENING_CHARS]
+                call.whole_hash = hash(arguments) if arguments != "{}" and _is_object(arguments) else None
+            if call.index in self.waiting:
+                self._hold(call, arguments)
+                events += self.release(up_to=call.index) if call.is_ready() else []
+            elif arguments:
+                events.append(Delta(arguments, Channel.ARGUMENTS, call.index))
+        pieces[:] = kept
         return events
+
+    def release(self, up_to: int = MAX_BLOCKS) -> list[Event]:
+        """Returns the events of the waiting calls that have a name, since something else has followed them."""
+        events: list[Event] = []
+        for call in [call for call in self.waiting.values() if call.name and call.index <= up_to]:
+            del self.waiting[call.index]
+            events.append(ToolCall(call.index, call.start.id, call.name, call.start.signature))
+            if call.early_arguments:
+                events.append(Delta("".join(call.early_arguments), Channel.ARGUMENTS, call.index))
+            call.start, call.first_piece, call.early_arguments = _RELEASED, {}, []
+        if not self.waiting:
+            self._waiting_chars = 0
+        return events
+
+    def finish(self) -> list[Event]:
+        """Releases what still waits at the answer's end. Raises ValueError if arguments never got a name."""
+        events = self.release()
+        if any(call.early_arguments for call in self.waiting.values()):
+            raise ValueError("arguments for a call with no name")
+        for call in self.waiting.values():
+            call.first_piece.clear()  # A call with only an id is no call, and a relay leaves out an empty piece.
+        self.count -= len(self.waiting)
+        self.waiting.clear()
+        return events
+
+    def _correct(self, piece: Json) -> _Call | None:
+        """Returns the call that a piece belongs to, or None for an empty piece that belongs to none."""
+        kind = "custom" if piece.get("custom") else "function"
+        body = piece[kind] = piece.get(kind) or {}
+        if isinstance(body.get("arguments"), dict | list):
+            body["arguments"] = dumps(body["arguments"]).decode()
+        call_id = string(piece.get("id"))
+        name = string(body.get("name"))
+        arguments = string(body.get("arguments"))
+        index = None if piece.get("index") is None else int(piece["index"])
+        call = self._by_index.get(index)
+        if call is None and not (call_id or name):
+            # Some vendors number only a call's first piece, or give each piece a new number.
+            call = next(reversed(self._by_index.values()), None)
+            if not arguments:
+                return None
+        if call is not None and not self._starts_another(call, call_id, name, arguments, index):
+            self._continue(call, piece, kind)
+            return call
+        if call is not None and hash(call_id) == call.id_hash:
+            piece["id"] = None  # Two calls must not share an id, so this one gets a new one.
+        self._by_index.pop(index, None)
+        self._by_index[index] = call = self._start(piece, kind, hash(call_id))
+        return call
+
+    def _starts_another(self, call: _Call, call_id: str, name: str, arguments: str, index: int | None) -> bool:
+        """Some vendors give every call the same index, or none."""
+        if not name or not call.name:
+            return False
+        if arguments.strip() and not arguments.lstrip().startswith("{"):
+            return False
+        if call_id and hash(call_id) != call.id_hash:
+            return True
+        if call.whole_hash not in (None, hash(arguments)) and _is_object(arguments):
+            return True
+        return bool(call.opening) and not call_id and (index is None or name != call.name)
+
+    def _start(self, piece: Json, kind: str, id_hash: int) -> _Call:
+        if self.count >= MAX_BLOCKS:
+            raise ValueError("too many tool calls")
+        piece.update(index=self.count, id=piece.get("id") or new_id("call"), type=kind)
+        if kind == "function":
+            piece[kind]["arguments"] = string(piece[kind].get("arguments"))
+        start = ToolCall(self.count, piece["id"], string(piece[kind].get("name")), self._signature(piece))
+        self._waiting_chars += len(start.id) + len(start.name) + len(start.signature or "")
+        call = self.waiting[self.count] = _Call(start, piece, id_hash)
+        self.count += 1
+        return call
+
+    def _continue(self, call: _Call, piece: Json, kind: str) -> None:
+        body = piece[kind]
+        piece["index"] = call.index
+        if piece.get("id"):
+            call_id = piece.pop("id")
+            call.id_hash = call.id_hash or hash(call_id)
+        if piece.get("type", kind) != kind:
+            del piece["type"]
+        name = body.pop("name") if body.get("name") else ""
+        arguments = string(body.get("arguments"))
+        if call.index in self.waiting:
+            call.start.signature = call.start.signature or self._signature(piece)
+            self._amend(call, kind, name, arguments)
+        elif (
+            call.whole_hash == hash(arguments)
+            or (name and _says_it_again(call, arguments))
+            or (call.whole_hash is not None and arguments == "{}")
+        ):
+            body["arguments"] = ""
+        call.is_fragmented |= bool(arguments) and not name
+
+    def _amend(self, call: _Call, kind: str, name: str, arguments: str) -> None:
+        """Moves more of a waiting call's name into its first piece, and drops a placeholder for its arguments."""
+        first = call.first_piece[kind]
+        if name and name != call.name:
+            # The name may be sent again with more of it, or only its next part may.
+            call.name = first["name"] = name if name.startswith(call.name) else call.name + name
+            if len(call.name) > MAX_NAME_CHARS:
+                raise ValueError("a tool's name is too long")
+        if arguments.strip() and first.get("arguments") == "{}":
+            first["arguments"] = call.opening = ""
+            call.early_arguments = []
+
+    def _hold(self, call: _Call, arguments: str) -> None:
+        self._waiting_chars += len(arguments)
+        if self._waiting_chars > MAX_WAITING_CHARS:
+            raise ValueError("too much of a call has come before its name")
+        if arguments:
+            call.early_arguments.append(arguments)
+
+    def _signature(self, piece: Json) -> str | None:
+        signature = string(dig(piece, ("extra_content", "google", "thought_signature")))
+        return tag_signature("google", signature, self._vendor) if signature else None
+
+
+_RELEASED = ToolCall(0, "", "")
+
+
+def _says_it_again(call: _Call, arguments: str) -> bool:
+    """Whether a piece that repeats the call's name holds all its arguments once more, as a summary at the end."""
+    return call.is_fragmented and arguments.startswith(call.opening) and _is_object(arguments)
+
+
+def _is_object(text: str) -> bool:
+    if not text.rstrip().endswith("}"):
+        return False
+    try:
+        raw_object(text)
+    except (ValueError, RecursionError):
+        return False
+    return True

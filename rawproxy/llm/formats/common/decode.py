@@ -1,4 +1,4 @@
-"""What the dialects share: the form of a written request, and the parts of a decoder that clients' dialects need."""
+"""What the decoders of all formats share."""
 
 from collections.abc import Collection, Hashable
 from typing import Any
@@ -14,35 +14,34 @@ from rawproxy.llm.stream.codec import Decoder
 from rawproxy.llm.stream.shape import envelope
 from rawproxy.llm.tags import new_id
 
-MAX_BLOCKS = 4096  # tool calls, items or content blocks in one answer; far beyond what any model gives
+MAX_BLOCKS = 4096  # of tool calls, items or content blocks in one answer. No model comes near this.
 
 
 class Reading(msgspec.Struct, frozen=True):
     """How one attempt's answer is to be read."""
 
     profile: Profile
-    same_dialect: bool = False
-    smooth: bool = False
+    same_dialect: bool = False  # The client speaks the vendor's dialect, so frames are relayed.
+    smooth: bool = False  # Text is paced, so it must be taken out of a frame that holds other things too.
     choices: int = 1
-    withhold_usage: bool = False  # we asked for it, and the client did not
-    searches: bool = False  # the request lets the model search the web
+    withhold_usage: bool = False  # We asked the vendor for usage, and the client did not.
+    searches: bool = False  # The request lets the model search the web.
 
 
 class RelayDecoder(Decoder):
     """A decoder of a dialect that clients speak too, so that its frames may be relayed."""
 
-    __slots__ = ("_extras", "_relaying", "_smooth")
+    __slots__ = ("_extras", "_smooth")
 
     def __init__(self, reading: Reading) -> None:
         super().__init__()
-        self._relaying = reading.same_dialect
         self._smooth = reading.smooth
         self._extras = 0
 
     def _is_news(self, extras: list[tuple[str, Any]]) -> bool:
         """Whether a frame's unknown members say anything that the client has not just been told.
 
-        Merging keeps one envelope of many. That loses nothing where the members repeat, as a provider's name does.
+        When deltas are merged, only one frame's other members survive. That loses nothing if they merely repeat.
         """
         if not extras:
             return False
@@ -50,7 +49,13 @@ class RelayDecoder(Decoder):
         return self._extras != before
 
 
+def is_done(frame: Frame) -> bool:
+    """Whether this is chat's `[DONE]`, which some servers add to streams of any dialect."""
+    return frame.json is None and frame.data.strip() == b"[DONE]"
+
+
 def extras_of(holder: Json, known: Collection[str]) -> list[tuple[str, Any]]:
+    """Returns the members that are neither known nor blank."""
     unknown = [(name, value) for name, value in holder.items() if value is not None and name not in known]
     return unknown and [member for member in unknown if not is_blank(member[1])]
 
@@ -66,27 +71,26 @@ def made_frame(document: Json, name: str = "", preamble: bool = False) -> Frame:
 
 
 def wrapped(text: str, channel: Channel, block: Hashable, document: Json, path: JsonPath, name: str = "") -> Delta:
-    """A delta in an envelope of our making: `document`, which is used up, with the text at `path`."""
+    """Returns a delta that is sent as `document`, with its text at `path`. It changes `document`."""
     return Delta(text, channel, block, envelope=envelope(document, path, name))
 
 
 def string(value: Any) -> str:
-    """A vendor's text, where null is none."""
+    """Returns a vendor's text, or "" for null. Raises TypeError for any other value."""
     if value is not None and not isinstance(value, str):
         raise TypeError("not a string")
     return value or ""
 
 
 def logprobs(tokens: Any) -> list[Event]:
-    """The event for a vendor's list in chat's form, or nearly that."""
+    """Returns the event for a list of logprobs in chat's form, and fills in the members that the vendor left out."""
     if not tokens:
         return []
-    return [
-        Logprobs([_weight(each) | {"top_logprobs": [*map(_weight, each.get("top_logprobs") or ())]} for each in tokens])
-    ]
+    entries = [_logprob(each) | {"top_logprobs": [*map(_logprob, each.get("top_logprobs") or ())]} for each in tokens]
+    return [Logprobs(entries)]
 
 
-def _weight(entry: Json) -> Json:
+def _logprob(entry: Json) -> Json:
     token = string(entry.get("token"))
     return {"token": token, "logprob": entry.get("logprob") or 0.0, "bytes": entry.get("bytes") or list(token.encode())}
 
@@ -96,28 +100,28 @@ def sources(pages: Any, url: str = "url") -> list[Source]:
 
 
 def url_citation(spec: Json, length: int | None = None) -> list[Event]:
-    """OpenAI's. With the `length` of the text that it lies in, which has just ended, it is counted from the end."""
+    """Reads OpenAI's citation. Given the `length` of the text that has just ended, it counts back from that end."""
     start, end = (count(spec, name) - (length or 0) for name in ("start_index", "end_index"))
     return [Citation(source, start, end, from_end=length is not None) for source in sources([spec])]
 
 
 def count(holder: Any, *path: str | int) -> int:
-    """A vendor's token count. Anything but a sane number counts as nothing."""
-    if holder is None:  # as most of them are
+    """Returns the count at a path in a vendor's JSON. Anything but a sane number counts as 0."""
+    if holder is None:
         return 0
     value = dig(holder, path)
     return int(value) if type(value) in (int, float) and 0 <= value < 1e12 else 0
 
 
 def whole_call(block: int, call: Json, arguments: Any, signature: str | None = None) -> list[Event]:
-    """The events of a call that came in one piece, with its arguments as an object."""
+    """Returns the events of a call that came in one piece. Its arguments may be an object, or the text of one."""
     start = ToolCall(block, string(call.get("id")) or new_id("call"), string(call["name"]), signature)
     text = arguments if isinstance(arguments, str) else dumps(arguments or {}).decode()
     return [start, Delta(text or "{}", Channel.ARGUMENTS, block)]
 
 
 def ending(reason: str, meanings: dict[str, str | Code]) -> Finish | Failure:
-    """What a vendor's finish reason comes to. One that we have not heard of is a plain stop."""
+    """Says what a vendor's finish reason means. One that is not in `meanings` is a normal stop."""
     meaning = meanings.get(reason, "stop")
     if isinstance(meaning, Code):
         return Failure(meaning, f"the answer was broken off: {reason}", vendor_code=reason)

@@ -1,17 +1,17 @@
-"""Google's Gemini API."""
+"""Turns an answer of Google's Gemini API into events. A whole answer has the same form as one chunk of a stream."""
 
 from rawproxy.llm.errors.failure import Code, Failure
 from rawproxy.llm.events import Channel, Citation, CodeRun, Delta, Event, Frame, Search, Signature
-from rawproxy.llm.formats.common.decode import Reading, count, ending, logprobs, sources, string, whole_call
+from rawproxy.llm.formats.common.decode import Reading, count, ending, is_done, logprobs, sources, string, whole_call
 from rawproxy.llm.formats.common.usage import GeminiUsage
 from rawproxy.llm.jsonio import dig
 from rawproxy.llm.request import Json
 from rawproxy.llm.stream.codec import Decoder
 from rawproxy.llm.tags import tag_signature, tag_tool_run
 
-MAX_CITATIONS = 256  # in one frame; placing each takes a pass over the text
+MAX_CITATIONS = 256  # in one frame, because placing each one takes a pass over the text
 MAX_GROUNDED_BYTES = 256 << 10  # of text that is kept to place citations in
-MAX_REASON_CHARS = 64  # they go into messages and the log
+MAX_REASON_CHARS = 64  # A reason goes into error messages and the log.
 
 _FILTERED = (
     "SAFETY",
@@ -23,13 +23,14 @@ _FILTERED = (
     "LANGUAGE",
     "ESCALATION",
 )
-# Any other, such as MALFORMED_FUNCTION_CALL, means that the answer was broken off. Google adds to those often.
-_NUMBERED = dict(enumerate(("", "STOP", "MAX_TOKENS", "SAFETY", "RECITATION", "OTHER")))  # as Vertex may send them
+# Vertex may send a finish reason as its number.
+_NUMBERED = dict(enumerate(("", "STOP", "MAX_TOKENS", "SAFETY", "RECITATION", "OTHER")))
+# Any other reason, such as MALFORMED_FUNCTION_CALL, means that the answer was broken off. Google often adds new ones.
 FINISHES: dict[str, str | Code] = {
     "STOP": "stop",
     "MAX_TOKENS": "length",
     "CONTINUATION": "length",
-    "PUP_LIMITED_DISABLED": Code.AUTH_FAILED,  # the account is disabled for breaking the use policy
+    "PUP_LIMITED_DISABLED": Code.AUTH_FAILED,  # The account has been disabled for breaking the use policy.
     **dict.fromkeys(_FILTERED, "content_filter"),
 }
 
@@ -42,19 +43,19 @@ class GeminiDecoder(Decoder):
         self._calls = 0
         self._usage = GeminiUsage()
         self._vendor = reading.profile.vendor
-        self._run: Json = {}  # the call to one of Google's own tools whose result is next
-        self._text = bytearray() if reading.searches else None  # Google places a citation by bytes
+        self._run: Json = {}  # A call to one of Google's own tools, until its result comes.
+        self._text = bytearray() if reading.searches else None  # Google counts a citation's place in bytes.
 
     def decode(self, frame: Frame) -> list[Event]:
-        if frame.json is None and frame.data.strip() == b"[DONE]":
+        if is_done(frame):
             return []
         if blocked := string(dig(frame.json, ("promptFeedback", "blockReason")))[:MAX_REASON_CHARS]:
             return [Failure(Code.CONTENT_BLOCKED, f"the prompt was blocked: {blocked}", vendor_code=blocked)]
         candidate = (frame.json.get("candidates") or [{}])[0]
         parts = dig(candidate, ("content", "parts")) or []
         events = [event for part in parts for event in self._part(part)]
-        if weights := candidate.get("logprobsResult"):
-            events += _logprobs(weights)
+        if result := candidate.get("logprobsResult"):
+            events += _logprobs(result)
         if grounding := candidate.get("groundingMetadata"):
             events += self._grounding(grounding)
         if len(events) == 1 == len(parts) and isinstance(events[0], Delta) and self._text is None:
@@ -71,12 +72,8 @@ class GeminiDecoder(Decoder):
         if call := part.get("functionCall"):
             self._calls += 1
             signature = string(part.get("thoughtSignature"))
-            return whole_call(
-                self._calls,
-                call,
-                call.get("args"),
-                tag_signature("google", signature, self._vendor) if signature else None,
-            )
+            tagged = tag_signature("google", signature, self._vendor) if signature else None
+            return whole_call(self._calls, call, call.get("args"), tagged)
         if part.get("inlineData") and not part.get("thought"):
             return [Failure(Code.UPSTREAM_ERROR, "answered with an image or sound, which cannot be translated")]
         if "executableCode" in part or "toolCall" in part:
@@ -115,12 +112,12 @@ class GeminiDecoder(Decoder):
 
 
 def _logprobs(result: Json) -> list[Event]:
-    def weight(candidate: Json) -> Json:
+    def entry(candidate: Json) -> Json:
         return {"token": candidate.get("token"), "logprob": candidate.get("logProbability")}
 
     return logprobs(
         [
-            weight(chosen) | {"top_logprobs": map(weight, dig(result, ("topCandidates", at, "candidates")) or ())}
+            entry(chosen) | {"top_logprobs": map(entry, dig(result, ("topCandidates", at, "candidates")) or ())}
             for at, chosen in enumerate(result.get("chosenCandidates") or ())
         ]
     )

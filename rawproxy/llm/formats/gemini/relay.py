@@ -1,4 +1,4 @@
-"""Gemini's stream, for a client that speaks Gemini too."""
+"""Passes Gemini's stream on to a client that speaks Gemini too."""
 
 from rawproxy.llm.events import Channel, Delta, Event, Finish, Frame
 from rawproxy.llm.formats.common.decode import (
@@ -7,11 +7,13 @@ from rawproxy.llm.formats.common.decode import (
     RelayDecoder,
     count,
     extras_of,
+    is_done,
     made_frame,
     string,
     wrapped,
 )
 from rawproxy.llm.formats.common.usage import GeminiUsage
+from rawproxy.llm.formats.gemini import whole
 from rawproxy.llm.jsonio import dig
 from rawproxy.llm.request import Json
 
@@ -28,10 +30,13 @@ class GeminiRelay(RelayDecoder):
     def __init__(self, reading: Reading) -> None:
         super().__init__(reading)
         self._usage = GeminiUsage()
-        self._running: set[int] = set()  # the candidates that have begun, and have no finish reason yet
+        self._running: set[int] = set()  # These candidates have begun, and have no finish reason yet.
+
+    def document_of(self, frames: list[Json]) -> Json:
+        return whole.response_of(frames)
 
     def decode(self, frame: Frame) -> list[Event]:
-        if frame.json is None and frame.data.strip() == b"[DONE]":
+        if is_done(frame):
             return []
         candidates = frame.json.get("candidates") or []
         usage = self._usage.events(frame.json)
@@ -75,7 +80,7 @@ def _channel(part: Json) -> Channel:
 
 
 def _split_last_words(document: Json, candidates: list[Json]) -> list[Event]:
-    """Google sends its last text with the finish reason, where it could not be paced."""
+    """Takes the text out of the chunk that has the finish reason, so that it can be paced like the rest."""
     part = _lone_text_part(candidates)
     if part is None or part.get("thought"):
         return []

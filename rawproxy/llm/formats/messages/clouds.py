@@ -5,15 +5,27 @@ import dataclasses
 from msgspec.structs import replace
 
 from rawproxy.llm.formats.bedrock.write_request import HEADERS, path_segment
+from rawproxy.llm.formats.common.decode import Reading
 from rawproxy.llm.formats.common.write_request import Written
 from rawproxy.llm.formats.messages.decode import MessagesDecoder
 from rawproxy.llm.formats.messages.description import MESSAGES_DIALECT
+from rawproxy.llm.formats.messages.relay import MessagesRelay
 from rawproxy.llm.node import peek
+from rawproxy.llm.stream.codec import Decoder
 
 
 class InvokeDecoder(MessagesDecoder):
     __slots__ = ()
     binary = True
+
+
+class InvokeRelay(MessagesRelay):
+    __slots__ = ()
+    binary = True
+
+
+def _invoke_decoder(reading: Reading) -> Decoder:
+    return InvokeRelay(reading) if reading.same_dialect else InvokeDecoder(reading)
 
 
 def _at_bedrock(written: Written, model: str, stream: bool) -> Written:
@@ -40,5 +52,5 @@ def _at_vertex(written: Written, model: str, stream: bool) -> Written:
 _SHARED = dataclasses.replace(
     MESSAGES_DIALECT, base_path=lambda path, sharing: path, endpoint=None, telltales=(), format=None, sample=None
 )
-AT_BEDROCK = dataclasses.replace(_SHARED, name="bedrock-anthropic", address=_at_bedrock, decoder=InvokeDecoder)
+AT_BEDROCK = dataclasses.replace(_SHARED, name="bedrock-anthropic", address=_at_bedrock, decoder=_invoke_decoder)
 AT_VERTEX = dataclasses.replace(_SHARED, name="vertex-anthropic", address=_at_vertex)

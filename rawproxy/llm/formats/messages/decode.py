@@ -1,67 +1,65 @@
-"""Anthropic's Messages API, as a vendor speaks it."""
+"""Turns a stream of Anthropic's Messages API into events. `relay.py` passes one on to a client of that API."""
 
-from rawproxy.llm.errors.failure import Code, Failure
+from abc import abstractmethod
+
+from rawproxy.llm.errors.failure import Code
 from rawproxy.llm.events import Channel, Delta, End, Event, Frame, Signature, ToolCall, Usage
-from rawproxy.llm.formats.common.decode import (
-    MAX_BLOCKS,
-    Reading,
-    RelayDecoder,
-    ending,
-    extras_of,
-    is_blank,
-    made_frame,
-    string,
-    wrapped,
-)
+from rawproxy.llm.formats.common.decode import MAX_BLOCKS, Reading, RelayDecoder, count, ending, is_done, string
 from rawproxy.llm.formats.common.usage import MAX_STEPS, messages_usage
+from rawproxy.llm.formats.messages import whole
 from rawproxy.llm.formats.messages.server_tools import ServerRuns
 from rawproxy.llm.jsonio import dig, dumps
 from rawproxy.llm.request import Json
-from rawproxy.llm.tags import tag_signature
+from rawproxy.llm.tags import new_id, tag_signature
 
 FINISHES: dict[str, str | Code] = {
     "tool_use": "tool_calls",
     "max_tokens": "length",
     "model_context_window_exceeded": "length",
-    "pause_turn": "length",  # its own tools ran out of steps, and no other API can say so
+    "pause_turn": "length",  # The vendor's own tools ran out of steps, and no other API has a word for that.
     "server_timeout": "length",
     "refusal": "content_filter",
     "schema_enforcement_failed": Code.UPSTREAM_ERROR,
+    # Servers that put this API in front of a chat model let chat's reasons through.
+    "length": "length",
+    "content_filter": "content_filter",
+    "sensitive": "content_filter",
+    "error": Code.UPSTREAM_ERROR,
+    "network_error": Code.UPSTREAM_ERROR,
 }
-
-_DELTAS = {
+# For each type of delta: the member that holds its text, and that text's channel.
+DELTAS = {
     "text_delta": ("text", Channel.TEXT),
     "thinking_delta": ("thinking", Channel.REASONING),
     "input_json_delta": ("partial_json", Channel.ARGUMENTS),
 }
 
 
-class MessagesDecoder(RelayDecoder):
-    __slots__ = ("_calls", "_fallbacks", "_runs", "_signature", "_thought", "_usage", "_vendor")
+class MessageEventDecoder(RelayDecoder):
+    """Reads the usage and the ending. A subclass reads the content."""
+
+    __slots__ = ("_fallbacks", "_has_blocks", "_usage")
 
     def __init__(self, reading: Reading) -> None:
         super().__init__(reading)
         self._usage: Usage | None = None
         self._fallbacks: tuple[Json, ...] = ()  # These blocks say why a model declined, which decides if it is billed.
-        self._calls: dict[int, str] = {}  # the open calls to the client's tools: their arguments, unless deltas come
-        self._signature = ""
-        self._thought = False  # the open block has shown some thinking
-        self._vendor = reading.profile.vendor
-        self._runs = ServerRuns(self._vendor)
+        self._has_blocks = False
+
+    @abstractmethod
+    def _read_event(self, kind: str, frame: Frame, outcome: list[Event]) -> list[Event]:
+        """Returns an event's output. `outcome` has its usage and ending, which the caller adds."""
+
+    def frames_of(self, document: Json, is_bare: bool) -> list[Json] | None:
+        return None if self._has_blocks else whole.events_of(document)
 
     def decode(self, frame: Frame) -> list[Event]:
-        if frame.json is None and frame.data.strip() == b"[DONE]" and self.finished:
-            return [End()]
-        event = frame.json
-        kind = string(event.get("type")) or frame.name
-        outcome = self._usage_and_ending(kind, event)
-        if not self._relaying:
-            return self._translate(kind, event) + outcome
-        if any(isinstance(entry, Failure) for entry in outcome):
-            return outcome
-        if not frame.name and kind.isidentifier():
-            frame.name, frame.repaired = kind, True  # the SDK skips an event with no name
-        return self._relay(kind, frame) + outcome
+        if is_done(frame):
+            return [End()] if self.finished else []
+        kind = string(frame.json.get("type")) or frame.name
+        self._has_blocks = self._has_blocks or kind.startswith("content_block")
+        outcome = self._usage_and_ending(kind, frame.json)
+        return self._read_event(kind, frame, outcome) + outcome
 
     def _usage_and_ending(self, kind: str, event: Json) -> list[Event]:
         if kind == "message_stop":
@@ -75,89 +73,89 @@ class MessagesDecoder(RelayDecoder):
         if message.get("usage"):
             self._usage = messages_usage(message, self._usage, self._fallbacks)
             outcome.append(self._usage)
-        if kind == "message_delta" and (reason := string(event["delta"].get("stop_reason"))):
+        if kind == "message_delta" and (reason := string(dig(event, ("delta", "stop_reason")))):
             self.finished = True
             outcome.append(ending(reason, FINISHES))
         return outcome
 
-    def _translate(self, kind: str, event: Json) -> list[Event]:
-        if kind == "content_block_start":
-            return self._start(int(event["index"]), event["content_block"])
-        if kind == "content_block_stop":
-            signature, self._signature = self._signature, ""
-            if arguments := self._calls.pop(event["index"], ""):
-                return [Delta(arguments, Channel.ARGUMENTS, event["index"])]
-            if signature:
-                return [Signature(tag_signature("anthropic" if self._thought else "omitted", signature, self._vendor))]
-            return self._runs.stop()
-        return self._continue(event) if kind == "content_block_delta" else []
 
-    def _continue(self, event: Json) -> list[Event]:
-        inner, delta = event["delta"], _delta(event)
-        if inner["type"] == "signature_delta":
-            self._signature = string(inner["signature"])
-        elif inner["type"] == "citations_delta":
-            self._runs.cite(inner["citation"])
-        if delta is None:
-            return []
-        if delta.channel is Channel.REASONING:
-            self._thought = True
-        elif delta.channel is Channel.TEXT:
-            self._runs.add_text(delta.text)
-            delta.path = None if self._runs.citing else delta.path
-        elif delta.block in self._calls:
-            self._calls[event["index"]] = ""
-        else:
-            self._runs.add_input(delta.text)
-            return []
-        return [delta]
+class MessagesDecoder(MessageEventDecoder):
+    __slots__ = ("_calls", "_runs", "_signature", "_thought", "_vendor")
+
+    def __init__(self, reading: Reading) -> None:
+        super().__init__(reading)
+        # The open calls to the client's tools, by index. Each has the input that it began with, until a delta comes.
+        self._calls: dict[int, str] = {}
+        self._signature = ""
+        self._thought = False  # The open block has shown some thinking.
+        self._vendor = reading.profile.vendor
+        self._runs = ServerRuns(self._vendor)
+
+    def _read_event(self, kind: str, frame: Frame, outcome: list[Event]) -> list[Event]:
+        event = frame.json
+        if kind == "content_block_delta":
+            return self._continue(event)
+        if kind == "content_block_start":
+            return self._sign() + self._start(count(event, "index"), event["content_block"])
+        if kind == "content_block_stop":
+            return self._close_call(count(event, "index")) or self._sign() or self._runs.stop()
+        if self.finished or kind == "message_stop":
+            # Some servers never close their last blocks.
+            return [each for index in list(self._calls) for each in self._close_call(index)] + self._sign()
+        return []
 
     def _start(self, index: int, block: Json) -> list[Event]:
         kind = block["type"]
         if kind == "tool_use":
             if len(self._calls) >= MAX_BLOCKS:
                 raise ValueError("too many tool calls")
+            earlier = self._close_call(index)
             self._calls[index] = dumps(block.get("input") or {}).decode()
-            return [ToolCall(index, string(block["id"]), string(block["name"]))]
+            return [*earlier, ToolCall(index, string(block.get("id")) or new_id("call"), string(block["name"]))]
         if kind == "redacted_thinking":
             return [Signature(tag_signature("redacted", string(block["data"]), self._vendor))]
         self._signature = string(block.get("signature")) if kind == "thinking" else ""
         self._thought = bool(block.get("thinking"))
         events = self._runs.start(block)
         if kind in ("text", "thinking") and string(block.get(kind)):
-            events.append(Delta(block[kind], _DELTAS[f"{kind}_delta"][1], index))
+            events.append(Delta(block[kind], DELTAS[f"{kind}_delta"][1], index))
         return events
 
-    def _relay(self, kind: str, frame: Frame) -> list[Event]:
-        event = frame.json
-        frame.preamble = kind in ("message_start", "ping", "content_block_stop", "message_delta", "message_stop")
-        if kind == "content_block_start":
-            block = event["content_block"]
-            member = block["type"]
-            frame.preamble = member in ("text", "thinking") and not extras_of(block, ("type",))
-            if self._smooth and member in ("text", "thinking") and string(block.get(member)):
-                text, block[member], frame.repaired = block[member], "", True
-                return [frame, _own_delta(text, event["index"], f"{member}_delta")]
-        elif kind == "content_block_delta" and event["delta"]["type"] in _DELTAS:
-            inner, delta = event["delta"], _delta(event)
-            member = _DELTAS[inner["type"]][0]
-            extras = extras_of(event, ("type", "index", "delta")) + extras_of(inner, ("type", member))
-            if not self._is_news(extras):
-                frame.preamble = is_blank(inner.get(member))
-                return [delta or frame]
-            if delta and self._smooth:
-                rest = made_frame(event | {"delta": inner | {member: ""}}, kind)
-                return [_own_delta(delta.text, event["index"], inner["type"]), rest]
-        return [frame]
+    def _continue(self, event: Json) -> list[Event]:
+        inner = event["delta"]
+        if inner["type"] == "signature_delta":
+            self._signature = string(inner["signature"])
+        elif inner["type"] == "citations_delta":
+            self._runs.cite(inner["citation"])
+        delta = text_delta(event)
+        if delta is None:
+            return []
+        if delta.channel is Channel.REASONING:
+            self._thought = True
+        elif delta.channel is Channel.TEXT:
+            self._runs.add_text(delta.text)
+            if self._runs.citing:
+                delta.path = None  # This closes the fast path, on which the cited text could not be counted.
+        elif delta.block in self._calls:
+            self._calls[count(event, "index")] = ""
+        else:
+            self._runs.add_input(delta.text)
+            return []
+        return [delta]
+
+    def _close_call(self, index: int) -> list[Event]:
+        arguments = self._calls.pop(index, "")
+        return [Delta(arguments, Channel.ARGUMENTS, index)] if arguments else []
+
+    def _sign(self) -> list[Event]:
+        """Returns the signature of the thinking that has just ended, if it had one."""
+        signature, self._signature = self._signature, ""
+        kind = "anthropic" if self._thought else "omitted"
+        return [Signature(tag_signature(kind, signature, self._vendor))] if signature else []
 
 
-def _delta(event: Json) -> Delta | None:
-    member, channel = _DELTAS.get(event["delta"]["type"], ("", Channel.TEXT))
+def text_delta(event: Json) -> Delta | None:
+    """Returns the text in a `content_block_delta`, if it has any."""
+    member, channel = DELTAS.get(event["delta"]["type"], ("", Channel.TEXT))
     text = string(event["delta"].get(member))
-    return Delta(text, channel, int(event["index"]), ("delta", member)) if text else None
-
-
-def _own_delta(text: str, index: int, kind: str) -> Delta:
-    member, channel = _DELTAS[kind]
-    event = {"type": "content_block_delta", "index": index, "delta": {"type": kind}}
-    return wrapped(text, channel, index, event, ("delta", member), "content_block_delta")
+    return Delta(text, channel, count(event, "index"), ("delta", member)) if text else None

@@ -10,6 +10,7 @@ from rawproxy.llm.formats.messages.read_request import (
     is_pinned,
     read,
 )
+from rawproxy.llm.formats.messages.relay import MessagesRelay
 from rawproxy.llm.formats.messages.write_request import MESSAGES_PATH, SERVER_TOOLS, VERSION, write
 
 
@@ -41,7 +42,7 @@ MESSAGES_DIALECT = Dialect(
         any_tool={"type": "auto"},
     ),
     write=write,
-    decoder=MessagesDecoder,
+    decoder=lambda reading: MessagesRelay(reading) if reading.same_dialect else MessagesDecoder(reading),
     client_headers={"anthropic-version": VERSION, "anthropic-beta": None},
     base_path=lambda path, sharing: path.removesuffix("/v1"),
     endpoint="/messages",

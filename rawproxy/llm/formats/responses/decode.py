@@ -1,4 +1,6 @@
-"""OpenAI's Responses API, as a vendor speaks it."""
+"""Turns a stream of OpenAI's Responses API into events. `relay.py` passes one on to a client of that API."""
+
+from abc import abstractmethod
 
 from rawproxy.llm.errors.failure import Code, Failure
 from rawproxy.llm.events import Channel, CodeRun, Delta, End, Event, Finish, Frame, Search, Signature, ToolCall
@@ -7,55 +9,59 @@ from rawproxy.llm.formats.common.decode import (
     Reading,
     RelayDecoder,
     count,
-    extras_of,
+    is_done,
     logprobs,
-    made_frame,
     sources,
     string,
     url_citation,
-    wrapped,
 )
 from rawproxy.llm.formats.common.usage import responses_usage
-from rawproxy.llm.jsonio import dig
+from rawproxy.llm.formats.responses import whole
+from rawproxy.llm.jsonio import dig, dumps
 from rawproxy.llm.request import Json
 from rawproxy.llm.tags import new_id, tag_signature
 
 ENDINGS = ("response.completed", "response.incomplete")
-
-_DELTAS = {
+DELTAS = {
     "response.output_text.delta": Channel.TEXT,
     "response.refusal.delta": Channel.REFUSAL,
+    "response.reasoning.delta": Channel.REASONING,
     "response.reasoning_text.delta": Channel.REASONING,
     "response.reasoning_summary_text.delta": Channel.REASONING,
     "response.function_call_arguments.delta": Channel.ARGUMENTS,
     "response.custom_tool_call_input.delta": Channel.ARGUMENTS,
 }
-_PLACE = ("type", "item_id", "output_index", "content_index", "summary_index", "sequence_number")
-_KNOWN_IN_DELTA = frozenset((*_PLACE, "delta", "obfuscation"))
-_PREAMBLE = ("response.created", "response.queued", "response.in_progress", "keepalive", "ping", *ENDINGS)
+MAX_EARLY_CHARS = 4 << 20  # of the arguments that come ahead of their calls' names
 
 
-class ResponsesDecoder(RelayDecoder):
-    __slots__ = ("_calls", "_errors", "_latest", "_streamed", "_vendor")
+class ResponseEventDecoder(RelayDecoder):
+    """Reads the usage and the ending. A subclass reads the output."""
+
+    __slots__ = ("_errors", "_has_items")
 
     def __init__(self, reading: Reading) -> None:
         super().__init__(reading)
         self._errors = reading.profile.errors
-        self._vendor = reading.profile.vendor
-        # By output index: the calls that have started, and the items whose text has come as deltas.
-        self._calls: set[int] = set()
-        self._streamed: set[int] = set()
-        self._latest = 0
+        self._has_items = False
+
+    @abstractmethod
+    def _read_event(self, kind: str, frame: Frame) -> list[Event]: ...
+
+    def frames_of(self, document: Json, is_bare: bool) -> list[Json] | None:
+        return None if self._has_items else whole.events_of(document)
 
     def decode(self, frame: Frame) -> list[Event]:
-        if frame.json is None and frame.data.strip() == b"[DONE]":
-            return []  # some vendors add it, but it says nothing of how the answer ended
+        if is_done(frame):
+            return []  # It does not say how the answer ended, so the stream still needs its last event.
         event = frame.json
         kind = string(event.get("type")) or frame.name
+        if kind == "response.done":
+            kind = "response.completed"  # Some servers borrow this name from the Realtime API.
         if kind in ("error", "response.failed") or (kind in ENDINGS and event["response"].get("status") == "failed"):
-            error = dig(event, ("response", "error")) or {"code": event.get("code"), "message": event.get("message")}
+            error = dig(event, ("response", "error")) or {name: event.get(name) for name in ("code", "message")}
             return [self._errors.find({"error": error}) or Failure(Code.UPSTREAM_ERROR, "the response failed")]
-        events = self._relay(kind, frame) if self._relaying else self._translate(kind, event)
+        self._has_items = self._has_items or "item" in event or "delta" in event
+        events = self._read_event(kind, frame)
         if kind in ENDINGS:
             response = event["response"]
             if response.get("usage"):
@@ -63,59 +69,81 @@ class ResponsesDecoder(RelayDecoder):
             events += [Finish(_finish(kind, response)), End()]
         return events
 
-    def _relay(self, kind: str, frame: Frame) -> list[Event]:
-        event = frame.json
-        if kind not in _DELTAS:
-            item = event.get("item") or event.get("part") or {}
-            opens_text = kind.endswith(".added") and item.get("type") in ("message", "output_text")
-            frame.preamble = kind in _PREAMBLE or (opens_text and not (item.get("content") or item.get("text")))
-            return [frame]
-        text, extras = string(event["delta"]), extras_of(event, _KNOWN_IN_DELTA)
-        block = (kind, count(event, "output_index"), count(event, "content_index"), count(event, "summary_index"))
-        if not (event.get("logprobs") or self._is_news(extras)):
-            return [Delta(text, _DELTAS[kind], block, ("delta",))] if text else []
-        if not (text and self._smooth):
-            return [frame]
-        bare: Json = {name: event[name] for name in _PLACE if name in event} | (
-            {"logprobs": []} if "logprobs" in event else {}
-        )
-        return [
-            wrapped(text, _DELTAS[kind], block, bare, ("delta",), frame.name),
-            made_frame(event | {"delta": ""}, frame.name),
-        ]
 
-    def _translate(self, kind: str, event: Json) -> list[Event]:
-        index = count(event, "output_index")
-        if index >= MAX_BLOCKS:
-            raise ValueError("too many items")
-        if kind in _DELTAS:
-            channel, text = _DELTAS[kind], string(event["delta"])
-            if not text or (channel is Channel.ARGUMENTS and index not in self._calls):
-                return []
-            self._streamed.add(index)
-            if event.get("logprobs"):
-                return [Delta(text, channel, index), *logprobs(event["logprobs"])]
-            return [Delta(text, channel, index, ("delta",))]
+class ResponsesDecoder(ResponseEventDecoder):
+    __slots__ = ("_call_ids", "_calls", "_early", "_indexes", "_latest", "_streamed", "_vendor")
+
+    def __init__(self, reading: Reading) -> None:
+        super().__init__(reading)
+        self._vendor = reading.profile.vendor
+        # These four go by an item's output index.
+        self._calls: set[int] = set()  # The calls that have started.
+        self._early: dict[int, list[str]] = {}  # Arguments that have come before their call's name.
+        self._streamed: set[int] = set()  # The items whose text has been passed on.
+        self._latest = 0
+        self._call_ids: set[int] = set()  # The hashes of the ids of the calls that have started.
+        self._indexes: dict[int, int] = {}  # By the hash of an item's id, for servers that send no index.
+
+    def _read_event(self, kind: str, frame: Frame) -> list[Event]:
+        event = frame.json
+        if kind in ENDINGS:
+            return self._unstreamed(event["response"].get("output") or [])
+        index = self._index_of(event)
+        if kind in DELTAS:
+            return self._continue(index, DELTAS[kind], event)
         if kind == "response.reasoning_summary_part.added" and event.get("summary_index"):
             return [Delta("\n\n", Channel.REASONING, index)]
         if kind == "response.output_item.added":
             self._latest = index
             return self._start_call(index, event["item"])
+        if kind == "response.function_call_arguments.done" and index in self._calls:
+            return self._whole(index, {"type": "function_call", "arguments": event.get("arguments")})
         if kind == "response.output_item.done":
             return self._finish_item(index, event["item"])
-        if kind in ENDINGS and not self._streamed and not self._calls:
-            return [
-                each
-                for at, item in enumerate(event["response"].get("output") or ())
-                for each in self._whole(at, item) + _citations(item)
-            ]
         return []
 
+    def _index_of(self, event: Json) -> int:
+        if event.get("output_index") is not None:
+            index = count(event, "output_index")
+        elif item_id := event.get("item_id") or dig(event, ("item", "id")) or dig(event, ("item", "call_id")):
+            index = self._indexes.setdefault(hash(item_id), len(self._indexes))
+        else:
+            index = self._latest
+        if index >= MAX_BLOCKS:
+            raise ValueError("too many items")
+        return index
+
+    def _continue(self, index: int, channel: Channel, event: Json) -> list[Event]:
+        text = string(event["delta"])
+        if not text:
+            return []
+        if channel is Channel.ARGUMENTS and index not in self._calls:
+            self._early.setdefault(index, []).append(text)
+            self.held_chars += len(text)
+            if self.held_chars > MAX_EARLY_CHARS:
+                raise ValueError("too much of a call has come before its name")
+            return []
+        self._streamed.add(index)
+        if event.get("logprobs"):
+            return [Delta(text, channel, index), *logprobs(event["logprobs"])]
+        # The fast path ignores `item_id`, so without an index it could not tell two calls' arguments apart.
+        is_plain = channel is not Channel.ARGUMENTS or "output_index" in event
+        return [Delta(text, channel, index, ("delta",) if is_plain else None)]
+
     def _start_call(self, index: int, item: Json) -> list[Event]:
-        if item["type"] != "function_call" or index in self._calls:
+        """A call starts once it has a name, which some servers give only at the item's end."""
+        if item["type"] != "function_call" or index in self._calls or not item.get("name"):
             return []
         self._calls.add(index)
-        return [ToolCall(index, string(item.get("call_id")) or new_id("call"), string(item["name"]))]
+        self._call_ids.add(hash(item.get("call_id")))
+        self._streamed.discard(index)
+        events: list[Event] = [ToolCall(index, string(item.get("call_id")) or new_id("call"), string(item["name"]))]
+        early = "".join(self._early.pop(index, ()))
+        self.held_chars -= len(early)
+        if early and not item.get("arguments"):
+            self._streamed.add(index)
+            events.append(Delta(early, Channel.ARGUMENTS, index))
+        return events
 
     def _finish_item(self, index: int, item: Json) -> list[Event]:
         events = self._whole(index, item)
@@ -125,32 +153,48 @@ class ResponsesDecoder(RelayDecoder):
             events.append(Signature(tag_signature("responses", f"{string(item.get('id'))} {encrypted}", self._vendor)))
         return events + _citations(item)
 
+    def _unstreamed(self, output: list[Json]) -> list[Event]:
+        """Returns what only the last event holds. That may be everything, or the calls alone."""
+        is_everything = not self._streamed and not self._calls
+        events: list[Event] = []
+        for index, item in enumerate(output):
+            if is_everything:
+                events += self._whole(index, item) + _citations(item)
+            elif item["type"] == "function_call" and index not in self._calls:
+                events += [] if hash(item.get("call_id")) in self._call_ids else self._whole(index, item)
+        if self._early:
+            raise ValueError("arguments for a call with no name")
+        return events
+
     def _whole(self, index: int, item: Json) -> list[Event]:
-        """What a finished item holds, if it never came as deltas."""
-        if index in self._streamed:
-            return []
+        """Returns what a finished item holds, unless that has come as deltas."""
         events = self._start_call(index, item)
-        if item["type"] == "function_call":
-            texts = [(item.get("arguments"), Channel.ARGUMENTS)]
-        elif item["type"] == "reasoning":
-            texts = [(part.get("text"), Channel.REASONING) for part in item.get("content") or item.get("summary") or ()]
-        elif item["type"] == "message":
-            parts = item.get("content") or ()
-            texts = [
-                (part.get(name), channel)
-                for part in parts
-                for name, channel in (("text", Channel.TEXT), ("refusal", Channel.REFUSAL))
-            ]
-        else:
-            return _run(item)
-        events += [Delta(string(text), channel, index) for text, channel in texts if text]
+        if item["type"] != "function_call":
+            self._early.pop(index, None)
+        elif index not in self._calls:
+            return []
+        if index in self._streamed:
+            return events
+        events += [Delta(string(text), channel, index) for text, channel in _texts(item) if text] or _run(item)
         if events:
             self._streamed.add(index)
         return events
 
 
+def _texts(item: Json) -> list[tuple[object, Channel]]:
+    if item["type"] == "function_call":
+        arguments = item.get("arguments")
+        return [(dumps(arguments).decode() if isinstance(arguments, dict) else arguments, Channel.ARGUMENTS)]
+    if item["type"] == "reasoning":
+        parts = item.get("content") or item.get("summary") or ()
+        return [("\n\n".join(string(part.get("text")) for part in parts), Channel.REASONING)]
+    members = (("text", Channel.TEXT), ("refusal", Channel.REFUSAL))
+    parts = item.get("content") or () if item["type"] == "message" else ()
+    return [(part.get(name), channel) for part in parts for name, channel in members]
+
+
 def _run(item: Json) -> list[Event]:
-    """Of a tool that the vendor ran itself."""
+    """Returns the event for a tool that the vendor ran itself, if the item is one."""
     if item["type"] == "code_interpreter_call":
         output = "".join(string(each.get("logs")) for each in item.get("outputs") or ())
         return [CodeRun(string(item.get("code")), output, item.get("status") == "failed")]
@@ -162,6 +206,7 @@ def _run(item: Json) -> list[Event]:
 
 
 def _citations(item: Json) -> list[Event]:
+    """Returns a finished message's citations, counted back from the end of its text."""
     events: list[Event] = []
     length = 0
     for part in reversed(item.get("content") or ()) if item["type"] == "message" else ():

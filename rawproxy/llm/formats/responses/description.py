@@ -12,6 +12,7 @@ from rawproxy.llm.formats.responses.read_request import (
     is_pinned,
     read,
 )
+from rawproxy.llm.formats.responses.relay import ResponsesRelay
 from rawproxy.llm.formats.responses.write_request import RESPONSES_PATH, SERVER_TOOLS, write
 
 # They pick the form of Codex's request, and the server that has its conversation's cache.
@@ -42,7 +43,7 @@ RESPONSES_DIALECT = Dialect(
         text=lambda text: {"type": "input_text", "text": text},
     ),
     write=write,
-    decoder=ResponsesDecoder,
+    decoder=lambda reading: ResponsesRelay(reading) if reading.same_dialect else ResponsesDecoder(reading),
     client_headers=dict.fromkeys(("openai-beta", *_CODEX_HEADERS)),
     base_path=base_path,
     endpoint=RESPONSES_PATH,

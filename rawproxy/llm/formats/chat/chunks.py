@@ -1,0 +1,156 @@
+"""What the two readers of a chat stream share: `decode.py` translates it, and `relay.py` passes it on."""
+
+from abc import abstractmethod
+
+from rawproxy.llm.errors.failure import Code
+from rawproxy.llm.events import Channel, Event, Frame, JsonPath
+from rawproxy.llm.formats.chat import whole
+from rawproxy.llm.formats.chat.tool_calls import Calls
+from rawproxy.llm.formats.common.decode import Reading, RelayDecoder, ending, is_blank, is_done, string
+from rawproxy.llm.formats.common.usage import chat_usage
+from rawproxy.llm.jsonio import dig
+from rawproxy.llm.request import Json
+
+MAX_CHOICES = 128  # This is OpenAI's own limit on `n`.
+NO_REASON = (None, "", "null")
+
+# What vendors' finish reasons mean, by their lower-case spelling. Any other is a normal stop.
+FINISHES: dict[str, str | Code] = {
+    **dict.fromkeys(("length", "model_length", "max_tokens", "max_output_tokens", "max_length"), "length"),
+    **dict.fromkeys(("model_context_window_exceeded", "context_length_exceeded", "repetition"), "length"),
+    **dict.fromkeys(("tool_calls", "tool_call", "tool_use", "function_call"), "tool_calls"),
+    **dict.fromkeys(("content_filter", "content_filtered", "sensitive", "safety", "refusal"), "content_filter"),
+    **dict.fromkeys(("recitation", "blocklist", "prohibited_content", "guardrail_intervened"), "content_filter"),
+    **dict.fromkeys(("error", "abort", "network_error", "malformed_function_call"), Code.UPSTREAM_ERROR),
+    "insufficient_system_resource": Code.OVERLOADED,
+}
+# The members of a delta that hold text, in the order in which a model writes them.
+TEXTS = {
+    "reasoning_content": Channel.REASONING,
+    "reasoning": Channel.REASONING,
+    "content": Channel.TEXT,
+    "refusal": Channel.REFUSAL,
+}
+
+
+class ChoiceState:
+    __slots__ = ("calls", "finished")
+
+    def __init__(self) -> None:
+        self.calls: Calls | None = None
+        self.finished = False
+
+    def tool_calls(self, vendor: str) -> Calls:
+        self.calls = self.calls or Calls(vendor)
+        return self.calls
+
+
+class ChunkDecoder(RelayDecoder):
+    """Gives each choice a plain delta, and reads the usage and the finish reasons. A subclass does the rest."""
+
+    __slots__ = ("_choices", "_expected", "_has_deltas", "_vendor")
+
+    def __init__(self, reading: Reading) -> None:
+        super().__init__(reading)
+        self._vendor = reading.profile.vendor
+        self._expected = reading.choices
+        self._choices: list[ChoiceState] = []
+        self._has_deltas = False  # Output has come in a `delta`, so a `message` can only repeat it.
+
+    @abstractmethod
+    def _read_chunk(self, frame: Frame, choices: list[Json], outcome: list[Event]) -> list[Event]:
+        """Returns a chunk's output. `outcome` has its usage and endings, which the caller adds."""
+
+    @abstractmethod
+    def _read_other(self, frame: Frame) -> list[Event]:
+        """Reads an event of the vendor's own, which has a name and is no chunk."""
+
+    @abstractmethod
+    def _read_done(self) -> list[Event]: ...
+
+    def frames_of(self, document: Json, is_bare: bool) -> list[Json] | None:
+        return None if self._has_deltas else whole.chunks_of(document, is_bare)
+
+    def decode(self, frame: Frame) -> list[Event]:
+        if is_done(frame):
+            return self._read_done()
+        chunk = frame.json
+        if frame.name not in ("", "message") and not (isinstance(chunk, dict) and "choices" in chunk):
+            return self._read_other(frame)
+        choices = chunk.get("choices") or []
+        outcome: list[Event] = []
+        if usage := chunk.get("usage") or dig(chunk, ("x_groq", "usage")) or dig(choices, (0, "usage")):
+            outcome.append(chat_usage(chunk, usage))
+        for choice in choices:
+            frame.repaired |= self._find_delta(choice) | flatten_parts(choice["delta"])
+            if choice.get("finish_reason") not in NO_REASON:
+                outcome.append(ending(string(choice["finish_reason"]).lower(), FINISHES))
+        events = self._read_chunk(frame, choices, outcome)
+        if outcome:
+            self.finished = len(self._choices) >= self._expected and all(each.finished for each in self._choices)
+        return events + outcome
+
+    def _find_delta(self, choice: Json) -> bool:
+        """Gives a choice the delta that it lacks. Some servers call it `message`. Returns whether it had to."""
+        if choice.get("delta") is not None:
+            self._has_deltas = self._has_deltas or has_output(choice)
+            return False
+        choice["delta"] = {} if self._has_deltas else choice.pop("message", None) or {}
+        return True
+
+    def _state(self, choice: Json) -> ChoiceState:
+        index = choice.get("index") or 0
+        if not 0 <= index < MAX_CHOICES:
+            raise ValueError("no such choice")
+        while len(self._choices) <= index:
+            self._choices.append(ChoiceState())
+        state = self._choices[index]
+        state.finished |= choice.get("finish_reason") not in NO_REASON
+        return state
+
+    def _read_calls(self, state: ChoiceState, choice: Json) -> list[Event]:
+        """Corrects a choice's pieces of tool calls in place, and returns the events that they complete."""
+        events = []
+        if pieces := choice["delta"].get("tool_calls"):
+            events = state.tool_calls(self._vendor).add(pieces)
+        if state.calls is not None and choice.get("finish_reason") not in NO_REASON:
+            events += state.calls.finish()
+        return events
+
+
+def flatten_parts(delta: Json) -> bool:
+    """Makes the content a string, where Mistral or Databricks send typed parts. Returns whether it had to."""
+    parts = delta.get("content")
+    if not isinstance(parts, list):
+        return False
+    delta["content"] = "".join(string(part.get("text")) for part in parts)
+    thoughts = [inner for part in parts for inner in _as_parts(part.get("thinking") or part.get("summary"))]
+    if thoughts:
+        delta["reasoning_content"] = "".join(string(inner.get("text")) for inner in thoughts)
+    return True
+
+
+def _as_parts(thinking: str | list[Json] | None) -> list[Json]:
+    return [{"text": thinking}] if isinstance(thinking, str) else thinking or []
+
+
+def has_output(choice: Json) -> bool:
+    return not all(name == "role" or is_blank(value) for name, value in choice["delta"].items())
+
+
+def text_names(delta: Json) -> list[str]:
+    """Returns the members that hold text. Some vendors send the same reasoning under both of its names."""
+    names = [name for name in TEXTS if name in delta and string(delta[name])]
+    if "reasoning_content" in names and "reasoning" in names:
+        names.remove("reasoning")
+    return names
+
+
+def text_path(delta: Json) -> JsonPath | None:
+    """Returns where the delta's text lies in its chunk, if it has exactly one."""
+    paths: list[JsonPath] = [(name,) for name in TEXTS if name in delta and string(delta[name])]
+    for at, piece in enumerate(delta.get("tool_calls") or ()):
+        if not string(dig(piece, ("function", "arguments"))):
+            return None
+        paths.append(("tool_calls", at, "function", "arguments"))
+    return ("choices", 0, "delta", *paths[0]) if len(paths) == 1 else None

@@ -1,0 +1,101 @@
+"""Converts between a whole chat completion and the chunks that would have streamed it."""
+
+from typing import Any
+
+from rawproxy.llm.request import Json
+
+CHUNK = "chat.completion.chunk"
+
+# Each chunk adds to these. Any other string replaces the one before it.
+_GROWING = frozenset(
+    (
+        "content",
+        "refusal",
+        "reasoning",
+        "reasoning_content",
+        "arguments",
+        "input",
+        "text",
+        "summary",
+        "data",
+        "transcript",
+    )
+)
+_PADDING = ("obfuscation", "p")
+
+
+def chunks_of(completion: Json, is_bare: bool) -> list[Json] | None:
+    """Returns None unless this is a whole completion. Inside an event, only a finish reason shows that it is."""
+    choices = completion.get("choices")
+    if not choices or not all(choice.get("message") and not choice.get("delta") for choice in choices):
+        return None
+    if not is_bare and not all(choice.get("finish_reason") for choice in choices):
+        return None
+    head = {name: value for name, value in completion.items() if name not in ("choices", "usage")} | {"object": CHUNK}
+    openings = []
+    endings: list[Json] = []
+    for index, choice in enumerate(choices):
+        delta = choice.pop("message")
+        choice.pop("text", None)
+        if calls := delta.get("tool_calls"):
+            delta["tool_calls"] = [call | {"index": at} for at, call in enumerate(calls)]
+        reason = choice.get("finish_reason") or "stop"
+        openings.append(head | {"choices": [choice | {"index": index, "delta": delta, "finish_reason": None}]})
+        endings.append(head | {"choices": [{"index": index, "delta": {}, "finish_reason": reason}]})
+    usage: list[Json] = [head | {"choices": [], "usage": completion["usage"]}] if completion.get("usage") else []
+    return openings + endings + usage
+
+
+def completion_of(chunks: list[Json]) -> Json:
+    """Adds up chunks that have been corrected for relaying. Those of the older `/completions` have no delta."""
+    completion: Json = {"id": "", "created": 0, "model": ""}
+    choices: dict[int, Json] = {}
+    for chunk in chunks:
+        completion |= {name: value for name, value in chunk.items() if value and name not in _PADDING}
+        for choice in chunk.get("choices") or ():
+            _add(choices.setdefault(choice.get("index") or 0, {}), choice)
+    for choice in choices.values():
+        choice.setdefault("logprobs", None)
+        if "delta" in choice:
+            choice.pop("text", None)  # Some vendors repeat the delta's text here.
+            choice["message"] = _message(choice.pop("delta"))
+            completion["object"] = "chat.completion"
+        has_calls = "tool_calls" in choice.get("message", ())
+        choice["finish_reason"] = choice.get("finish_reason") or ("tool_calls" if has_calls else "stop")
+    if not choices:
+        raise ValueError("the stream had no choices")
+    return completion | {"choices": [choices[index] for index in sorted(choices)]}
+
+
+def _message(delta: Json) -> Json:
+    message: Json = {"role": "assistant", "content": None} | delta
+    calls = list(filter(None, message.pop("tool_calls", None) or ()))
+    if calls:
+        message["tool_calls"] = [{name: value for name, value in call.items() if name != "index"} for call in calls]
+    return message
+
+
+def _add(total: Json, part: Json) -> None:
+    for name, value in part.items():
+        earlier = total.get(name)
+        if isinstance(value, dict):
+            _add(total.setdefault(name, {}), value)
+        elif isinstance(value, list):
+            _add_items(total.setdefault(name, []), value)
+        elif isinstance(value, str) and isinstance(earlier, str):
+            total[name] = earlier + value if name in _GROWING else value or earlier
+        elif value is not None:
+            total[name] = value
+
+
+def _add_items(total: list[Any], items: list[Any]) -> None:
+    """An item continues the latest one that has its index, unless their types differ."""
+    for item in items:
+        index = item.get("index") if isinstance(item, dict) else None
+        earlier = (
+            None if index is None else next((each for each in reversed(total) if each.get("index") == index), None)
+        )
+        if earlier is not None and item.get("type") in (None, earlier.get("type")):
+            _add(earlier, item)
+        else:
+            total.append(item)

@@ -1,0 +1,74 @@
+"""Converts between a whole response and the events that would have streamed it."""
+
+from rawproxy.llm.request import Json
+
+# For each type of part: the family of the events that stream its text, and the member that holds that text.
+_PARTS = {
+    "output_text": ("output_text", "text"),
+    "refusal": ("refusal", "refusal"),
+    "reasoning_text": ("reasoning_text", "text"),
+    "summary_text": ("reasoning_summary_text", "text"),
+}
+# For each list of parts: the family of the events that open and close a part, and the name of its index.
+_LISTS = {"summary": ("reasoning_summary_part", "summary_index"), "content": ("content_part", "content_index")}
+_CALLS = {
+    "function_call": ("function_call_arguments", "arguments"),
+    "custom_tool_call": ("custom_tool_call_input", "input"),
+}
+
+
+def events_of(response: Json) -> list[Json] | None:
+    """Returns None unless this is a whole response. One that is still running gets no last event."""
+    if response.get("type", "response") != "response" or not isinstance(response.get("output"), list):
+        return None
+    opening: Json = response | {"status": "in_progress", "output": [], "usage": None}
+    events = [_event("created", response=opening), _event("in_progress", response=opening)]
+    events += item_events(response)
+    events.append(_event(response.get("status") or "completed", response=response))
+    return [event | {"sequence_number": number} for number, event in enumerate(events)]
+
+
+def item_events(response: Json) -> list[Json]:
+    return [event for index, item in enumerate(response["output"]) for event in _events_of_item(index, item)]
+
+
+def _event(kind: str, **members: object) -> Json:
+    return {"type": f"response.{kind}", **members}
+
+
+def _events_of_item(index: int, item: Json) -> list[Json]:
+    place = {"item_id": item.get("id"), "output_index": index}
+    emptied: Json = {"status": "in_progress"} if "status" in item else {}
+    events = []
+    if item["type"] in _CALLS:
+        family, member = _CALLS[item["type"]]
+        emptied[member] = ""
+        events.append(_event(f"{family}.delta", **place, delta=item[member]))
+        events.append(_event(f"{family}.done", **place, name=item.get("name"), **{member: item[member]}))
+    elif item["type"] in ("message", "reasoning"):
+        for name, (family, index_name) in _LISTS.items():
+            for at, part in enumerate(item.get(name) or ()):
+                emptied[name] = []
+                events += _part_events(family, place | {index_name: at}, part)
+    added = _event("output_item.added", output_index=index, item=item | emptied)
+    return [added, *events, _event("output_item.done", output_index=index, item=item)]
+
+
+def _part_events(part_family: str, place: Json, part: Json) -> list[Json]:
+    emptied = {}
+    events = []
+    if part["type"] in _PARTS:
+        family, member = _PARTS[part["type"]]
+        emptied[member] = ""
+        logprobs = {"logprobs": part.get("logprobs") or []} if family == "output_text" else {}
+        events.append(_event(f"{family}.delta", **place, **logprobs, delta=part[member]))
+        events.append(_event(f"{family}.done", **place, **logprobs, **{member: part[member]}))
+    added = _event(f"{part_family}.added", **place, part=part | emptied)
+    return [added, *events, _event(f"{part_family}.done", **place, part=part)]
+
+
+def response_of(events: list[Json]) -> Json:
+    """The last event holds the whole response, though some servers leave its items out."""
+    response: Json = events[-1]["response"]
+    items = [event["item"] for event in events if event.get("type") == "response.output_item.done"]
+    return response | {"output": response.get("output") or items}

@@ -1,0 +1,118 @@
+"""Reads an answer that is relayed as one document, also where the vendor sent a stream in its place."""
+
+from collections.abc import Callable
+from typing import Any
+
+from rawproxy.llm.errors.classify import ErrorTable
+from rawproxy.llm.errors.failure import Code, Failure
+from rawproxy.llm.events import Delta, End, Event, Frame
+from rawproxy.llm.formats.chat.decode import CompletionsDecoder
+from rawproxy.llm.formats.chat.relay import ChatRelay, correct_completion
+from rawproxy.llm.formats.common.decode import Reading
+from rawproxy.llm.formats.gemini.relay import GeminiRelay
+from rawproxy.llm.formats.messages.relay import MessagesRelay
+from rawproxy.llm.formats.responses.relay import ResponsesRelay
+from rawproxy.llm.jsonio import dig, dumps, loads, outline
+from rawproxy.llm.profile import Profile
+from rawproxy.llm.request import Json
+from rawproxy.llm.stream.codec import Decoder
+from rawproxy.llm.stream.framing import split_frames
+from rawproxy.llm.stream.reader import MALFORMED, Reader
+
+# Of a document with more values than this, only the small members are read. A parsed value takes about 100 bytes.
+MAX_VALUES = 250_000
+
+# The calls whose answer a vendor may stream though it was not asked to, by their path at the vendor.
+_RELAYS: dict[str, Callable[[Reading], Decoder]] = {
+    "/chat/completions": ChatRelay,
+    "/completions": CompletionsDecoder,
+    "/v1/messages": MessagesRelay,
+    "/responses": ResponsesRelay,
+    ":generateContent": GeminiRelay,
+}
+
+
+def read_document(body: bytes, path: str, errors: ErrorTable) -> tuple[bytes, Any] | Failure:
+    """Returns what the client is to get, and its outline. That is `body` itself, unless it had to be corrected."""
+    try:
+        document = outline(body, MAX_VALUES)
+        is_one_document = isinstance(document, dict) or path not in _RELAYS  # A list of chunks is a stream too.
+    except ValueError:
+        is_one_document = False
+    if not is_one_document:
+        recovered = _recover(body, path, errors)
+        if isinstance(recovered, Failure):
+            return recovered
+        body, document = recovered, outline(recovered, MAX_VALUES)
+    if path == "/chat/completions" and isinstance(dig(document, ("choices", 0, "message")), dict):
+        return _corrected(body, document)
+    return body, document
+
+
+def _corrected(body: bytes, completion: Json) -> tuple[bytes, Any] | Failure:
+    try:
+        changed = correct_completion(completion)
+    except MALFORMED:
+        return body, completion  # The client may know a form that we do not.
+    if isinstance(changed, Failure):
+        return changed
+    # An outline may lack large members, so those are read again.
+    return dumps(loads(body) | completion) if changed else body, completion
+
+
+def _recover(body: bytes, path: str, errors: ErrorTable) -> bytes | Failure:
+    """Finds the document in a body that is not JSON: one with `[DONE]` after it, or a whole stream."""
+    is_json = body.lstrip().startswith((b"{", b"["))
+    objects = [part for part in split_frames(body) if part.startswith(b"{")] if is_json else []
+    if len(objects) == 1 and _is_json(objects[0]):
+        return objects[0]
+    if path in _RELAYS:
+        return _gather(body, _RELAYS[path](Reading(Profile(errors), same_dialect=True)), errors)
+    if is_json:
+        return Failure(Code.TRUNCATED, "answered 200 with JSON that is unfinished or malformed")
+    return Failure(Code.UPSTREAM_ERROR, "answered 200 with a body that is not JSON")
+
+
+def _is_json(data: bytes) -> bool:
+    try:
+        outline(data, MAX_VALUES)
+    except ValueError:
+        return False
+    return True
+
+
+def _gather(body: bytes, decoder: Decoder, errors: ErrorTable) -> bytes | Failure:
+    """Adds a whole stream up into the document that its vendor would have sent."""
+    collector = _Collector(decoder)
+    reader = Reader(collector, errors, False, 16 * len(body))
+    *_, ending = reader.parse(body) + reader.close()
+    if isinstance(ending, Failure):
+        return ending
+    try:
+        return dumps(decoder.document_of(collector.frames))
+    except MALFORMED:
+        return Failure(Code.UPSTREAM_ERROR, "sent a malformed frame")
+
+
+class _Collector(Decoder):
+    """Keeps the frames that a relaying decoder has corrected, and passes on only how the stream ended."""
+
+    __slots__ = ("_decoder", "frames")
+
+    def __init__(self, decoder: Decoder) -> None:
+        super().__init__()
+        self._decoder = decoder
+        self.frames: list[Json] = []
+
+    def frames_of(self, document: Json, is_bare: bool) -> list[Json] | None:
+        return self._decoder.frames_of(document, is_bare)
+
+    def decode(self, frame: Frame) -> list[Event]:
+        events = self._decoder.decode(frame)
+        self.finished = self._decoder.finished
+        for event in events:
+            if isinstance(event, Delta):
+                self.frames.append(frame.json)  # A relay returns a frame of plain text as its delta.
+            elif isinstance(event, Frame) and isinstance(event.json, dict):
+                self.frames.append(event.json)
+        return [event for event in events if isinstance(event, End | Failure)]

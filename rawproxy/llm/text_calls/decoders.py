@@ -1,0 +1,143 @@
+"""Puts the scanner's calls into an answer: into its events, into relayed chat chunks, or into a whole completion."""
+
+from collections.abc import Hashable
+
+from rawproxy.llm.events import Channel, Delta, End, Event, Finish, Frame, ToolCall
+from rawproxy.llm.formats.chat.chunks import FINISHES, NO_REASON
+from rawproxy.llm.formats.chat.relay import ChatRelay
+from rawproxy.llm.formats.common.decode import Reading, made_frame, string
+from rawproxy.llm.jsonio import dig, dumps, loads
+from rawproxy.llm.request import Json
+from rawproxy.llm.stream.shape import envelope
+from rawproxy.llm.tags import new_id
+from rawproxy.llm.text_calls.markup import Offered, TextCall
+from rawproxy.llm.text_calls.scanner import TextCallScanner
+
+ADAPTATION = "text_tool_calls"
+
+
+class TextCalls:
+    """A step of `RestoringDecoder`, for an answer that is translated."""
+
+    __slots__ = ("_adapted", "_block", "_scanner")
+
+    def __init__(self, offered: Offered, adapted: list[str]) -> None:
+        self._scanner = TextCallScanner(offered)
+        self._adapted = adapted
+        self._block: Hashable = 0
+
+    @property
+    def held_chars(self) -> int:
+        return self._scanner.held_chars
+
+    def take(self, event: Event) -> list[Event]:
+        if self._scanner.is_off:
+            return [event]
+        if isinstance(event, Delta) and event.channel is Channel.TEXT:
+            self._block = event.block
+            return self._deltas(self._scanner.feed(event.text))
+        if isinstance(event, End) or (isinstance(event, Finish) and event.reason in ("stop", "tool_calls")):
+            return [*self._finish(), event]
+        if isinstance(event, ToolCall | Finish):
+            return [*self._deltas(self._scanner.turn_off()), event]
+        return [event]
+
+    def _deltas(self, text: str) -> list[Event]:
+        return [Delta(text, Channel.TEXT, self._block)] if text else []
+
+    def _finish(self) -> list[Event]:
+        text, calls = self._scanner.finish()
+        events = self._deltas(text)
+        for block, call in enumerate(calls):
+            events += [ToolCall(block, new_id("call"), call.name), Delta(call.arguments, Channel.ARGUMENTS, block)]
+        if calls:
+            self._adapted.append(ADAPTATION)
+        return events
+
+
+class TextCallRelay(ChatRelay):
+    """Rewrites each chunk's text before it is relayed, so that the vendor's other members still pass."""
+
+    __slots__ = ("_adapted", "_offered", "_scanners")
+
+    def __init__(self, reading: Reading, offered: Offered, adapted: list[str]) -> None:
+        super().__init__(reading)
+        self._offered = offered
+        self._adapted = adapted
+        self._scanners: dict[int, TextCallScanner] = {}  # by the choice's index
+
+    def _read_chunk(self, frame: Frame, choices: list[Json], outcome: list[Event]) -> list[Event]:
+        scanned = [self._scan(frame, choice) for choice in choices]
+        events = super()._read_chunk(frame, choices, outcome)
+        if any(scanned) and events and isinstance(delta := events[0], Delta) and delta.path is not None:
+            # Without a path the next text cannot take the fast path, on which the scanner would not see it.
+            delta.envelope = envelope(frame.json, delta.path, frame.name)
+            delta.path = None
+        return events
+
+    def _read_done(self) -> list[Event]:
+        """A stream may end with no finish reason. It is given one, so that what the scanners hold comes out."""
+        choices = [
+            {"index": index, "delta": {}, "finish_reason": "stop"}
+            for index, scanner in self._scanners.items()
+            if not scanner.is_off
+        ]
+        last = self.decode(made_frame({"choices": choices})) if choices else []
+        return last + super()._read_done()
+
+    def _scan(self, frame: Frame, choice: Json) -> bool:
+        """Returns whether the choice had text that the scanner needed to see."""
+        index = choice.get("index") or 0
+        scanner = self._scanners.get(index)
+        if scanner is None:
+            scanner = self._scanners[index] = TextCallScanner(self._offered)
+        if scanner.is_off:
+            return False
+        delta = choice["delta"]
+        given = string(delta.get("content"))
+        self.held_chars -= scanner.held_chars
+        text, calls = _scan_choice(scanner, delta, choice.get("finish_reason"))
+        self.held_chars += scanner.held_chars
+        if text != given:
+            delta["content"] = text
+            frame.repaired = True
+        if calls:
+            delta["tool_calls"] = [_chat_call(call) | {"index": at} for at, call in enumerate(calls)]
+            choice["finish_reason"] = "tool_calls"
+            frame.repaired = True
+            self._adapted += [] if ADAPTATION in self._adapted else [ADAPTATION]
+        return bool(given)
+
+
+def completion_with_calls(body: bytes, offered: Offered) -> bytes | None:
+    """Returns a whole chat completion with its markup turned into calls, or None if it has no such markup."""
+    completion = loads(body)
+    choices = dig(completion, ("choices",))
+    has_changed = False
+    for choice in choices if isinstance(choices, list) else ():
+        message = dig(choice, ("message",))
+        if not isinstance(dig(message, ("content",)), str):
+            continue
+        text, calls = _scan_choice(TextCallScanner(offered), message, str(choice.get("finish_reason")))
+        if calls:
+            message.update(content=text or None, tool_calls=[_chat_call(call) for call in calls])
+            choice["finish_reason"] = "tool_calls"
+            has_changed = True
+    return dumps(completion) if has_changed else None
+
+
+def _scan_choice(scanner: TextCallScanner, delta: Json, reason: str | None) -> tuple[str, list[TextCall]]:
+    """Returns the text that may pass now, and the calls, if the choice has ended with any."""
+    text = scanner.feed(string(delta.get("content")))
+    if delta.get("tool_calls") or delta.get("function_call"):
+        return text + scanner.turn_off(), []
+    if reason is None or reason in NO_REASON:
+        return text, []
+    if FINISHES.get(reason.lower(), "stop") not in ("stop", "tool_calls"):
+        return text + scanner.turn_off(), []
+    rest, calls = scanner.finish()
+    return text + rest, calls
+
+
+def _chat_call(call: TextCall) -> Json:
+    return {"id": new_id("call"), "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

@@ -1,0 +1,160 @@
+"""Finds the calls that end an answer's text, and lets all other text pass as it comes.
+
+An agent will run the call, so the rules are strict. Markup is a call only if it is complete, names an offered tool,
+starts a line outside code and reasoning, and has nothing but other calls after it. So markup is held until the answer
+ends, or until prose shows that it was a quotation. The result never depends on how the text was cut into deltas.
+"""
+
+import re
+
+from rawproxy.llm.text_calls.markup import OPENINGS, MarkupReader, Offered, TextCall
+
+MAX_HELD_CHARS = 4 << 20
+NAME_WITHIN_CHARS = 400  # Markup names its tool this early, so text that only looks like its start need not wait.
+MAX_INDENT = 3  # In Markdown, a line that is indented further is code.
+LINE_START_CHARS = 64  # This much of a line is enough to tell whether it is a code fence.
+
+_BLANKS = re.compile(r"\s*")
+_PIECE = re.compile(r"[^\n>]*[\n>]?")  # Only the end of a line or of a tag can change where we are.
+_FENCE = re.compile(r"\s*(?:[-*>]\s+|\d+\.\s+)?(`{3,}(?=[^`]*$)|~{3,})(.*)")
+# Llama writes its calls with no tag at all, so these count only where they are the whole answer.
+_UNTAGGED_JSON = re.compile(r'\{\s*(?:"type":\s*"function",\s*)?"name":\s*"[^"]+",\s*"parameters":(?!\s*\{\s*"type")')
+
+
+class _Position:
+    """Where in the answer's Markdown the text so far has ended."""
+
+    __slots__ = ("_fence", "_in_reasoning", "_line", "_tail", "at_start")
+
+    def __init__(self) -> None:
+        self.at_start = True  # Nothing but blanks and reasoning has come.
+        self._line = ""  # the start of the present line
+        self._tail = ""  # the last few characters, in which a tag may have begun
+        self._fence = ""  # the backticks or tildes that opened the code block that we are in
+        self._in_reasoning = False
+
+    def may_start_call(self) -> bool:
+        return not (self._line or self._fence or self._in_reasoning)
+
+    def advance(self, piece: str) -> None:
+        """`piece` has no newline and no `>`, except as its last character."""
+        self.at_start = self.at_start and piece.isspace()
+        self._tail = (self._tail + piece)[-len("</think>") :]
+        self._line = (self._line + piece)[:LINE_START_CHARS]
+        if self._tail == "</think>" and (self._in_reasoning or self._line == self._tail) and not self._fence:
+            self._in_reasoning = False
+            self._line = ""
+            self.at_start = True
+        elif self._tail.endswith("<think>") and not self._fence:
+            self._in_reasoning = True
+        elif piece.endswith("\n"):
+            self._end_line()
+
+    def _end_line(self) -> None:
+        fence = None if self._in_reasoning else _FENCE.match(self._line)
+        if fence and not self._fence:
+            self._fence = fence[1]
+        elif fence and fence[1].startswith(self._fence) and not fence[2].strip():
+            self._fence = ""
+        self._line = ""
+
+
+class TextCallScanner:
+    """Takes one answer's text, piece by piece."""
+
+    __slots__ = ("_held", "_offered", "_position", "_review_at", "held_chars", "is_off")
+
+    def __init__(self, offered: Offered) -> None:
+        self.is_off = False  # All further text passes unread.
+        self.held_chars = 0
+        self._offered = offered
+        self._position = _Position()
+        self._held: list[str] = []
+        self._review_at = 0  # What is held is only read again once it has grown to this many characters.
+
+    def feed(self, text: str) -> str:
+        """Returns the text that is now known to be no call."""
+        if self.is_off:
+            return text
+        self._held.append(text)
+        self.held_chars += len(text)
+        if self.held_chars > MAX_HELD_CHARS:
+            return self.turn_off()
+        return self._scan(is_end=False)[0] if self.held_chars >= self._review_at else ""
+
+    def turn_off(self) -> str:
+        """Returns what is held. It is for an answer that has a native call, or that did not end normally."""
+        text = "".join(self._held)
+        self.is_off = True
+        self._hold("")
+        return text
+
+    def finish(self) -> tuple[str, list[TextCall]]:
+        """Returns the last of the text, and the calls that follow it, for an answer that has ended normally."""
+        text, calls = self._scan(is_end=True)
+        held = self.turn_off()
+        return text if calls else text + held, calls
+
+    def _scan(self, is_end: bool) -> tuple[str, list[TextCall]]:
+        """Returns the text that can pass, and holds the rest. At the end, it also returns the calls in that rest."""
+        text = "".join(self._held)
+        calls: list[TextCall] = []
+        at = ordinary_until = 0
+        while at < len(text):
+            if at >= ordinary_until and self._position.may_start_call():
+                ordinary_until, calls = self._judge(text, at, is_end)
+                if ordinary_until == at:
+                    break
+            end = _end_of(_PIECE, text, at)
+            self._position.advance(text[at:end])
+            at = end
+        self._hold(text[at:])
+        return text[:at], calls
+
+    def _judge(self, text: str, line: int, is_end: bool) -> tuple[int, list[TextCall]]:
+        """Returns how far the text from the start of this line is ordinary. If not at all, any calls that it holds."""
+        start = _end_of(_BLANKS, text, line)
+        indent = text[line:start].rpartition("\n")[2]
+        ahead = text[start : start + NAME_WITHIN_CHARS]
+        openings = OPENINGS + self._untagged_openings()
+        if not is_end and any(opening.startswith(ahead) for opening in openings):
+            return line, []
+        if not ahead.startswith(openings) or len(indent.expandtabs(4)) > MAX_INDENT:
+            return start + 1, []
+        if not is_end and len(ahead) < NAME_WITHIN_CHARS:
+            return line, []
+        if not self._may_name_a_tool(ahead):
+            return start + 1, []
+        calls, end = MarkupReader(text, start, self._offered).read()
+        rest = text[end : end + NAME_WITHIN_CHARS]
+        if calls and rest and (is_end or not _may_go_on(rest)):
+            return end, []  # Prose follows, so the markup was a quotation.
+        return line, calls if is_end else []
+
+    def _untagged_openings(self) -> tuple[str, ...]:
+        if not self._position.at_start:
+            return ()
+        return ('{"name"', '{"type"', *(f"[{name}(" for name in self._offered))
+
+    def _may_name_a_tool(self, ahead: str) -> bool:
+        if ahead.startswith("{") and not _UNTAGGED_JSON.match(ahead):
+            return False
+        return '"arguments"' in ahead or any(name in ahead for name in self._offered)
+
+    def _hold(self, text: str) -> None:
+        self._held = [text] if text else []
+        self.held_chars = len(text)
+        # A long call is read again each time that it has grown by half, which keeps the whole cost linear.
+        self._review_at = 0 if len(text) < NAME_WITHIN_CHARS else len(text) * 3 // 2
+
+
+def _may_go_on(rest: str) -> bool:
+    """Whether what follows some calls may be a tag that is still arriving."""
+    return rest[0] in "<[f" and len(rest) < NAME_WITHIN_CHARS
+
+
+def _end_of(pattern: re.Pattern[str], text: str, start: int) -> int:
+    """Returns where a pattern that matches anywhere, if only the empty string, ends."""
+    match = pattern.match(text, start)
+    assert match is not None
+    return match.end()
