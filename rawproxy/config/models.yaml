@@ -10,9 +10,11 @@
 #   prefers                  the dialect that it needs; prefers_for_tools: the one that tools with reasoning need
 #   multimodal_path          DashScope serves it there, even for text
 #   betas                    patterns for the flags of `anthropic-beta` that it takes
+#   streaming                always: it gives only streams, so we gather one for a client that asks for a whole answer
 # Limits and sampling
 #   max_output, min_output   tokens; a limit outside them is clamped
 #   max_completion_tokens    true: chat's limit has that name; false: it is `max_tokens`
+#   ignores_max_completion_tokens   it would ignore that name without a refusal, so relayed requests are changed too
 #   refuses                  fields to leave out; refuses_while_reasoning: only then. We do `stop` ourselves.
 #   max_temperature          a higher one is clamped
 #   temperature_or_top_p     it refuses the two together
@@ -23,7 +25,7 @@
 #   reasons_by_default       it reasons unless told not to
 #   efforts                  those that it takes; without `none`, it cannot stop reasoning
 #   min_budget, max_budget   thinking tokens
-#   reasoning_switch         the field that turns it on and off in chat: thinking or enable_thinking
+#   reasoning_switch         the field that turns it on and off in chat: thinking, enable_thinking or reasoning_effort
 #   reasoning_content        on turns that called tools: omit, send or require
 #   signed_calls             an earlier call needs Google's signature, or its stand-in
 #   signatures               false: earlier turns go without their signed reasoning, which it would refuse
@@ -38,17 +40,23 @@
 #   schemas                  no_root_union, closed (no further properties where enforced), strict_is_exact (`strict`
 #                            only if all is closed and required), complete (arrays have items), named,
 #                            says_json (JSON mode needs that word in the prompt), plain_keys (of a tool's own parameters),
-#                            object_answer (an answer's schema is enforced only if its root is an object)
+#                            object_answer (an answer's schema is enforced only if its root is an object),
+#                            portable (a tool's schema may use only the plain subset that every vendor takes)
 #   tool_keywords            schema keywords that it refuses in any tool; strict_keywords: where a schema is enforced
 # The conversation
 #   turns                    no_developer, system_first, no_system, plain_text, user_first, assistant_after_tool,
-#                            alternate, user_last, trimmed_prefill (a last turn of the assistant's may not end in whitespace)
+#                            alternate, results_apart (in Gemini's form, a turn with results may hold nothing else),
+#                            user_last, trimmed_prefill (a last turn of the assistant's may not end in whitespace)
 #   system_turns             in Anthropic's form, it takes a system turn after the start
-#   cuts_prompt              Ollama silently cuts one that is over `num_ctx`, so its own dialect asks for a refusal
+#   cuts_prompt              Ollama silently cuts one that is over `num_ctx`, so requests go in its own dialect, which
+#                            can ask for a refusal instead
 #   media                    of image, document, audio and video
+#   media_in_results         false: a tool's result may hold only text, so its media follow as the user's
 #   extra_parts              in chat, those that OpenAI lacks: audio_url, video_url, document_url, file_url
 #   cache_marks              it caches only what is marked; cache_breakpoints: it takes marks, and needs none
 #   continuation             how it goes on with an assistant's turn: prefill, prefix, partial or continue_final_message
+# The last resort
+#   plain_form               history, schemas: send these in their plainest form. A refusal that no rule knows sets both.
 
 # By the form of the bodies that a dialect sends.
 forms:
@@ -76,7 +84,6 @@ forms:
       call_id: "[A-Za-z0-9_-]{1,64}"
       max_temperature: 1
       server_tools: []
-      turns: [alternate]
       schemas: [no_root_union]
   gemini:
     "*":
@@ -233,10 +240,11 @@ vendors:
       server_tools: [web_search, code_execution]
     "*meta.llama*": {streams_tools: false, forced_tool: never, json_output: none, turns: [assistant_after_tool]}
     "*deepseek.r1*": {reasoning_content: omit}
+    "*openai.gpt-5* | *openai.gpt-6* | *openai.gpt-7*": {media_in_results: false}
   vertex:
     "*": {dialects: [gemini, openai]}
     "*claude*": {dialects: [vertex-anthropic], server_tools: [web_search]}
-    "*gemini*": {server_tools_alone: true, reasoning_content: omit}
+    "*gemini*": {server_tools_alone: true, reasoning_content: omit, turns: [user_first, results_apart]}
   deepseek:
     "*":
       reasoning_switch: thinking
@@ -244,7 +252,7 @@ vendors:
       efforts: [none, low, high, max]
       forced_tool: without_reasoning
       json_output: object
-      schemas: [says_json]
+      schemas: [says_json, complete]
       max_output: 393216
       max_stops: 16
       server_tools: []
@@ -263,7 +271,7 @@ vendors:
     "*-vl | *-vl-* | qvq* | *omni* | qwen3.5-* | qwen3.6-plus* | qwen3.6-flash*": {multimodal_path: true}
   kimi:
     "*": {turns: [no_developer], continuation: partial, max_stops: 5, max_temperature: 1, server_tools: [],
-      extra_parts: [video_url]}
+      extra_parts: [video_url], schemas: [portable]}
     "kimi-k2.* | kimi-k3* | kimi-for-coding*":
       refuses: [temperature, top_p, presence_penalty, frequency_penalty]
       reasons_by_default: true
@@ -283,6 +291,7 @@ vendors:
       turns: [no_developer, system_first, user_last]
       continuation: prefix
       extra_parts: [document_url]
+      schemas: [complete]
   openrouter:
     "*": {extra_parts: [video_url, file_url]}
   together:
@@ -293,10 +302,15 @@ vendors:
     "llama-3.3*": {max_output: 32768}
     "*gpt-oss*": {max_output: 65536}
   vllm:
-    "*": {continuation: continue_final_message, server_tools: [], extra_parts: [audio_url, video_url]}
+    "*": &like_vllm
+      continuation: continue_final_message
+      server_tools: []
+      extra_parts: [audio_url, video_url]
+      reasoning_switch: reasoning_effort
   sglang:
-    "*": {continuation: continue_final_message, server_tools: [], extra_parts: [audio_url, video_url]}
+    "*": *like_vllm
   llamacpp:
     "*": {continuation: prefill, server_tools: []}
   ollama:
-    "*": {continuation: prefill, server_tools: [], cuts_prompt: true}
+    "*": {continuation: prefill, server_tools: [], cuts_prompt: true, ignores_max_completion_tokens: true,
+      max_completion_tokens: false}

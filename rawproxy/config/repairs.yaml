@@ -47,6 +47,12 @@
   set: {prefers: responses}
   move_on: true
 
+# Only as a stream. To turn thinking off, as DashScope's words suggest, would give the client another kind of answer.
+- when:
+    - 'enable_thinking.{0,40}(non-streaming|only support stream)'
+    - 'only supports? stream|stream\W{0,3}must be (set to )?true|仅支持流式'
+  set: {streaming: always}
+
 # Reasoning, and a forced tool beside it.
 - when: "tool_choice parameter does not support.{0,60}thinking mode"
   set: {forced_tool: without_reasoning, reasons_by_default: true, reasoning_switch: enable_thinking}

@@ -1,22 +1,23 @@
-"""One client's call, and how it becomes a request for a particular target."""
+"""One client's call, and how it becomes a request for a particular target.
+
+This module only calls the steps in turn. `adapt/__init__.py` lists them, and all changes to a request are made there.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
-from rawproxy.llm.adapt import choice
+from rawproxy.llm.adapt import choice, relay
+from rawproxy.llm.adapt.adapt import adapt
 from rawproxy.llm.adapt.answer import RestoringDecoder
-from rawproxy.llm.adapt.betas import fit_betas
-from rawproxy.llm.adapt.draft import Draft
 from rawproxy.llm.adapt.fit import fit
-from rawproxy.llm.adapt.own_state import remove_own_state
-from rawproxy.llm.adapt.rules import for_own_dialect, repaired
+from rawproxy.llm.adapt.provider_body import patched
+from rawproxy.llm.adapt.rules import repaired
 from rawproxy.llm.adapt.server_tools import served_by, without_tools
-from rawproxy.llm.adapt.tailor import tailor
+from rawproxy.llm.adapt.target import Target
+from rawproxy.llm.adapt.undo import Undo
 from rawproxy.llm.errors.failure import Code, Refused, Repair
 from rawproxy.llm.formats.chat.decode import CompletionsDecoder
 from rawproxy.llm.formats.chat.description import CHAT_DIALECT
-from rawproxy.llm.formats.chat.read_request import refuse_extra_output
 from rawproxy.llm.formats.common.decode import Reading, count
 from rawproxy.llm.formats.common.description import Api, Dialect
 from rawproxy.llm.formats.common.encode import Asked
@@ -26,13 +27,13 @@ from rawproxy.llm.formats.registry import DIALECTS
 from rawproxy.llm.formats.unified.description import UNIFIED_API
 from rawproxy.llm.jsonio import dig, dumps
 from rawproxy.llm.node import JsonNode, Members, bad_field, peek
-from rawproxy.llm.outbound import Outbound, patched
+from rawproxy.llm.outbound import Outbound
 from rawproxy.llm.profile import Profile
 from rawproxy.llm.stream.codec import Decoder, Encoder
-from rawproxy.llm.traits import Traits
 
 MAX_MODEL_CHARS = 256
 
+# The members that may hold a request's output limit, each with the path to the limit inside it.
 _OUTPUT_LIMITS: dict[str, tuple[str, ...]] = {
     "max_completion_tokens": (),
     "max_tokens": (),
@@ -46,10 +47,10 @@ class Operation:
     """What a client's URL asks for."""
 
     api: Api
-    path: str  # at a vendor of the same form
-    relay_to: tuple[str, ...] = ()  # set where it is routed by model alone: the dialects whose vendors have it
-    has_history: bool = True  # it takes a conversation, which may hold state of ours
-    # Set where the URL says them, and the body need not.
+    path: str  # the operation's path at a vendor of the same form
+    relay_to: tuple[str, ...] = ()  # For one that is never translated, the dialects whose vendors have it.
+    has_history: bool = True  # It takes a conversation, which may hold ids and signatures that we made.
+    # These two are set where the URL says them, so that the body need not.
     model: str | None = None
     stream: bool | None = None
 
@@ -57,9 +58,10 @@ class Operation:
 class Call:
     """One client's request. It is parsed below its top level only when a target needs that."""
 
-    __slots__ = ("_asked", "_fields", "_headers", "_marked", "_operation", "max_output", "model", "pinned", "stream")
+    __slots__ = ("_fields", "_headers", "_marked", "_operation", "asked", "max_output", "model", "pinned", "stream")
 
     def __init__(self, operation: Operation, fields: Members, headers: Mapping[str, str], marked: bool) -> None:
+        """`marked` says that the body may hold ids or signatures that we made."""
         api = operation.api
         self.model = peek(fields, "model").need(str) if operation.model is None else operation.model
         if not 0 < len(self.model) <= MAX_MODEL_CHARS or not self.model.isprintable():
@@ -80,18 +82,23 @@ class Call:
         self._headers = DIALECTS[api.form].passed_headers(headers)
         wants_usage = dig(peek(fields, "stream_options").value, ("include_usage",)) is True
         stored = peek(fields, "store").value is not False
-        self._asked = Asked(self.model, self.stream, None, wants_usage, stored, api.wants_thoughts(fields))
+        self.asked = Asked(self.model, self.stream, None, wants_usage, stored, api.wants_thoughts(fields))
 
     @property
     def form(self) -> str:
         return self._operation.api.form
 
+    @property
+    def fields(self) -> Mapping[str, object]:
+        """The members of the request's top level, unparsed. `node.peek` parses one."""
+        return self._fields
+
     def encoder(self, request_id: str, now: int) -> Encoder:
-        return self._operation.api.encoder(self._asked, request_id, now)
+        return self._operation.api.encoder(self.asked, request_id, now)
 
     def expect(self, outbound: Outbound) -> Outbound:
         """Tells this call's encoders how the request was translated. `prepare` does, unless it ran on a copy."""
-        self._asked.expected = outbound.expected or self._asked.expected
+        self.asked.expected = outbound.expected or self.asked.expected
         return outbound
 
     def prepare(
@@ -106,27 +113,29 @@ class Call:
     ) -> Outbound:
         """The request for one target, in the client's own dialect if it has that. Raises Refused if none will do.
 
-        `served` has the server tools that the route's targets have among them. `cache` allows marks of our own.
+        `served` has the server tools that the route's targets have among them. `cache` allows cache marks of our own.
         `repairs` are what the target's refusals have revealed.
         """
-        operation, own = self._operation, self.form
-        if own not in profiles or repairs:
-            served |= served_by([(profiles, model)], own)
-        names = choice.serving(profiles, model, own)
+        form = self.form
+        names = choice.serving(profiles, model, form)
         usual = names[0]
-        if len(names) > 1 and not operation.relay_to:
-            needed = choice.needed(profiles[usual], model, self._fields, DIALECTS[usual].form == own, repairs)
+        if len(names) > 1 and not self._operation.relay_to:
+            needed = choice.needed(profiles[usual], model, self._fields, DIALECTS[usual].form == form, repairs)
             names.sort(key=lambda name: name != needed)
         refusals = []
         for name in names:
-            dialect, profile = DIALECTS[name], profiles[name]
+            dialect = DIALECTS[name]
+            profile = profiles[name]
+            outbound = None
             try:
-                if operation.relay_to:
+                if self._operation.relay_to:
                     return self._relay_unchanged(dialect, profile, model, drop)
-                outbound = dialect.form == own and self._as_it_is(dialect, profile, model, drop, smooth, repairs)
-                if not outbound:
-                    fitted = _for_model(profile, model, repairs)
-                    outbound = self._translate(dialect, fitted, model, drop, served, cache)
+                if dialect.form == form:
+                    outbound = self._relay(dialect, profile, model, drop, smooth, repairs)
+                if outbound is None:
+                    traits = repaired(profile.models.traits(model), repairs)
+                    target = Target(dialect, traits, served | served_by([(profiles, model)], form), cache)
+                    outbound = self._translate(target, replace(profile, traits=traits), model, drop)
             except Refused as refusal:
                 refusals.append(refusal.failure)
                 continue
@@ -137,26 +146,24 @@ class Call:
             return self.expect(outbound)
         raise Refused.of(refusals[0])
 
-    def _translate(
-        self, dialect: Dialect, profile: Profile, model: str, drop: frozenset[str], served: frozenset[str], cache: bool
-    ) -> Outbound:
+    def _translate(self, target: Target, profile: Profile, model: str, drop: frozenset[str]) -> Outbound:
+        dialect = target.dialect
         request = self._operation.api.read(JsonNode(_parsed(without_tools(self._fields, drop))))
-        request.settle()
-        request = tailor(request, dialect, profile.traits, served, cache)
+        adapt(request, target)
         written = dialect.write(request, model, profile)
+        written.adapted = request.adapted
+        undo = fit(written, dialect.form, target.traits, request)
+
         if dialect.whole_path and not self.stream:
             written.path = dialect.whole_path
-        draft = fit(written.body, dialect.form, profile.traits)
-        draft.adapted[:] = dict.fromkeys([*request.adapted, *written.adapted, *draft.adapted])
-        is_only_asked = "tool_choice_by_instruction" in draft.adapted
-        draft.undo.needs_search = is_only_asked and request.forced_server_tool == "web_search"
-        written.body = patched(draft.body, profile.body)
+        is_onlyasked = "tool_choice_by_instruction" in written.adapted
+        undo.needs_search = is_onlyasked and request.forced_server_tool == "web_search"
         reading = Reading(profile, searches=any(tool.kind.startswith("web_") for tool in request.server_tools))
-        outbound = _outbound(dialect, written, model, False, dialect.decoder(reading), draft)
+        outbound = _outbound(dialect, written, profile, model, False, dialect.decoder(reading), undo)
         outbound.expected = request.expected()
         return outbound
 
-    def _as_it_is(
+    def _relay(
         self,
         dialect: Dialect,
         profile: Profile,
@@ -165,32 +172,45 @@ class Call:
         smooth: bool,
         repairs: Sequence[Repair],
     ) -> Outbound | None:
-        """In the client's own form. None if a repair needs the answer read, and only a translation can do that."""
-        fields, path = self._own_fields(profile, model, drop), self._operation.path
-        relayed = dialect is not CUSTOM_DIALECT and self._operation.api is not UNIFIED_API
-        traits = {} if relayed else _ready_for_events(fields, dialect, profile.models.traits(model))
-        asks_usage = dialect is CHAT_DIALECT and profile.ask_usage and not self._asked.usage
+        """The request in the client's own form. None if a repair calls for more than can be done in that form."""
+        fields = relay.for_target(self._fields, dialect.form, profile, model, drop, self._marked)
+        written = Written(self._operation.path, fields, self._headers)
+        if dialect is CUSTOM_DIALECT:
+            relay.refuse_what_text_cannot_answer(fields)
+        # In these two cases the request is in the vendor's form, but the client sees events that we make.
+        is_relayed = dialect is not CUSTOM_DIALECT and self._operation.api is not UNIFIED_API
+        if not is_relayed:
+            fields["stream"] = True
+        asks_usage = dialect is CHAT_DIALECT and profile.ask_usage and not self.asked.usage
         if asks_usage and self.stream:
-            _ask_usage(fields)
+            relay.ask_for_usage(fields)
         choices = count(peek(fields, "n").value) or 1
-        draft, headers = None, self._headers
-        if traits or repairs:
-            base = replace(for_own_dialect(profile.models.traits(model), repairs), **traits)
-            draft = fit(_parsed(fields), dialect.form, repaired(base, repairs))
-            headers = fit_betas(headers, draft)
-            fields = draft.body if draft.adapted else fields
-        if draft and draft.undo and relayed:
-            if choices > 1 or any(tool.get("type") not in (None, "function") for tool in draft.each("tools.*")):
-                return None
-            relayed, fields, path = False, fields | draft.layout.streaming, draft.layout.streaming_path or path
-            if asks_usage and "stream_options" not in draft.traits.refuses:
-                _ask_usage(fields)
-        reading = Reading(profile, relayed, smooth, choices, asks_usage and self.stream)
-        written = Written(path, patched(fields, profile.body), headers)
-        decoder = dialect.decoder(reading) if self.stream or not relayed else None
-        return _outbound(dialect, written, model, relayed, decoder, draft)
+
+        undo = None
+        if traits := relay.traits_to_fit(fields, profile, model, repairs, is_relayed):
+            written.body = _parsed(fields)
+            undo = fit(written, dialect.form, traits)
+            if traits.streaming == "always" and not self.stream:
+                written.adapted.append("streamed")
+            if not written.adapted:
+                written.body = fields  # These are still the client's own bytes.
+            if is_relayed and (undo or "streamed" in written.adapted):
+                # We must now read the answer as a stream of events, and write it for the client ourselves.
+                if choices > 1 or _has_other_tools(fields):
+                    return None
+                is_relayed = False
+                written.body |= dialect.layout.streaming
+                written.path = dialect.layout.streaming_path or written.path
+                if asks_usage and "stream_options" not in traits.refuses:
+                    relay.ask_for_usage(written.body)
+
+        decoder = None
+        if self.stream or not is_relayed:
+            decoder = dialect.decoder(Reading(profile, is_relayed, smooth, choices, asks_usage and self.stream))
+        return _outbound(dialect, written, profile, model, is_relayed, decoder, undo)
 
     def _relay_unchanged(self, dialect: Dialect, profile: Profile, model: str, drop: frozenset[str]) -> Outbound:
+        """For an operation that is never translated or fitted. The provider's `body`, which is for chat, stays out."""
         operation = self._operation
         if dialect.name not in operation.relay_to:
             raise bad_field("model", f"this endpoint needs a target that speaks {' or '.join(operation.relay_to)}")
@@ -202,53 +222,40 @@ class Call:
             reading = Reading(profile, True, choices=choices)
             # Mistral streams a fill-in-the-middle completion in the chunks of a chat.
             decoder = CompletionsDecoder(reading) if operation.path == "/completions" else CHAT_DIALECT.decoder(reading)
-        written = Written(operation.path, self._own_fields(profile, model, drop), self._headers)
-        return _outbound(dialect, written, model, True, decoder)
-
-    def _own_fields(self, profile: Profile, model: str, drop: frozenset[str]) -> Members:
-        fields = without_tools(self._fields, drop) | {"model": model}
-        if self._operation.api.form == "gemini":
-            del fields["model"]  # the dialect puts it in the URL
-        if self._marked:
-            remove_own_state(fields, self.form, _for_model(profile, model))
-        return fields
-
-
-def _for_model(profile: Profile, model: str, repairs: Sequence[Repair] = ()) -> Profile:
-    return replace(profile, traits=repaired(profile.models.traits(model), repairs))
+        fields = relay.for_target(self._fields, self.form, profile, model, drop, self._marked)
+        written = dialect.address(Written(operation.path, fields, self._headers), model, self.stream)
+        return Outbound(dialect.name, written.path, list(written.headers), dumps(written.body), True, decoder)
 
 
 def _parsed(fields: Members) -> Members:
     return {name: peek(fields, name).value for name in fields}
 
 
-def _ask_usage(fields: Members) -> None:
-    fields["stream_options"] = (peek(fields, "stream_options").value or {}) | {"include_usage": True}
+def _has_other_tools(fields: Members) -> bool:
+    """Whether a request has tools that are not plain functions. Only a translation keeps track of their calls."""
+    tools = peek(fields, "tools").value
+    return isinstance(tools, list) and any(dig(tool, ("type",)) not in (None, "function") for tool in tools)
 
 
 def _outbound(
-    dialect: Dialect, written: Written, model: str, relayed: bool, decoder: Decoder | None, draft: Draft | None = None
+    dialect: Dialect,
+    written: Written,
+    profile: Profile,
+    model: str,
+    is_relayed: bool,
+    decoder: Decoder | None,
+    undo: Undo | None,
 ) -> Outbound:
-    written = dialect.address(written, model, decoder is not None)
-    adapted = draft.adapted if draft else []
-    if draft and draft.undo and decoder:
-        decoder = RestoringDecoder(decoder, draft.undo, adapted)
-    body = dumps(written.body)
-    return Outbound(dialect.name, written.path, list(written.headers), body, relayed, decoder, adapted=adapted)
-
-
-def _ready_for_events(fields: Members, dialect: Dialect, traits: Traits) -> dict[str, Any]:
-    """Readies a chat body that goes as it stands, but whose answer is translated.
-
-    Returns the traits that apply because the client sees our events, and not the vendor's own.
-    """
-    fields["stream"] = True
-    tools = peek(fields, "tools")
-    if dialect is CUSTOM_DIALECT:
-        refuse_extra_output(JsonNode({name: peek(fields, name).value for name in fields if name != "messages"}))
-        if tools.value:
-            raise tools.bad("the custom dialect cannot carry tool calls back")
-    needed: dict[str, Any] = {"think_tags": True} if traits.think_tags else {}
-    if tools.value and traits.reasoning_content == "require":
-        needed["reasoning_content"] = "require"
-    return needed
+    """The last steps for every request: the provider's `body`, the dialect's address, and the encoding."""
+    if profile.body:
+        written.body = patched(written.body, profile.body)
+    adapted = written.adapted
+    if undo and decoder:
+        decoder = RestoringDecoder(decoder, undo, adapted)
+    sent = dialect.address(written, model, decoder is not None)
+    outbound = Outbound(
+        dialect.name, sent.path, list(sent.headers), dumps(sent.body), is_relayed, decoder, None, adapted
+    )
+    if written.made_plain:
+        outbound.made_plain = frozenset(written.made_plain)
+    return outbound

@@ -90,6 +90,14 @@ def raw_object(text: str) -> msgspec.Raw:
     return msgspec.Raw(data)
 
 
+def is_object(text: str) -> bool:
+    try:
+        raw_object(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
 def outline(data: bytes, most_values: int) -> Any:
     """Parses a document. If it has over `most_values` values, its large members are left out. Raises ValueError."""
     if not has_more_values(data, most_values):

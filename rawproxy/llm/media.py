@@ -11,56 +11,75 @@ from rawproxy.llm.node import JsonNode, bad_field
 
 _USUAL_TYPES = {"image": "image/jpeg", "audio": "audio/mpeg", "video": "video/mp4", "document": "application/pdf"}
 _TEXT_TYPES = ("text/", "application/json", "application/xml", "application/yaml", "application/x-yaml")
-_TYPES = mimetypes.MimeTypes()  # its own table, so that every machine guesses alike
+_VAGUE_TYPES = ("", "application/octet-stream", "binary/octet-stream")
+_MISSPELLED_TYPES = {"image/jpg": "image/jpeg", "image/pjpeg": "image/jpeg", "image/x-png": "image/png"}
+_TYPES = mimetypes.MimeTypes()  # It has a table of its own, so that every machine guesses alike.
 _TYPES_BY_SUFFIX = _TYPES.types_map[True] | {".webp": "image/webp", ".md": "text/markdown"}
+_TYPES_BY_SUFFIX |= dict.fromkeys(
+    (".yaml", ".yml", ".toml", ".log", ".ts", ".go", ".rs", ".java", ".sql"), "text/plain"
+)
+# How these kinds of file start, in base64. Vendors refuse a file that is not what its stated type says.
+_TYPES_BY_START = {
+    "image/png": re.compile("iVBORw0KGg"),
+    "image/jpeg": re.compile("/9j/"),
+    "image/gif": re.compile("R0lGOD"),
+    "image/webp": re.compile("UklGR.{6}XRUJQ"),
+    "application/pdf": re.compile("JVBERi"),
+}
 
 
 class Media(Struct):
-    """Base64 `data` of `media_type`, or a `url`, which we never fetch."""
+    """Either base64 `data` of `media_type`, or a `url`, which we never fetch."""
 
     kind: str  # image, audio, video or document
-    field: str
+    field: str  # where the client's request has it
     url: str = ""
     media_type: str = ""
     data: str = ""
     name: str = ""
 
     @classmethod
+    def inline(cls, field: str, stated_type: str, data: str, name: str = "", kind: str = "document") -> "Media":
+        """Its type is what its first bytes show, or else what the client states, or else what its name suggests."""
+        media_type = next((each for each, start in _TYPES_BY_START.items() if start.match(data)), None)
+        if media_type is None:
+            stated_type = stated_type.lower()
+            media_type = _MISSPELLED_TYPES.get(stated_type, stated_type)
+        if media_type in _VAGUE_TYPES:
+            media_type = _type_by_name(name, kind)
+        is_misfiled = kind == "document" or media_type == "application/pdf"
+        return cls(kind_of(media_type) if is_misfiled else kind, field, "", media_type, data, name)
+
+    @classmethod
     def at(cls, url: JsonNode, kind: str, name: str | None = None) -> "Media":
-        """A file that is really an image, a sound or a video is taken as that."""
+        """From an address or a data URL. A document that is really an image, a sound or a video is taken as that."""
         address = url.need(str)
-        media = cls(kind, url.path, name=name or "")
-        if inline := re.match(r"data:([^;,]*+)[^,]{0,1024};base64,", address):
-            media.media_type, media.data = inline[1], address[inline.end() :]
-        elif address.startswith(("http://", "https://", "gs://")):
-            media.url = address
-            media.media_type = type_by_name(address.partition("?")[0], kind)
-        else:
+        if head := re.match(r"data:([^;,]*+)[^,]{0,1024};base64,", address):
+            return cls.inline(url.path, head[1], address[head.end() :], name or "", kind)
+        if not address.startswith(("http://", "https://", "gs://")):
             raise url.bad("must be an http(s) URL or a base64 data URL")
-        if kind == "document":
-            media.kind = kind_of(media.media_type)
-        return media
+        media_type = _type_by_name(address.partition("?")[0], kind)
+        return cls(kind_of(media_type) if kind == "document" else kind, url.path, address, media_type, name=name or "")
 
     @classmethod
     def file(cls, data: JsonNode, name: str | None) -> "Media":
-        """OpenAI's `file_data`. Some clients send bare base64 there, so that only the name gives the type."""
+        """From OpenAI's `file_data`. Some clients send bare base64 there, so that only the name gives the type."""
         if not name or ":" in data.need(str)[:8]:
             return cls.at(data, "document", name)
-        media_type = type_by_name(name, "document")
-        return cls(kind_of(media_type), data.path, "", media_type, data.value, name)
+        return cls.inline(data.path, "", data.value, name)
 
     def as_url(self) -> str:
         return self.url or f"data:{self.media_type};base64,{self.data}"
 
     def file_name(self) -> str:
-        """OpenAI wants one, and goes by its suffix."""
+        """OpenAI wants a name for each file, and goes by its suffix."""
         return self.name or f"document{_TYPES.guess_extension(self.media_type) or '.pdf'}"
 
     def is_text(self) -> bool:
         return not self.url and self.media_type.startswith(_TEXT_TYPES)
 
     def text(self) -> str | None:
-        """What a plain-text document says. Any dialect can carry that."""
+        """What a plain-text document says, which any dialect can carry. None for other media."""
         if not self.is_text():
             return None
         try:
@@ -78,8 +97,8 @@ def kind_of(media_type: str) -> str:
     return family if family in _USUAL_TYPES else "document"
 
 
-def type_by_name(name: str, kind: str) -> str:
+def _type_by_name(name: str, kind: str) -> str:
     """A guess at a file's media type, for vendors that insist on one."""
     guess = _TYPES_BY_SUFFIX.get(name[name.rfind(".") :].lower(), "")
     fits = kind_of(guess) == kind or kind == "document"
-    return guess if guess and fits and guess != "application/octet-stream" else _USUAL_TYPES[kind]
+    return guess if fits and guess not in _VAGUE_TYPES else _USUAL_TYPES[kind]

@@ -1,4 +1,4 @@
-"""Reads a client's JSON with its path at hand, so that a complaint names the field and quotes none of the prompt."""
+"""Reads a client's JSON with its path at hand, so that a refusal names the field and quotes none of the prompt."""
 
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
@@ -22,28 +22,38 @@ _KINDS = {
 }
 
 
-def bad_field(field: str, complaint: str) -> Refused:
-    return Refused(Code.BAD_REQUEST, f"{field}: {complaint}", field)
+def bad_field(field: str, fault: str) -> Refused:
+    return Refused(Code.BAD_REQUEST, f"{field}: {fault}", field)
 
 
 class JsonNode(Struct, gc=False):
     """A value and where it lies. Null and absent are the same."""
 
     value: Any
-    path: str = ""
+    key: str | int = ""  # its name or index in `parent`; with no parent, its whole path
+    parent: "JsonNode | None" = None
+
+    @property
+    def path(self) -> str:
+        """It is worked out only when asked for, since a long history has thousands of nodes and few refusals."""
+        outer = "" if self.parent is None else self.parent.path
+        if isinstance(self.key, int):
+            return f"{outer}[{self.key}]"
+        return f"{outer}.{self.key}" if outer else self.key
 
     def __getitem__(self, name: str) -> "JsonNode":
         members = self.value if type(self.value) is dict else self.get(dict) or {}
-        return JsonNode(members.get(name), f"{self.path}.{name}" if self.path else name)
+        return JsonNode(members.get(name), name, self)
 
-    def string(self, name: str) -> str:
-        """`self[name].need(str)`, at a third of the cost. A long history has thousands."""
+    def string(self, name: str, default: str | None = None) -> str:
+        """A member that must be a string, and may be absent only if there is a `default`. It makes no node."""
         if type(self.value) is dict and type(text := self.value.get(name)) is str:
             return text
-        return self[name].need(str)
+        member = self[name]
+        return default if member.value is None and default is not None else member.need(str)
 
     def has(self, name: str) -> bool:
-        """Whether a member is there and says anything. It is as quick, for those that seldom are."""
+        """Whether a member is there, and is not empty, zero or false. It makes no node."""
         return bool(self.value.get(name) if type(self.value) is dict else self[name].value)
 
     def get(self, kind: type[T]) -> T | None:
@@ -60,31 +70,32 @@ class JsonNode(Struct, gc=False):
         return word
 
     def name(self) -> str:
-        """A tool's or a namespace's. Some dialects repeat it for each result or member, so it has a bound."""
+        """A tool's or a namespace's name. Some dialects repeat it for each result or member, so it has a bound."""
         if len(name := self.need(str)) > MAX_NAME_CHARS:
             raise self.bad(f"must be at most {MAX_NAME_CHARS} characters")
         return name
 
     def each(self) -> list["JsonNode"]:
-        return [JsonNode(item, f"{self.path}[{at}]") for at, item in enumerate(self.get(list) or ())]
+        return [JsonNode(item, at, self) for at, item in enumerate(self.get(list) or ())]
 
-    def bad(self, complaint: str) -> Refused:
-        return bad_field(self.path, complaint)
+    def bad(self, fault: str) -> Refused:
+        return bad_field(self.path, fault)
 
     def untranslatable(self, advice: str = "") -> Refused:
         return self.bad(f"cannot be translated for a target that speaks another API{advice}")
 
     def refuse(self, *names: str) -> None:
-        """Members that would change the answer, and that no other dialect has."""
+        """Refuses these members if they are set. They would change the answer, and no other dialect has them."""
         for name in names:
             if self[name].value:
                 raise self[name].untranslatable()
 
 
-Members = dict[str, Any]  # a request's top level: msgspec.Raw as it came, or a value that we have set
+Members = dict[str, Any]  # A request's top level. Each value is msgspec.Raw as it came, or one that we have set.
 
 
 def peek(fields: Mapping[str, Any], name: str) -> JsonNode:
+    """Parses one member of a request's top level."""
     value = fields.get(name)
     try:
         return JsonNode(loads(bytes(value)) if isinstance(value, Raw) else value, name)

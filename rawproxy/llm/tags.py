@@ -77,6 +77,11 @@ def untag_tool_run(kind: str, signature: str | None, vendor: str) -> list[dict[s
     return pair if all(pair) else []
 
 
+def holds_tool_run(signature: str | None) -> bool:
+    """Whether `tag_tool_run` made it. The kinds that are given to that function all end in `-tool`."""
+    return signature is not None and signature.startswith(MARK) and re.match(r"\w++-tool[@:]", signature) is not None
+
+
 def is_ours(value: Any) -> bool:
     """Whether it is an id or a signature that we made."""
     return isinstance(value, str) and MARK in value[:24]

@@ -16,6 +16,7 @@ TURN_RULES = (
     "user_first",
     "assistant_after_tool",
     "alternate",
+    "results_apart",
     "user_last",
     "trimmed_prefill",
 )
@@ -28,6 +29,7 @@ SCHEMA_RULES = (
     "named",
     "says_json",
     "object_answer",
+    "portable",
 )
 
 
@@ -41,10 +43,12 @@ class Traits:
     prefers_for_tools: str | None = None
     multimodal_path: bool = False
     betas: tuple[str, ...] | None = None
+    streaming: str | None = None
 
     max_output: int | None = None
     min_output: int = 0
     max_completion_tokens: bool | None = None
+    ignores_max_completion_tokens: bool = False
     refuses: tuple[str, ...] = ()
     refuses_while_reasoning: tuple[str, ...] = ()
     max_temperature: float | None = None
@@ -81,13 +85,16 @@ class Traits:
     system_turns: bool = False
     cuts_prompt: bool = False
     media: tuple[str, ...] | None = None
+    media_in_results: bool = True
     extra_parts: tuple[str, ...] = ()
     cache_marks: bool = False
     cache_breakpoints: bool = False
     continuation: str | None = None
 
+    plain_form: tuple[str, ...] = ()
+
     def effort(self, wanted: str) -> str:
-        """The nearest that the model takes, and the higher of two. A wish to reason never becomes `none`."""
+        """The nearest effort that the model takes, or the higher of two. A wish to reason never becomes `none`."""
         taken = [effort for effort in self.efforts or () if effort != "none" or wanted == "none"]
         at = EFFORTS.index(wanted)
         return min(taken, key=lambda each: abs(EFFORTS.index(each) - at - 0.1), default=wanted)

@@ -11,6 +11,7 @@ from rawproxy.config.loader import ConfigError
 from rawproxy.llm.adapt.fit import fit
 from rawproxy.llm.adapt.rules import repaired
 from rawproxy.llm.errors.classify import ErrorTable
+from rawproxy.llm.formats.common.write_request import Written
 from rawproxy.llm.traits import Traits
 from tests.support import recorded
 from tests.support.strict import refusal
@@ -33,10 +34,17 @@ def shipped(model, dialect="openai", vendor=""):
     return models.model_table(dialect, vendor, {}, {}).traits(model)
 
 
+def changes(call, traits):
+    """Fits a recorded request in place."""
+    written = Written("", call.request)
+    fit(written, call.dialect, traits)
+    return written.adapted
+
+
 def test_no_trait_forbids_what_a_vendor_was_recorded_accepting():
     for call in recorded.requests():
         traits = shipped(call.model, call.dialect, call.vendor)
-        assert set(fit(call.request, call.dialect, traits).adapted) <= STAND_INS, (call.name, call.model)
+        assert set(changes(call, traits)) <= STAND_INS, (call.name, call.model)
 
 
 def test_no_trait_denies_a_medium_or_logprobs_that_a_vendor_was_recorded_taking():
@@ -53,7 +61,7 @@ def test_every_recorded_refusal_gets_its_code_and_is_repaired_or_moves_on():
     for call in recorded.refusals():
         failure = table.classify(call.status, json.loads(call.body or "null"), call.body)
         outcome = "moves on" if failure.moves_on else failure.code
-        if failure.repair and fit(call.request, call.dialect, repaired(Traits(), [failure.repair])).adapted:
+        if failure.repair and changes(call, repaired(Traits(), [failure.repair])):
             outcome = "repaired"
             assert refusal(call.dialect, call.model, call.request, call.vendor) is None, call.name
         assert outcome == expected.get(call.name, "AUTH_FAILED"), (call.name, failure)

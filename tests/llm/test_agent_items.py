@@ -112,9 +112,9 @@ def test_a_compaction_is_one_item_that_any_target_can_read():
 @pytest.mark.parametrize(
     ("item", "dialect", "words"),
     [
-        ({"type": "item_reference", "id": "msg_rawproxy_1_0"}, "openai", "item_reference.*`store: false`"),
-        ({"type": "item_reference", "id": "msg_rawproxy_1_0"}, "responses", "item_reference.*`store: false`"),
-        ({"id": "msg_1"}, "openai", "item_reference.*`store: false`"),
+        ({"type": "item_reference", "id": "msg_rawproxy_1_0"}, "openai", "item_reference.*did not store"),
+        ({"type": "item_reference", "id": "msg_rawproxy_1_0"}, "responses", "item_reference.*did not store"),
+        ({"id": "msg_1"}, "openai", "vendor that made this item_reference"),
         ({"type": "compaction", "encrypted_content": "gAAA"}, "openai", "vendor that made this compaction"),
         ({"role": "user", "content": [{"type": "input_file", "file_id": "f"}]}, "gemini", "file_id: .* this file"),
         ({"type": "computer_call"}, "openai", "its type is computer_call"),
@@ -150,7 +150,8 @@ def thinking(index, words, signature):
 
 def test_thinking_goes_back_in_its_order_to_its_own_vendor_alone():
     said = named("content_block_start", index=1, content_block={"type": "text", "text": "So"})
-    stream = thinking(0, "", "one") + said + thinking(2, "Hm", "two") + named("message_stop")
+    concluded = named("content_block_start", index=3, content_block={"type": "text", "text": "Yes"})
+    stream = thinking(0, "", "one") + said + thinking(2, "Hm", "two") + concluded + named("message_stop")
     items = documents(answer(RESPONSES, "anthropic", stream, vendor="anthropic"))[-1]["response"]["output"]
     fields = {"input": [*HELLO, *items, *HELLO]}
     blocks = sent(RESPONSES, fields, "anthropic", vendor="anthropic")["messages"][1]["content"]
@@ -158,6 +159,7 @@ def test_thinking_goes_back_in_its_order_to_its_own_vendor_alone():
         ("", "one"),
         (None, None),
         ("Hm", "two"),
+        (None, None),
     ]
     assert "signature" not in json.dumps(sent(RESPONSES, fields, "anthropic", vendor="minimax"))
 

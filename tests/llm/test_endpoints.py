@@ -38,8 +38,8 @@ def test_a_body_that_is_no_json_object(path, body):
         (CHAT, {"messages": "secret"}, "messages"),
         (CHAT, {"stream_options": 1}, "stream_options"),
         (CHAT, {"messages": [*HELLO, {"role": "secret", "content": ""}]}, "messages[1].role"),
-        (CHAT, {"messages": [{"role": "tool", "content": "secret"}]}, "messages[0].tool_call_id"),
-        (CHAT, {"messages": [{"role": "tool", "tool_call_id": "a", "content": "secret"}]}, "messages[0].tool_call_id"),
+        (CHAT, {"messages": [{"role": "user", "text": "secret"}]}, "messages[0].content"),
+        (CHAT, {"messages": [{"role": "tool", "tool_call_id": 7, "content": "secret"}]}, "messages[0].tool_call_id"),
         (CHAT, {"tools": [{"type": "function", "function": {}}]}, "tools[0].function.name"),
         (CHAT, {"temperature": "secret"}, "temperature"),
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
@@ -49,7 +49,7 @@ def test_a_body_that_is_no_json_object(path, body):
         (MESSAGES, {"thinking": {"type": "enabled"}}, "thinking.budget_tokens"),
         (RESPONSES, {"input": None}, "input"),
         (RESPONSES, {"input": 5}, "input"),
-        (RESPONSES, {"input": [{"type": "function_call", "name": "a", "arguments": ""}]}, "input[0].call_id"),
+        (RESPONSES, {"input": [{"type": "function_call", "name": "a", "call_id": 7}]}, "input[0].call_id"),
     ],
 )
 def test_a_malformed_request_is_refused_by_field_and_not_quoted(path, fields, field):

@@ -149,7 +149,7 @@ def test_thinking_becomes_an_effort(thinking, effort):
         ({"contents": "Hi"}, "contents"),
         ({"contents": [{"role": "assistant", "parts": []}]}, "contents[0].role"),
         ({"contents": [user({"text": 1})]}, "contents[0].parts[0].text"),
-        ({"contents": [user(result({}))]}, "contents[0].parts[0].functionResponse"),
+        ({"contents": [user(result({}, id=7))]}, "contents[0].parts[0].functionResponse.id"),
         (
             {"contents": [model(call("a") | {"thoughtSignature": "rawproxy0sigAAAA"})]},
             "contents[0].parts[0].thoughtSignature",

@@ -49,9 +49,9 @@ def test_a_calls_arguments_arrive_as_they_were(arguments):
 
 
 @pytest.mark.parametrize("arguments", ["[]", "{", '{}, "model": "other"', '{"a": NaN}', '{"a":' + "[" * 100_000])
-def test_arguments_that_are_no_object_are_refused(arguments):
-    with pytest.raises(Refused, match=r"JSON object|too deep"):
-        sent(CHAT, {"messages": turn("f", arguments=arguments)}, "anthropic")
+def test_arguments_that_are_no_object_are_wrapped_in_one(arguments):
+    messages = sent(CHAT, {"messages": turn("f", arguments=arguments)}, "anthropic")["messages"]
+    assert messages[0]["content"][0]["input"] == {"raw_arguments": arguments}
 
 
 def test_a_null_beside_a_signature_of_ours_is_refused():

@@ -1,56 +1,60 @@
-"""Cache marks in a translated request: the client's where the target has them, and ours where it needs some."""
+"""Cache marks in a translated request: the client's where the target takes them, and ours where it needs some."""
 
 from msgspec.structs import replace
 
-from rawproxy.llm.request import CacheMark, Message, ModelRequest, Part
-from rawproxy.llm.traits import Traits
+from rawproxy.llm.adapt.target import Target
+from rawproxy.llm.request import CacheMark, ModelRequest
 
-MAX_MARKS = 4  # at Anthropic, Bedrock and OpenAI alike
+MAX_MARKS = 4  # Anthropic, Bedrock and OpenAI have the same limit.
 
 
-def with_marks(request: ModelRequest, traits: Traits, automatic: bool) -> ModelRequest:
+def place_marks(request: ModelRequest, target: Target) -> None:
+    traits = target.traits
     marks = [tool.cache for tool in request.tools if tool.cache]
-    marks += [part for message in request.messages for part in message.parts if isinstance(part, CacheMark)]
-    if not marks:
-        return _marked(request) if automatic and traits.cache_marks else request
-    most = MAX_MARKS if traits.cache_marks or traits.cache_breakpoints else 0
-    fitted = _fitted(marks, most)
-    return request if fitted == marks else _remarked(request, fitted)
+    marks += [part for message in request.messages for part in message.parts if type(part) is CacheMark]
+    if marks:
+        kept = _within_limit(marks, MAX_MARKS if traits.cache_marks or traits.cache_breakpoints else 0)
+        if kept != marks:
+            _replace_marks(request, kept)
+    elif traits.cache_marks and target.may_add_cache_marks:
+        _add_marks(request)
 
 
-def _marked(request: ModelRequest) -> ModelRequest:
+def _add_marks(request: ModelRequest) -> None:
     """Writing a cache costs extra, so only what is likely to come again is marked."""
-    answers = [at for at, message in enumerate(request.messages) if message.role == "assistant"]
-    if not (request.tools or answers):
-        return request
+    messages = request.messages
+    last_answer = next((at for at in reversed(range(len(messages))) if messages[at].role == "assistant"), None)
+    if not request.tools and last_answer is None:
+        return
     ends = {0} if request.system() else set()
-    if answers:
-        # Also where the last request ended, since a vendor looks back only some twenty blocks from a mark.
-        ends |= {answers[-1] - 1, len(request.messages) - 1}
-    messages = [
-        Message(message.role, [*message.parts, CacheMark()]) if at in ends else message
-        for at, message in enumerate(request.messages)
-    ]
-    tools = request.tools[:-1] + [replace(tool, cache=CacheMark()) for tool in request.tools[-1:]]
-    return replace(request, messages=messages, tools=tools, adapted=[*request.adapted, "cache_marks_added"])
+    if last_answer is not None:
+        # The end of the last request is marked too, since a vendor looks back only some twenty blocks from a mark.
+        ends |= {last_answer - 1, len(messages) - 1}
+    for at in ends - {-1}:
+        messages[at].parts.append(CacheMark())
+    if request.tools:
+        request.tools[-1] = replace(request.tools[-1], cache=CacheMark())
+    request.note("cache_marks_added")
 
 
-def _fitted(marks: list[CacheMark], most: int) -> list[CacheMark | None]:
-    """The last few, which cover the most. A long one may not follow a short one."""
-    fitted: list[CacheMark | None] = [None] * max(len(marks) - most, 0)
+def _within_limit(marks: list[CacheMark], most: int) -> list[CacheMark | None]:
+    """Keeps the last few marks, which cover the most, and gives None for the others.
+
+    A long-lived mark may not follow a short-lived one, and so becomes short-lived too.
+    """
+    kept: list[CacheMark | None] = [None] * max(len(marks) - most, 0)
     long = True
-    for mark in marks[len(fitted) :]:
+    for mark in marks[len(kept) :]:
         long &= mark.long
-        fitted.append(CacheMark(long))
-    return fitted
+        kept.append(CacheMark(long))
+    return kept
 
 
-def _remarked(request: ModelRequest, marks: list[CacheMark | None]) -> ModelRequest:
+def _replace_marks(request: ModelRequest, marks: list[CacheMark | None]) -> None:
+    """Puts these in the places of the request's marks, in order. None removes one."""
     coming = iter(marks)
-
-    def remark(parts: list[Part]) -> list[Part]:
-        return [new for part in parts if (new := next(coming) if isinstance(part, CacheMark) else part) is not None]
-
-    tools = [replace(tool, cache=next(coming)) if tool.cache else tool for tool in request.tools]
-    messages = [Message(message.role, remark(message.parts)) for message in request.messages]
-    return replace(request, tools=tools, messages=messages)
+    request.tools = [replace(tool, cache=next(coming)) if tool.cache else tool for tool in request.tools]
+    for message in request.messages:
+        if CacheMark in map(type, message.parts):
+            parts = [next(coming) if isinstance(part, CacheMark) else part for part in message.parts]
+            message.parts = [part for part in parts if part is not None]

@@ -1,4 +1,4 @@
-"""Which of a provider's dialects a request should go in."""
+"""Chooses which of a provider's dialects a request goes in."""
 
 from collections.abc import Mapping, Sequence
 
@@ -11,16 +11,23 @@ from rawproxy.llm.traits import Traits
 
 
 def serving(profiles: Mapping[str, Profile], model: str, form: str) -> list[str]:
-    """Those that serve the model: first the ones that take the client's form as it is, then in the provider's order."""
+    """The dialects that serve the model. Those of the client's form lead, and the rest keep the provider's order."""
     if len(profiles) == 1:
         return list(profiles)
-    listed = next(iter(profiles.values())).models.traits(model).dialects or ()
-    names = [name for name in profiles if name in listed] or profiles
-    return sorted(names, key=lambda name: (name != form, DIALECTS[name].form != form or name == "custom"))
+    traits = next(iter(profiles.values())).models.traits(model)
+    names = [name for name in profiles if name in (traits.dialects or ())] or profiles
+    # Ollama cuts a long prompt in silence, and only in its own dialect can it be told to refuse one instead.
+    safest = "ollama" if traits.cuts_prompt else None
+    return sorted(names, key=lambda name: (name != safest, name != form, _is_translated(name, form)))
+
+
+def _is_translated(name: str, form: str) -> bool:
+    """The custom dialect takes chat's requests as they are, but its answers must be translated."""
+    return DIALECTS[name].form != form or name == "custom"
 
 
 def needed(profile: Profile, model: str, fields: Members, own_form: bool, repairs: Sequence[Repair]) -> str | None:
-    """The one that this request needs, if any. In the client's own form only a refusal counts."""
+    """The dialect that this request needs, if any. A request leaves the client's own form only after a refusal."""
     if own_form and not repairs:
         return None
     traits = repaired(Traits() if own_form else profile.models.traits(model), repairs)

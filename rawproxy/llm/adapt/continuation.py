@@ -8,8 +8,8 @@ from rawproxy.llm.jsonio import dig, dumps, loads
 from rawproxy.llm.profile import Profile
 from rawproxy.llm.request import Json
 
-_FORMS = ("openai", "anthropic", "ollama")  # those whose `messages` may end with an assistant's unfinished turn
-# For each value of the trait: what to set on that turn, and on the request.
+_FORMS = ("openai", "anthropic", "ollama")  # In these, `messages` may end with an assistant's unfinished turn.
+# For each value of the trait `continuation`: what to set on that turn, and on the request.
 _SWITCHES: dict[str, tuple[Json, Json]] = {
     "prefill": ({}, {}),
     "prefix": ({"prefix": True}, {}),

@@ -1,33 +1,59 @@
-"""A body that is being adapted: how its parts are found and changed, and the record of what was done."""
+"""A vendor's JSON while it is being fitted: how a pass finds and changes its parts, and says what it did.
 
-from typing import Any
+Paths are those of `formats/common/layout.py`. Every lookup takes JSON of any shape, and finds nothing where the shape
+is not the one that it expects.
+"""
+
+from functools import lru_cache
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
 
 from rawproxy.llm.adapt.undo import Undo
+from rawproxy.llm.formats.common.write_request import Written
 from rawproxy.llm.formats.gemini.proto import snake_case
 from rawproxy.llm.formats.registry import DIALECTS
-from rawproxy.llm.request import Json
+from rawproxy.llm.request import Json, ModelRequest
 from rawproxy.llm.traits import Traits
 
+T = TypeVar("T")
 Slot = tuple[Any, str | int]  # an object or a list, and a key in it
 
 
 class Draft:
-    __slots__ = ("adapted", "body", "form", "layout", "traits", "undo")
+    __slots__ = ("adapted", "body", "form", "layout", "request", "traits", "undo", "written")
 
-    def __init__(self, body: Json, form: str, traits: Traits) -> None:
-        self.body = body
+    def __init__(self, written: Written, form: str, traits: Traits, request: ModelRequest | None = None) -> None:
+        self.written = written
+        self.body = written.body
+        self.adapted = written.adapted
         self.form = form
         self.layout = DIALECTS[form].layout
         self.traits = traits
-        self.adapted: list[str] = []
+        self.request = request  # What the body was written from. None if the client wrote the body itself.
         self.undo = Undo()
+
+    @property
+    def is_translation(self) -> bool:
+        return self.request is not None
+
+    def with_own_notes(self, traits: Traits) -> "Draft":
+        """A draft of the same body, for passes whose changes are to go by another name."""
+        return Draft(replace(self.written, adapted=[]), self.form, traits, self.request)
 
     def note(self, adaptation: str) -> None:
         if adaptation not in self.adapted:
             self.adapted.append(adaptation)
 
     def get(self, name: str) -> Any:
-        return next((holder[key] for holder, key in slots(self.body, self._paths(name))), None)
+        """The value of the field that we call `name`, wherever this form keeps it."""
+        found = slots(self.body, self._paths(name))
+        return found[0][0][found[0][1]] if found else None
+
+    def get_typed(self, name: str, kind: type[T]) -> T | None:
+        """Like `get`, but None for a value of another type."""
+        value = self.get(name)
+        return value if type(value) is kind else None
 
     def pop(self, name: str) -> Any:
         value = self.get(name)
@@ -36,28 +62,61 @@ class Draft:
         return value
 
     def put(self, name: str, value: Any) -> None:
-        """In the place that it has, or else in the first that it may have."""
+        """Sets a field where the body has it, or else in the first place that this form has for it."""
         paths = self._paths(name)
         for holder, key in slots(self.body, paths) or [made_slot(self.body, paths.split()[0])]:
             holder[key] = value
 
     def each(self, paths: str) -> list[Json]:
-        return [holder[key] for holder, key in slots(self.body, paths) if isinstance(holder[key], dict)]
+        """The objects at these paths."""
+        return objects(self.body, paths)
 
     def tools(self) -> list[Json]:
-        """The client's own. Those that the vendor runs have a type of their own."""
+        """The tools that the client runs. Those that the vendor runs have a type of their own."""
         return [tool for tool in self.each(self.layout.tools) if tool.get("type") in (None, "function", "custom")]
+
+    def forces_tool(self) -> bool:
+        """Whether the request demands a call, to a named tool or to any."""
+        choice = self.get("tool_choice")
+        if isinstance(choice, dict):
+            # Gemini's form has a `mode`, and Converse's has one member that is named for the kind of choice.
+            choice = choice.get("type") or choice.get("mode") or next(iter(choice), None)
+        return str(choice).lower() in ("required", "any", "tool", "function")
+
+    def turns(self) -> list[Json]:
+        """The body's own list of turns. If any of them is malformed, an empty list."""
+        found = slots(self.body, self.layout.turns)
+        turns = found[0][0][found[0][1]] if found else None
+        if not isinstance(turns, list):
+            return []
+        return turns if self.is_translation or all(map(self._is_turn, turns)) else []
+
+    def _is_turn(self, turn: Any) -> bool:
+        if not isinstance(turn, dict) or not isinstance(turn.get("role"), str | None):
+            return False
+        return is_content(turn.get(self.layout.content))
 
     def _paths(self, name: str) -> str:
         return self.layout.fields.get(name) or self.layout.options + name
 
 
+def is_content(content: Any) -> bool:
+    """Whether it is nothing, a text or a list of blocks, as the content of a turn must be."""
+    if not isinstance(content, list):
+        return isinstance(content, str | None)
+    return all(isinstance(block, dict) and isinstance(block.get("text", ""), str) for block in content)
+
+
+def objects(root: Json, paths: str) -> list[Json]:
+    return [value for holder, key in slots(root, paths) if type(value := holder[key]) is dict]
+
+
 def slots(root: Json, paths: str) -> list[Slot]:
     """The places at these paths that hold something."""
     found: list[Slot] = []
-    for path in paths.split():
+    for steps in _steps_of(paths):
         reached: list[Slot] = [([root], 0)]
-        for step in path.split("."):
+        for step in steps:
             reached = _items(reached, step[1:]) if step[0] == "*" else _members(reached, step)
             if not reached:
                 break
@@ -65,16 +124,23 @@ def slots(root: Json, paths: str) -> list[Slot]:
     return found
 
 
+@lru_cache(maxsize=512)
+def _steps_of(paths: str) -> list[list[str]]:
+    return [path.split(".") for path in paths.split()]
+
+
 def made_slot(root: Json, path: str) -> Slot:
+    """The place at this path, once the objects on the way to it have been made."""
     *steps, last = path.split(".")
     for step in steps:
-        root[step] = root.get(step) or {}
+        if not isinstance(root.get(step), dict):
+            root[step] = {}
         root = root[step]
     return root, last
 
 
 def _items(outers: list[Slot], kind: str) -> list[Slot]:
-    """Those of one type, if it is given. Google's JSON may have one object for a list of one."""
+    """The items of the lists in these places, or only those of one type. Google takes an object for a list of one."""
     items: list[Slot] = []
     for holder, key in outers:
         if type(value := holder[key]) is list:
@@ -87,7 +153,7 @@ def _items(outers: list[Slot], kind: str) -> list[Slot]:
 
 
 def _members(outers: list[Slot], name: str) -> list[Slot]:
-    """Google's JSON may have a name in snake case."""
+    """This member of the objects in these places. Google takes its name in snake case too, which is then respelled."""
     found: list[Slot] = []
     other = snake_case(name)
     for holder, key in outers:

@@ -1,13 +1,28 @@
-"""Every adaptation, in the order in which they apply. Each does nothing unless a trait calls for it."""
+"""Fits a vendor's JSON to a model's traits. It serves translations and repairs alike."""
 
 from collections.abc import Callable
 
-from rawproxy.llm.adapt import history, limits, reasoning, schemas, tools, turns
+from rawproxy.llm.adapt import betas, limits, plain_form, reasoning, schemas, signatures, tools, turns
 from rawproxy.llm.adapt.draft import Draft
-from rawproxy.llm.request import Json
+from rawproxy.llm.adapt.undo import Undo
+from rawproxy.llm.formats.common.write_request import Written
+from rawproxy.llm.request import ModelRequest
 from rawproxy.llm.traits import Traits
 
-ADAPTATIONS: tuple[Callable[[Draft], None], ...] = (
+
+def _drop_emptied(draft: Draft) -> None:
+    """Leaves out the objects of a translation whose only member a pass has taken out."""
+    for name in "output_config", "outputConfig", "additionalModelRequestFields":
+        if draft.is_translation and draft.body.get(name) == {}:
+            del draft.body[name]
+
+
+# In the order in which they apply. A pass does nothing unless a trait or the form calls for it. It checks the types of
+# what it is about to change, and leaves a malformed part alone, since the vendor will explain that best.
+PASSES: tuple[Callable[[Draft], None], ...] = (
+    plain_form.make_history_plain,
+    turns.order_turns_for_form,
+    signatures.return_reasoning,
     limits.clamp_limit,
     limits.rename_limit,
     reasoning.drop_reasoning,
@@ -15,14 +30,15 @@ ADAPTATIONS: tuple[Callable[[Draft], None], ...] = (
     reasoning.clamp_effort,
     reasoning.switch_reasoning,
     reasoning.clamp_budget,
-    history.return_reasoning,
-    history.drop_signatures,
-    history.sign_calls,
+    signatures.drop_signatures,
+    signatures.sign_calls,
     schemas.wrap_roots,
+    schemas.make_portable,
     tools.respell_names,
     tools.respell_ids,
     tools.keep_forced_tool,
     tools.keep_tools_in_chat,
+    reasoning.drop_unusable_budget,
     limits.take_over_stops,
     limits.drop_hints,
     limits.clamp_temperature,
@@ -33,16 +49,19 @@ ADAPTATIONS: tuple[Callable[[Draft], None], ...] = (
     schemas.close_objects,
     schemas.relax_strict,
     turns.order_turns,
+    betas.drop_betas,
+    plain_form.make_rest_plain,
+    _drop_emptied,
 )
 
 
-def fit(body: Json, form: str, traits: Traits) -> Draft:
-    """Changes `body` in place, at any depth."""
-    draft = Draft(body, form, traits)
+def fit(written: Written, form: str, traits: Traits, request: ModelRequest | None = None) -> Undo:
+    """Changes `written` in place, and names each change in its `adapted`. Returns what is left to do to the answer.
+
+    For a translation, `request` is what the body was written from.
+    """
+    draft = Draft(written, form, traits, request)
     draft.undo.think_tags = traits.think_tags
-    for adaptation in ADAPTATIONS:
-        try:
-            adaptation(draft)
-        except (TypeError, AttributeError, LookupError):
-            continue  # that part of the request is malformed, which the vendor will say better than we could
-    return draft
+    for apply in PASSES:
+        apply(draft)
+    return draft.undo

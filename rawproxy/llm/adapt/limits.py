@@ -1,28 +1,30 @@
-"""Adaptations of the output limit, sampling hints and stop sequences."""
+"""Fits the output limit, the sampling settings and the stop sequences."""
 
 from rawproxy.llm.adapt.draft import Draft
 from rawproxy.llm.adapt.reasoning import is_reasoning
 
 _ENCRYPTED = "reasoning.encrypted_content"
-_PARTS = (
+_BLOCKS = (
     "system.* tools.* messages.* messages.*.content.* messages.*.content.*.content.* input.*.content.* input.*.output.*"
 )
-# The hints that lie deeper in a body, and the objects that may hold each.
+# The optional fields that lie deeper in a body, and the objects that may hold each.
 _INNER_HINTS = {
-    "cache_control": _PARTS,
-    "prompt_cache_breakpoint": _PARTS,
-    "scope": " ".join(f"{path}.cache_control" for path in _PARTS.split()),
+    "cache_control": _BLOCKS,
+    "prompt_cache_breakpoint": _BLOCKS,
+    "scope": " ".join(f"{path}.cache_control" for path in _BLOCKS.split()),
     **dict.fromkeys(("strict", "defer_loading", "eager_input_streaming"), "tools.* tools.*.function"),
 }
 
 
 def clamp_limit(draft: Draft) -> None:
-    asked = draft.get("max_tokens")
-    if not isinstance(asked, int):
+    least = draft.traits.min_output if draft.form == "responses" else 0  # Only that API refuses a small limit.
+    if not (least or draft.traits.max_output):
         return
-    least = draft.traits.min_output if draft.form == "responses" else 0  # only there is a small one refused
+    asked = draft.get_typed("max_tokens", int)
+    if asked is None or asked <= 0:
+        return
     limit = max(least, min(asked, draft.traits.max_output or asked))
-    if limit != asked and asked > 0:
+    if limit != asked:
         draft.put("max_tokens", limit)
         draft.note("max_tokens")
 
@@ -39,37 +41,46 @@ def rename_limit(draft: Draft) -> None:
 
 
 def take_over_stops(draft: Draft) -> None:
-    """The vendor keeps those that it can, since it alone can save the tokens after one."""
-    traits, asked = draft.traits, draft.get("stop")
-    stops = [asked] if isinstance(asked, str) else asked or []
+    """We watch for the stop sequences that the vendor cannot. It keeps the rest, since only it can save the tokens."""
+    traits = draft.traits
+    asked = draft.get("stop")
+    stops = [asked] if isinstance(asked, str) else asked
+    if not stops or not isinstance(stops, list) or not all(isinstance(stop, str) for stop in stops):
+        return
     most = 0 if "stop" in (*traits.refuses, *draft.layout.lacks) else traits.max_stops
     kept = [stop for stop in stops if traits.blank_stops or stop.strip()][:most]
     if kept == stops:
         return
-    draft.put("stop", kept) if kept else draft.pop("stop")
+    if kept:
+        draft.put("stop", kept)
+    else:
+        draft.pop("stop")
     draft.undo.stops = [stop for stop in stops if stop and stop not in kept]
     draft.note("stop")
 
 
 def drop_hints(draft: Draft) -> None:
+    """Leaves out the optional fields that the model refuses."""
     traits = draft.traits
     refused = list(traits.refuses)
     if traits.refuses_while_reasoning and is_reasoning(draft):
-        # A temperature of 1 is what they use then, and they take it.
+        # Such a model reasons at a temperature of 1, and so it does take that value.
         refused += [name for name in traits.refuses_while_reasoning if (name, draft.get(name)) != ("temperature", 1)]
     for name in refused:
         inner = [holder.pop(name) for holder in draft.each(_INNER_HINTS.get(name, "")) if name in holder]
         if draft.pop(name) is not None or inner:
             draft.note(name)
-    if "encrypted_reasoning" in refused and _ENCRYPTED in draft.body.get("include", ()):
-        draft.body["include"] = [each for each in draft.body["include"] if each != _ENCRYPTED]
+    included = draft.body.get("include")
+    if "encrypted_reasoning" in refused and isinstance(included, list) and _ENCRYPTED in included:
+        draft.body["include"] = [each for each in included if each != _ENCRYPTED]
         draft.note("encrypted_reasoning")
 
 
 def clamp_temperature(draft: Draft) -> None:
-    temperature, most = draft.get("temperature"), draft.traits.max_temperature
-    if temperature is None:
+    temperature = draft.get("temperature")
+    if not isinstance(temperature, int | float):
         return
+    most = draft.traits.max_temperature
     if most is not None and temperature > most:
         draft.put("temperature", most)
         draft.note("temperature")

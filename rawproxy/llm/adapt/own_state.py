@@ -3,12 +3,13 @@
 A client got them in an earlier turn that was translated, and a vendor of the client's own dialect would refuse them.
 """
 
+from rawproxy.llm.adapt.reasoning import may_think
 from rawproxy.llm.formats.chat.write_request import NO_SIGNATURE, signature_slot
 from rawproxy.llm.formats.gemini.proto import ProtoNode, member, spelling
 from rawproxy.llm.formats.gemini.signatures import LABEL
 from rawproxy.llm.formats.messages.read_request import is_made_here
-from rawproxy.llm.formats.messages.write_request import may_think
 from rawproxy.llm.formats.responses.read_request import (
+    NOT_STORED,
     RECORDS,
     item_type,
     our_summary,
@@ -53,14 +54,14 @@ def _from_messages(fields: Members, profile: Profile) -> None:
     changed = messages != (peek(fields, "messages").value or [])
     if changed and peek(fields, "thinking")["type"].value == "enabled" and not may_think(messages):
         fields["thinking"] = {"type": "disabled"}
-        fields.pop("context_management", None)  # its clearing of thinking is refused when there is none
+        fields.pop("context_management", None)  # It may ask to clear old thinking, which is then refused.
     if changed:
         fields["messages"] = messages
 
 
 def _from_responses(fields: Members, profile: Profile) -> None:
     if is_ours((previous := peek(fields, "previous_response_id")).value):
-        raise previous.bad("names an answer that rawproxy translated and did not store; send the history as `input`")
+        raise previous.bad(NOT_STORED)
     items = peek(fields, "input")
     if not isinstance(items.value, list):
         return
@@ -73,7 +74,7 @@ def _from_responses(fields: Members, profile: Profile) -> None:
         elif summary := our_summary(item):
             kept.append({"role": "user", "content": summary})
         elif kind != "reasoning" and kind not in RECORDS:
-            item.value.pop("id", None)  # the vendor would look for it among its own
+            item.value.pop("id", None)  # The vendor would look for an item of its own with this id.
             kept.append(item.value)
     fields["input"] = kept
 

@@ -16,21 +16,23 @@ HINTS = (
     *("client_metadata", "context_management", "parallel_tool_calls", "enable_thinking", "chat_template_kwargs"),
     *("cache_control", "scope", "prompt_cache_breakpoint", "strict", "defer_loading", "eager_input_streaming"),
 )
-# The only schema keywords that they can have us move into a description. None of them gives a schema its shape.
+# The only schema keywords that a vendor's words can have us move into a description. None gives a schema its shape.
 KEYWORDS = (
     *("pattern", "format", "default", "title", "deprecated", "readOnly", "writeOnly", "contentEncoding"),
     *("contentMediaType", "minimum", "maximum", "minLength", "maxLength", "minItems", "maxItems"),
 )
+# The named groups that a rule may have. The top of config/repairs.yaml explains them.
 GROUPS = (
     *("refuses", "efforts", "max_output", "below_output", "max_stops", "min_budget", "max_budget", "max_temperature"),
     *("name_length", "id_length", "context", "input", "too_many", "tool_keywords", "strict_keywords"),
 )
-MAX_SEARCHED = 800  # characters of a message, which every rule passes over while other streams wait
-MANY_REPAIRS = 3
-MIN_ROOM = 256  # tokens; with less left for an answer, the client had better shorten its history
+MAX_SEARCHED = 800  # Characters of a message. Every rule passes over them while other streams wait.
+MIN_ROOM = 256  # With fewer tokens left for an answer, the client had better shorten its history.
 
-_OF_ONE_REQUEST = {"context", "too_many", "signatures"}  # these say nothing of the model
-_ADDED_TO = ("refuses", "refuses_while_reasoning", "turns", "schemas", "tool_keywords", "strict_keywords")
+# A rule with one of these groups or traits has learned about one request, and nothing about the model.
+_OF_ONE_REQUEST = {"context", "too_many", "signatures"}
+# A repair adds to these lists, where it replaces any other trait.
+_ADDED_TO = ("refuses", "refuses_while_reasoning", "turns", "schemas", "tool_keywords", "strict_keywords", "plain_form")
 
 
 def _letters(word: str) -> str:
@@ -71,26 +73,11 @@ def read_refusal(rules: Sequence[Rule], message: str) -> tuple[Repair | None, bo
 
 
 def repaired(traits: Traits, repairs: Iterable[Repair]) -> Traits:
+    """The traits with what these repairs have revealed set over them."""
     for repair in repairs:
         known = {name: getattr(traits, name) for name, _ in repair.traits}
         traits = replace(traits, **_merged(known, dict(repair.traits)))
     return traits
-
-
-def for_own_dialect(known: Traits, repairs: Sequence[Repair]) -> Traits:
-    """What a request in the client's own dialect is fitted to, beside its repairs.
-
-    Vendors name one refused hint at a time, and a request may have more than it has tries. So after a few, the rest
-    that the model is known to refuse go at once.
-    """
-    if len(repairs) < MANY_REPAIRS:
-        return Traits()
-    return Traits(
-        max_completion_tokens=known.max_completion_tokens,
-        refuses=known.refuses,
-        refuses_while_reasoning=known.refuses_while_reasoning,
-        reasons_by_default=known.reasons_by_default,
-    )
 
 
 def _merged(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,57 +1,83 @@
-"""Adaptations of JSON schemas, in tools and for the answer. What a vendor cannot enforce, the model is still told."""
+"""Fits JSON schemas, those of tools and that of the answer. What a vendor cannot enforce, the model is still told."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
-from rawproxy.llm.adapt.draft import Draft, slots
+from rawproxy.llm.adapt.draft import Draft, Slot, slots
+from rawproxy.llm.adapt.portable import described, is_current, portable, subschemas
 from rawproxy.llm.adapt.turns import instruct
 from rawproxy.llm.jsonio import dig, dumps
-from rawproxy.llm.request import JSON_ONLY, Json
+from rawproxy.llm.request import Json
 
 WRAPPER = "input"
+JSON_ONLY = "Answer with one JSON object and nothing else: no words or code fence around it."
 
-_MAPS = ("properties", "$defs", "definitions")
-_MEMBERS = ("items", "prefixItems", "anyOf", "oneOf", "allOf", "additionalProperties")
 _NOT_AT_ROOT = {"anyOf", "oneOf", "allOf", "enum", "not"}
-_PLAIN_KEY = re.compile(r"[A-Za-z0-9_.-]{1,64}").fullmatch
-_AT_ROOT = ("$schema", "$defs", "definitions")
+_ONLY_AT_ROOT = ("$schema", "$defs", "definitions")
+_PLAIN_KEY = re.compile(r"[A-Za-z0-9_.-]{1,64}")
+# OpenAI's strict mode refuses a schema with any of these.
 _NOT_EXACT = {"oneOf", "allOf", "not", "if", "uniqueItems", "contains", "patternProperties", "propertyNames"}
 _NOT_EXACT |= {"minProperties", "maxProperties", "dependentRequired", "dependentSchemas", "unevaluatedProperties"}
 
 
 def wrap_roots(draft: Draft) -> None:
-    """What is refused at a tool's root is taken under a property. Earlier calls follow, as models copy them."""
-    rules, layout, wrapped = draft.traits.schemas, draft.layout, draft.undo.wrapped
-    for tool in draft.tools() if rules else ():
-        for holder, key in slots(tool, layout.schema):
-            is_union = "no_root_union" in rules and holder[key].keys() & _NOT_AT_ROOT
-            if is_union or ("plain_keys" in rules and not all(map(_PLAIN_KEY, holder[key].get("properties") or ()))):
-                holder[key] = _wrapped(holder[key])
-                wrapped.add(tool["name"])
-                draft.note("root_union" if is_union else "parameters_wrapped")
-    for call in draft.each(layout.calls) if wrapped else ():
-        if call.get("name") in wrapped:
-            arguments = call.get(layout.arguments) or {}
-            is_text = isinstance(arguments, str)
-            call[layout.arguments] = f'{{"{WRAPPER}":{arguments}}}' if is_text else {WRAPPER: arguments}
+    """Moves a schema that is refused at a tool's root under a property. Earlier calls follow, as models copy them."""
+    rules = draft.traits.schemas
+    if "no_root_union" not in rules and "plain_keys" not in rules:
+        return
+    for tool, (holder, key) in _tools_and_schemas(draft):
+        schema = holder[key]
+        is_union = "no_root_union" in rules and not _NOT_AT_ROOT.isdisjoint(schema)
+        has_odd_keys = "plain_keys" in rules and not all(map(_PLAIN_KEY.fullmatch, _properties(schema)))
+        if (is_union or has_odd_keys) and isinstance(tool.get("name"), str):
+            holder[key] = _wrapped(schema)
+            draft.undo.wrapped.add(tool["name"])
+            draft.note("root_union" if is_union else "parameters_wrapped")
+    if draft.undo.wrapped:
+        _wrap_earlier_calls(draft)
+
+
+def _wrap_earlier_calls(draft: Draft) -> None:
+    member = draft.layout.arguments
+    for call in draft.each(draft.layout.calls):
+        if isinstance(call.get("name"), str) and call["name"] in draft.undo.wrapped:
+            arguments = call.get(member) or {}
+            call[member] = f'{{"{WRAPPER}":{arguments}}}' if isinstance(arguments, str) else {WRAPPER: arguments}
+
+
+def make_portable(draft: Draft) -> None:
+    """Rewrites all tools' schemas for a vendor that needs that. A translation also rewrites any that is not valid."""
+    rewrites_all = "portable" in draft.traits.schemas
+    if not (rewrites_all or draft.is_translation):
+        return
+    for tool, (holder, key) in _tools_and_schemas(draft):
+        if (rewrites_all or not is_current(holder[key])) and (made := portable(holder[key])) != holder[key]:
+            holder[key] = made
+            draft.note("schema_portable")
+            if tool.get("strict"):  # A portable schema is looser than strict modes allow.
+                tool["strict"] = False
+                draft.note("strict")
 
 
 def complete_schemas(draft: Draft) -> None:
     """Spells out what JSON Schema implies, and some vendors want said."""
-    rules = draft.traits.schemas
-    for root in _tool_schemas(draft, draft.tools()) if "complete" in rules else ():
-        gaps: list[tuple[Json, str, Any]] = [(root, "type", "object")] if "type" not in root else []
-        gaps += [(each, "items", {}) for each in _within(root) if _is(each, "array") and "items" not in each]
+    if "complete" not in draft.traits.schemas:
+        return
+    for root in _tool_schemas(draft):
+        gaps: list[tuple[Json, str, Any]] = [] if "type" in root else [(root, "type", "object")]
+        if "properties" not in root and _NOT_AT_ROOT.isdisjoint(root) and "$ref" not in root:
+            gaps.append((root, "properties", {}))
+        gaps += [(each, "items", {}) for each in subschemas(root) if "items" not in each and _is(each, "array")]
         for schema, keyword, value in gaps:
             schema[keyword] = value
             draft.note("schema_completed")
 
 
 def name_answer_schema(draft: Draft) -> None:
-    """Some clients give it no name, or put the schema itself where its name and the schema belong."""
-    spec = draft.get("answer_spec")
-    if "named" not in draft.traits.schemas or not spec:
+    """Some clients give the answer's schema no name, or put it in place of the object that should hold both."""
+    spec = draft.get_typed("answer_spec", dict) if "named" in draft.traits.schemas else None
+    if not spec:
         return
     if "schema" not in spec and "properties" in spec:
         draft.put("answer_spec", {"name": spec.pop("name", None) or "answer", "schema": spec})
@@ -62,69 +88,96 @@ def name_answer_schema(draft: Draft) -> None:
 
 
 def describe_keywords(draft: Draft) -> None:
+    """Moves the keywords that the vendor refuses into descriptions."""
     traits = draft.traits
-    for root in _tool_schemas(draft, draft.tools()) if traits.tool_keywords else ():
-        _describe(draft, root, traits.tool_keywords)
-    for root in _enforced(draft) if traits.strict_keywords else ():
-        _describe(draft, root, traits.strict_keywords)
+    if traits.tool_keywords:
+        _describe(draft, _tool_schemas(draft), traits.tool_keywords)
+    if traits.strict_keywords:
+        _describe(draft, _enforced_schemas(draft), traits.strict_keywords)
 
 
 def close_objects(draft: Draft) -> None:
-    """To close a map, or an object that names no properties, would leave it empty. Those go unenforced instead."""
+    """Forbids further properties wherever a schema is enforced.
+
+    That would leave a map, or an object that names no properties, empty. A schema with one is not enforced instead.
+    """
     if "closed" not in draft.traits.schemas:
         return
-    for tool in draft.tools():
-        if tool.get("strict") and any(map(_is_free_form, _within(_tool_schemas(draft, [tool])))):
+    for tool, (holder, key) in _tools_and_schemas(draft):
+        if tool.get("strict") and any(map(_is_free_form, subschemas(holder[key]))):
             tool["strict"] = False
             draft.note("strict")
-    if any(map(_is_free_form, _within(answer := draft.get("answer_schema")))):
+    answer = draft.get_typed("answer_schema", dict)
+    if any(map(_is_free_form, subschemas(answer))) and _instruct_json(draft, answer):
         draft.pop("answer")
-        _instruct_json(draft, answer)
-    for schema in _within(_enforced(draft)):
+    for schema in subschemas(_enforced_schemas(draft)):
         if _is(schema, "object") and schema.get("additionalProperties") is not False:
             schema["additionalProperties"] = False
             draft.note("schema_closed")
 
 
 def relax_strict(draft: Draft) -> None:
-    """To make such a schema exact would change what it means: an optional property would have to be sent as null."""
+    """Turns `strict` off for a schema that OpenAI's strict mode refuses.
+
+    To make the schema fit would change what it means, since an optional property would have to be sent as null.
+    """
     if "strict_is_exact" not in draft.traits.schemas:
         return
-    for spec in (*draft.tools(), draft.get("answer_spec") or {}):
+    for spec in (*draft.tools(), draft.get_typed("answer_spec", dict) or {}):
         root = spec.get("parameters") or spec.get("schema")
-        if spec.get("strict") and root and not (root.get("type") == "object" and all(map(_is_exact, _within(root)))):
+        if not (spec.get("strict") and isinstance(root, dict)):
+            continue
+        if root.get("type") != "object" or not all(map(_is_exact, subschemas(root))):
             spec["strict"] = False
             draft.note("strict")
 
 
 def ask_for_json(draft: Draft) -> None:
-    """Tells the model in words as much as the vendor cannot enforce."""
-    able, answer, schema = draft.traits.json_output, draft.get("answer"), draft.get("answer_schema")
+    """Tells the model in words as much of the answer's format as the vendor cannot enforce."""
+    answer = draft.get("answer")
     kind = answer if isinstance(answer, str) else dig(answer, ("type",))
     if kind not in ("json_schema", "json_object", "application/json"):
         return
+    schema = draft.get_typed("answer_schema", dict)
     if schema is None and kind == "json_schema":
-        schema = draft.get("answer_spec")  # some clients put it there
-    is_no_object = schema and "object_answer" in draft.traits.schemas and not _is_plain_object(schema)
-    if able == "none" or (able == "without_tools" and draft.tools()) or is_no_object:
-        draft.pop("answer_schema")
-        draft.pop("answer")
-    elif able == "object" and draft.form == "gemini" and schema:
-        draft.pop("answer_schema")
-    elif able == "object" and kind == "json_schema":
-        draft.pop("answer")
-        if draft.form not in ("anthropic", "bedrock"):  # they have no JSON mode
-            draft.put("answer", {"type": "json_object"})
-    elif not (kind == "json_object" and "says_json" in draft.traits.schemas and not _says_json(draft)):
+        schema = draft.get_typed("answer_spec", dict)  # Some clients put the schema itself there.
+    enforced = _enforced_format(draft, schema)
+    if enforced == "schema" or (enforced == "object" and not schema):
+        # OpenAI's JSON mode is refused unless the prompt has that word.
+        if kind == "json_object" and "says_json" in draft.traits.schemas and not _says_json(draft):
+            _instruct_json(draft, None)
         return
-    _instruct_json(draft, schema)
+    if not _instruct_json(draft, schema):
+        return
+    draft.pop("answer_schema")
+    if enforced == "none":
+        draft.pop("answer")
+    elif draft.form != "gemini":  # There the answer's media type, with no schema, is JSON mode already.
+        draft.put("answer", {"type": "json_object"})
 
 
-def _instruct_json(draft: Draft, schema: Json | None) -> None:
-    shape = f" It must match this JSON Schema: {dumps(schema).decode()}" if schema else ""
-    is_other = schema and schema.get("type") and not _is(schema, "object")
-    instruct(draft, (JSON_ONLY.replace("object", "value") if is_other else JSON_ONLY) + shape)
+def _enforced_format(draft: Draft, schema: Json | None) -> str:
+    """How much the vendor can enforce for this request: the `schema`, only that it is an `object`, or `none`."""
+    able = draft.traits.json_output
+    if able == "without_tools":
+        able = "none" if draft.tools() else "schema"
+    if schema and "object_answer" in draft.traits.schemas and not _is_plain_object(schema):
+        return "none"
+    if able == "schema" and (schema or dig(draft.get("answer"), ("type",)) != "json_object"):
+        return able
+    return "object" if able != "none" and draft.layout.has_json_mode else "none"
+
+
+def _instruct_json(draft: Draft, schema: Json | None) -> bool:
+    """Returns False, with nothing changed, if the system prompt is malformed."""
+    is_object = not (schema and schema.get("type")) or _is(schema, "object")
+    words = JSON_ONLY if is_object else JSON_ONLY.replace("object", "value")
+    if schema:
+        words += f" It must match this JSON Schema: {dumps(schema).decode()}"
+    if not instruct(draft, words):
+        return False
     draft.note("json_by_instruction")
+    return True
 
 
 def _says_json(draft: Draft) -> bool:
@@ -132,53 +185,51 @@ def _says_json(draft: Draft) -> bool:
 
 
 def _wrapped(schema: Json) -> Json:
-    """Definitions stay at the root, where references look for them."""
-    inner = {keyword: value for keyword, value in schema.items() if keyword not in _AT_ROOT}
-    if "properties" not in inner and inner.keys() & {"anyOf", "oneOf"}:
-        inner.pop("type", None)  # each choice has its own, and this one might be closed with no properties
-    for each in _within(schema):
+    """An object whose one property is this schema. Definitions stay at the root, where references look for them."""
+    for each in subschemas(schema):
         target = each.get("$ref")
         if isinstance(target, str) and target.startswith("#") and not target.startswith(("#/$defs", "#/definitions")):
             each["$ref"] = f"#/properties/{WRAPPER}{target[1:]}"
+    inner = {keyword: value for keyword, value in schema.items() if keyword not in _ONLY_AT_ROOT}
+    if "properties" not in inner and inner.keys() & {"anyOf", "oneOf"}:
+        inner.pop(
+            "type", None
+        )  # Each choice has its own type. An object with no properties might be closed, and empty.
     outer = {"type": "object", "properties": {WRAPPER: inner}, "required": [WRAPPER], "additionalProperties": False}
-    return outer | {keyword: schema[keyword] for keyword in _AT_ROOT if keyword in schema}
+    return outer | {keyword: schema[keyword] for keyword in _ONLY_AT_ROOT if keyword in schema}
 
 
-def _describe(draft: Draft, root: Json, keywords: Collection[str]) -> None:
-    for schema in _within(root):
+def _describe(draft: Draft, roots: list[Json], keywords: Collection[str]) -> None:
+    for schema in subschemas(roots):
         if "oneOf" in keywords and "oneOf" in schema and "anyOf" not in schema:
             schema["anyOf"] = schema.pop("oneOf")
             draft.note("schema_keywords")
         if moved := {keyword: schema.pop(keyword) for keyword in keywords if keyword in schema}:
-            moved.pop("$schema", None)
-            if moved:
-                schema["description"] = f"{schema.get('description') or ''} {dumps(moved).decode()}".lstrip()
+            moved.pop("$schema", None)  # It tells the model nothing.
+            schema |= described(schema, moved)
             draft.note("schema_keywords")
 
 
-def _tool_schemas(draft: Draft, tools: list[Json]) -> list[Json]:
-    return [holder[key] for tool in tools for holder, key in slots(tool, draft.layout.schema)]
+def _tools_and_schemas(draft: Draft) -> list[tuple[Json, Slot]]:
+    """Each tool that has a schema, with the place of that schema."""
+    found = [(tool, slot) for tool in draft.tools() for slot in slots(tool, draft.layout.schema)]
+    return [(tool, (holder, key)) for tool, (holder, key) in found if type(holder[key]) is dict]
 
 
-def _enforced(draft: Draft) -> list[Json]:
-    answer = draft.get("answer_schema")
-    return _tool_schemas(draft, [tool for tool in draft.tools() if tool.get("strict")]) + ([answer] if answer else [])
+def _tool_schemas(draft: Draft) -> list[Json]:
+    return [holder[key] for _, (holder, key) in _tools_and_schemas(draft)]
 
 
-def _within(schema: Any) -> Iterator[Json]:
-    """A schema and those inside it, but not the values of `default` or `enum`, which may look like one."""
-    waiting = [schema]
-    while waiting:
-        each = waiting.pop()
-        if isinstance(each, list):
-            waiting += each
-        elif isinstance(each, dict):
-            yield each
-            for name, inner in each.items():
-                if name in _MEMBERS:
-                    waiting.append(inner)
-                elif name in _MAPS and isinstance(inner, dict):
-                    waiting += inner.values()
+def _enforced_schemas(draft: Draft) -> list[Json]:
+    """Those of the strict tools, and that of the answer."""
+    schemas = [holder[key] for tool, (holder, key) in _tools_and_schemas(draft) if tool.get("strict")]
+    answer = draft.get_typed("answer_schema", dict)
+    return [*schemas, answer] if answer else schemas
+
+
+def _properties(schema: Json) -> Json:
+    properties = schema.get("properties")
+    return properties if isinstance(properties, dict) else {}
 
 
 def _is(schema: Json, kind: str) -> bool:
@@ -187,7 +238,7 @@ def _is(schema: Json, kind: str) -> bool:
 
 
 def _is_plain_object(schema: Json) -> bool:
-    return schema.get("type") == "object" and not schema.keys() & _NOT_AT_ROOT
+    return schema.get("type") == "object" and _NOT_AT_ROOT.isdisjoint(schema)
 
 
 def _is_free_form(schema: Json) -> bool:
@@ -200,5 +251,5 @@ def _is_exact(schema: Json) -> bool:
         return False
     if not _is(schema, "object"):
         return True
-    optional = [name for name in schema.get("properties") or () if name not in (schema.get("required") or ())]
-    return schema.get("additionalProperties") is False and not optional
+    required = schema["required"] if isinstance(schema.get("required"), list) else []
+    return schema.get("additionalProperties") is False and all(name in required for name in _properties(schema))

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from msgspec.structs import replace
-
+from rawproxy.llm.adapt.target import Target
 from rawproxy.llm.formats.common.description import Dialect
 from rawproxy.llm.formats.gemini.proto import camel_case
 from rawproxy.llm.formats.gemini.read_request import SERVER_TOOLS as GOOGLE_TOOLS
@@ -16,13 +15,13 @@ from rawproxy.llm.traits import Traits
 ALL = "*"
 DROP_ADVICE = "; a route can leave a server tool out with `drop`"
 
-# Claude Code searches in a request of its own, which opens so, and shows whatever comes back as the results.
+# Claude Code searches with a separate request that opens with these words, and shows any answer as the results.
 _SEARCH_REQUEST = "Perform a web search for the query:"
 _LIMITS = {"allowed_domains": "Use only search results from {}.", "blocked_domains": "Use no search results from {}."}
 
 
 def served_by(targets: Iterable[tuple[Mapping[str, Profile], str]], form: str) -> frozenset[str]:
-    """The kinds that some target has beside a client's own tools. One in the client's form is sent whatever it asks."""
+    """The kinds that some target can run beside a client's own tools. A target of the client's form counts for all."""
     kinds: set[str] = set()
     for profiles, model in targets:
         for name, profile in profiles.items():
@@ -38,46 +37,60 @@ def _kinds(dialect: Dialect, traits: Traits, beside_own: bool) -> list[str]:
     return [kind for kind in dialect.server_tools if traits.server_tools is None or kind in traits.server_tools]
 
 
-def with_server_tools(request: ModelRequest, dialect: Dialect, traits: Traits, served: frozenset[str]) -> ModelRequest:
-    """Keeps those that the target has. One that it lacks is left out if it is merely offered and no target has it."""
-    adapted = list(request.adapted)
-    if any(tool.deferred for tool in request.tools):
-        adapted.append("deferred_tools_offered")  # all at once, which needs no search and never changes the prefix
+def force_lone_server_tool(request: ModelRequest, target: Target) -> None:
+    """A demand for any tool, in a request that has only server tools, is a demand for the first of those."""
+    if request.tool_choice != "required" or request.tools:
+        return
     if not request.server_tools:
-        return replace(request, adapted=adapted)
+        raise bad_field("tool_choice", "asks for a tool, but there are none")
+    request.tool_choice = None
+    request.forced_server_tool = request.server_tools[0].kind
+
+
+def keep_server_tools(request: ModelRequest, target: Target) -> None:
+    """Keeps the server tools that the target has, and tells the model in words what the dialect has no field for."""
+    if any(tool.deferred for tool in request.tools):
+        request.note("deferred_tools_offered")  # They are all offered at once, which needs no tool search.
+    if not request.server_tools:
+        return
+    kept = _runnable(request, target)
+    request.server_tools = list(kept.values())
+    if request.forced_server_tool not in kept:
+        request.forced_server_tool = None
+    if kept.keys() == {"web_search"} and not request.tools and _is_search_request(request):
+        request.forced_server_tool = "web_search"
+    if request.forced_server_tool and not target.dialect.forces_server_tools:
+        words = f"You must use your {request.forced_server_tool.replace('_', ' ')} tool before you answer."
+        request.instruct(words, "tool_choice_by_instruction")
+    for name, words in _LIMITS.items():
+        domains = getattr(kept.get("web_search"), name, None)
+        if domains and name not in target.dialect.search_limits:
+            request.instruct(words.format(", ".join(domains)), "search_domains_by_instruction")
+
+
+def _runnable(request: ModelRequest, target: Target) -> dict[str, ServerTool]:
+    """The tools that the target has, by kind. Raises Refused for one that it lacks, unless that can be left out.
+
+    It can be left out if it is merely offered beside the client's own tools, and no target of the route has it.
+    """
     own_names = {tool.name for tool in request.tools}
-    kinds = [kind for kind in _kinds(dialect, traits, bool(own_names)) if kind not in own_names]
+    kinds = [kind for kind in _kinds(target.dialect, target.traits, bool(own_names)) if kind not in own_names]
     kept: dict[str, ServerTool] = {}
     for tool in request.server_tools:
         if tool.kind in kinds:
             kept[tool.kind] = tool
         elif tool.kind == "tool_search":
             continue
-        elif not own_names or tool.kind == request.forced_server_tool or served & {tool.kind, ALL}:
+        elif not own_names or tool.kind == request.forced_server_tool or target.served & {tool.kind, ALL}:
             raise bad_field(tool.field, f"this target cannot run the server tool {tool.kind[:64]}{DROP_ADVICE}")
         else:
-            adapted.append(f"{tool.kind if tool.kind in GOOGLE_TOOLS.values() else 'server_tool'}_left_out")
-    forced = request.forced_server_tool if request.forced_server_tool in kept else None
-    if kept.keys() == {"web_search"} and not own_names and _is_search_request(request):
-        forced = "web_search"
-    request = replace(request, server_tools=list(kept.values()), forced_server_tool=forced, adapted=adapted)
-    if forced and not dialect.forces_server_tools:
-        words = f"You must use your {forced.replace('_', ' ')} tool before you answer."
-        request = request.instructed(words, "tool_choice_by_instruction")
-    return _limited(request, kept["web_search"], dialect) if "web_search" in kept else request
+            request.note(f"{tool.kind if tool.kind in GOOGLE_TOOLS.values() else 'server_tool'}_left_out")
+    return kept
 
 
 def _is_search_request(request: ModelRequest) -> bool:
-    turns = request.messages[bool(request.system()) :]
+    turns = request.turns()
     return len(turns) == 1 and request.tool_choice != "none" and text_of(turns[0].parts).startswith(_SEARCH_REQUEST)
-
-
-def _limited(request: ModelRequest, search: ServerTool, dialect: Dialect) -> ModelRequest:
-    """Tells the model of the limits on a search that the dialect has no field for."""
-    for name, words in _LIMITS.items():
-        if (domains := getattr(search, name)) and name not in dialect.search_limits:
-            request = request.instructed(words.format(", ".join(domains)), "search_domains_by_instruction")
-    return request
 
 
 def without_tools(fields: Members, drop: frozenset[str]) -> Members:
@@ -107,9 +120,8 @@ def _undropped(tool: JsonNode, drop: frozenset[str]) -> object:
         return rest if rest or not members else None
     if kind in ("function", "custom", "namespace"):
         return tool.value
-    return (
-        None if any(name in (kind, tool["name"].value) or kind.startswith(f"{name}_") for name in drop) else tool.value
-    )
+    is_dropped = any(name in (kind, tool["name"].value) or kind.startswith(f"{name}_") for name in drop)
+    return None if is_dropped else tool.value
 
 
 def _is_dropped_member(name: str, drop: frozenset[str]) -> bool:
@@ -127,7 +139,6 @@ def _needs_dropped(fields: Members, kept: list[object], drop: frozenset[str]) ->
     if kept:
         return False
     is_forced = (choice["type"] if isinstance(choice.value, dict) else choice).value in ("required", "any")
-    # Gemini CLI's search request has no words of its own, but it alone offers a search and nothing else.
-    return (
-        is_forced or "contents" in fields or f'"{_SEARCH_REQUEST}'.encode() in bytes(fields.get("messages", b""))[:256]
-    )
+    is_claude_codes_search = f'"{_SEARCH_REQUEST}'.encode() in bytes(fields.get("messages", b""))[:256]
+    # Gemini CLI's search request has no telling words, but no other request of its offers a search and nothing else.
+    return is_forced or is_claude_codes_search or "contents" in fields

@@ -1,4 +1,4 @@
-"""Adaptations of tools' names, calls' ids, and the demand for a tool."""
+"""Fits tools' names, calls' ids, and the demand for a tool."""
 
 import hashlib
 import re
@@ -8,15 +8,20 @@ from rawproxy.llm.adapt.reasoning import is_reasoning, turn_off
 from rawproxy.llm.adapt.turns import instruct
 from rawproxy.llm.jsonio import dig, dumps
 
+# Where each form's `tool_choice` names the tool.
+_CHOSEN_NAMES = (("name",), ("function", "name"), ("tool", "name"), ("allowedFunctionNames", 0))
+
 
 def respell_names(draft: Draft) -> None:
     if not draft.traits.tool_name:
         return
-    layout, pattern = draft.layout, re.compile(draft.traits.tool_name)
-    named: list[Slot] = [(each, "name") for each in (*draft.tools(), *draft.each(layout.calls)) if "name" in each]
-    for holder, key in (*named, *slots(draft.body, layout.names)):
+    pattern = re.compile(draft.traits.tool_name)
+    if draft.request and all(map(pattern.fullmatch, draft.request.tool_names())):
+        return  # This is much quicker than a walk through the JSON.
+    named: list[Slot] = [(each, "name") for each in (*draft.tools(), *draft.each(draft.layout.calls)) if "name" in each]
+    for holder, key in (*named, *slots(draft.body, draft.layout.names)):
         name = holder[key]
-        if not pattern.fullmatch(name):
+        if isinstance(name, str) and not pattern.fullmatch(name):
             # The start stays, for the model to read. The digest tells `a.b` from `a/b`.
             plain = re.sub(r"[^A-Za-z0-9_]|^(?=[0-9])", "_", name[:64])
             holder[key] = _first_fit(pattern, *(f"{plain[:size]}_{_digest(name)[:8]}" for size in (55, 23, 7)))
@@ -25,40 +30,44 @@ def respell_names(draft: Draft) -> None:
 
 
 def respell_ids(draft: Draft) -> None:
-    """An answer never names an earlier call, so there is nothing to restore."""
+    """An answer never names an earlier call, so there is nothing to undo."""
     if not draft.traits.call_id:
         return
     pattern = re.compile(draft.traits.call_id)
+    if draft.request and all(pattern.fullmatch(call.id) for call in draft.request.calls()):
+        return  # This is much quicker than a walk through the JSON.
     for holder, key in slots(draft.body, draft.layout.ids):
-        if not pattern.fullmatch(holder[key]):
+        if isinstance(holder[key], str) and not pattern.fullmatch(holder[key]):
             digest = _digest(holder[key])
             holder[key] = _first_fit(pattern, digest[:24], digest[:9])
             draft.note("call_ids")
 
 
 def keep_forced_tool(draft: Draft) -> None:
-    """A client that forces a tool depends on the call, so reasoning gives way first."""
-    rule, choice = draft.traits.forced_tool, draft.get("tool_choice")
-    if rule == "always" or not choice:
-        return
-    kind = choice if isinstance(choice, str) else choice.get("type") or choice.get("mode", "")
-    if kind.lower() not in ("required", "any", "tool", "function"):
+    """A client that forces a tool depends on the call. So reasoning gives way before we ask in words."""
+    rule = draft.traits.forced_tool
+    if rule == "always" or not draft.forces_tool():
         return
     if rule == "without_reasoning" and "none" in (draft.traits.efforts or ("none",)):
         if is_reasoning(draft):
             turn_off(draft)
         return
-    paths = ("name",), ("function", "name"), ("allowedFunctionNames", 0)
-    name = next(filter(None, (dig(choice, path) for path in paths)), None)
-    draft.put("tool_choice", draft.layout.any_tool)
-    if dig(choice, ("disable_parallel_tool_use",)):
-        draft.put("tool_choice", draft.layout.any_tool | {"disable_parallel_tool_use": True})
-    instruct(draft, f"You must answer by calling {f'the tool `{name}`' if name else 'one of the tools'}.")
+    choice = draft.get("tool_choice")
+    name = next(filter(None, (dig(choice, path) for path in _CHOSEN_NAMES)), None)
+    if not instruct(draft, f"You must answer by calling {f'the tool `{name}`' if name else 'one of the tools'}."):
+        return
+    any_tool = draft.layout.any_tool
+    if any_tool is None:
+        draft.pop("tool_choice")
+    elif draft.form == "anthropic" and dig(choice, ("disable_parallel_tool_use",)):
+        draft.put("tool_choice", any_tool | {"disable_parallel_tool_use": True})
+    else:
+        draft.put("tool_choice", any_tool)
     draft.note("tool_choice_by_instruction")
 
 
 def keep_tools_in_chat(draft: Draft) -> None:
-    """The last resort, where the dialect that takes tools with reasoning is missing or cannot carry the request."""
+    """Some models reason beside tools only in another dialect. If it must be chat, reasoning gives way."""
     if draft.form == "openai" and draft.traits.prefers_for_tools and draft.tools() and is_reasoning(draft):
         turn_off(draft)
 

@@ -1,41 +1,59 @@
-"""Adaptations of the order of turns, for chat templates that insist on one. No text is lost or reworded."""
+"""Fits the order of turns to vendors and chat templates that insist on one. No text is lost or reworded."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from itertools import takewhile
 from typing import Any
 
-from rawproxy.llm.adapt.draft import Draft, made_slot, slots
+from rawproxy.llm.adapt.draft import Draft, is_content, made_slot, slots
 from rawproxy.llm.formats.common.layout import Layout
-from rawproxy.llm.request import LATER_SYSTEM, Json
+from rawproxy.llm.request import Json
 
 SYSTEM = ("system", "developer")
+LATER_SYSTEM = "<system>\n{}\n</system>"
 NEUTRAL_USER = "Continue."
 NEUTRAL_ASSISTANT = "Understood."
 
+_RESULT_MEMBERS = {"toolResult", "functionResponse", "function_response"}
 
-def instruct(draft: Draft, text: str) -> None:
-    """Adds to the end of the system prompt."""
+
+def instruct(draft: Draft, text: str) -> bool:
+    """Adds to the end of the system prompt. Returns False, with nothing changed, if that is malformed."""
     layout = draft.layout
     if layout.system:
-        holder, key = (slots(draft.body, layout.system) or [made_slot(draft.body, layout.system)])[0]
-        holder[key] = _joined(layout, holder.get(key) or ("" if layout.bare_text else []), text)
-        return
-    holder, key = slots(draft.body, layout.turns)[0]
-    turns = [_turn(layout, "user", holder[key])] if isinstance(holder[key], str) else holder[key]
+        found = slots(draft.body, layout.system)
+        system = found[0][0][found[0][1]] if found else None
+        if not is_content(system):
+            return False
+        holder, key = found[0] if found else made_slot(draft.body, layout.system)
+        holder[key] = joined_content(layout, system or ("" if layout.bare_text else []), text)
+        return True
+    prompt = draft.body.get(layout.turns)
+    if isinstance(prompt, str):  # Responses takes one text in place of its turns.
+        draft.body[layout.turns] = [_turn(layout, "user", prompt)]
+    turns = draft.turns()
     if turns and turns[0].get("role") in SYSTEM:
-        holder[key] = [turns[0] | {"content": _joined(layout, turns[0]["content"], text)}, *turns[1:]]
-    else:
-        holder[key] = [_turn(layout, "system", text), *turns]
+        turns[0] = turns[0] | {"content": joined_content(layout, turns[0].get("content"), text)}
+    elif turns:
+        turns.insert(0, _turn(layout, "system", text))
+    return bool(turns)
+
+
+def order_turns_for_form(draft: Draft) -> None:
+    """Applies the rules that hold for every model of a form. A writer leaves each turn where the client had it."""
+    if draft.is_translation:
+        _apply(draft, draft.layout.turn_rules)
 
 
 def order_turns(draft: Draft) -> None:
-    for holder, key in slots(draft.body, draft.layout.turns):
-        for name, rule in RULES.items():
-            if name in draft.traits.turns and isinstance(holder[key], list) and holder[key]:
-                turns = rule(draft, holder[key])
-                if turns != holder[key]:
-                    holder[key] = turns
-                    draft.note(name)
+    _apply(draft, draft.traits.turns)
+
+
+def _apply(draft: Draft, names: Collection[str]) -> None:
+    turns = draft.turns() if names else []
+    for name, rule in RULES.items():
+        if turns and name in names and (ordered := rule(draft, turns)) != turns:
+            turns[:] = ordered
+            draft.note(name)
 
 
 def _no_developer(draft: Draft, turns: list[Json]) -> list[Json]:
@@ -43,29 +61,43 @@ def _no_developer(draft: Draft, turns: list[Json]) -> list[Json]:
 
 
 def _system_first(draft: Draft, turns: list[Json]) -> list[Json]:
-    """A later one keeps its place, so that each request still starts with the one before, for the vendor's cache."""
+    """Leaves one system turn, at the start. A later one becomes the user's, under a label.
+
+    It keeps its place, so that each request still starts with the one before, which the vendor has cached.
+    """
     layout = draft.layout
     opening = [] if layout.system else list(takewhile(lambda turn: turn.get("role") in SYSTEM, turns))
-    rest = [_as_users(layout, turn) for turn in turns[len(opening) :]]
+    some_may_stay = draft.traits.system_turns and draft.form == "anthropic" and "system_first" not in draft.traits.turns
+    ordered = list(turns)
+    for at in range(len(opening), len(turns)):
+        if turns[at].get("role") in SYSTEM and not (some_may_stay and _is_before_answer(turns, at)):
+            ordered[at] = _as_users(layout, turns[at])
     if len(opening) > 1:
-        opening = [opening[0] | {"content": _joined(layout, *(turn["content"] for turn in opening))}]
-    return opening + rest
+        content = joined_content(layout, *(turn.get("content") for turn in opening))
+        ordered[: len(opening)] = [opening[0] | {"content": content}]
+    return ordered
+
+
+def _is_before_answer(turns: list[Json], at: int) -> bool:
+    """Anthropic allows a system turn only between the user's turn and the assistant's."""
+    follows_user = at > 0 and turns[at - 1]["role"] == "user"
+    return follows_user and (at + 1 == len(turns) or turns[at + 1]["role"] == "assistant")
 
 
 def _no_system(draft: Draft, turns: list[Json]) -> list[Json]:
     layout = draft.layout
-    if layout.system and (system := slots(draft.body, layout.system)):
-        holder, key = system[0]
-        turns = [{"role": "system", layout.content: holder[key]}, *turns]
-        del draft.body[layout.system.partition(".")[0]]
-    return [_as_users(layout, turn) for turn in turns]
+    for holder, key in slots(draft.body, layout.system or ""):
+        if layout.system and is_content(holder[key]):
+            turns = [{"role": "system", layout.content: holder[key]}, *turns]
+            del draft.body[layout.system.partition(".")[0]]
+    return [_as_users(layout, turn) if turn.get("role") in SYSTEM else turn for turn in turns]
 
 
 def _plain_text(draft: Draft, turns: list[Json]) -> list[Json]:
     def flat(turn: Json) -> Json:
         parts = turn.get("content")
-        if isinstance(parts, list) and all(part.get("type") == "text" for part in parts):
-            return turn | {"content": "\n\n".join(part["text"] for part in parts)}
+        if isinstance(parts, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in parts):
+            return turn | {"content": "\n\n".join(part.get("text", "") for part in parts)}
         return turn
 
     return [flat(turn) for turn in turns]
@@ -73,44 +105,77 @@ def _plain_text(draft: Draft, turns: list[Json]) -> list[Json]:
 
 def _user_first(draft: Draft, turns: list[Json]) -> list[Json]:
     at = len(list(takewhile(lambda turn: turn.get("role") in SYSTEM, turns)))
-    if at < len(turns) and turns[at].get("role", "user") == "user":
+    if at < len(turns) and not _is_assistants(draft.layout, turns[at]) and turns[at].get("role") != "tool":
         return turns
     return [*turns[:at], _turn(draft.layout, "user", NEUTRAL_USER), *turns[at:]]
 
 
+def _is_assistants(layout: Layout, turn: Json) -> bool:
+    """In Responses, the assistant's calls and reasoning are turns with a type and no role."""
+    return turn.get("role") == layout.assistant or str(turn.get("type")).endswith(("_call", "reasoning"))
+
+
 def _assistant_after_tool(draft: Draft, turns: list[Json]) -> list[Json]:
-    ordered = turns[:1]
-    for turn in turns[1:]:
-        if ordered[-1].get("role") == "tool" and turn.get("role") not in ("tool", "assistant"):
-            ordered.append(_turn(draft.layout, "assistant", NEUTRAL_ASSISTANT))
-        ordered.append(turn)
+    layout = draft.layout
+    ordered: list[Json] = []
+    for turn in turns:
+        if ordered and ordered[-1].get("role") == "tool" and turn.get("role") not in ("tool", "assistant"):
+            ordered.append(_turn(layout, layout.assistant, NEUTRAL_ASSISTANT))
+        first, *rest = _split_after_results(layout, turn)
+        ordered += [first, _turn(layout, layout.assistant, NEUTRAL_ASSISTANT), *rest] if rest else [first]
     return ordered
 
 
+def _results_apart(draft: Draft, turns: list[Json]) -> list[Json]:
+    """Gemini at Vertex takes a turn that has both results and anything else for the model's own."""
+    if draft.form != "gemini":
+        return turns
+    return [each for turn in turns for each in _split_after_results(draft.layout, turn)]
+
+
+def _split_after_results(layout: Layout, turn: Json) -> list[Json]:
+    """Two turns for one of Gemini's or Converse's that has both results and other blocks. Otherwise that one."""
+    blocks = turn.get(layout.content)
+    if not isinstance(blocks, list) or len(blocks) < 2:
+        return [turn]
+    results = [block for block in blocks if block.keys() & _RESULT_MEMBERS]
+    others = [block for block in blocks if not block.keys() & _RESULT_MEMBERS]
+    if not results or all("cachePoint" in block for block in others):
+        return [turn]
+    return [turn | {layout.content: results}, turn | {layout.content: others}]
+
+
 def _alternate(draft: Draft, turns: list[Json]) -> list[Json]:
-    layout, ordered = draft.layout, turns[:1]
+    layout = draft.layout
+    ordered = turns[:1]
     for turn in turns[1:]:
-        last, role = ordered[-1], turn.get("role")
+        last = ordered[-1]
+        role = turn.get("role")
         if role != last.get("role") or role not in ("user", layout.assistant):
             ordered.append(turn)
-        elif last.keys() == {"role", layout.content}:
-            ordered[-1] = turn | {layout.content: _joined(layout, last[layout.content], turn.get(layout.content))}
-        else:  # it has members that joining would lose
-            between = (layout.assistant, NEUTRAL_ASSISTANT) if role == "user" else ("user", NEUTRAL_USER)
-            ordered += [_turn(layout, *between), turn]
+        elif all(name == layout.content or turn.get(name) == value for name, value in last.items()):
+            content = joined_content(layout, last.get(layout.content), turn.get(layout.content))
+            ordered[-1] = turn | {layout.content: content}
+        elif draft.form == "responses":  # There one answer may be several messages, each with an id.
+            ordered.append(turn)
+        elif role == "user":  # The earlier turn has members that joining would lose.
+            ordered += [_turn(layout, layout.assistant, NEUTRAL_ASSISTANT), turn]
+        else:
+            ordered += [_turn(layout, "user", NEUTRAL_USER), turn]
     return ordered
 
 
 def _user_last(draft: Draft, turns: list[Json]) -> list[Json]:
     last = turns[-1]
-    if last.get("role") != draft.layout.assistant or any(map(last.get, ("tool_calls", "prefix", "partial"))):
+    is_to_be_continued = last.get("prefix") or last.get("partial") or draft.body.get("continue_final_message")
+    if last.get("role") != draft.layout.assistant or last.get("tool_calls") or is_to_be_continued:
         return turns
     return [*turns, _turn(draft.layout, "user", NEUTRAL_USER)]
 
 
 def _trimmed_prefill(draft: Draft, turns: list[Json]) -> list[Json]:
     """A last turn that ends in whitespace cannot be continued. To trim it would reword it, so it is answered."""
-    content = turns[-1].get("content")
+    content = turns[-1].get(draft.layout.content)
     text = content[-1].get("text") if content and isinstance(content, list) else content
     return _user_last(draft, turns) if text and text[-1].isspace() else turns
 
@@ -120,9 +185,8 @@ def _turn(layout: Layout, role: str, text: str) -> Json:
 
 
 def _as_users(layout: Layout, turn: Json) -> Json:
-    if turn.get("role") not in SYSTEM:
-        return turn
-    content = turn[layout.content]
+    """A system turn as one of the user's, with a label that says what it was."""
+    content = turn.get(layout.content) or ""
     if isinstance(content, str):
         content = LATER_SYSTEM.format(content)
     else:
@@ -130,7 +194,8 @@ def _as_users(layout: Layout, turn: Json) -> Json:
     return turn | {"role": "user", layout.content: content}
 
 
-def _joined(layout: Layout, *contents: Any) -> str | list[Json]:
+def joined_content(layout: Layout, *contents: Any) -> str | list[Json]:
+    """Several contents as one, which is a text if all of them are."""
     if all(isinstance(content, str | None) for content in contents):
         return "\n\n".join(filter(None, contents))
     lists = ([layout.text(content)] if isinstance(content, str) else content for content in contents if content)
@@ -146,6 +211,7 @@ RULES: dict[str, Callable[[Draft, list[Json]], list[Json]]] = {
     "user_first": _user_first,
     "assistant_after_tool": _assistant_after_tool,
     "alternate": _alternate,
+    "results_apart": _results_apart,
     "user_last": _user_last,
     "trimmed_prefill": _trimmed_prefill,
 }

@@ -6,7 +6,9 @@ import json
 import pytest
 
 from rawproxy.llm.adapt import turns
+from rawproxy.llm.adapt.draft import Draft
 from rawproxy.llm.adapt.fit import fit
+from rawproxy.llm.formats.common.write_request import Written
 from rawproxy.llm.formats.registry import DIALECTS
 from rawproxy.llm.traits import TURN_RULES, Traits
 
@@ -34,7 +36,10 @@ def calling(name="read", arguments="{}", call_id="c1"):
 
 
 def fitted(body, form="openai", **traits):
-    return fit(json.loads(json.dumps(body)), form, Traits(**traits))
+    written = Written("", json.loads(json.dumps(body)))
+    draft = Draft(written, form, Traits(**traits))
+    draft.undo = fit(written, form, draft.traits)
+    return draft
 
 
 # fmt: off

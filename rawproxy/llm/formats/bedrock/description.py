@@ -17,8 +17,6 @@ from rawproxy.llm.jsonio import dig, dumps
 
 def _address(written: Written, model: str, stream: bool) -> Written:
     """Converse takes an answer's schema as text, which it becomes only now that adaptations are done with it."""
-    if written.body.get("outputConfig") == {}:
-        del written.body["outputConfig"]
     spec = dig(written.body, ("outputConfig", "textFormat", "structure", "jsonSchema")) or {}
     if isinstance(spec.get("schema"), dict):
         spec["schema"] = dumps(spec["schema"]).decode()
@@ -35,6 +33,7 @@ BEDROCK_DIALECT = Dialect(
             "top_p": "inferenceConfig.topP",
             "thinking": "additionalModelRequestFields.thinking",
             "budget": "additionalModelRequestFields.thinking.budget_tokens",
+            "tool_choice": "toolConfig.toolChoice",
             "answer": "outputConfig.textFormat",
             "answer_schema": "outputConfig.textFormat.structure.jsonSchema.schema",
         },
@@ -49,6 +48,9 @@ BEDROCK_DIALECT = Dialect(
         system="system",
         bare_text=False,
         text=untyped_text,
+        any_tool=None,
+        has_json_mode=False,
+        turn_rules=("system_first", "user_first", "alternate"),
     ),
     write=write,
     decoder=ConverseDecoder,
@@ -56,4 +58,5 @@ BEDROCK_DIALECT = Dialect(
     whole_path=WHOLE_PATH,
     server_tools=tuple(SERVER_TOOLS),
     forces_server_tools=False,
+    media_in_results=True,
 )

@@ -1,20 +1,16 @@
-"""Bedrock's Converse API, which serves every model there in one form."""
+"""Writes a request for Bedrock's Converse API, which serves every model there in one form."""
 
 import re
 from collections import Counter
 from urllib.parse import quote
 
-from msgspec.structs import replace
-
 from rawproxy.llm.formats.bedrock.decode import REDACTED, SERVER_TOOLS, SIGNED
-from rawproxy.llm.formats.common.write_request import Written, effort_changes, effort_for
-from rawproxy.llm.formats.messages.write_request import DEFAULT_MAX_TOKENS, may_think
+from rawproxy.llm.formats.common.write_request import Written
+from rawproxy.llm.formats.messages.write_request import claudes_thinking
 from rawproxy.llm.media import Media
 from rawproxy.llm.node import bad_field
 from rawproxy.llm.profile import Profile
 from rawproxy.llm.request import (
-    BUDGETS,
-    JSON_ONLY,
     NEUTRAL_TEXT,
     CacheMark,
     Json,
@@ -22,7 +18,6 @@ from rawproxy.llm.request import (
     ModelRequest,
     Part,
     Reasoning,
-    Tool,
     ToolResult,
     ToolUse,
     present,
@@ -31,16 +26,15 @@ from rawproxy.llm.tags import untag_signature
 from rawproxy.llm.traits import Traits
 
 WHOLE_PATH = "/converse"
-HEADERS = (("Accept", "application/json"),)  # it names the type of each event's payload, also for a stream
-NO_TOOLS = "Answer without calling a tool."
+HEADERS = (("Accept", "application/json"),)  # For a stream too, where it is the type of each event's payload.
 
+# Converse refuses a cache mark directly after a block of these kinds.
 _NO_POINT_AFTER = {"cachePoint", "reasoningContent", "document", "video"}
 _OFFICE = "application/vnd.openxmlformats-officedocument"
 _FORMATS = {
     **{f"image/{name}": name for name in ("png", "jpeg", "gif", "webp")},
     **{f"audio/{name}": name for name in ("mp3", "opus", "wav", "aac", "flac", "mp4", "ogg", "m4a", "pcm", "webm")},
     **{f"video/{name}": name for name in ("mp4", "webm", "mpeg", "mpg", "wmv", "mov")},
-    "image/jpg": "jpeg",
     "audio/mpeg": "mp3",
     "audio/x-wav": "wav",
     "video/quicktime": "mov",
@@ -58,74 +52,24 @@ _FORMATS = {
 
 def write(request: ModelRequest, model: str, profile: Profile) -> Written:
     traits = profile.traits
-    request = _with_instructions(request, traits)
-    adapted = list(request.adapted)
     blocks = _Blocks(traits)
     system = blocks.of(request.system())
-    messages: list[Json] = []
-    for turn in request.turns():
-        _add(messages, turn.role, blocks.of(turn.parts))
-    tools = _tool_config(request, traits, adapted)
-    if tools and (request.tool_choice == "none" or not (request.tools or request.server_tools)):
-        _add(messages, "user", [{"text": NO_TOOLS}])
-        adapted.append("tool_choice_by_instruction")
-    messages = _in_order(messages, traits, adapted)
+    turns = [{"role": turn.role, "content": blocks.of(turn.parts)} for turn in request.turns()]
     sampling = present(
-        maxTokens=request.max_tokens or (traits.max_output and min(traits.max_output, DEFAULT_MAX_TOKENS)),
+        maxTokens=request.max_tokens,
         temperature=request.temperature,
         topP=request.top_p,
         stopSequences=request.stop or None,
     )
-    effort, reasoning = _reasoning(request, traits, messages, sampling.get("maxTokens", DEFAULT_MAX_TOKENS))
     body = present(
         system=system or None,
-        messages=messages,
+        messages=[turn for turn in turns if turn["content"]],
         inferenceConfig=sampling or None,
-        toolConfig=tools,
-        outputConfig=_output_config(request.output) if request.output else None,
-        additionalModelRequestFields=reasoning or None,
+        toolConfig=_tool_config(request, traits),
+        outputConfig=request.output and _output_config(request.output),
+        additionalModelRequestFields=_reasoning(request, traits) or None,
     )
-    path = f"{WHOLE_PATH}-stream"
-    if tools and not traits.streams_tools:
-        path = WHOLE_PATH
-        adapted.append("whole_answer")
-    return Written(path, body, adapted=(*adapted, *effort_changes(request, effort)))
-
-
-def _with_instructions(request: ModelRequest, traits: Traits) -> ModelRequest:
-    """Says in words what this model cannot be told in a field."""
-    if request.output and request.output.schema is None:
-        request = replace(request.instructed(JSON_ONLY, "json_by_instruction"), output=None)
-    if request.tool_choice == "required" and traits.forced_tool == "never":
-        tool = f"the tool `{request.forced_tool}`" if request.forced_tool else "one of the tools"
-        request = request.instructed(f"You must answer by calling {tool}.", "tool_choice_by_instruction")
-        request = replace(request, tool_choice=None, forced_tool=None)
-    return request
-
-
-def _in_order(messages: list[Json], traits: Traits, adapted: list[str]) -> list[Json]:
-    """The user must speak first, and some models refuse a turn that has both results and anything else."""
-    ordered: list[Json] = []
-    if not messages or messages[0]["role"] != "user":
-        _add(ordered, "user", [{"text": NEUTRAL_TEXT}])
-        adapted.append("user_first")
-    for message in messages:
-        results = [block for block in message["content"] if "toolResult" in block]
-        if "assistant_after_tool" in traits.turns and 0 < len(results) < len(message["content"]):
-            _add(ordered, "user", results)
-            _add(ordered, "assistant", [{"text": NEUTRAL_TEXT}])
-            message["content"] = [block for block in message["content"] if "toolResult" not in block]
-            adapted.append("assistant_after_tool")
-        ordered.append(message)
-    return ordered
-
-
-def _add(messages: list[Json], role: str, content: list[Json]) -> None:
-    """Roles must alternate, also where a turn had nothing that can be sent."""
-    if messages and messages[-1]["role"] == role:
-        messages[-1]["content"] += content
-    elif content:
-        messages.append({"role": role, "content": content})
+    return Written(f"{WHOLE_PATH}-stream" if request.may_stream else WHOLE_PATH, body)
 
 
 class _Blocks:
@@ -144,7 +88,7 @@ class _Blocks:
             elif block := self._block(part):
                 blocks.append(block)
         if any("document" in block for block in blocks) and not any("text" in block for block in blocks):
-            blocks.append({"text": NEUTRAL_TEXT})  # a document is refused without one
+            blocks.append({"text": NEUTRAL_TEXT})  # A turn with a document is refused unless it has a text too.
         return blocks
 
     def _block(self, part: Part) -> Json | None:
@@ -155,7 +99,7 @@ class _Blocks:
                 text = part.text()
                 return self._media(part) if text is None else self._block(text)
             case ToolUse():
-                return {"toolUse": {"toolUseId": part.id, "name": part.name, "input": part.arguments_object()}}
+                return {"toolUse": {"toolUseId": part.id, "name": part.name, "input": part.arguments_json()}}
             case ToolResult():
                 content = [block for inner in part.parts if (block := self._block(inner))]
                 content = content or [{"text": "Error" if part.is_error else ""}]
@@ -192,51 +136,44 @@ def _cache_point(mark: CacheMark, traits: Traits) -> Json:
     return {"cachePoint": present(type="default", ttl="1h" if mark.long and traits.maker == "anthropic" else None)}
 
 
-def _tool_config(request: ModelRequest, traits: Traits, adapted: list[str]) -> Json | None:
-    """Converse cannot say `none`, and refuses a history of calls unless some tool is defined."""
-    called = dict.fromkeys(request.tool_names().values())
-    tools = request.tools if called or request.tool_choice != "none" else []
-    if called and not tools:
-        tools = [Tool(name, "No longer available.", {"type": "object", "properties": {}}) for name in called]
-        adapted.append("tools_from_history")
-    if any(tool.strict for tool in tools):
-        adapted.append("strict")  # few models take it, and the rest refuse the request
+def _tool_config(request: ModelRequest, traits: Traits) -> Json | None:
     specs: list[Json] = []
-    for tool in tools:
+    for tool in request.tools:
         schema = {"json": {"type": "object"} | tool.schema}
         specs.append({"toolSpec": present(name=tool.name, description=tool.description or None, inputSchema=schema)})
-        if tool.cache and traits.maker == "anthropic":  # other models refuse a mark among the tools
+        if tool.cache and traits.maker == "anthropic":  # Other models refuse a cache mark among the tools.
             specs.append(_cache_point(tool.cache, traits))
-    if request.tool_choice != "none":
-        specs += [{"systemTool": {"name": SERVER_TOOLS[tool.kind]}} for tool in request.server_tools]
+    specs += [{"systemTool": {"name": SERVER_TOOLS[tool.kind]}} for tool in request.server_tools]
     choice = {"tool": {"name": request.forced_tool}} if request.forced_tool else {"any": {}}
     return present(tools=specs, toolChoice=choice if request.tool_choice == "required" else None) if specs else None
 
 
 def _output_config(output: JsonOutput) -> Json:
+    if output.schema is None:
+        # Converse has no JSON mode. It is written as chat's is, and `fit` turns it into an instruction.
+        return {"textFormat": {"type": "json_object"}}
     schema = present(name=output.name, description=output.description, schema=output.schema)
     return {"textFormat": {"type": "json_schema", "structure": {"jsonSchema": schema}}}
 
 
-def _reasoning(request: ModelRequest, traits: Traits, messages: list[Json], limit: int) -> tuple[str | None, Json]:
-    """The effort that is asked for, and the model's own fields for that, which Converse passes on."""
-    effort = effort_for(request, traits) if traits.reasoning else None
-    if effort in (None, "none"):
-        return effort, {"thinking": {"type": "disabled"}} if effort and traits.maker == "anthropic" else {}
-    if traits.reasoning == "adaptive":
-        return effort, {"thinking": {"type": "adaptive", "display": "summarized"}, "output_config": {"effort": effort}}
-    if traits.reasoning == "budget":
-        budget = traits.budget(min(request.budget or BUDGETS[effort], limit // 2))
-        if request.tool_choice == "required" or budget >= limit or not may_think(messages):
-            return None, {}
-        return effort, {"thinking": {"type": "enabled", "budget_tokens": budget}}
+def _reasoning(request: ModelRequest, traits: Traits) -> Json:
+    """Converse has no field for reasoning. It passes each model's own fields on to it."""
+    effort = request.effort
+    if effort is None:
+        return {}
+    if traits.reasoning in ("adaptive", "budget"):
+        return claudes_thinking(request, traits)
+    if traits.maker == "openai":
+        return {"reasoning": {"effort": effort}}
+    if effort == "none":
+        return {}
     if traits.maker == "amazon":
-        return effort, {"reasoningConfig": {"type": "enabled", "maxReasoningEffort": effort}}
-    return effort, {"reasoning_effort": effort}
+        return {"reasoningConfig": {"type": "enabled", "maxReasoningEffort": effort}}
+    return {"reasoning_effort": effort}
 
 
 def path_segment(model: str, safe: str = "") -> str:
-    """Behind a wildcard the name is a client's, and must not lead anywhere else that our identity may go."""
+    """A model's name in a URL. A client may have chosen it, so it must not lead our credentials to another path."""
     if not model.strip("."):
         raise bad_field("model", "must be a model's id")
     return quote(model, safe=safe)

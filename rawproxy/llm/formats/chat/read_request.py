@@ -1,14 +1,17 @@
-"""/v1/chat/completions: its requests. The answers are in `chat_encoder`."""
+"""Reads a chat completions request into the common one."""
 
 import re
 
 from rawproxy.llm.formats.common.openai import read_audio, read_output
 from rawproxy.llm.formats.common.read_request import (
+    arguments_text,
     marked,
+    message_content,
     read_mark,
     refuse_stored,
     result,
     strings,
+    tool_call,
     unknown,
     web_tool,
 )
@@ -19,9 +22,10 @@ from rawproxy.llm.request import ModelRequest, Part, Reasoning, ServerTool, Tool
 from rawproxy.llm.tags import is_ours, tag_signature
 
 _NAMES = {"output": "response_format"}
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "user"}
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_ROLES |= {"tool": "tool", "function": "tool"}
 _TOOL_TYPES = ("function", "custom")
-_CHOICES = {"auto": "auto", "none": "none", "required": "required", "any": "required"}  # `any` is Mistral's word
+_CHOICES = {"auto": "auto", "none": "none", "required": "required", "any": "required"}  # `any` is Mistral's word.
 # Parts that hold a URL, in a member of the same name. All but the first are other vendors' additions.
 _LINKS = {
     "image_url": "image",
@@ -41,7 +45,7 @@ def check(fields: Members) -> None:
 
 def read(body: JsonNode) -> ModelRequest:
     _refuse_other_answers(body)
-    body.refuse("logit_bias", "functions", "function_call")
+    body.refuse("logit_bias")
     stop = body["stop"]
     request = ModelRequest(
         _NAMES,
@@ -64,6 +68,8 @@ def read(body: JsonNode) -> ModelRequest:
     request.add("user", marked([], body))
     _read_tools(request, body)
     _read_tool_choice(request, body["tool_choice"])
+    if body.has("functions") and not request.tools:
+        _read_functions(request, body)
     return request
 
 
@@ -88,23 +94,39 @@ def _read_effort(request: ModelRequest, body: JsonNode) -> None:
 
 
 def _read_message(request: ModelRequest, message: JsonNode) -> None:
-    role = message["role"].one_of(_ROLES)
-    parts = _read_content(message["content"], role)
+    role = _ROLES.get(message.string("role")) or message["role"].one_of(_ROLES)
+    parts = _read_content(message_content(message, role), role)
     if role == "tool":
-        parts = result(message["tool_call_id"], parts)
+        role = "user"
+        parts = result(message.string("tool_call_id", ""), parts)
     elif role == "assistant":
-        message.refuse("function_call", "audio")
-        calls = [_read_call(call) for call in message["tool_calls"].each()]
-        parts = [*_read_reasoning(message), *parts, message["refusal"].get(str) or "", *calls]
-    elif message["content"].value is None:
-        raise message["content"].bad("is required")
-    request.add(_ROLES[role], marked(parts, message))
+        parts = [*_read_reasoning(message), *parts, *_read_rest_of_answer(message)]
+    request.add(role, marked(parts, message))
+
+
+def _read_rest_of_answer(message: JsonNode) -> list[Part]:
+    """What the assistant's message has beside its reasoning and its content."""
+    members = message.value
+    if members.get("audio"):
+        raise message["audio"].untranslatable()
+    parts: list[Part] = [message.string("refusal")] if members.get("refusal") else []
+    parts += map(_read_call, message["tool_calls"].each())
+    if members.get("function_call"):  # In this old form calls have no ids, so results answer them in order.
+        function = message["function_call"]
+        parts.append(tool_call("", function, arguments_text(function["arguments"])))
+    return parts
 
 
 def _read_content(content: JsonNode, role: str) -> list[Part]:
-    if isinstance(content.value, str):
+    if type(content.value) is str:
         return [content.value]
+    if role == "tool" and not _is_list_of_parts(content.value):  # Some clients give the tool's own JSON as it is.
+        return [arguments_text(content)]
     return [each for part in content.each() for each in marked([_read_part(part, role)], part)]
+
+
+def _is_list_of_parts(content: object) -> bool:
+    return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
 
 
 def _read_part(part: JsonNode, role: str) -> Part:
@@ -112,7 +134,7 @@ def _read_part(part: JsonNode, role: str) -> Part:
     inner = part[kind]
     if kind in ("text", "refusal"):
         return inner.need(str)
-    if kind == "thinking" and role == "assistant":  # Mistral's
+    if kind == "thinking" and role == "assistant":  # This part is Mistral's.
         pieces = [inner.value] if isinstance(inner.value, str) else [each.string("text") for each in inner.each()]
         return Reasoning("".join(pieces))
     if role in ("user", "tool"):
@@ -139,39 +161,40 @@ def _read_tools(request: ModelRequest, body: JsonNode) -> None:
 
 
 def _read_reasoning(message: JsonNode) -> list[Part]:
-    """Chat has one text for all of a turn's reasoning, so each signature says how much of that is its own.
+    """Chat has one text for all of a turn's reasoning, so each signature of ours ends with the length of its share.
 
-    A signature is good for its exact text only, and some accumulators keep just the last delta of it.
+    A signature is good only for its exact text, and some clients keep just the last delta of that. So if the lengths
+    do not add up, the signatures go back without any text.
     """
-    if not any(map(message.has, ("reasoning_content", "reasoning", "reasoning_details"))):
+    if message.value.keys().isdisjoint(("reasoning_content", "reasoning", "reasoning_details")):
         return []
     text = message["reasoning_content"].get(str) or message["reasoning"].get(str) or ""
     details = [detail["data"].value for detail in message["reasoning_details"].each()]
     signed = [found for data in details if is_ours(data) and (found := re.fullmatch(r"(.*)~([0-9]{1,9})", data))]
-    if not text and not signed:  # OpenRouter may give the text here alone
+    if not text and not signed:  # OpenRouter may give the text in the details alone.
         text = "".join(detail["text"].get(str) or "" for detail in message["reasoning_details"].each())
-    whole = sum(int(found[2]) for found in signed) == len(text)
-    parts: list[Part] = [] if whole else [Reasoning(text)]
+    is_whole = sum(int(found[2]) for found in signed) == len(text)
+    parts: list[Part] = [] if is_whole else [Reasoning(text)]
     start = 0
     for found in signed:
         end = start + int(found[2])
-        parts.append(Reasoning(text[start:end] if whole else "", found[1]))
+        parts.append(Reasoning(text[start:end] if is_whole else "", found[1]))
         start = end
     return parts
 
 
 def _read_call(call: JsonNode) -> ToolUse:
-    call_id = call.string("id")
-    if call["type"].value == "custom":
-        spec, source = call["custom"], call["custom"]["input"]
-        arguments = free_text_arguments(source.need(str))
+    if call.has("custom"):
+        spec = call["custom"]
+        arguments = free_text_arguments(spec.string("input", ""))
     else:
-        spec, source = call["function"], call["function"]["arguments"]
-        arguments = source.get(str) or ""
-    signature = call["extra_content"]["google"]["thought_signature"].get(str) if call.has("extra_content") else None
-    if signature and not is_ours(signature):
-        signature = tag_signature("google", signature)  # relayed from Google's own chat endpoint
-    return ToolUse(call_id, spec["name"].name(), arguments, source.path, signature)
+        spec = call["function"]
+        arguments = arguments_text(spec["arguments"])
+    made = tool_call(call.string("id", ""), spec, arguments)
+    if call.has("extra_content") and (signature := call["extra_content"]["google"]["thought_signature"].get(str)):
+        # One that we did not tag came in an answer that was relayed from Google's own chat endpoint.
+        made.signature = signature if is_ours(signature) else tag_signature("google", signature)
+    return made
 
 
 def _read_tool_choice(request: ModelRequest, choice: JsonNode) -> None:
@@ -185,4 +208,19 @@ def _read_tool_choice(request: ModelRequest, choice: JsonNode) -> None:
                 tool[tool["type"].one_of(_TOOL_TYPES)].string("name") for tool in choice[kind]["tools"].each()
             )
         else:
-            request.tool_choice, request.forced_tool = "required", choice[kind].string("name")
+            request.tool_choice = "required"
+            request.forced_tool = choice[kind].string("name")
+
+
+def _read_functions(request: ModelRequest, body: JsonNode) -> None:
+    """The form that came before `tools`. Its answers have room for only one call."""
+    request.legacy_calls = True
+    request.parallel_tools = False
+    for function in body["functions"].each():
+        request.add_tool(function, function["parameters"])
+    choice = body["function_call"]
+    if isinstance(choice.value, dict):
+        request.tool_choice = "required"
+        request.forced_tool = choice.string("name")
+    elif choice.value is not None:
+        request.tool_choice = choice.one_of(("auto", "none"))

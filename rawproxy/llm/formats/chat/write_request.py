@@ -1,20 +1,19 @@
-"""Chat's form of a request, for the dialects that borrow it: openai, custom, dashscope and ollama."""
+"""Writes a request for chat completions. The custom, dashscope and ollama dialects borrow parts of this form."""
 
-from rawproxy.llm.formats.common.write_request import Written, cache_control, effort_changes, effort_for
+from rawproxy.llm.formats.common.write_request import Written, cache_control
+from rawproxy.llm.jsonio import is_object, loads
 from rawproxy.llm.media import Media
 from rawproxy.llm.profile import Profile
 from rawproxy.llm.request import (
     CacheMark,
     Json,
     JsonOutput,
-    Message,
     ModelRequest,
     Part,
     Reasoning,
     Tool,
     ToolResult,
     ToolUse,
-    only,
     present,
     text_of,
 )
@@ -22,8 +21,6 @@ from rawproxy.llm.tags import untag_signature
 from rawproxy.llm.traits import Traits
 
 CHAT_PATH = "/chat/completions"
-# Stands in for reasoning that the client dropped. Some vendors take an empty string for none.
-LOST_REASONING = " "
 # Google's own stand-in, for a call whose signature is lost or that another model made.
 NO_SIGNATURE = "skip_thought_signature_validator"
 HINTS = ("seed", "presence_penalty", "frequency_penalty")
@@ -38,6 +35,18 @@ _AUDIO_FORMATS = {
 }
 
 
+def write(request: ModelRequest, model: str, profile: Profile) -> Written:
+    body = chat_body(request, model, profile) | present(reasoning_effort=request.effort, stream=True)
+    for search in request.server_tools:
+        location = search.location and {"type": "approximate", "approximate": search.location}
+        body["web_search_options"] = present(search_context_size=search.context_size, user_location=location)
+    if request.cache_key is not None:
+        body["prompt_cache_key"] = request.cache_key
+    if profile.ask_usage:
+        body["stream_options"] = {"include_usage": True}
+    return Written(CHAT_PATH, body)
+
+
 def chat_body(request: ModelRequest, model: str, profile: Profile) -> Json:
     body = present(
         model=model,
@@ -50,31 +59,11 @@ def chat_body(request: ModelRequest, model: str, profile: Profile) -> Json:
     )
     if request.tools:
         body |= present(
-            tools=[chat_tool(tool) | _tool_mark(tool, profile.traits) for tool in request.tools],
+            tools=[chat_tool(tool, profile.traits.cache_marks) for tool in request.tools],
             tool_choice=_tool_choice(request),
             parallel_tool_calls=request.parallel_tools,
         )
     return body
-
-
-def _tool_choice(request: ModelRequest) -> Json | str | None:
-    if request.forced_tool:
-        return {"type": "function", "function": {"name": request.forced_tool}}
-    if request.allowed_tools:
-        tools = [{"type": "function", "function": {"name": name}} for name in request.allowed_tools]
-        return {"type": "allowed_tools", "allowed_tools": {"mode": request.tool_choice or "auto", "tools": tools}}
-    return request.tool_choice
-
-
-def chat_effort(request: ModelRequest, traits: Traits) -> str | None:
-    """Where the model has a switch in place of an effort, an adaptation turns `none` into that."""
-    effort = effort_for(request, traits)
-    return "none" if effort is None and request.think is False and traits.reasoning_switch else effort
-
-
-def cache_key(request: ModelRequest, traits: Traits) -> Json:
-    """It steers a conversation to the machine that has its cache. Other makers' servers may refuse the field."""
-    return present(prompt_cache_key=request.cache_key if traits.maker == "openai" else None)
 
 
 def sampling(request: ModelRequest) -> Json:
@@ -91,46 +80,60 @@ def asked_logprobs(request: ModelRequest) -> Json:
     return {} if request.logprobs is None else present(logprobs=True, top_logprobs=request.logprobs or None)
 
 
-def chat_tool(tool: Tool) -> Json:
+def _response_format(output: JsonOutput) -> Json:
+    if output.schema is None:
+        return {"type": "json_object"}
+    schema = present(name=output.name, description=output.description, schema=output.schema, strict=output.strict)
+    return {"type": "json_schema", "json_schema": schema}
+
+
+def chat_tool(tool: Tool, takes_mark: bool = False) -> Json:
     function = present(name=tool.name, description=tool.description, parameters=tool.schema, strict=tool.strict or None)
-    return {"type": "function", "function": function}
+    written = {"type": "function", "function": function}
+    if tool.cache and takes_mark:
+        written["cache_control"] = cache_control(tool.cache)
+    return written
 
 
-def _tool_mark(tool: Tool, traits: Traits) -> Json:
-    return {"cache_control": cache_control(tool.cache)} if tool.cache and traits.cache_marks else {}
+def _tool_choice(request: ModelRequest) -> Json | str | None:
+    if request.forced_tool:
+        return {"type": "function", "function": {"name": request.forced_tool}}
+    if request.allowed_tools:
+        tools = [{"type": "function", "function": {"name": name}} for name in request.allowed_tools]
+        return {"type": "allowed_tools", "allowed_tools": {"mode": request.tool_choice or "auto", "tools": tools}}
+    return request.tool_choice
 
 
 def chat_messages(request: ModelRequest, profile: Profile) -> list[Json]:
     traits = profile.traits
-    # Only a list can hold a mark. Marks move on with each turn, so then every content is one, and stays as it was.
+    # Only a list can hold a cache mark. The marks move on with each turn, and a message must keep its form for the
+    # cache to match, so then every content is a list.
     as_lists = traits.cache_marks or (traits.cache_breakpoints and request.has_marks())
     messages: list[Json] = []
-    after_results: list[Json] = []  # nothing may stand between calls and their results, as agents' notices can
     for message in request.messages:
         if message.role == "assistant":
-            messages += after_results + _assistant(message, profile, bool(request.tools), as_lists)
-            after_results = []
+            if turn := _assistant(message.parts, profile, as_lists):
+                messages.append(turn)
             continue
         results, rest = split_results(message.parts)
         for result, marks in results:
             content = _content([result.text(), *marks], traits, True) if as_lists else result.text()
             messages.append({"role": "tool", "tool_call_id": result.id, "content": content})
-        # A tool message holds only text, so a result's media follow as the user's.
-        rest[:0] = [part for result, _ in results for part in result.parts if type(part) is Media]
         if rest and (content := _content(rest, traits, as_lists)):
-            after_results.append({"role": message.role, "content": content})
-    return messages + after_results
+            messages.append({"role": message.role, "content": content})
+    return messages
 
 
 def split_results(parts: list[Part]) -> tuple[list[tuple[ToolResult, list[Part]]], list[Part]]:
-    """A turn's results, each with the marks that follow it, and its other parts."""
+    """A turn's results, each with the cache marks that follow it, and its other parts."""
     results: list[tuple[ToolResult, list[Part]]] = []
     rest: list[Part] = []
     marks = rest
     for part in parts:
-        if isinstance(part, ToolResult):
-            results.append((part, marks := []))
-        elif isinstance(part, CacheMark):
+        if type(part) is ToolResult:
+            marks = []
+            results.append((part, marks))
+        elif type(part) is CacheMark:
             marks.append(part)
         else:
             rest.append(part)
@@ -152,44 +155,54 @@ def _content(parts: list[Part], traits: Traits, as_list: bool) -> str | list[Jso
     return content or ""
 
 
-def _assistant(message: Message, profile: Profile, has_tools: bool, as_list: bool) -> list[Json]:
-    content, uses = _content(message.parts, profile.traits, as_list), only(ToolUse, message.parts)
-    if not (content or uses):
-        return []
+def _assistant(parts: list[Part], profile: Profile, as_list: bool) -> Json | None:
+    """None if the turn has nothing that this dialect can hold."""
+    calls: list[Json] = []
+    thoughts: list[Reasoning] = []
+    for part in parts:
+        if type(part) is ToolUse:
+            function = {"name": part.name, "arguments": part.arguments}
+            calls.append({"id": part.id, "type": "function", "function": function})
+        elif type(part) is Reasoning:
+            thoughts.append(part)
+    content = _content(parts, profile.traits, as_list)
+    if not (content or calls):
+        return None
     turn: Json = {"role": "assistant", "content": content or None}
-    if uses:
-        turn["tool_calls"] = _calls(uses, message.parts, profile)
-    rule = profile.traits.reasoning_content or "send"
-    if uses or (has_tools and rule == "require"):
-        thought = "".join(part.text for part in only(Reasoning, message.parts))
-        if rule == "require" or (thought and rule == "send"):
-            turn["reasoning_content"] = thought or LOST_REASONING
-    return [turn]
-
-
-def _calls(uses: list[ToolUse], parts: list[Part], profile: Profile) -> list[Json]:
-    calls = [
-        {"id": use.id, "type": "function", "function": {"name": use.name, "arguments": use.arguments or "{}"}}
-        for use in uses
-    ]
-    if profile.traits.signed_calls:  # other vendors may refuse the member
+    if calls:
+        turn["tool_calls"] = calls
+    if profile.traits.signed_calls:  # Only Google's models have this member.
         for call, signature in zip(calls, call_signatures(parts, profile.vendor), strict=True):
             call |= signature_slot(signature)
-    return calls
+    if thoughts:
+        turn |= present(
+            reasoning_content="".join(thought.text for thought in thoughts) or None,
+            reasoning_details=_reasoning_details(thoughts, profile.vendor) or None,
+        )
+    return turn
+
+
+def _reasoning_details(thoughts: list[Reasoning], vendor: str) -> list[Json]:
+    """The signed reasoning that this vendor gave in OpenRouter's form. A text's signature came without that text."""
+    details = []
+    for thought in thoughts:
+        state = untag_signature("detail", thought.signature, vendor)
+        if state and is_object(state):
+            detail = loads(state.encode(errors="backslashreplace"))
+            details.append(detail | {"text": thought.text} if detail.get("type") == "reasoning.text" else detail)
+    return details
 
 
 def call_signatures(parts: list[Part], vendor: str) -> list[str | None]:
-    """Google's, for each call of a turn. The first needs one. One that came as reasoning is the next call's."""
+    """Google's signature for each call of a turn. Most APIs carry one as reasoning, just before its call."""
     signatures: list[str | None] = []
-    ahead = None
+    carried = None
     for part in parts:
         if isinstance(part, Reasoning):
-            ahead = untag_signature("google", part.signature, vendor) or ahead
+            carried = untag_signature("google", part.signature, vendor) or carried
         elif isinstance(part, ToolUse):
-            signatures.append(
-                untag_signature("google", part.signature, vendor) or ahead or (None if signatures else NO_SIGNATURE)
-            )
-            ahead = None
+            signatures.append(untag_signature("google", part.signature, vendor) or carried)
+            carried = None
     return signatures
 
 
@@ -198,7 +211,7 @@ def signature_slot(signature: str | None) -> Json:
 
 
 def _media(media: Media, traits: Traits) -> Json:
-    """OpenAI's own parts, and then those that some vendors have added."""
+    """One of OpenAI's own parts, or else one that this vendor has added. Raises Refused if there is none."""
     if (text := media.text()) is not None:
         return {"type": "text", "text": text}
     link = f"{media.kind}_url"
@@ -206,31 +219,10 @@ def _media(media: Media, traits: Traits) -> Json:
         return {"type": "input_audio", "input_audio": {"data": media.data, "format": _AUDIO_FORMATS[media.media_type]}}
     if media.kind == "image" or link in traits.extra_parts:
         return {"type": link, link: media.as_url() if media.kind == "document" else {"url": media.as_url()}}
-    is_taken = (
-        "file_url" in traits.extra_parts
-        if media.url
-        else traits.maker != "openai" or media.media_type == "application/pdf"
-    )
+    if media.url:
+        is_taken = "file_url" in traits.extra_parts
+    else:
+        is_taken = traits.maker != "openai" or media.media_type == "application/pdf"
     if media.kind == "document" and is_taken:
         return {"type": "file", "file": {"filename": media.file_name(), "file_data": media.as_url()}}
     raise media.refused("openai")
-
-
-def _response_format(output: JsonOutput) -> Json:
-    if output.schema is None:
-        return {"type": "json_object"}
-    schema = present(name=output.name, description=output.description, schema=output.schema, strict=output.strict)
-    return {"type": "json_schema", "json_schema": schema}
-
-
-def write(request: ModelRequest, model: str, profile: Profile) -> Written:
-    traits = profile.traits
-    effort = chat_effort(request, traits)
-    body = chat_body(request, model, profile) | present(reasoning_effort=effort, stream=True)
-    for search in request.server_tools:
-        location = search.location and {"type": "approximate", "approximate": search.location}
-        body["web_search_options"] = present(search_context_size=search.context_size, user_location=location)
-    body |= cache_key(request, traits)
-    if profile.ask_usage:
-        body["stream_options"] = {"include_usage": True}
-    return Written(CHAT_PATH, body, (), effort_changes(request, effort))

@@ -65,6 +65,7 @@ class Dialect:
     search_limits: tuple[str, ...] = ()  # of `allowed_domains` and `blocked_domains`, those that it has a field for
     hints: tuple[str, ...] = ()  # of `top_k`, `seed` and the penalties, those that its writer sends
     logprobs: bool = False
+    media_in_results: bool = False  # A tool's result can hold images and documents, and not only text.
     format: Format | None = None
     sample: Callable[[str], Written] | None = None  # the probe's request for a prompt, and how its URL ends
 

@@ -1,6 +1,6 @@
-"""Where a form of body keeps the things that adaptations change.
+"""Where each form of body keeps the things that `adapt/fit.py` changes.
 
-A path is dotted. `*` is each item of a list, and `*tool_use` each item of that type. Spaces part several paths.
+A path is dotted. `*` is each item of a list, and `*tool_use` each item of that type. Spaces separate several paths.
 """
 
 from collections.abc import Callable, Mapping
@@ -20,24 +20,26 @@ def untyped_text(text: str) -> Json:
 
 @dataclass(frozen=True, slots=True)
 class Layout:
-    fields: Mapping[str, str]  # by our name for each. One that is not listed has that name, after `options`.
+    fields: Mapping[str, str]  # Paths by our name for each field. One that is not listed lies at `options` + its name.
     turns: str
     tools: str  # the objects that hold a tool's name and schema
-    schema: str  # in one of those
+    schema: str  # the schema in one of those
     calls: str  # the objects that hold an earlier call's name and arguments
-    arguments: str  # in one of those
+    arguments: str  # the arguments in one of those
     names: str  # the other places that name a tool
-    ids: str  # of calls and their results
+    ids: str  # the ids of calls and of their results
     options: str = ""
     lacks: tuple[str, ...] = ()  # fields that a writer sets, though the form has no place for them
-    system: str | None = None  # None where the system prompt is a turn
-    assistant: str = "assistant"
-    content: str = "content"
-    bare_text: bool = True  # a turn's content may be a string
-    text: Callable[[str], Json] = typed_text
-    any_tool: Any = "auto"  # the `tool_choice` that leaves it to the model
-    streaming: Json = field(default_factory=lambda: {"stream": True})
-    streaming_path: str | None = None
+    system: str | None = None  # None where the system prompt is a turn.
+    assistant: str = "assistant"  # the assistant's role
+    content: str = "content"  # the member of a turn that holds its blocks
+    bare_text: bool = True  # A turn's content may be a string in place of a list.
+    text: Callable[[str], Json] = typed_text  # makes a block of text
+    any_tool: Any = "auto"  # The `tool_choice` that leaves it to the model. None where it is left out to say so.
+    has_json_mode: bool = True  # It can ask for JSON without giving a schema.
+    turn_rules: tuple[str, ...] = ()  # the rules in `adapt/turns.py` that hold for every model of this form
+    streaming: Json = field(default_factory=lambda: {"stream": True})  # the members that ask for a stream
+    streaming_path: str | None = None  # It is set where the path asks for a stream.
 
 
 def chat_layout(turns: str, options: str, text: Callable[[str], Json] = typed_text, **fields: str) -> Layout:

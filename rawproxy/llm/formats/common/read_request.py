@@ -4,11 +4,13 @@ from typing import Any
 
 from rawproxy.llm.errors.failure import Refused
 from rawproxy.llm.jsonio import dumps
-from rawproxy.llm.node import JsonNode
-from rawproxy.llm.request import CacheMark, Json, Part, ServerTool, ToolResult, only, present
+from rawproxy.llm.node import MAX_NAME_CHARS, JsonNode
+from rawproxy.llm.request import CacheMark, Json, Part, ServerTool, ToolResult, ToolUse, only, present
 
-_MARKS = {"cache_control": "1h", "prompt_cache_breakpoint": "12h"}  # Anthropic's and OpenAI's, with their long `ttl`
+# Anthropic's and OpenAI's members for a cache mark, each with its longer `ttl`.
+_MARKS = {"cache_control": "1h", "prompt_cache_breakpoint": "12h"}
 _PLACE = ("city", "region", "country", "timezone")
+# The members of a server tool's record that would tell another model nothing.
 _OPAQUE = ("type", "id", "tool_use_id", "container_id", "status", "caller", "encrypted_content", *_MARKS)
 
 
@@ -20,18 +22,42 @@ def read_mark(holder: JsonNode) -> CacheMark | None:
 
 
 def marked(parts: list[Part], holder: JsonNode) -> list[Part]:
-    if _MARKS.keys().isdisjoint(holder.need(dict)):
+    """The parts, followed by the cache mark of the object that they were read from, if it has one."""
+    members = holder.need(dict)
+    if "cache_control" not in members and "prompt_cache_breakpoint" not in members:
         return parts
     mark = read_mark(holder)
     return [*parts, mark] if mark else parts
 
 
-def result(call_id: JsonNode, parts: list[Part], is_error: bool = False, own_id: str = "") -> list[Part]:
-    """A tool's result. A mark inside it goes behind it, which is where every vendor takes one."""
-    marks = only(CacheMark, parts) if len(parts) > 1 else []
-    if marks:
-        parts = [part for part in parts if not isinstance(part, CacheMark)]
-    return [ToolResult(own_id or call_id.need(str), parts, call_id.path, is_error), *marks[-1:]]
+def tool_call(call_id: str, holder: JsonNode, arguments: str) -> ToolUse:
+    """An earlier call, whose name is in `holder`. A model may have left that out, which `adapt` will mend."""
+    name = holder.string("name", "")
+    return ToolUse(call_id, name if len(name) <= MAX_NAME_CHARS else holder["name"].name(), arguments)
+
+
+def arguments_text(arguments: JsonNode) -> str:
+    """An earlier call's arguments as text, whether the client has them as JSON or as JSON in a string."""
+    value = arguments.value
+    if value is None:
+        return ""
+    return value if type(value) is str else dumps(value).decode()
+
+
+def result(call_id: str, parts: list[Part], is_error: bool = False) -> list[Part]:
+    """A tool's result. A cache mark inside it goes behind it, which is where every vendor takes one."""
+    marks = only(CacheMark, parts) if len(parts) > 1 else None
+    if not marks:
+        return [ToolResult(call_id, parts, is_error)]
+    return [ToolResult(call_id, [part for part in parts if not isinstance(part, CacheMark)], is_error), marks[-1]]
+
+
+def message_content(message: JsonNode, role: str) -> JsonNode:
+    """Agents leave messages empty, which `adapt` mends. But a user's message with no such member is likely a typo."""
+    content = message["content"]
+    if content.value is None and role in ("user", "system") and "content" not in message.value:
+        raise content.bad("is required")
+    return content
 
 
 def tools_found(names: list[str]) -> str:
@@ -71,12 +97,12 @@ def strings(node: JsonNode) -> list[str]:
     return [each.need(str) for each in node.each()]
 
 
-def stored(node: JsonNode, what: str, advice: str = "") -> Refused:
-    return node.bad(f"cannot be translated, since only the vendor that made this {what} can resolve it{advice}")
+def stored(node: JsonNode, what: str) -> Refused:
+    return node.bad(f"cannot be translated, since only the vendor that made this {what} can resolve it")
 
 
 def refuse_stored(holder: JsonNode, **members: str) -> None:
-    """Each of `members` would name something that a vendor keeps, and its value says what."""
+    """Refuses members that name something which a vendor keeps. Each keyword's value says what that is."""
     for name, what in members.items():
         if holder[name].value:
             raise stored(holder[name], what)

@@ -1,39 +1,20 @@
 """What the formats share for writing a vendor's request."""
 
-import msgspec
+from msgspec import Struct, field
 
-from rawproxy.llm.request import CacheMark, Json, ModelRequest
-from rawproxy.llm.traits import Traits
+from rawproxy.llm.request import CacheMark, Json
 
 
-class Written(msgspec.Struct):
+class Written(Struct):
+    """A request in a vendor's form, before its body is encoded."""
+
     path: str
     body: Json
     headers: tuple[tuple[str, str], ...] = ()
-    adapted: tuple[str, ...] = ()  # what the writer had to change or leave out, for the log's `adapted`
-
-
-def effort_for(request: ModelRequest, traits: Traits) -> str | None:
-    """The effort to ask this model for, `none` included. None leaves it to the model."""
-    if traits.reasoning == "none":
-        return None
-    wanted = request.effort
-    if wanted is None and traits.efforts and request.think not in (None, traits.reasons_by_default):
-        wanted = "medium" if request.think else "none"
-    return wanted and traits.effort(wanted)
-
-
-def effort_changes(request: ModelRequest, effort: str | None) -> tuple[str, ...]:
-    """For `Written.adapted`."""
-    if effort is None:
-        return ("reasoning_left_out",) if request.effort not in (None, "none") else ()
-    return (
-        ("effort_clamped",)
-        if request.effort not in (None, effort) or (request.think is False and effort != "none")
-        else ()
-    )
+    adapted: list[str] = field(default_factory=list)  # the names of the changes so far, for the log
+    made_plain: set[str] = field(default_factory=set)  # what the last-resort repair changed: history, schemas
 
 
 def cache_control(mark: CacheMark) -> Json:
-    """Anthropic's form of a mark, which others borrow."""
+    """Anthropic's form of a cache mark, which other vendors borrow."""
     return {"type": "ephemeral", "ttl": "1h"} if mark.long else {"type": "ephemeral"}

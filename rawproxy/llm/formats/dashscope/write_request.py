@@ -1,20 +1,21 @@
-"""Writes a request for DashScope's native API."""
+"""Writes a request for DashScope's native API, which holds chat's messages and parameters in objects of their own."""
 
-import dataclasses
+from dataclasses import replace
 
 from rawproxy.llm.formats.chat.write_request import chat_body
-from rawproxy.llm.formats.common.write_request import Written, effort_changes, effort_for
+from rawproxy.llm.formats.common.write_request import Written
 from rawproxy.llm.profile import Profile
-from rawproxy.llm.request import BUDGETS, Json, ModelRequest
+from rawproxy.llm.request import Json, ModelRequest
 
 
 def write(request: ModelRequest, model: str, profile: Profile) -> Written:
-    media = [each for each in request.media() if not each.is_text()]
+    media = [each for each in request.media if not each.is_text()]
     for each in media:
         if each.kind == "document":
             raise each.refused("dashscope")
-    traits = dataclasses.replace(profile.traits, extra_parts=("audio_url", "video_url"))
-    parameters = chat_body(request, model, dataclasses.replace(profile, traits=traits))
+    if media:
+        profile = replace(profile, traits=replace(profile.traits, extra_parts=("audio_url", "video_url")))
+    parameters = chat_body(request, model, profile)
     messages = parameters.pop("messages")
     for name in "model", "frequency_penalty":
         parameters.pop(name, None)
@@ -22,28 +23,27 @@ def write(request: ModelRequest, model: str, profile: Profile) -> Written:
         if len(request.tools) > 1:
             raise request.cannot("tool_choice", "dashscope", "a demand for any one of several tools")
         parameters["tool_choice"] = {"type": "function", "function": {"name": request.tools[0].name}}
-    effort = effort_for(request, traits)
-    if effort == "none" or (effort is None and request.think is False):
+    if request.turns_reasoning_off:
         parameters["enable_thinking"] = False
-    elif effort:
-        parameters |= {"enable_thinking": True, "thinking_budget": traits.budget(request.budget or BUDGETS[effort])}
+    elif request.effort:
+        parameters |= {"enable_thinking": True, "thinking_budget": request.budget}
     if request.server_tools:
         options = {"enable_source": True, "forced_search": bool(request.forced_server_tool) or not request.tools}
         parameters |= {"enable_search": True, "search_options": options}
-    multimodal = bool(media) or traits.multimodal_path
-    if multimodal:
+    is_multimodal = bool(media) or profile.traits.multimodal_path
+    if is_multimodal:
         for message in messages:
-            content = message["content"]
-            message["content"] = (
-                [_part(each) for each in content] if isinstance(content, list) else [{"text": content or ""}]
-            )
+            message["content"] = _multimodal_content(message["content"])
     parameters |= {"result_format": "message", "incremental_output": True}
     return Written(
-        f"/services/aigc/{'multimodal' if multimodal else 'text'}-generation/generation",
+        f"/services/aigc/{'multimodal' if is_multimodal else 'text'}-generation/generation",
         {"model": model, "input": {"messages": messages}, "parameters": parameters},
         (("X-DashScope-SSE", "enable"),),
-        effort_changes(request, effort),
     )
+
+
+def _multimodal_content(content: str | list[Json] | None) -> list[Json]:
+    return [_part(part) for part in content] if isinstance(content, list) else [{"text": content or ""}]
 
 
 def _part(part: Json) -> Json:

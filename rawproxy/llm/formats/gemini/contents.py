@@ -2,8 +2,8 @@
 
 import itertools
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable
 
+from rawproxy.llm.formats.common.read_request import arguments_text, tool_call
 from rawproxy.llm.formats.gemini.proto import ProtoNode
 from rawproxy.llm.formats.gemini.signatures import unpack
 from rawproxy.llm.jsonio import dumps
@@ -11,61 +11,84 @@ from rawproxy.llm.media import Media, kind_of
 from rawproxy.llm.request import ModelRequest, Part, Reasoning, ToolResult, ToolUse, only
 from rawproxy.llm.tags import MARK
 
-UPLOADS = "https://generativelanguage.googleapis.com/"  # where the files lie that only their owner's key opens
+UPLOADS = "https://generativelanguage.googleapis.com/"  # A file here opens only with its owner's key.
 
 _ROLES = ("user", "model", "function", "tool")
-# A vendor's records of the tools that it ran itself are left out; the text that they led to stays.
+# These parts record tools that Google ran itself. They are left out, and the text that they led to stays.
 _RECORDS = ("toolCall", "toolResponse")
 
 
-class _OpenCalls:
-    """The last model turn's calls that have no result yet. Ids are optional: without one, order and name decide."""
+class CallFinder:
+    """Finds the call that each result answers. Ids are optional in this API. Without them, order and name decide."""
 
-    def __init__(self, calls: list[ToolUse]) -> None:
-        self._open = Counter(call.id for call in calls)
-        self._by_name: defaultdict[str, deque[str]] = defaultdict(deque)
+    def __init__(self) -> None:
+        self._known_ids: set[str] = set()
+        self._waiting: Counter[str] = Counter()  # the ids of the latest turn's calls that have no result yet
+        self._ids_by_name: defaultdict[str, deque[str]] = defaultdict(deque)
+
+    def open(self, calls: list[ToolUse]) -> None:
+        """Takes the calls of the model's next turn."""
+        self._waiting = Counter(call.id for call in calls)
+        self._known_ids.update(self._waiting)
+        self._ids_by_name.clear()
         for call in calls:
-            self._by_name[call.name].append(call.id)
+            self._ids_by_name[call.name].append(call.id)
 
-    def answer(self, response: ProtoNode) -> str:
-        """The id of the call that it answers."""
-        call_id, waiting = response["id"].get(str) or "", self._by_name[response["name"].name()]
-        while not self._open[call_id]:
-            if not waiting:
-                raise response.bad("answers no function call of the turn before it")
-            call_id = waiting.popleft()
-        self._open[call_id] -= 1
-        return call_id
+    def answered_by(self, parts: list[ProtoNode]) -> list[str | None]:
+        """For each part of the user's turn, the id of the call that it answers. None for a part that is no result."""
+        responses = [part["functionResponse"] for part in parts]
+        # The results with an id take their calls first, so that a result without one cannot take the same call.
+        self._waiting.subtract(response.string("id", "") for response in responses)
+        return [None if response.value is None else self._call_id(response) for response in responses]
+
+    def _call_id(self, response: ProtoNode) -> str:
+        own_id = response.string("id", "")
+        if own_id in self._known_ids:
+            return own_id
+        name = response.string("name", "")
+        candidates = self._ids_by_name[name]
+        while candidates:
+            call_id = candidates.popleft()
+            if self._waiting[call_id] > 0:
+                self._waiting[call_id] -= 1
+                return call_id
+        return own_id or name  # It answers no call, so this will only be its label.
+
+
+def call_id_at(turn: int, part: int) -> str:
+    """An id for a call that has none. It is the same in each request, so that the vendor's cache matches."""
+    return f"call_{MARK}{turn}_{part}"
 
 
 def read_contents(request: ModelRequest, contents: ProtoNode) -> None:
-    """Neighbours of one role are one turn: SDKs keep each chunk of a streamed answer as a content of its own."""
-    calls: list[ToolUse] = []
-    for turn, (is_model, group) in enumerate(itertools.groupby(contents.each(), _is_model)):
+    """Neighbours of one role are one turn, since SDKs keep each chunk of a streamed answer as a content of its own."""
+    finder = CallFinder()
+    for turn, (is_model, group) in enumerate(itertools.groupby(contents.each(), is_models)):
         parts = [part for content in group for part in content["parts"].each()]
         if is_model:
             said = _model_turn(parts, turn)
-            calls = only(ToolUse, said)
+            if said:
+                finder.open(only(ToolUse, said))
             request.add("assistant", said)
         else:
-            request.add("user", _user_turn(parts, _OpenCalls(calls)))
+            request.add("user", list(map(_users_part, parts, finder.answered_by(parts))))
 
 
-def _is_model(content: ProtoNode) -> bool:
-    return bool(content["role"].value) and content["role"].one_of(_ROLES) == "model"
+def is_models(content: ProtoNode) -> bool:
+    return content.has("role") and content["role"].one_of(_ROLES) == "model"
 
 
 def _model_turn(parts: list[ProtoNode], turn: int) -> list[Part]:
     said: list[Part] = []
-    step: list[Part] = []  # since the last call
+    step: list[Part] = []  # what the model has said since its last call or signature
     for number, part in enumerate(parts):
         thoughts, signature = unpack(part["thoughtSignature"])
-        if thoughts is not None:
+        if thoughts is not None:  # A signature of ours holds the step's thoughts as their vendor signed them.
             step = [*thoughts, *(each for each in step if not isinstance(each, Reasoning))]
         if (call := part["functionCall"]).value is not None:
-            call_id = call["id"].get(str) or f"call_{MARK}{turn}_{number}"  # the same each time, for the vendor's cache
-            arguments = dumps(call["args"].get(dict) or {}).decode()
-            step.append(ToolUse(call_id, call["name"].name(), arguments, call["args"].path, signature))
+            made = tool_call(call.string("id", "") or call_id_at(turn, number), call, arguments_text(call["args"]))
+            made.signature = signature
+            step.append(made)
         elif text := _model_text(part):
             step.append(Reasoning(text) if part["thought"].get(bool) else text)
         if thoughts is not None or call.value is not None:
@@ -79,7 +102,8 @@ def _model_text(part: ProtoNode) -> str | None:
         return f"\n```python\n{code['code'].need(str)}\n```\n"
     if (result := part["codeExecutionResult"]).value is not None:
         return f"\n```output\n{result['output'].get(str) or ''}\n```\n"
-    if part["text"].value is None and not any(part[name].value for name in (*_RECORDS, "thoughtSignature")):
+    is_known = part["text"].value is not None or any(part[name].value for name in (*_RECORDS, "thoughtSignature"))
+    if not is_known and not _is_empty(part):
         raise part.untranslatable()
     return part["text"].get(str)
 
@@ -102,27 +126,31 @@ def _kind_of_piece(part: Part) -> type | None:
     return type(part) if is_piece else None
 
 
-def _user_turn(parts: list[ProtoNode], calls: _OpenCalls) -> Iterable[Part]:
-    for part in parts:
-        response = part["functionResponse"]
-        yield read_part(part) if response.value is None else _result(response, calls.answer(response))
+def _users_part(part: ProtoNode, call_id: str | None) -> Part:
+    if call_id is None:
+        return read_part(part)
+    response = part["functionResponse"]
+    text, is_error = result_text(response)
+    return ToolResult(call_id, [text, *map(read_part, response["parts"].each())], is_error)
 
 
-def _result(response: ProtoNode, call_id: str) -> ToolResult:
-    """`output` and `error` are Google's names for a result's wrapper, and `result` is its SDK's."""
-    value = members = response["response"].get(dict) or {}
-    if len(members) == 1 and members.keys() <= {"output", "result", "error"}:
-        [value] = members.values()
-    text = value if isinstance(value, str) else dumps(value).decode()
-    media = [read_part(part) for part in response["parts"].each()]
-    return ToolResult(call_id, [text, *media], response.path, is_error=members.keys() == {"error"} and bool(value))
+def result_text(response: ProtoNode) -> tuple[str, bool]:
+    """A result's text, and whether it is an error. Google wraps one in `output` or `error`, and its SDK in `result`."""
+    value = response["response"].value
+    is_error = False
+    if isinstance(value, dict) and len(value) == 1 and value.keys() <= {"output", "result", "error"}:
+        is_error = bool(value.get("error"))
+        [value] = value.values()
+    elif value is None:
+        value = {}
+    return value if isinstance(value, str) else dumps(value).decode(), is_error
 
 
 def read_part(part: ProtoNode) -> str | Media:
     part["videoMetadata"].refuse("startOffset", "endOffset")
     if (inline := part["inlineData"]).value is not None:
-        media_type = inline["mimeType"].need(str)
-        return Media(kind_of(media_type), inline.path, media_type=media_type, data=inline["data"].base64())
+        name = inline.string("displayName", "")
+        return Media.inline(inline.path, inline.string("mimeType"), inline["data"].base64(), name)
     if (file := part["fileData"]).value is not None:
         if file["fileUri"].need(str).startswith(UPLOADS):
             raise file["fileUri"].bad("is a file stored at Google, which a target that speaks another API cannot open")
@@ -130,6 +158,10 @@ def read_part(part: ProtoNode) -> str | Media:
         media = Media.at(file["fileUri"], kind_of(media_type))
         media.media_type = media_type or media.media_type
         return media
-    if part["text"].value is None:
+    if part["text"].value is None and not _is_empty(part):
         raise part.untranslatable()
-    return part["text"].need(str)
+    return part.string("text", "")
+
+
+def _is_empty(part: ProtoNode) -> bool:
+    return not any(value for name, value in part.need(dict).items() if name != "thought")

@@ -74,6 +74,7 @@ GEMINI_DIALECT = Dialect(
         bare_text=False,
         text=untyped_text,
         any_tool={"mode": "AUTO"},
+        turn_rules=("system_first", "alternate"),
         streaming={},
         streaming_path=":streamGenerateContent?alt=sse",
     ),

@@ -18,26 +18,27 @@ class ProtoNode(JsonNode):
     """A member's name may be in camel case or in snake case, and a list of one may be that one alone."""
 
     def __getitem__(self, name: str) -> "ProtoNode":
-        member = super().__getitem__(spelling(self.get(dict) or {}, name))
-        return ProtoNode(member.value, member.path)
+        members = self.get(dict) or {}
+        key = spelling(members, name)
+        return ProtoNode(members.get(key), key, self)
 
     def each(self) -> list["ProtoNode"]:  # type: ignore[override]
         if isinstance(self.value, dict):
             return [self]
-        return [ProtoNode(item, f"{self.path}[{at}]") for at, item in enumerate(self.get(list) or ())]
+        return [ProtoNode(item, at, self) for at, item in enumerate(self.get(list) or ())]
 
     def whole_number(self) -> int | None:
-        """It may be written 5, 5.0 or "5"."""
+        """An integer, which may be written 5, 5.0 or "5"."""
         if isinstance(self.value, float | str) and (digits := re.fullmatch(r"(-?[0-9]{1,18})(\.0)?", str(self.value))):
             return int(digits[1])
         return self.get(int)
 
     def enum(self, names: Collection[str]) -> str:
-        """Its letter case does not matter."""
+        """One of these names, in any letter case."""
         return JsonNode(self.need(str).upper(), self.path).one_of(names)
 
     def base64(self) -> str:
-        """In the standard alphabet, with padding. Google's Python SDK writes the other, which no other vendor reads."""
+        """Standard base64, with padding. Google's Python SDK writes the URL-safe kind, which no other vendor reads."""
         data = self.need(str).replace("-", "+").replace("_", "/")
         return data + "=" * (-len(data) % 4)
 
@@ -53,7 +54,7 @@ def spelling(members: Json, name: str) -> str:
     return snake_case(name) if name not in members and snake_case(name) in members else name
 
 
-@functools.cache  # of our own names only
+@functools.cache  # It is called only with names of our own, so the cache stays small.
 def snake_case(name: str) -> str:
     return re.sub(r"[A-Z]", lambda capital: f"_{capital[0].lower()}", name)
 
@@ -69,13 +70,13 @@ def json_schema(schema: ProtoNode) -> Json:
     for key, value in schema.need(dict).items():
         if value is not None:
             name = camel_case(key)
-            made[_RENAMED.get(name, name)] = _keyword(name, ProtoNode(value, f"{schema.path}.{key}"))
+            made[_RENAMED.get(name, name)] = _keyword(name, ProtoNode(value, key, schema))
     if made.get("type") == "type_unspecified":
         del made["type"]
     if made.get("format") == "enum":
         del made["format"]
     if made.get("type") == "integer" and "enum" in made:
-        made["enum"] = [choice.whole_number() for choice in schema["enum"].each()]  # Google takes only strings there
+        made["enum"] = [choice.whole_number() for choice in schema["enum"].each()]  # Google writes them as strings.
     if "example" in made:
         made["examples"] = [made.pop("example")]
     if made.pop("propertyOrdering", None) and "properties" in made:
@@ -86,7 +87,7 @@ def json_schema(schema: ProtoNode) -> Json:
 
 def _keyword(name: str, value: ProtoNode) -> Any:
     if name in ("properties", "defs"):
-        return {each: json_schema(ProtoNode(inner, f"{value.path}.{each}")) for each, inner in value.need(dict).items()}
+        return {each: json_schema(ProtoNode(inner, each, value)) for each, inner in value.need(dict).items()}
     if name in ("items", "additionalProperties") and isinstance(value.value, dict):
         return json_schema(value)
     if name == "anyOf":

@@ -34,7 +34,7 @@ def is_pinned(fields: Members) -> bool:
 
 
 def wants_thoughts(fields: Members) -> bool:
-    """Programs that did not ask for them take the first part for the answer."""
+    """Thoughts go only to a client that asked for them, since others take an answer's first part for its text."""
     return bool(member(fields, "generationConfig")["thinkingConfig"]["includeThoughts"].get(bool))
 
 
@@ -43,7 +43,7 @@ def read(request_body: JsonNode) -> ModelRequest:
     refuse_stored(body, cachedContent="cache", modelArmorConfig="template")
     request = _read_config(body["generationConfig"])
     if body["safetySettings"].value:
-        request.adapted.append("safety_settings_left_out")
+        request.note("safety_settings_left_out")
     request.add("system", [read_part(part) for part in body["systemInstruction"]["parts"].each()])
     read_contents(request, body["contents"])
     for tool in body["tools"].each():
@@ -90,12 +90,12 @@ def _read_schema(as_json_schema: ProtoNode, in_googles_form: ProtoNode) -> Json 
 
 def _read_thinking(request: ModelRequest, thinking: ProtoNode) -> None:
     """A budget of -1, or a mere wish to see the thoughts, leaves the effort to the model."""
-    budget, level = thinking["thinkingBudget"].whole_number(), thinking["thinkingLevel"]
+    budget = thinking["thinkingBudget"].whole_number()
+    level = thinking["thinkingLevel"]
     if level.value is not None:
         request.effort = _EFFORTS[level.enum(_EFFORTS)]
     elif budget is not None and budget > 0:
-        request.budget = budget
-        request.effort = "low" if budget <= 4096 else "medium" if budget < 16384 else "high"
+        request.set_budget(budget)
     if request.effort or budget is not None or thinking["includeThoughts"].get(bool):
         request.think = budget != 0
 

@@ -1,12 +1,10 @@
 """Writes a request for Google's Gemini API."""
 
 from rawproxy.llm.formats.chat.write_request import call_signatures
-from rawproxy.llm.formats.common.write_request import Written, effort_changes, effort_for
+from rawproxy.llm.formats.common.write_request import Written
 from rawproxy.llm.media import Media
-from rawproxy.llm.node import bad_field
 from rawproxy.llm.profile import Profile
 from rawproxy.llm.request import (
-    BUDGETS,
     Json,
     Message,
     ModelRequest,
@@ -26,18 +24,17 @@ _MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
 
 
 def write(request: ModelRequest, model: str, profile: Profile) -> Written:
-    calls = {call_id: (at, name) for at, (call_id, name) in enumerate(request.tool_names().items())}
-    turns = [
-        ("model", _model_parts(turn, profile.vendor))
+    calls = {call.id: (at, call.name) for at, call in enumerate(request.calls())}
+    contents = [
+        {"role": "model", "parts": _model_parts(turn, profile.vendor)}
         if turn.role == "assistant"
-        else ("user", _user_parts(turn, calls))
+        else {"role": turn.role, "parts": _user_parts(turn, calls)}
         for turn in request.turns()
     ]
-    body: Json = {"contents": [{"role": role, "parts": parts} for role, parts in turns if parts]}
+    body: Json = {"contents": [content for content in contents if content["parts"]]}
     if system := only(str, request.system()):
         body["systemInstruction"] = {"parts": [{"text": text} for text in system]}
     body |= present(tools=_tools(request) or None, toolConfig=_tool_config(request) or None)
-    effort = effort_for(request, profile.traits)
     # The penalties are left out, since most of Google's models refuse them.
     body["generationConfig"] = present(
         maxOutputTokens=request.max_tokens,
@@ -50,9 +47,9 @@ def write(request: ModelRequest, model: str, profile: Profile) -> Written:
         responseJsonSchema=request.output and request.output.schema,
         responseLogprobs=request.logprobs is not None or None,
         logprobs=request.logprobs or None,
-        thinkingConfig=_thinking(request, effort, profile.traits),
+        thinkingConfig=_thinking(request, profile.traits),
     )
-    return Written(":streamGenerateContent?alt=sse", body, (), effort_changes(request, effort))
+    return Written(":streamGenerateContent?alt=sse", body)
 
 
 def _tools(request: ModelRequest) -> list[Json]:
@@ -60,7 +57,7 @@ def _tools(request: ModelRequest) -> list[Json]:
         present(name=tool.name, description=tool.description, parametersJsonSchema=tool.schema)
         for tool in request.tools
     ]
-    # `NONE` speaks only of functions.
+    # The mode `NONE` forbids only functions, so Google's own tools are left out then.
     built_in: list[Json] = [
         {SERVER_TOOLS[tool.kind]: {}} for tool in request.server_tools if request.tool_choice != "none"
     ]
@@ -72,22 +69,19 @@ def _tool_config(request: ModelRequest) -> Json:
         return {}
     allowed = [request.forced_tool] if request.forced_tool else request.allowed_tools
     calling = request.tool_choice and present(mode=_MODES[request.tool_choice], allowedFunctionNames=allowed)
-    # Google refuses its own tools beside functions without this.
+    # Without `includeServerSideToolInvocations`, Google refuses its own tools beside functions.
     return present(functionCallingConfig=calling, includeServerSideToolInvocations=bool(request.server_tools) or None)
 
 
-def _thinking(request: ModelRequest, effort: str | None, traits: Traits) -> Json | None:
+def _thinking(request: ModelRequest, traits: Traits) -> Json | None:
     if request.think is None or traits.reasoning == "none":
         return None
     config: Json = {"includeThoughts": request.think}
-    if effort is None and request.think:
-        return config
-    if effort is None or effort == "none":
+    if request.turns_reasoning_off:
         return config | {"thinkingBudget": 0}
-    if traits.reasoning == "effort":
-        return config | {"thinkingLevel": effort.upper()}
-    # One that cannot stop thinking gets the least that it takes.
-    return config | {"thinkingBudget": traits.budget((request.budget or BUDGETS[effort]) if request.think else 0)}
+    if request.effort and traits.reasoning == "effort":
+        return config | {"thinkingLevel": request.effort.upper()}
+    return config | present(thinkingBudget=request.budget)
 
 
 def _model_parts(turn: Message, vendor: str) -> list[Json]:
@@ -101,7 +95,7 @@ def _model_parts(turn: Message, vendor: str) -> list[Json]:
         elif isinstance(part, Media):
             parts.append(_media(part))
         elif isinstance(part, ToolUse):
-            call = present(id=_id(part.id), name=part.name, args=part.arguments_object())
+            call = present(id=_id(part.id), name=part.name, args=part.arguments_json())
             parts.append(present(functionCall=call, thoughtSignature=next(signatures)))
     return parts
 
@@ -109,22 +103,17 @@ def _model_parts(turn: Message, vendor: str) -> list[Json]:
 def _user_parts(turn: Message, calls: dict[str, tuple[int, str]]) -> list[Json]:
     """`calls` has each call's place and name, by its id."""
     results = only(ToolResult, turn.parts)
-    for result in results:
-        if result.id not in calls:
-            raise bad_field(result.field, "answers no earlier tool call")
     # Where calls have no ids, only the order says which of two calls to one function a result answers.
     parts: list[Json] = []
     for result in sorted(results, key=lambda result: calls[result.id]):
         response = {"error" if result.is_error else "output": text_of(result.parts)}
         parts.append({"functionResponse": present(id=_id(result.id), name=calls[result.id][1], response=response)})
-    rest = [*(media for result in results for media in only(Media, result.parts)), *turn.parts]
-    return parts + [
-        {"text": part} if isinstance(part, str) else _media(part) for part in rest if isinstance(part, str | Media)
-    ]
+    others = [part for part in turn.parts if isinstance(part, str | Media)]
+    return parts + [{"text": part} if isinstance(part, str) else _media(part) for part in others]
 
 
 def _id(call_id: str) -> str | None:
-    """A vendor that gave no id may refuse one."""
+    """Leaves out an id that we made, since a vendor that gave none may refuse one."""
     return None if is_ours(call_id) else call_id
 
 

@@ -40,6 +40,8 @@ MESSAGES_DIALECT = Dialect(
         ids="messages.*.content.*tool_use.id messages.*.content.*tool_result.tool_use_id",
         system="system",
         any_tool={"type": "auto"},
+        has_json_mode=False,
+        turn_rules=("system_first", "alternate"),
     ),
     write=write,
     decoder=lambda reading: MessagesRelay(reading) if reading.same_dialect else MessagesDecoder(reading),
@@ -50,6 +52,7 @@ MESSAGES_DIALECT = Dialect(
     server_tools=tuple(SERVER_TOOLS),
     search_limits=("allowed_domains", "blocked_domains"),
     hints=("top_k",),
+    media_in_results=True,
     sample=_sample,
     format=Format(
         "anthropic",

@@ -1,4 +1,4 @@
-"""/v1/messages: Anthropic's requests. The answers are in `messages_encoder`."""
+"""Reads a request to Anthropic's Messages API into the common one."""
 
 import re
 
@@ -6,34 +6,40 @@ from msgspec.structs import replace
 
 from rawproxy.llm.formats.common import built_in_tools
 from rawproxy.llm.formats.common.read_request import (
+    arguments_text,
     marked,
+    message_content,
     read_mark,
     record_text,
     refuse_stored,
     result,
     stored,
     strings,
+    tool_call,
     tool_withdrawn,
     tools_found,
     unknown,
     web_tool,
 )
-from rawproxy.llm.jsonio import dumps
-from rawproxy.llm.media import Media, kind_of
+from rawproxy.llm.media import Media
 from rawproxy.llm.node import JsonNode, Members, need_array, peek
-from rawproxy.llm.request import JsonOutput, ModelRequest, Part, Reasoning, ServerTool, ToolUse
+from rawproxy.llm.request import JsonOutput, ModelRequest, Part, Reasoning, ServerTool
 from rawproxy.llm.tags import is_ours, unescape_id
 
 _NAMES = {"stop": "stop_sequences", "output": "output_config.format"}
 _TOOL_CHOICES = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
+_ROLES = ("user", "assistant", "system")
+# The types of block that may stand in each place.
 _ALLOWED = {
     "system": ("text", "tool_addition", "tool_removal"),
     "user": ("text", "image", "document", "search_result", "tool_result", "container_upload"),
     "assistant": ("text", "thinking", "redacted_thinking", "tool_use", "compaction", "fallback"),
     "result": ("text", "image", "document", "search_result", "tool_reference"),
 }
-_RECORDS = ("_tool_use", "_tool_result", "_tool_listing")  # how the types end of a vendor's records of its own tools
-_RUN_BY_CLIENT = ("computer_toolset", "browser_toolset", "wait")  # of those that `built_in_tools` does not describe
+# A block whose type ends in one of these is a vendor's record of a tool that it ran itself.
+_RECORDS = ("_tool_use", "_tool_result", "_tool_listing")
+# The client runs these predefined tools, but we do not know their parameters, and so cannot offer them to other models.
+_RUN_BY_CLIENT = ("computer_toolset", "browser_toolset", "wait")
 # Claude Code opens its system prompt with this line. It changes with each request, so no other vendor could cache.
 _BILLING_LINE = re.compile(r"x-anthropic-billing-header:[^\n]*+\n*+")
 
@@ -66,11 +72,13 @@ def read(body: JsonNode) -> ModelRequest:
     _read_system(request, body["system"])
     effort = body["output_config"]["effort"]
     for message in body["messages"].each():
-        role, content = message["role"].one_of(("user", "assistant", "system")), message["content"]
+        if (role := message.string("role")) not in _ROLES:
+            message["role"].one_of(_ROLES)
         if role == "system" and message["output_config"]["effort"].value:
             effort = message["output_config"]["effort"]
-        elif content.value is None:
-            raise content.bad("is required")
+            content = message["content"]
+        else:
+            content = message_content(message, role)
         request.add(role, _read_content(request, content, role))
     request.add("user", marked([], body))
     request.merge_tools()
@@ -87,13 +95,15 @@ def _read_system(request: ModelRequest, system: JsonNode) -> None:
     for at, part in enumerate(parts):
         if isinstance(part, str) and (line := _BILLING_LINE.match(part)):
             parts[at] = part[line.end() :]
-            request.adapted.append("billing_line_left_out")
+            request.note("billing_line_left_out")
     request.add("system", parts)
 
 
 def _family(tool: JsonNode) -> str:
-    """A tool's type, less its date."""
-    kind = tool["type"].get(str) or "custom"
+    """A tool's type, without its date."""
+    kind = tool["type"].get(str)
+    if not kind:
+        return "custom"
     return "tool_search" if kind.startswith("tool_search") else re.sub(r"_[0-9]{8}$", "", kind)
 
 
@@ -102,7 +112,8 @@ def _read_tool(request: ModelRequest, tool: JsonNode) -> None:
     if family == "custom":
         request.add_tool(tool, tool["input_schema"]).cache = read_mark(tool)
     elif known := built_in_tools.ANTHROPIC.get(family):
-        width, height = tool["display_width_px"].get(int), tool["display_height_px"].get(int)
+        width = tool["display_width_px"].get(int)
+        height = tool["display_height_px"].get(int)
         description = f"{known.description} The screen is {width} by {height} pixels." if width else known.description
         request.tools.append(replace(known, name=tool["name"].name(), description=description, cache=read_mark(tool)))
     elif family in _RUN_BY_CLIENT:
@@ -122,7 +133,8 @@ def _read_tool_choice(request: ModelRequest, choice: JsonNode, tools: JsonNode) 
     if name and all(tool.name != name for tool in request.tools):
         request.forced_server_tool = next((_family(tool) for tool in tools.each() if tool["name"].value == name), None)
     if not request.forced_server_tool:
-        request.tool_choice, request.forced_tool = _TOOL_CHOICES[kind], name
+        request.tool_choice = _TOOL_CHOICES[kind]
+        request.forced_tool = name
 
 
 def _read_thinking(request: ModelRequest, thinking: JsonNode, effort: JsonNode) -> None:
@@ -130,23 +142,23 @@ def _read_thinking(request: ModelRequest, thinking: JsonNode, effort: JsonNode) 
     kind = thinking["type"].get(str)
     request.think = None if kind is None else kind != "disabled"
     if kind == "enabled":
-        request.budget = budget = thinking["budget_tokens"].need(int)
-        request.effort = "low" if budget <= 4096 else "medium" if budget < 16384 else "high"
+        request.set_budget(thinking["budget_tokens"].need(int))
     if request.think and (level := effort.get(str)):
-        request.effort = level if level in ("low", "medium") else "high"  # few other vendors go higher
+        request.effort = level if level in ("low", "medium") else "high"  # Few other vendors go higher.
 
 
 def _read_content(request: ModelRequest, content: JsonNode, place: str) -> list[Part]:
     if isinstance(content.value, str):
         return [content.value]
+    allowed = _ALLOWED[place]
     parts: list[Part] = []
     for block in content.each():
         kind = block.string("type")
-        if kind in _ALLOWED[place]:
+        if kind in allowed:
             parts += marked(_read_block(request, block, kind), block)
         elif place != "assistant" or not kind.endswith(_RECORDS):
             raise unknown(block, kind)
-        elif not is_made_here(block):  # for ours, what the vendor wants back came in a tagged signature beside it
+        elif not is_made_here(block):  # If we made it, the real record is in a tagged signature beside it.
             parts += marked([record_text(block)], block)
     return parts
 
@@ -156,14 +168,13 @@ def _read_block(request: ModelRequest, block: JsonNode, kind: str) -> list[Part]
         case "text":
             return [block.string("text")]
         case "tool_use":
-            call_id, source = unescape_id(block.string("id")), block["input"]
-            return [ToolUse(call_id, block["name"].name(), dumps(source.need(dict)).decode(), source.path)]
+            return [tool_call(unescape_id(block.string("id", "")), block, arguments_text(block["input"]))]
         case "tool_result":
-            answered, parts = block["tool_use_id"], _read_content(request, block["content"], "result")
+            parts = _read_content(request, block["content"], "result")
             is_error = block.has("is_error") and block["is_error"].need(bool)
-            return result(answered, parts, is_error, unescape_id(answered.need(str)))
+            return result(unescape_id(block.string("tool_use_id", "")), parts, is_error)
         case "thinking":
-            return [Reasoning(block.string("thinking"), block["signature"].get(str))]
+            return [Reasoning(block.string("thinking", ""), block["signature"].get(str))]
         case "redacted_thinking":
             return [Reasoning("", block.string("data"))]
         case "image" | "document":
@@ -181,18 +192,17 @@ def _read_block(request: ModelRequest, block: JsonNode, kind: str) -> list[Part]
             return [block["content"].get(str) or ""]
         case "container_upload":
             raise stored(block, "container_upload")
-    return []  # a `fallback` says only which model wrote what follows
+    return []  # A `fallback` block says only which model wrote what follows.
 
 
 def _read_media(request: ModelRequest, block: JsonNode, kind: str) -> list[Part]:
-    source, title = block["source"], block["title"].get(str) or ""
+    source = block["source"]
     if block["citations"]["enabled"].value:
-        request.adapted.append("document_citations_left_out")
-    heading: list[Part] = [title, block["context"].get(str) or ""]
+        request.note("document_citations_left_out")
+    heading: list[Part] = [block.string("title", ""), block.string("context", "")]
     match source.string("type"):
         case "base64":
-            media_type = source.string("media_type")
-            return [*heading, Media(kind_of(media_type), source.path, "", media_type, source.string("data"))]
+            return [*heading, Media.inline(source.path, source.string("media_type"), source.string("data"))]
         case "url":
             return [*heading, Media.at(source["url"], kind)]
         case "text":
@@ -205,7 +215,7 @@ def _read_media(request: ModelRequest, block: JsonNode, kind: str) -> list[Part]
 
 
 def _change_tools(request: ModelRequest, tool: JsonNode, adds: bool) -> str:
-    """A withdrawn tool stays in the list, whose start the vendor has cached."""
+    """Returns what the model is told. A withdrawn tool stays in the list, since the vendor has cached that."""
     if tool["type"].value == "tool_definition":
         tool = tool["definition"]
         _read_tool(request, tool)
@@ -214,7 +224,7 @@ def _change_tools(request: ModelRequest, tool: JsonNode, adds: bool) -> str:
 
 
 def is_made_here(block: JsonNode) -> bool:
-    """Whether it is thinking, or a record of a server tool, that we wrote for another vendor's."""
+    """Whether a block is thinking, or a record of a server tool, that we wrote when we translated an answer."""
     members = block.need(dict)
     if members.get("type") in ("tool_use", "tool_result"):
         return False

@@ -1,11 +1,9 @@
 """Writes a request for Anthropic's Messages API."""
 
-from rawproxy.llm.formats.common.write_request import Written, cache_control, effort_changes, effort_for
+from rawproxy.llm.formats.common.write_request import Written, cache_control
 from rawproxy.llm.media import Media
 from rawproxy.llm.profile import Profile
 from rawproxy.llm.request import (
-    BUDGETS,
-    JSON_ONLY,
     Json,
     ModelRequest,
     Part,
@@ -21,10 +19,6 @@ from rawproxy.llm.traits import Traits
 
 MESSAGES_PATH = "/v1/messages"
 VERSION = "2023-06-01"
-MIN_BUDGET = 1024
-# The API insists on a limit, and refuses one that is over the model's own.
-DEFAULT_MAX_TOKENS = 32000
-UNKNOWN_MAX_TOKENS = 8192
 SERVER_TOOLS = {
     "web_search": "web_search_20250305",
     "web_fetch": "web_fetch_20250910",
@@ -35,19 +29,15 @@ _MEDIA_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp", "applicati
 
 
 def write(request: ModelRequest, model: str, profile: Profile) -> Written:
-    traits, output = profile.traits, request.output
-    if output and output.schema is None:
-        request = request.instructed(JSON_ONLY, "json_by_instruction")
-    turns = request.turns(traits.system_turns)
-    messages = [
-        {"role": turn.role, "content": blocks} for turn in turns if (blocks := _blocks(turn.parts, profile.vendor))
-    ]
-    system = _blocks(request.system(), profile.vendor)
+    vendor = profile.vendor
+    system = _blocks(request.system(), vendor)
+    is_one_text = len(system) == 1 and "cache_control" not in system[0]
+    turns = [{"role": turn.role, "content": _blocks(turn.parts, vendor)} for turn in request.turns()]
     body = present(
         model=model,
-        max_tokens=request.max_tokens or min(traits.max_output or UNKNOWN_MAX_TOKENS, DEFAULT_MAX_TOKENS),
-        system=system[0]["text"] if len(system) == 1 and "cache_control" not in system[0] else system or None,
-        messages=messages,
+        max_tokens=request.max_tokens,
+        system=system[0]["text"] if is_one_text else system or None,
+        messages=[turn for turn in turns if turn["content"]],
         stop_sequences=request.stop or None,
         temperature=request.temperature,
         top_p=request.top_p,
@@ -56,48 +46,22 @@ def write(request: ModelRequest, model: str, profile: Profile) -> Written:
     )
     if tools := [*map(_server_tool, request.server_tools), *map(_tool, request.tools)]:
         body |= present(tools=tools, tool_choice=_tool_choice(request))
-    effort = _ask_for_thinking(body, request, traits)
-    if output and output.schema is not None:
-        body.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": output.schema}
-    return Written(
-        MESSAGES_PATH, body, (("anthropic-version", VERSION),), (*request.adapted, *effort_changes(request, effort))
-    )
+    body |= claudes_thinking(request, profile.traits)
+    if request.output:
+        # The API has no JSON mode. It is written as chat's is, and `fit` turns it into an instruction.
+        kind = "json_object" if request.output.schema is None else "json_schema"
+        body.setdefault("output_config", {})["format"] = present(type=kind, schema=request.output.schema)
+    return Written(MESSAGES_PATH, body, (("anthropic-version", VERSION),))
 
 
-def _ask_for_thinking(body: Json, request: ModelRequest, traits: Traits) -> str | None:
-    """Returns the effort that it asked for."""
-    effort = effort_for(request, traits)
-    if effort == "none" or (effort is None and request.think is False):
-        body["thinking"] = {"type": "disabled"}
-    elif traits.reasoning == "adaptive":
-        if effort or request.think:
-            body["thinking"] = {"type": "adaptive", "display": "summarized"}
-        if effort:
-            body["output_config"] = {"effort": effort}
-    elif effort:
-        is_forced = request.tool_choice == "required" or request.forced_server_tool
-        limit = min(body["max_tokens"], traits.max_output or body["max_tokens"])
-        if is_forced or limit <= MIN_BUDGET or not may_think(body["messages"]):
-            return None
-        budget = max(MIN_BUDGET, min(request.budget or BUDGETS[effort], limit // 2))
-        body["thinking"] = {"type": "enabled", "budget_tokens": budget}
-    return effort
-
-
-def may_think(messages: list[Json]) -> bool:
-    """With a budget, a turn that is still calling tools must have opened with its signed thinking.
-
-    Converse's blocks count too, whose one key is their type.
-    """
-    opening = None
-    for message in reversed(messages):
-        content = message.get("content")
-        kinds = [block.get("type") or next(iter(block), None) for block in content] if isinstance(content, list) else []
-        if message.get("role") == "assistant":
-            opening = kinds[:1]
-        elif message.get("role") == "user" and "tool_result" not in kinds and "toolResult" not in kinds:
-            break
-    return opening in (None, ["thinking"], ["redacted_thinking"], ["reasoningContent"])
+def claudes_thinking(request: ModelRequest, traits: Traits) -> Json:
+    """The members that tell Claude how much to think. Bedrock's Converse passes the same ones on."""
+    if request.turns_reasoning_off:
+        return {"thinking": {"type": "disabled"}}
+    if traits.reasoning == "adaptive" and (request.effort or request.think):
+        effort = {"effort": request.effort} if request.effort else None
+        return present(thinking={"type": "adaptive", "display": "summarized"}, output_config=effort)
+    return {"thinking": {"type": "enabled", "budget_tokens": request.budget}} if request.effort else {}
 
 
 def _blocks(parts: list[Part], vendor: str) -> list[Json]:
@@ -107,7 +71,7 @@ def _blocks(parts: list[Part], vendor: str) -> list[Json]:
             if part and not part.isspace():
                 blocks.append({"type": "text", "text": part})
         elif isinstance(part, ToolUse):
-            blocks.append({"type": "tool_use", "id": part.id, "name": part.name, "input": part.arguments_object()})
+            blocks.append({"type": "tool_use", "id": part.id, "name": part.name, "input": part.arguments_json()})
         elif isinstance(part, ToolResult):
             content = _blocks(part.parts, vendor) or None
             blocks.append(
@@ -123,7 +87,7 @@ def _blocks(parts: list[Part], vendor: str) -> list[Json]:
 
 
 def _signed_blocks(part: Reasoning, vendor: str) -> list[Json]:
-    """What this vendor made, exactly as it was. A signature is good only with its text, which may have been empty."""
+    """The blocks that this vendor signed, exactly as they were. A signature is good only with its own text."""
     if part.text and (signature := untag_signature("anthropic", part.signature, vendor)):
         return [{"type": "thinking", "thinking": part.text, "signature": signature}]
     if signature := untag_signature("omitted", part.signature, vendor):
@@ -138,10 +102,9 @@ def _source(media: Media) -> Json:
         return {"type": "text", "media_type": "text/plain", "data": text}
     if media.url and media.kind in ("image", "document"):
         return {"type": "url", "url": media.url}
-    media_type = media.media_type.replace("image/jpg", "image/jpeg")
-    if media_type not in _MEDIA_TYPES:
+    if media.media_type not in _MEDIA_TYPES:
         raise media.refused("anthropic")
-    return {"type": "base64", "media_type": media_type, "data": media.data}
+    return {"type": "base64", "media_type": media.media_type, "data": media.data}
 
 
 def _tool(tool: Tool) -> Json:
@@ -160,7 +123,7 @@ def _server_tool(tool: ServerTool) -> Json:
         name=tool.kind,
         max_uses=tool.max_uses,
         allowed_domains=tool.allowed_domains,
-        blocked_domains=None if tool.allowed_domains else tool.blocked_domains,  # the two together are refused
+        blocked_domains=None if tool.allowed_domains else tool.blocked_domains,  # Both at once are refused.
         user_location=tool.location and {"type": "approximate"} | tool.location,
     )
 
@@ -170,9 +133,7 @@ def _tool_choice(request: ModelRequest) -> Json | None:
         return {"type": "none"}
     name = request.forced_tool or request.forced_server_tool
     kind = "tool" if name else "any" if request.tool_choice == "required" else "auto"
-    serial = request.parallel_tools is False or None
-    return (
-        present(type=kind, name=name, disable_parallel_tool_use=serial)
-        if request.tool_choice or name or serial
-        else None
-    )
+    is_serial = request.parallel_tools is False
+    if not (request.tool_choice or name or is_serial):
+        return None
+    return present(type=kind, name=name, disable_parallel_tool_use=is_serial or None)

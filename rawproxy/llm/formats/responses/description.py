@@ -51,6 +51,7 @@ RESPONSES_DIALECT = Dialect(
     server_tools=tuple(SERVER_TOOLS),
     search_limits=("allowed_domains",),
     logprobs=True,
+    media_in_results=True,
     sample=lambda prompt: Written(RESPONSES_PATH, {"input": prompt, "stream": True}),
     format=Format(
         "responses",

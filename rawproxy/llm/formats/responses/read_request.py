@@ -1,15 +1,20 @@
-"""/v1/responses: its requests. The answers are in `responses_encoder`."""
+"""Reads a request to OpenAI's Responses API into the common one."""
+
+import re
 
 from rawproxy.llm.errors.failure import Refused
 from rawproxy.llm.formats.common import built_in_tools
 from rawproxy.llm.formats.common.built_in_tools import OPENAI_ARGUMENTS
 from rawproxy.llm.formats.common.openai import read_audio, read_output
 from rawproxy.llm.formats.common.read_request import (
+    arguments_text,
     marked,
+    message_content,
     record_text,
     refuse_stored,
     result,
     stored,
+    tool_call,
     tool_withdrawn,
     tools_found,
     unknown,
@@ -20,6 +25,7 @@ from rawproxy.llm.media import Media
 from rawproxy.llm.node import JsonNode, Members, bad_field, peek
 from rawproxy.llm.request import (
     Alias,
+    Json,
     ModelRequest,
     Part,
     Reasoning,
@@ -37,7 +43,9 @@ _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant"
 # A vendor's records of the tools that it ran itself.
 RECORDS = ("web_search_call", "file_search_call", "code_interpreter_call", "mcp_call", "mcp_list_tools")
 _BUILT_IN = ("tool_search_output", *(f"{name}_call{end}" for name in OPENAI_ARGUMENTS for end in ("", "_output")))
-_STORE_ADVICE = "; set `store: false`, and the client will send the items themselves"
+# OpenAI encrypts to Fernet tokens, which start so. A long run of base64 is no text either.
+_CIPHERTEXT = re.compile(r"gAAAA[\w=-]*+|[A-Za-z0-9_+/=-]{64,}+")
+NOT_STORED = "names an answer that rawproxy translated and did not store (responses.keep is off)"
 _ASK_FOR_SUMMARY = (
     "This conversation is about to be replaced by a summary, from which another model will carry on. Write that "
     "summary now: the task and its constraints, what has been done and found, the state of any files, and what is "
@@ -83,14 +91,15 @@ def read(body: JsonNode) -> ModelRequest:
         raise body["input"].bad("must not be empty")
     request.merge_tools()
     if request.compacts:
-        request.tool_choice, request.output = "none", None
+        request.tool_choice = "none"
+        request.output = None
     else:
         _read_tool_choice(request, body["tool_choice"])
     return request
 
 
 def _read_settings(request: ModelRequest, holder: JsonNode) -> None:
-    """Those that a `configuration_update` may change."""
+    """Reads the settings that a `configuration_update` item may change too."""
     request.set_effort(holder["reasoning"]["effort"])
     if (form := holder["text"]["format"]).value is not None:
         request.output = read_output(form, form)
@@ -107,23 +116,22 @@ def _read_item(request: ModelRequest, item: JsonNode) -> None:
     match kind:
         case "message":
             role = _ROLES[item["role"].one_of(_ROLES)]
-            request.add(role, _read_content(item["content"], media=role == "user"))
+            request.add(role, _read_content(message_content(item, role), media=role == "user"))
         case "function_call" | "custom_tool_call":
-            source = item["arguments" if kind == "function_call" else "input"]
-            arguments = source.need(str) if kind == "function_call" else free_text_arguments(source.need(str))
-            request.add("assistant", [ToolUse(item.string("call_id"), _called(request, item), arguments, source.path)])
+            request.add("assistant", [_read_call(request, item, kind)])
         case "function_call_output" | "custom_tool_call_output":
-            parts = _read_content(item["output"], media=True)
-            # Codex hands over what comes of its own accord, such as a late result, as an output of no call.
-            call_id = item["call_id"]
-            request.add("user", parts if call_id.value is None else result(call_id, parts))
+            output = item["output"]
+            parts = _read_content(output if isinstance(output.value, list) else JsonNode(arguments_text(output)), True)
+            # Codex sends a notice that no call asked for, such as a late result, as an output with no `call_id`.
+            call_id = item["call_id"].get(str)
+            request.add("user", parts if call_id is None else result(call_id, parts))
         case "reasoning":
             text = "\n\n".join(part.string("text") for part in item["content"].each() or item["summary"].each())
             request.add("assistant", [Reasoning(text, item["encrypted_content"].get(str))])
         case "item_reference":
             raise reference_refused(item)
         case _ if kind in RECORDS:
-            # For ours, what the vendor wants back came in a tagged signature beside it.
+            # If we made it, the real record is in a tagged signature beside it.
             request.add("assistant", [] if is_ours(item["id"].value) else [record_text(item)])
         case _ if kind in _BUILT_IN:
             _read_built_in(request, item, kind)
@@ -134,7 +142,7 @@ def _read_item(request: ModelRequest, item: JsonNode) -> None:
 def _read_built_in(request: ModelRequest, item: JsonNode, kind: str) -> None:
     """A call to a tool that the API defines, or its result."""
     by_vendor = item["execution"].value == "server" or (kind.startswith("tool_search") and not item["call_id"].value)
-    call_id = item["call_id" if item["call_id"].value else "id"]
+    call_id = item.string("call_id", "") or item.string("id", "")
     if kind == "tool_search_output":
         found = tools_found(_read_tools(request, item["tools"]))
         request.add("user", [] if by_vendor else result(call_id, [found]))
@@ -144,8 +152,7 @@ def _read_built_in(request: ModelRequest, item: JsonNode, kind: str) -> None:
         request.add("user", result(call_id, [text], item["status"].value == "failed"))
     elif not by_vendor:
         name = kind.removesuffix("_call")
-        source = item[OPENAI_ARGUMENTS[name]]
-        request.add("assistant", [ToolUse(call_id.need(str), name, dumps(source.need(dict)).decode(), source.path)])
+        request.add("assistant", [ToolUse(call_id, name, arguments_text(item[OPENAI_ARGUMENTS[name]]))])
 
 
 def _read_agent_item(request: ModelRequest, item: JsonNode, kind: str) -> None:
@@ -159,10 +166,8 @@ def _read_agent_item(request: ModelRequest, item: JsonNode, kind: str) -> None:
         case "agent_message":
             heading = f"A message from the agent {item.string('author')}:"
             request.add("user", [heading, *_read_content(item["content"], media=True)])
-        case "image_generation_call" if item.has("result"):  # few vendors take an image in the assistant's turn
-            image = Media(
-                "image", item.path, "", f"image/{item['output_format'].get(str) or 'png'}", item.string("result")
-            )
+        case "image_generation_call" if item.has("result"):  # Few vendors take an image in the assistant's turn.
+            image = Media.inline(item.path, f"image/{item.string('output_format', 'png')}", item.string("result"))
             request.add("user", ["This image was generated:", image])
         case "current_time_reminder":
             request.add("system", [f"The time is now {item.string('current_time')}."])
@@ -170,7 +175,7 @@ def _read_agent_item(request: ModelRequest, item: JsonNode, kind: str) -> None:
             request.add("system", [f"Finish by {item.string('deadline')}."])
         case "compaction_trigger":
             request.compacts = True
-            request.adapted.append("compaction_by_summary")
+            request.note("compaction_by_summary")
             request.add("user", [_ASK_FOR_SUMMARY])
         case "compaction" | "compaction_summary" | "context_compaction":
             if summary := our_summary(item):
@@ -187,23 +192,23 @@ def our_summary(item: JsonNode) -> str | None:
 
 
 def reference_refused(item: JsonNode) -> Refused:
-    if is_ours(item["id"].value):
-        return item.bad(
-            f"this item_reference names an answer that rawproxy translated and did not store{_STORE_ADVICE}"
-        )
-    return stored(item, "item_reference", _STORE_ADVICE)
+    return (
+        item.bad(f"this item_reference {NOT_STORED}") if is_ours(item["id"].value) else stored(item, "item_reference")
+    )
 
 
 def _read_content(content: JsonNode, media: bool) -> list[Part]:
     if not isinstance(content.value, list):
-        return [content.need(str)]
+        return [content.get(str) or ""]
     return [each for part in content.each() for each in marked([_read_part(part, media)], part)]
 
 
 def _read_part(part: JsonNode, media: bool) -> Part:
     kind = part.string("type")
     if kind in ("input_text", "output_text", "text", "refusal"):
-        return part["refusal" if kind == "refusal" else "text"].need(str)
+        return part.string("refusal" if kind == "refusal" else "text")
+    if kind == "encrypted_content" and (text := plain_text_in(part.value)) is not None:
+        return text
     refuse_stored(part, file_id="file", encrypted_content="encrypted_content")
     match kind if media else None:
         case "input_image":
@@ -219,19 +224,34 @@ def _read_part(part: JsonNode, media: bool) -> Part:
     raise unknown(part, kind)
 
 
+def plain_text_in(part: Json) -> str | None:
+    """The text of an `encrypted_content` part, unless it really is encrypted.
+
+    When one Codex agent gives another a task, it marks the text as encrypted whichever vendor's model wrote it.
+    """
+    text = part.get("encrypted_content")
+    return text if isinstance(text, str) and not _CIPHERTEXT.fullmatch(text) else None
+
+
 def _tool_name(holder: JsonNode) -> str:
     return flat_name(holder["name"].name(), holder["namespace"].get(str))
 
 
-def _called(request: ModelRequest, call: JsonNode) -> str:
-    """A lone tool that OpenAI's own search found is called in a namespace of its own name."""
-    name = _tool_name(call)
-    is_lone = call.has("namespace") and call["namespace"].value == call["name"].value and name not in request.aliases
-    return call.string("name") if is_lone else name
+def _read_call(request: ModelRequest, item: JsonNode, kind: str) -> ToolUse:
+    is_free_text = kind == "custom_tool_call"
+    arguments = free_text_arguments(item.string("input", "")) if is_free_text else arguments_text(item["arguments"])
+    call = tool_call(item.string("call_id", ""), item, arguments)
+    if item.has("namespace"):
+        namespace = item["namespace"].name()
+        name = flat_name(call.name, namespace)
+        # A lone tool that OpenAI's own search found is called in a namespace of its own name, which was never declared.
+        if namespace != call.name or name in request.aliases:
+            call.name = name
+    return call
 
 
 def _read_tools(request: ModelRequest, tools: JsonNode, namespace: str | None = None) -> list[str]:
-    """Returns the names by which the model will know the client's."""
+    """Returns the names by which the model will know those that the client runs."""
     before = len(request.tools)
     for tool in tools.each():
         kind = tool.string("type")
@@ -251,8 +271,9 @@ def _read_tools(request: ModelRequest, tools: JsonNode, namespace: str | None = 
 
 
 def _read_namespace(request: ModelRequest, namespace: JsonNode) -> None:
-    """What it says of itself has no other place, so its first tool says it."""
-    before, name = len(request.tools), namespace["name"].name()
+    """Other APIs have no place for a namespace's description, so it is added to that of its first tool."""
+    before = len(request.tools)
+    name = namespace["name"].name()
     if _read_tools(request, namespace["tools"], name) and (about := namespace["description"].get(str)):
         first = request.tools[before]
         first.description = f"{first.description or ''}\n\nOf all {name} tools: {about}".lstrip()
@@ -266,7 +287,9 @@ def _built_in_tool(tool: JsonNode, kind: str) -> Tool | None:
 
 
 def _server_kind(kind: str) -> str:
-    return "web_search" if kind.startswith("web_search") else "code_execution" if kind == "code_interpreter" else kind
+    if kind.startswith("web_search"):
+        return "web_search"
+    return "code_execution" if kind == "code_interpreter" else kind
 
 
 def _server_tool(tool: JsonNode, kind: str) -> ServerTool:
@@ -281,9 +304,10 @@ def _server_tool(tool: JsonNode, kind: str) -> ServerTool:
 
 
 def _change_tools(request: ModelRequest, change: JsonNode) -> None:
-    """A withdrawn tool stays in the list, whose start the vendor has cached."""
+    """A withdrawn tool stays in the list, since the vendor has cached that, and the model is told."""
     if change["replace"].value is not None:
-        request.tools, request.server_tools = [], []
+        request.tools = []
+        request.server_tools = []
     _read_tools(request, change["replace"])
     _read_tools(request, change["add"])
     request.add("system", [tool_withdrawn(_tool_name(tool)) for tool in change["remove"].each()])
@@ -300,7 +324,8 @@ def _read_tool_choice(request: ModelRequest, choice: JsonNode) -> None:
         request.allow_only(allowed)
         request.server_tools = [tool for tool in request.server_tools if tool.kind in allowed]
     elif choice["type"].value in ("function", "custom", *request.aliases):
-        request.tool_choice, request.forced_tool = "required", _chosen(choice)
+        request.tool_choice = "required"
+        request.forced_tool = _chosen(choice)
     elif any(tool.kind == _chosen(choice) for tool in request.server_tools):
         request.forced_server_tool = _chosen(choice)
     else:

@@ -1,7 +1,7 @@
 """Writes a request for OpenAI's Responses API."""
 
-from rawproxy.llm.formats.chat.write_request import BREAKPOINT, cache_key, split_results
-from rawproxy.llm.formats.common.write_request import Written, effort_changes, effort_for
+from rawproxy.llm.formats.chat.write_request import BREAKPOINT, split_results
+from rawproxy.llm.formats.common.write_request import Written
 from rawproxy.llm.media import Media
 from rawproxy.llm.profile import Profile
 from rawproxy.llm.request import (
@@ -30,32 +30,34 @@ SERVER_TOOLS = {
 
 def write(request: ModelRequest, model: str, profile: Profile) -> Written:
     traits = profile.traits
-    # Only a list can hold a mark. Marks move on with each turn, so then every content is one, and stays as it was.
+    # Only a list can hold a cache mark. The marks move on with each turn, and an item must keep its form for the
+    # cache to match, so then every content is a list.
     as_lists = traits.cache_breakpoints and request.has_marks()
-    # `instructions` takes no mark, and JSON mode looks for its word in the input alone.
+    # `instructions` can hold no cache mark, and JSON mode looks for the word "json" in the input alone.
     is_json_mode = request.output is not None and request.output.schema is None
     instructions = [] if as_lists or is_json_mode else request.system()
-    effort = effort_for(request, traits)
+    effort = request.effort
+    turns = request.turns() if instructions else request.messages
     summary = "auto" if request.think and effort != "none" and (effort or traits.efforts) else None
     body = present(
         model=model,
         instructions=text_of(instructions) or None,
-        input=[item for each in request.messages[bool(instructions) :] for item in _items(each, profile, as_lists)],
+        input=[item for turn in turns for item in _items(turn, profile, as_lists)],
         max_output_tokens=request.max_tokens,
         temperature=request.temperature,
         top_p=request.top_p,
-        stop=request.stop or None,  # the API has no such field: an adaptation takes it out, and does the work
+        stop=request.stop or None,  # The API has no such field. `fit` takes it out, and we stop the answer.
         top_logprobs=request.logprobs or None,
         text=request.output and {"format": _format(request.output)},
         reasoning=present(effort=effort, summary=summary) or None,
         include=_include(request, profile) or None,
-        store=False,  # as in the client's own API
+        store=False,  # The client's own API stores nothing, so it would not expect this vendor to.
         stream=True,
-        **cache_key(request, traits),
+        prompt_cache_key=request.cache_key,
     )
     if tools := [*map(_server_tool, request.server_tools), *map(_tool, request.tools)]:
         body |= present(tools=tools, tool_choice=_tool_choice(request), parallel_tool_calls=request.parallel_tools)
-    return Written(RESPONSES_PATH, body, (), effort_changes(request, effort))
+    return Written(RESPONSES_PATH, body)
 
 
 def _include(request: ModelRequest, profile: Profile) -> list[str]:
@@ -70,7 +72,7 @@ def _include(request: ModelRequest, profile: Profile) -> list[str]:
 def _items(message: Message, profile: Profile, as_lists: bool) -> list[Json]:
     if message.role == "assistant":
         items = [item for part in message.parts if (item := _assistant_item(part, profile.vendor))]
-        while items and items[-1].get("type") == "reasoning":  # refused unless what it led to follows
+        while items and items[-1].get("type") == "reasoning":  # It is refused unless what it led to follows.
             items.pop()
         return items
     results, rest = split_results(message.parts)
@@ -87,7 +89,7 @@ def _assistant_item(part: Part, vendor: str) -> Json | None:
     if isinstance(part, str):
         return {"role": "assistant", "content": part}
     if isinstance(part, ToolUse):
-        return {"type": "function_call", "call_id": part.id, "name": part.name, "arguments": part.arguments or "{}"}
+        return {"type": "function_call", "call_id": part.id, "name": part.name, "arguments": part.arguments}
     if not isinstance(part, Reasoning) or not (state := untag_signature("responses", part.signature, vendor)):
         return None
     item_id, _, encrypted = state.partition(" ")
@@ -118,7 +120,8 @@ def _media(media: Media, profile: Profile) -> Json:
         if media.url:
             return {"type": "input_file", "file_url": media.url}
         return {"type": "input_file", "filename": media.file_name(), "file_data": media.as_url()}
-    if media.kind == "audio" and not media.url and "audio" in (profile.traits.media or ()):  # few of its models hear
+    # Few models of this API take sound, so the model's traits must say that it does.
+    if media.kind == "audio" and not media.url and "audio" in (profile.traits.media or ()):
         return {"type": "input_audio", "audio_url": media.as_url()}
     raise media.refused("responses")
 
@@ -144,7 +147,7 @@ def _tool_choice(request: ModelRequest) -> Json | str | None:
 
 
 def _tool(tool: Tool) -> Json:
-    # Here alone, a tool is strict unless it says otherwise.
+    # In this API alone, a tool is strict unless it says otherwise.
     return present(
         type="function", name=tool.name, description=tool.description, parameters=tool.schema, strict=tool.strict
     )

@@ -1,0 +1,41 @@
+"""Adapts a request to what only Bedrock's Converse API asks."""
+
+from rawproxy.llm.adapt.effort import DEFAULT_MAX_TOKENS
+from rawproxy.llm.adapt.target import Target
+from rawproxy.llm.request import ModelRequest, Tool
+
+NO_TOOLS = "Answer without calling a tool."
+
+
+def settle_tools(request: ModelRequest, target: Target) -> None:
+    """Converse has no way to forbid calls, and refuses a history of calls unless some tool is declared."""
+    if target.form != "bedrock":
+        return
+    called = dict.fromkeys(call.name for call in request.calls())
+    may_call = request.tool_choice != "none" and bool(request.tools or request.server_tools)
+    if not may_call:
+        request.server_tools = []
+        request.tools = request.tools if called else []
+    if called and not request.tools:
+        request.tools = [Tool(name, "No longer available.", {"type": "object", "properties": {}}) for name in called]
+        request.note("tools_from_history")
+    if called and not may_call:
+        request.add("user", [NO_TOOLS])
+        request.note("tool_choice_by_instruction")
+    if any(tool.strict for tool in request.tools):
+        request.note("strict")  # The writer leaves it out, since few models take it and the rest refuse the request.
+    if (request.tools or request.server_tools) and not target.traits.streams_tools:
+        request.may_stream = False
+        request.note("whole_answer")
+
+
+def free_high_effort(request: ModelRequest, target: Target) -> None:
+    """Nova refuses an output limit and sampling settings at its highest effort."""
+    if target.traits.maker != "amazon" or request.effort != "high":
+        return
+    if request.max_tokens == min(target.traits.max_output or DEFAULT_MAX_TOKENS, DEFAULT_MAX_TOKENS):
+        request.max_tokens = None  # It is our own default, so the client loses nothing.
+    for name in "max_tokens", "temperature", "top_p":
+        if getattr(request, name) is not None:
+            setattr(request, name, None)
+            request.note(name)

@@ -1,0 +1,70 @@
+"""Settles how much a translated request asks its model to reason, and the output limit that reasoning shares."""
+
+from rawproxy.llm.adapt.target import Target
+from rawproxy.llm.request import BUDGETS, ModelRequest
+from rawproxy.llm.traits import Traits
+
+MIN_CLAUDE_BUDGET = 1024
+DEFAULT_MAX_TOKENS = 32000
+UNKNOWN_MAX_TOKENS = 8192  # for a model whose own limit we do not know
+
+
+def settle_reasoning(request: ModelRequest, target: Target) -> None:
+    """Leaves in `effort` and `budget` exactly what a writer is to ask for. None leaves it to the model."""
+    effort = _effort(request, target)
+    budget = None if effort in (None, "none") else _budget(request, target, effort)
+    if budget is None and effort not in (None, "none") and _shares_limit(target):
+        effort = None
+    if effort is None and request.effort not in (None, "none"):
+        request.note("reasoning_left_out")
+    elif effort and (request.effort not in (None, effort) or (request.think is False and effort != "none")):
+        request.note("effort_clamped")
+    request.effort = effort
+    request.budget = budget
+
+
+def _effort(request: ModelRequest, target: Target) -> str | None:
+    traits = target.traits
+    # Converse has no field for it, and passes on only those that the model is known to take.
+    is_askable = traits.reasoning != "none" and (traits.reasoning is not None or target.form != "bedrock")
+    wanted = request.effort
+    if wanted is None and traits.efforts and request.think not in (None, traits.reasons_by_default):
+        wanted = "medium" if request.think else "none"
+    if wanted and is_askable:
+        return traits.effort(wanted)
+    # Where the model has a switch in place of an effort, `fit` turns `none` into that.
+    return "none" if request.think is False and traits.reasoning_switch and target.form == "openai" else None
+
+
+def _budget(request: ModelRequest, target: Target, effort: str) -> int | None:
+    traits = target.traits
+    if request.think is False and traits.min_budget:  # A model that cannot stop thinking gets the least that it takes.
+        return traits.min_budget
+    wanted = request.budget or BUDGETS[effort]
+    if not _shares_limit(target):
+        return traits.budget(wanted)
+    limit = request.max_tokens or DEFAULT_MAX_TOKENS
+    return budget_within(min(limit, traits.max_output or limit), wanted, traits)
+
+
+def _shares_limit(target: Target) -> bool:
+    """Whether the model is asked to think with a budget that comes out of its output limit, as Claude's does."""
+    style = target.traits.reasoning
+    return style == "budget" if target.form == "bedrock" else target.form == "anthropic" and style != "adaptive"
+
+
+def budget_within(limit: int, wanted: int, traits: Traits) -> int | None:
+    """A budget that leaves half of the limit for the answer, or else the least. None if even that is too much."""
+    budget = max(MIN_CLAUDE_BUDGET, traits.budget(min(wanted, limit // 2)))
+    return budget if budget < limit else None
+
+
+def add_output_limit(request: ModelRequest, target: Target) -> None:
+    """Anthropic's form insists on a limit, and without one Converse stops some models after a few hundred tokens."""
+    if request.max_tokens:
+        return
+    most = target.traits.max_output
+    if target.form == "anthropic":
+        request.max_tokens = min(most or UNKNOWN_MAX_TOKENS, DEFAULT_MAX_TOKENS)
+    elif target.form == "bedrock":
+        request.max_tokens = most and min(most, DEFAULT_MAX_TOKENS)

@@ -1,0 +1,387 @@
+"""Makes a history sound in the client's own dialect, keeping every field that we do not know.
+
+The rules are those of `sound_history.py`. This module only takes a vendor's JSON apart into the parts that those rules
+speak of, each of which remembers the JSON that it came from, and puts it together again.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from itertools import groupby
+from typing import Any
+
+from msgspec import Struct
+
+from rawproxy.llm.adapt.draft import Draft
+from rawproxy.llm.adapt.sound_history import make_sound
+from rawproxy.llm.adapt.turns import joined_content
+from rawproxy.llm.errors.failure import Refused
+from rawproxy.llm.formats.common.read_request import arguments_text
+from rawproxy.llm.formats.gemini.contents import CallFinder, call_id_at, is_models, result_text
+from rawproxy.llm.formats.gemini.proto import ProtoNode, spelling
+from rawproxy.llm.jsonio import loads
+from rawproxy.llm.node import JsonNode
+from rawproxy.llm.request import Json, Message, Reasoning, ToolResult, ToolUse, add_turn, only, present
+
+
+class Source(Struct):
+    """Where a part came from."""
+
+    piece: Json  # a block of a message, or else the whole message
+    message: Json | None = None  # the message that holds the block
+
+
+class OwnCall(ToolUse, kw_only=True):
+    source: Source
+
+
+class OwnResult(ToolResult, kw_only=True):
+    source: Source
+
+
+class OwnReasoning(Reasoning, kw_only=True):
+    source: Source
+
+
+class Other(Struct):
+    """Whatever the rules need not look into, such as text or an image."""
+
+    source: Source
+
+
+def mend_own_history(draft: Draft) -> None:
+    """Does nothing to a history that is malformed in some other way, which the vendor will explain best."""
+    form = _FORMS[draft.form](draft)
+    turns = draft.body.get(draft.layout.turns)
+    if not isinstance(turns, list):
+        return
+    messages: list[Message] = []
+    try:
+        for role, parts in form.read(turns):
+            add_turn(messages, role, parts)
+    except Refused:
+        return
+    make_sound(messages)
+    sound = [turn for message in messages for turn in form.write(message.role, message.parts)]
+    if sound != turns:
+        draft.body[draft.layout.turns] = sound
+        draft.note("history")
+
+
+class _Form(ABC):
+    def __init__(self, draft: Draft) -> None:
+        self.layout = draft.layout
+
+    @abstractmethod
+    def read(self, turns: list[Any]) -> Iterable[tuple[str, list[Any]]]:
+        """Gives each turn's role (system, user or assistant) and parts. Raises Refused for a malformed one."""
+
+    @abstractmethod
+    def write(self, role: str, parts: list[Any]) -> list[Json]:
+        """Gives the turns for some parts. One with no `source` is new: a text, or an interrupted call's result."""
+
+    def user_turn(self, parts: list[Any]) -> Json:
+        """A new turn of the user's, for results that no call was waiting for."""
+        if all(isinstance(part, str) for part in parts):
+            return {"role": "user", "content": "\n\n".join(parts)}
+        blocks = [self.layout.text(part) if isinstance(part, str) else part.source.piece for part in parts]
+        return {"role": "user", "content": blocks}
+
+    def whole_turns(self, parts: list[Any]) -> list[Json]:
+        """For the forms in which a result is a turn of its own, and not a block in the user's."""
+        turns: list[Json] = []
+        for is_new, run in groupby(parts, _is_stray_content):
+            neighbours = list(run)
+            turns += [self.user_turn(neighbours)] if is_new else map(self.piece, neighbours)
+        return turns
+
+    @abstractmethod
+    def piece(self, part: Any) -> Json:
+        """The JSON of one part, with its id, name and arguments as the rules have left them."""
+
+
+class _Chat(_Form):
+    def read(self, turns: list[Any]) -> Iterable[tuple[str, list[Any]]]:
+        for turn in JsonNode(turns).each():
+            role = turn.string("role")
+            if role == "assistant":
+                yield role, self._assistants_parts(turn)
+            elif role == "tool":
+                call_id = turn["tool_call_id"].get(str) or ""
+                yield "user", [OwnResult(call_id, _result_parts(turn["content"]), source=Source(turn.value))]
+            elif not _is_blank(turn["content"]):
+                yield _side_of(role), [Other(Source(turn.value))]
+
+    def _assistants_parts(self, turn: JsonNode) -> list[Any]:
+        source = Source(turn.value, turn.value)
+        says_something = not _is_blank(turn["content"]) or any(map(turn.has, ("refusal", "audio", "function_call")))
+        parts: list[Any] = [Other(source) if says_something else OwnReasoning("", source=source)]
+        for call in turn["tool_calls"].each():
+            is_custom = call.has("custom")
+            spec = call["custom" if is_custom else "function"]
+            arguments = "{}" if is_custom else arguments_text(spec["arguments"])
+            name = spec["name"].get(str) or ""
+            parts.append(OwnCall(call["id"].get(str) or "", name, arguments, source=Source(call.value, turn.value)))
+        return parts
+
+    def write(self, role: str, parts: list[Any]) -> list[Json]:
+        if role != "assistant":
+            return self.whole_turns(parts)
+        calls = [self.piece(call) for call in only(OwnCall, parts)]
+        if not calls:
+            return [_without(part.source.piece, "tool_calls") for part in parts if isinstance(part, Other)]
+        # Results must follow their calls directly, so the assistant's neighbouring messages become one.
+        messages = _messages_of(parts)
+        turn = _merged(messages) | {"tool_calls": calls}
+        if len(messages) > 1:
+            turn["content"] = joined_content(self.layout, *(each.get("content") for each in messages)) or None
+        return [turn]
+
+    def piece(self, part: Any) -> Json:
+        if isinstance(part, OwnCall):
+            call = part.source.piece
+            if call.get("custom"):
+                return call | {"id": part.id}
+            function = (call.get("function") or {}) | {"name": part.name, "arguments": part.arguments}
+            return call | {"id": part.id, "type": "function", "function": function}
+        if isinstance(part, OwnResult):
+            return part.source.piece | {"tool_call_id": part.id, "content": part.source.piece.get("content") or ""}
+        if isinstance(part, ToolResult):
+            return {"role": "tool", "tool_call_id": part.id, "content": part.text()}
+        return _piece_of(part)
+
+
+class _Responses(_Form):
+    # The calls whose result is a text. Calls of the API's other tools have results that we could only invent.
+    CALLS = ("function_call", "custom_tool_call", "apply_patch_call")
+
+    def __init__(self, draft: Draft) -> None:
+        super().__init__(draft)
+        self._kinds: dict[str, str] = {}  # the type of each call that has been written, by its id
+
+    def read(self, turns: list[Any]) -> Iterable[tuple[str, list[Any]]]:
+        for item in JsonNode(turns).each():
+            kind = item["type"].get(str) or "message"
+            source = Source(item.value)
+            call_id = item["call_id"].get(str) or ""
+            if kind == "message":
+                if not _is_blank(item["content"]):
+                    yield _side_of(item.string("role")), [Other(source)]
+            elif kind == "reasoning":
+                yield "assistant", [OwnReasoning("", source=source)]
+            elif kind in self.CALLS:
+                arguments = arguments_text(item["arguments"]) if kind == "function_call" else "{}"
+                yield "assistant", [OwnCall(call_id, item["name"].get(str) or "", arguments, source=source)]
+            elif kind.removesuffix("_output") in self.CALLS:
+                yield "user", [OwnResult(call_id, _result_parts(item["output"]), source=source)]
+            else:
+                yield "assistant" if kind.endswith("_call") else "user", [Other(source)]
+
+    def write(self, role: str, parts: list[Any]) -> list[Json]:
+        items = self.whole_turns(parts)
+        if role == "assistant" and not only(OwnReasoning, parts):
+            return [_without(item, "id") if _may_need_reasoning(item) else item for item in items]
+        return items
+
+    def piece(self, part: Any) -> Json:
+        if isinstance(part, OwnCall):
+            call = part.source.piece | {"call_id": part.id}
+            self._kinds[part.id] = call["type"]
+            return call | {"name": part.name, "arguments": part.arguments} if call["type"] == "function_call" else call
+        if isinstance(part, OwnResult):
+            return part.source.piece | {"call_id": part.id, "output": part.source.piece.get("output") or ""}
+        if isinstance(part, ToolResult):
+            kind = self._kinds[part.id]
+            status = "failed" if kind == "apply_patch_call" else None
+            return present(type=f"{kind}_output", call_id=part.id, output=part.text(), status=status)
+        return _piece_of(part)
+
+
+def _may_need_reasoning(item: Json) -> bool:
+    """Given the `id` of such an item, OpenAI asks for the reasoning that led to it."""
+    return item.get("type") in ("function_call", "custom_tool_call")
+
+
+class _Messages(_Form):
+    def read(self, turns: list[Any]) -> Iterable[tuple[str, list[Any]]]:
+        for turn in JsonNode(turns).each():
+            role = _side_of(turn.string("role"))
+            if role == "system":  # It may hold settings and no content.
+                is_empty = _is_blank(turn["content"]) and turn.value.keys() <= {"role", "content"}
+                yield role, [] if is_empty else [Other(Source(turn.value))]
+            else:
+                blocks = JsonNode(self._blocks(turn["content"].value)).each()
+                yield role, [self._part(block, turn.value, role) for block in blocks if not _is_blank_text(block)]
+
+    def _blocks(self, content: Any) -> Any:
+        return [self.layout.text(content)] if isinstance(content, str) else content
+
+    def _part(self, block: JsonNode, turn: Json, role: str) -> Any:
+        source = Source(block.value, turn)
+        match block.string("type"), role:
+            case "tool_use", "assistant":
+                name = block["name"].get(str) or ""
+                return OwnCall(block["id"].get(str) or "", name, arguments_text(block["input"]), source=source)
+            case "tool_result", "user":
+                parts = _result_parts(block["content"])
+                return OwnResult(block["tool_use_id"].get(str) or "", parts, block.has("is_error"), source=source)
+            case "thinking" | "redacted_thinking", _:
+                return OwnReasoning("", source=source)
+        return Other(source)
+
+    def write(self, role: str, parts: list[Any]) -> list[Json]:
+        blocks = [self.piece(part) for part in parts]
+        if role == "system":
+            return blocks
+        messages = _messages_of(parts)
+        if len(messages) == 1 and blocks == self._blocks(messages[0]["content"]):
+            return messages
+        return [_merged(messages) | {"role": role, "content": blocks}]
+
+    def piece(self, part: Any) -> Json:
+        if isinstance(part, str):
+            return self.layout.text(part)
+        if isinstance(part, OwnCall):
+            return part.source.piece | {"id": part.id, "name": part.name, "input": loads(part.arguments_json())}
+        if isinstance(part, OwnResult):
+            result = part.source.piece | {"tool_use_id": part.id}
+            if not result.get("content") or _is_blank(JsonNode(result["content"])):
+                # Anthropic refuses an empty text block, and an error that says nothing.
+                return result | {"content": "Error" if part.is_error else ""}
+            return result
+        if isinstance(part, ToolResult):
+            return {"type": "tool_result", "tool_use_id": part.id, "content": part.text()}
+        return _piece_of(part)
+
+
+class _Gemini(_Form):
+    def __init__(self, draft: Draft) -> None:
+        super().__init__(draft)
+        self._calls: dict[str, tuple[int, Json]] = {}  # each call's place and its `functionCall`, by our id for it
+
+    def read(self, turns: list[Any]) -> Iterable[tuple[str, list[Any]]]:
+        finder = CallFinder()
+        for at, (is_model, contents) in enumerate(groupby(ProtoNode(turns).each(), is_models)):
+            found = [(part, Source(part.need(dict), each.value)) for each in contents for part in each["parts"].each()]
+            found = [(part, source) for part, source in found if not _is_blank_text(part)]
+            if is_model:
+                parts = [self._models_part(*each, call_id_at(at, number)) for number, each in enumerate(found)]
+                finder.open(only(ToolUse, parts))
+                yield "assistant", parts
+            else:
+                call_ids = iter(finder.answered_by([part for part, _ in found]))
+                yield "user", [self._users_part(part, source, next(call_ids)) for part, source in found]
+
+    def _models_part(self, part: ProtoNode, source: Source, spare_id: str) -> Any:
+        call = part["functionCall"]
+        if call.value is None:
+            return OwnReasoning("", source=source) if part["thought"].value else Other(source)
+        name = call["name"].get(str) or ""
+        return OwnCall(call["id"].get(str) or spare_id, name, arguments_text(call["args"]), source=source)
+
+    def _users_part(self, part: ProtoNode, source: Source, call_id: str | None) -> Any:
+        if call_id is None:
+            return Other(source)
+        response = part["functionResponse"]
+        media: list[Any] = [Other(Source(each.need(dict), {})) for each in response["parts"].each()]
+        text, is_error = result_text(response)
+        return OwnResult(call_id, [text, *media], is_error, source=source)
+
+    def write(self, role: str, parts: list[Any]) -> list[Json]:
+        # Where calls have no ids, only the order says which of them a result answers.
+        results = sorted(only(ToolResult, parts), key=lambda result: self._calls[result.id][0])
+        pieces = [self.piece(part) for part in (*results, *parts[len(results) :])]
+        messages = _messages_of(parts)
+        if len(messages) == 1 and pieces == messages[0]["parts"]:
+            return messages
+        return [_merged(messages) | {"role": "model" if role == "assistant" else "user", "parts": pieces}]
+
+    def piece(self, part: Any) -> Json:
+        if isinstance(part, str):
+            return {"text": part}
+        if isinstance(part, OwnCall):
+            member = spelling(part.source.piece, "functionCall")
+            call = part.source.piece[member] | {"name": part.name}
+            if "id" in call:
+                call["id"] = part.id
+            if "args" in call:
+                call["args"] = loads(part.arguments_json())
+            self._calls[part.id] = len(self._calls), call
+            return part.source.piece | {member: call}
+        if not isinstance(part, ToolResult):
+            return _piece_of(part)
+        call = self._calls[part.id][1]
+        if not isinstance(part, OwnResult):
+            return {"functionResponse": present(id=call.get("id"), name=call["name"], response={"output": part.text()})}
+        member = spelling(part.source.piece, "functionResponse")
+        response = part.source.piece[member] | {"name": call["name"]}
+        if "id" in response and "id" in call:
+            response["id"] = call["id"]
+        if not isinstance(response.get("response"), dict):
+            response["response"] = {"output": part.text()}
+        return part.source.piece | {member: response}
+
+
+_FORMS: dict[str, type[_Chat | _Responses | _Messages | _Gemini]] = {
+    "openai": _Chat,
+    "responses": _Responses,
+    "anthropic": _Messages,
+    "gemini": _Gemini,
+}
+
+
+def _side_of(role: str) -> str:
+    return {"assistant": "assistant", "system": "system", "developer": "system"}.get(role, "user")
+
+
+def _is_blank(content: JsonNode) -> bool:
+    if isinstance(content.value, str):
+        return not content.value.strip()
+    return all(map(_is_blank_text, content.each()))
+
+
+def _is_blank_text(block: JsonNode) -> bool:
+    is_only_text = block.need(dict).keys() <= {"type", "text", "cache_control", "annotations"}
+    is_of_text_type = (block["type"].get(str) or "text").endswith("text")
+    return is_only_text and is_of_text_type and not (block["text"].get(str) or "").strip()
+
+
+def _result_parts(content: JsonNode) -> list[Any]:
+    """A result's texts, and the blocks of it that could also stand in a turn of the user's."""
+    if not isinstance(content.value, list):
+        return [arguments_text(content)]
+    parts: list[Any] = []
+    for block in content.each():
+        if block["text"].value is not None:
+            parts.append(block.string("text"))
+        elif block["type"].value == "tool_reference":
+            parts.append(arguments_text(block))
+        else:
+            parts.append(Other(Source(block.value, {})))
+    return parts
+
+
+def _is_stray_content(part: Any) -> bool:
+    """Whether it was inside a result that no call was waiting for."""
+    return isinstance(part, str) or (isinstance(part, Other) and part.source.message == {})
+
+
+def _piece_of(part: OwnReasoning | Other) -> Json:
+    return part.source.piece
+
+
+def _messages_of(parts: list[Any]) -> list[Json]:
+    """The messages that these parts came from, each once."""
+    messages = (part.source.message for part in parts if hasattr(part, "source"))
+    return list({id(message): message for message in messages if message}.values())
+
+
+def _merged(messages: list[Json]) -> Json:
+    """The members of all these messages. Of those that several have, the first that says anything stays."""
+    merged: Json = {}
+    for message in messages:
+        merged |= {name: value for name, value in message.items() if not merged.get(name)}
+    return merged
+
+
+def _without(holder: Json, name: str) -> Json:
+    return {key: value for key, value in holder.items() if key != name}

@@ -1,0 +1,56 @@
+"""The last-resort repair, for a refusal whose words no rule knows: the request's plainest form.
+
+That has a sound history, turns that alternate, and portable schemas. It needs no example of a vendor's wording.
+"""
+
+from dataclasses import replace
+
+from rawproxy.llm.adapt import reasoning, schemas, signatures, turns
+from rawproxy.llm.adapt.draft import Draft
+from rawproxy.llm.adapt.own_history import mend_own_history
+from rawproxy.llm.jsonio import dig
+
+_TURN_RULES = ("user_first", "alternate", "results_apart", "user_last")
+# Responses is spared these. It takes instructions anywhere, and an agent's would lose their rank as the user's.
+_SYSTEM_RULES = ("no_developer", "system_first")
+# The members by which a request continues a history that the vendor holds.
+_STORED = ("previous_response_id", "conversation", "prompt", "cachedContent", "cached_content")
+
+
+def make_history_plain(draft: Draft) -> None:
+    """Runs before the other passes, which then see the calls and results that will be sent."""
+    if "history" not in draft.traits.plain_form or draft.is_translation or _is_held_by_vendor(draft):
+        return
+    inner = draft.with_own_notes(draft.traits)
+    mend_own_history(inner)
+    reasoning.stop_unsigned_thinking(inner)
+    if draft.form == "gemini":
+        signatures.add_stand_in_signatures(inner)
+    _report(draft, inner, "history")
+
+
+def make_rest_plain(draft: Draft) -> None:
+    """Runs after the other passes, so that it is named only for what none of them would have done."""
+    if "history" in draft.traits.plain_form and not _is_held_by_vendor(draft):
+        rules = _TURN_RULES if draft.form == "responses" else _TURN_RULES + _SYSTEM_RULES
+        inner = draft.with_own_notes(replace(draft.traits, turns=rules))
+        turns.order_turns(inner)
+        _report(draft, inner, "history")
+    if "schemas" in draft.traits.plain_form:
+        inner = draft.with_own_notes(replace(draft.traits, schemas=("portable",)))
+        schemas.make_portable(inner)
+        _report(draft, inner, "schemas")
+
+
+def _report(draft: Draft, inner: Draft, part: str) -> None:
+    if inner.adapted:
+        draft.note("plain_form")
+        draft.written.made_plain.add(part)
+
+
+def _is_held_by_vendor(draft: Draft) -> bool:
+    """Then a call that seems to be missing may only be out of our sight."""
+    if any(map(draft.body.get, _STORED)):
+        return True
+    items = draft.each("input.*")
+    return any(dig(item, ("type",)) == "item_reference" or not item.keys() & {"type", "role"} for item in items)

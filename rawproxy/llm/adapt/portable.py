@@ -1,0 +1,270 @@
+"""Rewrites a tool's schema into the plain subset of JSON Schema that every vendor takes.
+
+That subset has `type` (one of them), `description`, `properties`, `required`, `items`, an `enum` of strings, and an
+`anyOf` with nothing beside it. References are written out. Whatever else a schema says moves into its description, so
+the model is still told. All arguments that were valid stay valid, and so nothing has to be undone in the answer.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import unquote
+
+from rawproxy.llm.jsonio import dig, dumps
+from rawproxy.llm.request import Json
+
+# References can make a schema of a few lines grow without end, so what is written out has a bound.
+MAX_GROWTH = 8
+MAX_REFERENCE_DEPTH = 8
+
+_TYPES = ("string", "number", "integer", "boolean", "object", "array", "null")
+_PYTHON_NAMES = {"str": "string", "float": "number", "int": "integer", "bool": "boolean", "dict": "object"}
+_PYTHON_NAMES |= {"list": "array", "NoneType": "null"}
+_MAPS = ("properties", "$defs", "definitions")
+_MEMBERS = ("items", "prefixItems", "anyOf", "oneOf", "allOf", "additionalProperties")
+_UNIONS = ("anyOf", "oneOf")
+# These say nothing that a model could use.
+_BOOKKEEPING = ("$schema", "$id", "$comment", "$defs", "definitions", "title", "discriminator")
+# The keywords that give away the type of a schema that states none.
+_TYPE_BY_KEYWORD = {"properties": "object", "additionalProperties": "object", "items": "array", "prefixItems": "array"}
+# What each keyword must hold in the current JSON Schema. Older drafts, and hand-written schemas, have other things.
+_CURRENT_FORMS: dict[str, tuple[type, ...]] = {
+    "exclusiveMinimum": (int, float),
+    "exclusiveMaximum": (int, float),
+    "items": (dict, bool),
+    "required": (list,),
+    "properties": (dict,),
+    "enum": (list,),
+    "description": (str,),
+}
+
+
+def subschemas(schema: Any) -> Iterator[Json]:
+    """A schema and those inside it, but not the values of `default` or `enum`, which may look like one."""
+    waiting = [schema]
+    while waiting:
+        each = waiting.pop()
+        if isinstance(each, list):
+            waiting += each
+        elif isinstance(each, dict):
+            yield each
+            for name, inner in each.items():
+                if name in _MEMBERS:
+                    waiting.append(inner)
+                elif name in _MAPS and isinstance(inner, dict):
+                    waiting += inner.values()
+
+
+def is_current(root: Json) -> bool:
+    """Whether a vendor that checks schemas against the current JSON Schema would take this one."""
+    for schema in subschemas(root):
+        for keyword, value in schema.items():
+            if keyword == "type":
+                is_valid = value in _TYPES or (isinstance(value, list) and all(each in _TYPES for each in value))
+            elif keyword == "$ref":
+                is_valid = _target(root, value) is not None
+            else:
+                is_valid = keyword not in _CURRENT_FORMS or type(value) in _CURRENT_FORMS[keyword]
+            if not is_valid:
+                return False
+    return True
+
+
+def portable(root: Json) -> Json:
+    """The portable form of a tool's schema, which is left as it is. One that is portable already comes out equal."""
+    return _Rewriter(root).root()
+
+
+class _Rewriter:
+    def __init__(self, root: Json) -> None:
+        self._root = root
+        self._bytes_left = MAX_GROWTH * len(dumps(root))
+        self._has_references_left = False
+
+    def root(self) -> Json:
+        """A tool's arguments are one object, so a choice between several becomes an object with all their members."""
+        schema = self._rewrite({"type": "object"} | self._root, ("#",))
+        if "anyOf" in schema:
+            schema = _one_object(schema["anyOf"], self._root.get("description"))
+        if self._has_references_left:
+            schema = described(schema, {name: self._root[name] for name in _MAPS[1:] if name in self._root})
+        return schema
+
+    def _rewrite(self, schema: Any, open_references: tuple[str, ...]) -> Json:
+        """`open_references` are those that are being written out around this schema."""
+        if isinstance(schema, str):  # Hand-written schemas have a bare type in place of one.
+            schema = {"type": schema}
+        rest, open_references = self._flattened(schema if isinstance(schema, dict) else {}, open_references)
+        description = rest.pop("description", None)
+        choices = self._choices(rest, open_references)
+        if description is not None:
+            words = description if isinstance(description, str) else dumps(description).decode()
+            choices[0] = choices[0] | {"description": f"{words} {choices[0].get('description', '')}".rstrip()}
+        return choices[0] if len(choices) == 1 else {"anyOf": choices}
+
+    def _flattened(self, schema: Json, open_references: tuple[str, ...]) -> tuple[Json, tuple[str, ...]]:
+        """A copy of the schema, with what its `$ref` and `allOf` stand for merged into it."""
+        flat = {keyword: value for keyword, value in schema.items() if keyword not in _BOOKKEEPING}
+        bases = flat.pop("allOf") if isinstance(flat.get("allOf"), list) else []
+        inside = open_references
+        if "$ref" in flat:
+            reference = flat["$ref"]
+            target = _target(self._root, reference)
+            may_open = reference not in open_references and len(open_references) <= MAX_REFERENCE_DEPTH
+            if target is not None and may_open and self._has_room_for(target):
+                del flat["$ref"]
+                bases = [target, *bases]
+                inside = (*inside, reference)
+            elif target is not None:
+                self._has_references_left = True
+                flat = {keyword: target[keyword] for keyword in ("type",) if keyword in target} | flat
+        opened = inside
+        for base in bases:
+            if isinstance(base, dict):
+                flat_base, opened_by_base = self._flattened(base, inside)
+                flat = _merged(flat_base, flat)
+                opened = tuple(dict.fromkeys((*opened, *opened_by_base)))
+        return flat, opened
+
+    def _has_room_for(self, copied: Any) -> bool:
+        if self._bytes_left > 0:
+            self._bytes_left -= len(dumps(copied))
+        return self._bytes_left > 0
+
+    def _choices(self, schema: Json, open_references: tuple[str, ...]) -> list[Json]:
+        """The schemas, each of one type, of which a value must match at least one."""
+        union = next((name for name in _UNIONS if isinstance(schema.get(name), list) and schema[name]), None)
+        shared = {keyword: value for keyword, value in schema.items() if keyword != union}
+        if union and all(self._has_room_for(shared) for _ in schema[union]):
+            choices: list[Json] = []
+            for branch in schema[union]:
+                made = self._rewrite({"allOf": [shared, branch]}, open_references)
+                choices += made.get("anyOf", [made])
+            return choices
+        kinds = _types_of(schema)
+        if not kinds:
+            first, *others = _anything()
+            return [described(first, schema), *others]
+        first = self._of_type(kinds[0], schema, open_references)
+        # The first choice describes what is left over, and the others get only what gives them their shape.
+        shape: Json = {keyword: schema[keyword] for keyword in ("properties", "required", "items") if keyword in schema}
+        return [first, *(self._of_type(kind, _for_type(kind, shape), open_references) for kind in kinds[1:])]
+
+    def _of_type(self, kind: str, schema: Json, open_references: tuple[str, ...]) -> Json:
+        rest = {keyword: value for keyword, value in schema.items() if keyword not in ("type", "nullable")}
+        made: Json = {"type": kind}
+        if kind == "object":
+            made |= self._members(rest, open_references)
+        elif kind == "array":
+            made["items"] = self._items(rest, open_references)
+        elif kind == "string":
+            values = [rest["const"]] if "const" in rest else rest.get("enum")
+            if isinstance(values, list) and all(isinstance(value, str | None) for value in values) and any(values):
+                made["enum"] = [value for value in values if value is not None]
+                rest.pop("const" if "const" in rest else "enum")
+        return described(made, rest)
+
+    def _members(self, rest: Json, open_references: tuple[str, ...]) -> Json:
+        """An object's `properties` and `required`, which it takes out of `rest`."""
+        properties = rest.pop("properties", None)
+        properties = properties if isinstance(properties, dict) else {}
+        members: Json = {
+            "properties": {name: self._rewrite(each, open_references) for name, each in properties.items()}
+        }
+        if isinstance(rest.get("required"), list):
+            # Google refuses a required name that is not a property.
+            required = [name for name in rest["required"] if isinstance(name, str) and name in properties]
+            members["required"] = list(dict.fromkeys(required))
+            if len(required) == len(rest["required"]):
+                del rest["required"]
+        return members
+
+    def _items(self, rest: Json, open_references: tuple[str, ...]) -> Json:
+        """An array's `items`. A tuple's may be any of its members, and the description keeps their order."""
+        items = rest.get("items")
+        members = items if isinstance(items, list) else rest.get("prefixItems")
+        if not isinstance(members, list):
+            rest.pop("items", None)
+            return self._rewrite(items, open_references) if items else {"anyOf": _anything(with_arrays=False)}
+        further = rest.get("additionalItems") if members is items else items
+        made = [self._rewrite(each, open_references) for each in (*members, *([further] if further else []))]
+        return _any_of(made) if made else {"anyOf": _anything(with_arrays=False)}
+
+
+def _target(root: Json, reference: Any) -> Json | None:
+    """The schema that a reference points to, if it lies in the same document."""
+    if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
+        return None
+    steps = [unquote(step).replace("~1", "/").replace("~0", "~") for step in reference.split("/")[1:]]
+    target = dig(root, tuple(int(step) if step.isdecimal() and len(step) < 9 else step for step in steps))
+    return target if isinstance(target, dict) else None
+
+
+def _merged(base: Json, own: Json) -> Json:
+    """One schema for two that both apply. Where they differ, `own` wins."""
+    merged = base | own
+    if isinstance(base.get("properties"), dict) and isinstance(own.get("properties"), dict):
+        both = base["properties"].keys() & own["properties"].keys()
+        merged["properties"] = base["properties"] | own["properties"]
+        merged["properties"] |= {name: {"allOf": [base["properties"][name], own["properties"][name]]} for name in both}
+    if isinstance(base.get("required"), list) and isinstance(own.get("required"), list):
+        merged["required"] = base["required"] + own["required"]
+    return merged
+
+
+def _types_of(schema: Json) -> list[str]:
+    """The types that a schema states or implies, with `null` last. None at all means that any value will do."""
+    stated = schema.get("type")
+    names = stated if isinstance(stated, list) else [stated]
+    if not stated:
+        values = [schema["const"]] if "const" in schema else schema.get("enum")
+        names = [type(value).__name__ for value in values] if isinstance(values, list) else []
+        names = names or [kind for keyword, kind in _TYPE_BY_KEYWORD.items() if keyword in schema]
+    kinds = [_PYTHON_NAMES.get(name, name.lower()) for name in names if isinstance(name, str)]
+    if kinds and schema.get("nullable") is True:
+        kinds.append("null")
+    return sorted(dict.fromkeys(kind for kind in kinds if kind in _TYPES), key=lambda kind: kind == "null")
+
+
+def _for_type(kind: str, shape: Json) -> Json:
+    keywords = {"object": ("properties", "required"), "array": ("items",)}.get(kind, ())
+    return {keyword: shape[keyword] for keyword in keywords if keyword in shape}
+
+
+def _anything(with_arrays: bool = True) -> list[Json]:
+    """Some vendors refuse a schema with no type, so one that takes any value lists them."""
+    choices: list[Json] = [{"type": kind} for kind in ("string", "number", "boolean")]
+    choices.append({"type": "object", "properties": {}})
+    if with_arrays:
+        choices.append({"type": "array", "items": {"anyOf": _anything(with_arrays=False)}})
+    return [*choices, {"type": "null"}]
+
+
+def _any_of(schemas: list[Json]) -> Json:
+    choices = list({dumps(choice): choice for each in schemas for choice in each.get("anyOf", [each])}.values())
+    return choices[0] if len(choices) == 1 else {"anyOf": choices}
+
+
+def _one_object(choices: list[Json], description: Any) -> Json:
+    """An object that takes what any of the choices takes. Its description says which members go together."""
+    objects = [choice for choice in choices if choice["type"] == "object"]
+    by_name: dict[str, list[Json]] = {}
+    for choice in objects:
+        for name, schema in choice["properties"].items():
+            by_name.setdefault(name, []).append(schema)
+    always_required = set(by_name).intersection(*(choice.get("required", ()) for choice in objects))
+    made = {
+        "type": "object",
+        "properties": {name: _any_of(schemas) for name, schemas in by_name.items()},
+        "required": [name for name in by_name if name in always_required],
+    }
+    outlines = [choice | {"properties": list(choice["properties"])} for choice in objects]
+    if isinstance(description, str):
+        made["description"] = description
+    return described(made, {"anyOf": outlines})
+
+
+def described(schema: Json, keywords: Json) -> Json:
+    """A copy of the schema, whose description ends with these keywords."""
+    if not keywords:
+        return schema
+    return schema | {"description": f"{schema.get('description') or ''} {dumps(keywords).decode()}".lstrip()}

@@ -1,0 +1,145 @@
+"""Makes any history sound, so that every vendor takes it.
+
+Agents are interrupted and their histories are compacted, so calls lose their results and results lose their calls.
+In a sound history no turn is empty, every call has an id of its own and a JSON object for arguments, and exactly one
+result for each call comes directly after it. Nothing that a user or a tool said is lost on the way there. A turn that
+is already sound is left as it is, so that the vendor's cache still matches.
+"""
+
+from collections import deque
+
+from rawproxy.llm.jsonio import dumps, is_object
+from rawproxy.llm.request import CacheMark, Message, Part, Reasoning, ToolResult, ToolUse, add_turn, only
+from rawproxy.llm.tags import MARK, holds_tool_run
+
+INTERRUPTED = "This call was interrupted, and has no result."
+STRAY_RESULT = '<tool_result call="{}">\n{}\n</tool_result>'
+RAW_ARGUMENTS = "raw_arguments"
+UNNAMED_TOOL = "unnamed_tool"
+
+
+def make_sound(messages: list[Message]) -> bool:
+    """Changes `messages` in place. Returns whether a turn, a call or a result had to be mended."""
+    calls = [part for message in messages for part in message.parts if isinstance(part, ToolUse)]
+    ids = {call.id for call in calls}
+    if len(ids) < len(calls) or "" in ids:
+        _give_calls_their_own_ids(messages)
+    mended_calls = [call for call in calls if _mend_call(call)]
+    sound = _with_one_result_for_each_call(_without_empty_turns(messages))
+    is_reordered = sound != messages
+    messages[:] = sound
+    return is_reordered or bool(mended_calls)
+
+
+def _give_calls_their_own_ids(messages: list[Message]) -> None:
+    """Some vendors give calls no id, or number each turn's calls afresh. Others refuse an empty or a repeated id."""
+    unanswered: dict[str, deque[str]] = {}  # the new ids of the latest calls, by the id that the client gave them
+    for at, message in enumerate(messages):
+        calls = only(ToolUse, message.parts)
+        unusable = {call.id for call in calls if call.id in unanswered or not call.id}
+        unanswered |= {call.id: deque() for call in calls}
+        for number, call in enumerate(calls):
+            new_ids = unanswered[call.id]
+            if new_ids or call.id in unusable:
+                call.id = f"call_{MARK}{at}_{number}"  # It is the same in each request, for the vendor's cache.
+            new_ids.append(call.id)
+        for result in only(ToolResult, message.parts):
+            if waiting := unanswered.get(result.id):
+                result.id = waiting.popleft()
+
+
+def _mend_call(call: ToolUse) -> bool:
+    """Gives a call a name, and a JSON object for its arguments. Returns whether it was broken."""
+    is_broken = not call.name
+    call.name = call.name or UNNAMED_TOOL
+    if is_object(call.arguments):
+        return is_broken
+    if not call.arguments.strip():  # Many models write no arguments for a tool that has none.
+        call.arguments = "{}"
+        return is_broken
+    call.arguments = dumps({RAW_ARGUMENTS: call.arguments}).decode()
+    return True
+
+
+def _without_empty_turns(messages: list[Message]) -> list[Message]:
+    """Leaves out the turns that say nothing. Their neighbours then become one turn, if they have the same role."""
+    if all(_says_something(message.parts[-1]) for message in messages):
+        return messages
+    kept: list[Message] = []
+    for message in messages:
+        if any(map(_says_something, message.parts)):
+            _drop_trailing_reasoning(message.parts)
+            add_turn(kept, message.role, list(message.parts))
+        else:
+            add_turn(kept, message.role, [*only(CacheMark, message.parts)[:1]])
+    return kept
+
+
+def _says_something(part: Part) -> bool:
+    if isinstance(part, str):
+        return bool(part) and not part.isspace()
+    if isinstance(part, Reasoning):
+        return holds_tool_run(part.signature)
+    return not isinstance(part, CacheMark)
+
+
+def _drop_trailing_reasoning(parts: list[Part]) -> None:
+    """Anthropic and OpenAI refuse reasoning that nothing follows, as when the call that it led to is gone."""
+    at = len(parts) - 1
+    while not _says_something(parts[at]):
+        if isinstance(parts[at], Reasoning):
+            del parts[at]
+        at -= 1
+
+
+def _with_one_result_for_each_call(messages: list[Message]) -> list[Message]:
+    sound: list[Message] = []
+    call_ids: list[str] = []  # of the assistant's latest turn
+    replies: list[Message] = []  # the user's and the system's turns since then
+    for message in messages:
+        if message.role != "assistant":
+            replies.append(message)
+            continue
+        sound += _with_results_first(call_ids, replies)
+        sound.append(message)
+        call_ids = [part.id for part in message.parts if isinstance(part, ToolUse)]
+        replies = []
+    return sound + _with_results_first(call_ids, replies)
+
+
+def _with_results_first(call_ids: list[str], replies: list[Message]) -> list[Message]:
+    """The turns between two of the assistant's, opening with one result for each call and holding no other."""
+    if len(replies) == 1 and _is_plain_reply(call_ids, replies[0].parts):
+        return replies
+    waiting = dict.fromkeys(call_ids)
+    results: list[Part] = []
+    others = [Message(reply.role, []) for reply in replies]
+    for reply, other in zip(replies, others, strict=True):
+        place = other.parts  # where the last part went, since a cache mark stays behind its part
+        for part in reply.parts:
+            if isinstance(part, CacheMark):
+                place.append(part)
+            elif isinstance(part, ToolResult) and part.id in waiting:
+                del waiting[part.id]
+                place = results
+                place.append(part)
+            else:
+                place = other.parts
+                place += _as_user_text(part) if isinstance(part, ToolResult) else [part]
+    results += [ToolResult(call_id, [INTERRUPTED]) for call_id in waiting]
+    ordered: list[Message] = []
+    for message in Message("user", results), *others:
+        add_turn(ordered, message.role, message.parts)
+    return ordered
+
+
+def _is_plain_reply(call_ids: list[str], parts: list[Part]) -> bool:
+    """Whether a turn opens with the calls' results in their order, and has no others. Nearly every turn does."""
+    answered = [part.id for part in parts if isinstance(part, ToolResult)]
+    return answered == call_ids and (len(parts) == len(answered) or not only(ToolResult, parts[len(answered) :]))
+
+
+def _as_user_text(result: ToolResult) -> list[Part]:
+    """A result that no call is waiting for, under a label that says that a tool wrote it."""
+    media = [part for part in result.parts if not isinstance(part, str)]
+    return [STRAY_RESULT.format(result.id, result.text()), *media]
