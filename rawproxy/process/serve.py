@@ -110,9 +110,9 @@ class _Main:
         def announce() -> None:
             gc.freeze()  # what exists now lasts, and the collector need not walk it again
             config = self._reloads.config
-            self._monitor.say(*config.warnings, *self._sockets.describe(config))
             if on_ready is not None:
                 on_ready(self._sockets.urls(config))
+            self._monitor.say(*config.warnings, *self._sockets.describe(config))
 
         self._loop.add_signal_handler(signal.SIGHUP, self._watcher.ask)
         self._loop.add_signal_handler(signal.SIGTERM, self._stop)

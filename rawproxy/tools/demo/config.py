@@ -1,4 +1,8 @@
-"""The demo's config: the user's, with the simulated vendors first and a pair of routes for each model on the page."""
+"""The demo's config. It is the user's, with the simulated vendors in front, and two more routes for each model.
+
+The page asks each question twice. For that, every model gets two *twins*: the routes `MODEL@off` and `MODEL@smooth`,
+which differ from the model's own route only in their flush mode.
+"""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -14,8 +18,8 @@ from rawproxy.gateway.access import may_use
 from rawproxy.net.address import Address
 from rawproxy.tools.demo.habits import VENDORS
 
-MODES = ("off", "smooth")  # the model MODEL@MODE is MODEL with that flush mode
-GUEST = "(demo)"  # the client for whom `token` stands
+MODES = ("off", "smooth")
+GUEST = "(demo)"  # The token in the printed link belongs to this client.
 
 
 def load_demo(
@@ -26,21 +30,27 @@ def load_demo(
     token: str,
     environ: Mapping[str, str] = os.environ,
 ) -> Config:
-    """Where the file has `clients`, `token` opens the simulated vendors and nothing else. Raises ConfigError."""
+    """Raises ConfigError. If the file has `clients`, `token` is made to open the simulated vendors and nothing else."""
     first = Path(__file__).with_name("routes.yaml").read_text("utf-8")
     for name, address in vendors.items():
         first = first.replace(f"${{{name}}}", str(address))
     config = load(path, environ, first=first, optional=not required)
+    # A newcomer has few keys or none, so the greeting mentions all the missing ones in one line.
+    warnings = tuple(warning for warning in config.warnings if "is left out, as it has no key" not in warning)
+    config = replace(config, warnings=warnings)
     if listen is not None:
         config = replace(config, listeners=(_listener(listen, config, Source(path, environ)),))
 
-    own = [route for route in config.model_routes if _is_simulated(route)]
+    simulated = [route for route in config.model_routes if _is_simulated(route)]
     if config.clients:
-        guest = Client(GUEST, (token,), tuple(route.model for route in own))
+        guest = Client(GUEST, (token,), tuple(route.model for route in simulated))
         config = replace(config, clients={GUEST: guest, **config.clients}, secrets=(token, *config.secrets))
-        paths = [replace(route, clients=frozenset(config.clients)) for route in config.path_routes[: len(VENDORS)]]
-        config = replace(config, path_routes=(*paths, *config.path_routes[len(VENDORS) :]))
-    return _with_twins(config, own)
+        # The first path routes give the vendors' transcripts. Any client may read those, but no stranger.
+        transcripts = [
+            replace(route, clients=frozenset(config.clients)) for route in config.path_routes[: len(VENDORS)]
+        ]
+        config = replace(config, path_routes=(*transcripts, *config.path_routes[len(VENDORS) :]))
+    return _with_twins(config, simulated)
 
 
 def _is_simulated(route: ModelRoute) -> bool:
@@ -57,7 +67,7 @@ def _listener(text: str, config: Config, source: Source) -> Listener:
 
 
 def _with_twins(config: Config, simulated: list[ModelRoute]) -> Config:
-    """A client may use a real model's twins if, and only if, it may use the model."""
+    """Adds the twins, so that a client may use a model's twins if, and only if, it may use the model."""
     clients = config.clients.values()
     names = [route.model for route in config.model_routes] + [name for each in clients for name in each.models or ()]
     routes = {route.model: route for route in simulated}
@@ -65,7 +75,8 @@ def _with_twins(config: Config, simulated: list[ModelRoute]) -> Config:
         route = config.route_for(name)
         if "*" not in name and route and route.targets and not _would_leak(name, clients):
             routes[name] = route
-    twin_all = not any(_reaches_into_mode(pattern) for client in clients for pattern in client.models or ())
+    # Wildcard routes get twins too, unless some client's pattern could then let it into a model that it may not use.
+    twin_all = not any(_could_match_a_mode(pattern) for client in clients for pattern in client.models or ())
     if twin_all:
         # The rest follow in their own order, so that NAME@MODE finds the twin of the route that NAME would.
         for route in config.model_routes:
@@ -74,8 +85,8 @@ def _with_twins(config: Config, simulated: list[ModelRoute]) -> Config:
     def with_rights(client: Client) -> Client:
         if client.models is None:
             return client
-        own = client.models if twin_all else [name for name in routes if may_use(client, name)]
-        return replace(client, models=(*client.models, *(f"{name}@{mode}" for name in own for mode in MODES)))
+        allowed = client.models if twin_all else [name for name in routes if may_use(client, name)]
+        return replace(client, models=(*client.models, *(f"{name}@{mode}" for name in allowed for mode in MODES)))
 
     return replace(
         config,
@@ -85,21 +96,24 @@ def _with_twins(config: Config, simulated: list[ModelRoute]) -> Config:
 
 
 def _would_leak(name: str, clients: Iterable[Client]) -> bool:
+    """Returns whether some client could use one of this model's twins, although it may not use the model."""
     return any(may_use(each, f"{name}@{mode}") and not may_use(each, name) for each in clients for mode in MODES)
 
 
-def _reaches_into_mode(pattern: str) -> bool:
-    """Whether it could match some NAME@MODE without matching NAME."""
+def _could_match_a_mode(pattern: str) -> bool:
+    """Returns whether a client's pattern could match some NAME@MODE without matching NAME."""
     last = pattern.rstrip("*").rpartition("*")[2]
     return "@" in pattern or ("*" in pattern and bool(last) and any(last in mode for mode in MODES))
 
 
 def _twin(name: str, route: ModelRoute, mode: str) -> ModelRoute:
-    def retuned(target: Target) -> Target:
+    def with_mode(target: Target) -> Target:
         settings = replace(target.settings, flush=replace(target.settings.flush, mode=mode))
         # A target that keeps the model asked for must not be sent the twin's name.
         if "*" not in name:
             return replace(target, settings=settings, model=target.model_for(name), strips=None)
         return replace(target, settings=settings, strips=f"{target.strips or '*'}@{mode}")
 
-    return replace(route, model=f"{name}@{mode}", targets=tuple(tuple(map(retuned, group)) for group in route.targets))
+    return replace(
+        route, model=f"{name}@{mode}", targets=tuple(tuple(map(with_mode, group)) for group in route.targets)
+    )

@@ -22,14 +22,14 @@ from rawproxy.wire.body import Fields
 
 THINK_S = 0.3
 TOKEN_S = 0.016
-FAULTS = ("limit", "cut", "silence")  # asked for after a colon in the model's name
+FAULTS = ("limit", "cut", "silence")  # A client asks for one after a colon in the model's name.
 DONE = b"data: [DONE]\n\n"
 JSON = ("Content-Type", "application/json")
 EVENT_STREAM = ("Content-Type", "text/event-stream")
 # A refused key cools down for as long as the vendor asks. With no cooldown, each try at a fault is like the first.
 NO_COOLDOWN = ("Retry-After", "0")
 
-Write = tuple[float, bytes]  # after that many seconds
+Write = tuple[float, bytes]  # The bytes are sent that many seconds after the write before.
 
 
 class Ending(Enum):
@@ -40,7 +40,7 @@ class Ending(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Reply:
-    """The head goes with the first write."""
+    """A whole response, with its timing. The HTTP head is sent with the first write."""
 
     writes: list[Write]
     fields: Fields = field(default_factory=lambda: [EVENT_STREAM])
@@ -58,7 +58,7 @@ class Question:
 
 
 class Habits:
-    """Vendor a, which does all that OpenAI does. The others differ from it."""
+    """Vendor a, which behaves as OpenAI does. Each other vendor is a subclass that overrides its oddities."""
 
     heartbeat_s: float | None = None
     ending = Ending.END
@@ -67,7 +67,8 @@ class Habits:
         self.question = question
         self.tokens = tokens_of(answer_to(question.text))
         self.counts = len(tokens_of(question.text)), len(self.tokens)
-        self.random = random.Random(len(question.text))  # asked twice, it keeps one rhythm, so routes can be compared
+        # The same question always gets the same rhythm, so that two routes can be compared.
+        self.random = random.Random(len(question.text))
 
     def reply(self) -> Reply:
         fault = self.question.model.partition(":")[2]
@@ -94,7 +95,7 @@ class Habits:
 
     def closing(self) -> bytes:
         usage = sse.event(_dumps(self._envelope("chat.completion.chunk", []) | self.usage()))
-        return self.frame({}, "stop") + usage * self.question.wants_usage + DONE
+        return self.frame({}, "stop") + (usage if self.question.wants_usage else b"") + DONE
 
     def document(self) -> dict[str, Any]:
         message = {"role": "assistant", "content": "".join(self.tokens)}
@@ -121,12 +122,13 @@ class Habits:
         return {"usage": {"prompt_tokens": asked, "completion_tokens": said, "total_tokens": asked + said}}
 
     def _envelope(self, kind: str, choices: list[Any]) -> dict[str, Any]:
-        model, created = self.question.model, self.question.asked_at
+        model = self.question.model
+        created = self.question.asked_at
         return {"id": "chatcmpl-demo", "object": kind, "created": created, "model": model, "choices": choices}
 
 
 def transcript_of(reply: Reply) -> Reply:
-    """A document that tells of a reply, write by write. A byte that is only part of a character shows as \\xNN."""
+    """Returns a JSON document that lists a reply's writes. A byte that is only part of a character shows as \\xNN."""
     writes = [data.decode(errors="backslashreplace") for _, data in reply.writes]
     return Reply([(0, _dumps({"status": reply.status, "writes": writes, "ending": reply.ending.name}))], [JSON])
 
@@ -166,7 +168,7 @@ class CutsCharacters(Habits):
 
 class SendsLumps(Habits):
     CHARS_PER_S = 300
-    LUMPS = ((200, 260), (30, 90), (150, 260), (5, 30), (120, 260))  # the least and most characters of each in turn
+    LUMPS = ((200, 260), (30, 90), (150, 260), (5, 30), (120, 260))  # Each lump's least and most characters, in turn.
 
     def opening(self) -> list[Write]:
         return []

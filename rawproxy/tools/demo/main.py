@@ -9,37 +9,41 @@ from pathlib import Path
 from rawproxy.config.schema import Config
 from rawproxy.process.serve import serve
 from rawproxy.tools.demo.config import load_demo
+from rawproxy.tools.demo.habits import VENDORS
 from rawproxy.tools.demo.vendors import running_vendors
 
 CONTENT_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+MAX_NAMED_KEYS = 3
 EXAMPLE = {"model": "demo-d", "messages": [{"role": "user", "content": "Hello"}]}
 
 
 def run(config_path: Path, required: bool, listen: str | None) -> int:
     """Raises ConfigError."""
     token = secrets.token_urlsafe(24)
-    latest, greeted = Config(), list[str]()
+    latest = Config()
+    greeted_urls: list[str] = []
 
     def load() -> Config:
         nonlocal latest
-        earlier, latest = latest, load_demo(config_path, required, listen, vendors, token)
-        if greeted and latest.clients and not earlier.clients:  # the link that was printed has no token
-            greet(greeted)
+        earlier = latest
+        latest = load_demo(config_path, required, listen, vendors, token)
+        if greeted_urls and latest.clients and not earlier.clients:
+            greet(greeted_urls)  # A reload has added clients, and the link that was printed has no token.
         return latest
 
     def greet(urls: list[str]) -> None:
-        greeted[:] = urls
-        print(greeting(urls, token if latest.clients else None), file=sys.stderr, flush=True)
+        greeted_urls[:] = urls
+        print(greeting(urls, token if latest.clients else None) + advice_on_keys(latest), file=sys.stderr, flush=True)
 
     with running_vendors() as vendors:
         status = serve(load, pages=pages(), on_ready=greet)
-    if not greeted:
+    if not greeted_urls:
         print("If the port is busy, take a free one: rawproxy demo --listen 127.0.0.1:0", file=sys.stderr)
     return status
 
 
 def pages() -> dict[str, tuple[str, bytes]]:
-    """Only `/` and `/demo/` are taken from the user's path routes."""
+    """Returns the page's files by path. They use only `/` and `/demo/`, to leave the rest to the user's path routes."""
     return {
         "/" if file.suffix == ".html" else f"/demo/{file.name}": (f"{kind}; charset=UTF-8", file.read_bytes())
         for file in Path(__file__).with_name("page").iterdir()
@@ -56,9 +60,20 @@ def greeting(urls: list[str], token: str | None) -> str:
     else:
         url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
         curl.append(f"{url}/v1/stream")
-        page = f"Open {url}/" + (f"#token={token}" if token else "")  # a browser sends a fragment nowhere
+        page = f"Open {url}/" + (f"#token={token}" if token else "")  # A browser never sends a fragment to a server.
     if token:
         curl += ["-H", f"Authorization: Bearer {token}"]
     curl += ["-H", "Content-Type: application/json", "-d", json.dumps(EXAMPLE, separators=(",", ":"))]
-    note = "\nThat token is for this run, and opens only the simulated vendors." if token else ""
+    note = "\nThat token is for this run, and opens only the simulated vendors.\n" if token else ""
     return f"\n{page}\nOr try demo-a, demo-b, demo-c or demo-d from a terminal:\n\n  {shlex.join(curl)}\n{note}"
+
+
+def advice_on_keys(config: Config) -> str:
+    """Returns one line on how to add a real model, or nothing if every provider of the user's has its key."""
+    missing = list(dict.fromkeys(key for keys in config.left_out.values() for key in keys))
+    if missing:
+        others = f" or another key that {config.files[0].name} names" if len(missing) > MAX_NAMED_KEYS else ""
+        return f"\nTo add a real model, set {', '.join(missing[:MAX_NAMED_KEYS])}{others}, and start again.\n"
+    if config.providers.keys() <= VENDORS.keys():
+        return "\nTo add a real model, put a provider with its key and a route in config.yaml.\n"
+    return ""

@@ -24,14 +24,14 @@ routes:
   - {model: demo-d, to: demo-d/demo-d}
   - {model: demo-failover, to: ["demo-b/demo-b:limit", demo-d/demo-d]}
 
-  # The faults have targets of their own, so that none makes an ordinary one cool down. A target that has no
-  # other after it is tried even in its cooldown, so a fault looks the same each time.
-  - {model: "demo-a:*", to: demo-a, retries: 0, timeouts: &impatient {idle: 3s, response: 3s}}
-  - {model: "demo-b:*", to: demo-b, retries: 0, timeouts: *impatient}
-  - {model: "demo-c:*", to: demo-c, retries: 0, timeouts: *impatient}
-  - {model: "demo-d:*", to: demo-d, retries: 0, timeouts: *impatient}
+  # A name such as demo-a:cut asks for a fault. These routes have targets of their own, so that a fault never makes an
+  # ordinary target cool down. A route's last target is tried even in its cooldown, so a fault looks the same each time.
+  - {model: "demo-a:*", to: demo-a, strip_prefix: false, retries: 0, timeouts: &impatient {idle: 3s, response: 3s}}
+  - {model: "demo-b:*", to: demo-b, strip_prefix: false, retries: 0, timeouts: *impatient}
+  - {model: "demo-c:*", to: demo-c, strip_prefix: false, retries: 0, timeouts: *impatient}
+  - {model: "demo-d:*", to: demo-d, strip_prefix: false, retries: 0, timeouts: *impatient}
 
-  # Where the page reads what each vendor writes for a question.
+  # The page asks here what a vendor writes for a question, to show that beside what rawproxy sent.
   - {path: /demo/transcript/demo-a, to: "http://${demo-a}/transcript"}
   - {path: /demo/transcript/demo-b, to: "http://${demo-b}/transcript"}
   - {path: /demo/transcript/demo-c, to: "http://${demo-c}/transcript"}

@@ -25,7 +25,7 @@ from rawproxy.tools.demo.habits import VENDORS, Ending, Habits, Question, Reply,
 from rawproxy.wire.body import Fields
 from rawproxy.wire.heads import Request
 
-MAX_QUESTION_CHARS = 10_000  # the rest changes nothing but the count of tokens
+MAX_QUESTION_CHARS = 10_000  # More of a question would change nothing but its count of tokens.
 LIMITS = Limits()
 HEARTBEAT = b": keep-alive\n\n"
 
@@ -36,10 +36,10 @@ class SimulatedVendor(App):
         self.habits = habits
 
     def serve(self, downstream: Downstream, request: Request) -> None:
-        downstream.handler = _Performance(self, downstream, request)
+        downstream.handler = _Playback(self, downstream, request)
 
 
-class _Performance(Handler, Timed):
+class _Playback(Handler, Timed):
     """Reads one question, and plays its reply."""
 
     _reply: Reply
@@ -49,7 +49,7 @@ class _Performance(Handler, Timed):
         self._request = request
         self._downstream = downstream
         self._body = bytearray()
-        self._writes: deque[tuple[float, bytes]] = deque()  # each with the time at which it is due
+        self._writes: deque[tuple[float, bytes]] = deque()  # Each has the time at which it is due.
         self._heartbeat_s = self._heartbeat_at = math.inf
 
     def on_body(self, data: bytes) -> None:
@@ -83,7 +83,9 @@ class _Performance(Handler, Timed):
         return transcript_of(self._vendor.habits(question).reply())
 
     def on_alarm(self, now: float) -> None:
-        downstream, reply, writes = self._downstream, self._reply, self._writes
+        downstream = self._downstream
+        reply = self._reply
+        writes = self._writes
         while writes and writes[0][0] <= now:
             head = downstream.head(reply.status, reply.fields) if downstream.status is None else b""
             downstream.send(writes.popleft()[1], head)
@@ -118,16 +120,17 @@ def _read_question(body: bytes) -> Question:
 
 @contextlib.contextmanager
 def running_vendors() -> Iterator[dict[str, Address]]:
-    """Gives each vendor's address. They end when this process and its workers have, however that comes about.
+    """Starts the vendors in a child process, and yields their addresses.
 
-    A thread would not do: the proxy forks its workers, and the vendors' work would count as its own.
+    The child watches a pipe, so it ends once this process and its workers have, even if they were killed. A thread
+    would not do: the proxy forks its workers, and the vendors' work would delay its streams.
     """
     sockets = {name: bind(Address("127.0.0.1", 0)) for name in VENDORS}
     addresses = {name: bound_address(sock) for name, sock in sockets.items()}
     watched, held = os.pipe()
     if not os.fork():
         os.close(held)
-        _live(sockets, watched)
+        _run_in_child(sockets, watched)
     os.close(watched)
     for sock in sockets.values():
         sock.close()
@@ -137,9 +140,10 @@ def running_vendors() -> Iterator[dict[str, Address]]:
         os.close(held)
 
 
-def _live(sockets: Mapping[str, Socket], lifeline: int) -> NoReturn:
+def _run_in_child(sockets: Mapping[str, Socket], lifeline: int) -> NoReturn:
     async def serve() -> None:
-        timers, orphaned = Timers(), asyncio.Event()
+        timers = Timers()
+        orphaned = asyncio.Event()
         for name, sock in sockets.items():
             Server(timers, LIMITS).listen(sock, SimulatedVendor(timers, VENDORS[name]))
         asyncio.get_running_loop().add_reader(lifeline, orphaned.set)
@@ -154,4 +158,4 @@ def _live(sockets: Mapping[str, Socket], lifeline: int) -> NoReturn:
     except Exception:
         traceback.print_exc()
     finally:
-        os._exit(0)  # the stack above is the parent's
+        os._exit(0)  # Returning would run the rest of the parent's code in this child.

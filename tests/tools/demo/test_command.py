@@ -64,6 +64,13 @@ def test_the_printed_curl_line_streams_an_answer(demo):
     assert demo.said(r"Open (\S+)")[1] == f"{demo.url}/"
 
 
+def test_a_fresh_clone_is_greeted_with_the_link_and_one_line_about_keys():
+    with Process("demo", *ANY_PORT, cwd=ROOT).ready() as demo:
+        demo.said("To add a real model, set OPENAI_API_KEY")
+    starts = [line.split()[0] for line in demo.err if line and " info: " not in line]
+    assert starts == ["Open", "Or", "curl", "To", "listening"]
+
+
 def test_every_vendor_comes_out_as_the_same_events(demo):
     answers = ask_all(demo, list(VENDORS), messages=[{"role": "user", "content": "你好"}])
     for name, answer in zip(VENDORS, answers, strict=True):

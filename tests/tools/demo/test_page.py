@@ -147,8 +147,19 @@ def test_with_clients_each_token_is_offered_its_own_models(page, start_demo):
     page.fill("#token", "web-token")
     page.press("#token", "Enter")
     assert models(page) == ["chat"] and page.is_disabled("[data-fault=cut]")
+    page.reload()
     page.click("#send")
     assert [ending[0] for ending in endings(page)] == ["Hello"] * 2
+
+    # This client may not use the simulated vendors, so none of them can be blamed.
+    page.select_option("#model", label="Another model…")
+    for name, about in ("nope", "not among the listed"), ("demo-failover", "simulated"), ("demo-a:cut", "simulated"):
+        page.fill("#name", name)
+        assert about in page.text_content("#about")
+    page.press("#name", "Enter")
+    assert [ending[1] for ending in endings(page)] == ["FORBIDDEN"] * 2
+    page.wait_for_load_state("networkidle")
+    assert page.is_hidden("#bytes")
 
     page.goto(demo.said(r"Open (\S+)")[1])
     page.wait_for_selector("[data-fault=cut]:enabled")
@@ -212,7 +223,29 @@ def test_each_way_of_ending_says_what_happened(page, start_demo, vendor):
     page.evaluate("window.clock = 8000")
     page.wait_for_selector("#off [data-figure=gap]:has-text('8000')")
     silence.set()
-    assert endings(page) == [("All said.", "Ended late", "real/m was silent for 8.0 s before it finished.")] * 2
+    late = "The stream ended 8.0 s after the last text from real/m."
+    assert endings(page) == [("All said.", "Ended late", late)] * 2
+
+
+@pytest.mark.parametrize(
+    ("wait_ms", "rest"),
+    [
+        (3000, frame({"tool_calls": [{"index": 0, "id": "c", "function": {"name": "look", "arguments": "{}"}}]})),
+        (1000, b""),
+    ],
+    ids=["a tool call", "our wait after the finish"],
+)
+def test_our_own_waits_are_not_shown_as_the_vendors(page, start_demo, vendor, wait_ms, rest):
+    gate = Gate()
+    vendor.plays(stream(text("So."), gate, rest + finish() + DONE))
+    page.add_init_script("window.clock = 0; performance.now = () => window.clock")
+    ask(page, start_demo().url, "chat")
+    for pane in PANES:
+        page.wait_for_selector(f"{pane} .answer:text-is('So.')")
+    page.evaluate(f"window.clock = {wait_ms}")
+    gate.set()
+    endings(page)
+    assert (figures(page, "#off")["gap"], figures(page, "#off")["piece"]) == (0, 3)
 
 
 def test_clients_that_are_added_later_bring_the_token_field(page, start_demo, tmp_path):

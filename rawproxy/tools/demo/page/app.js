@@ -12,7 +12,8 @@ const SIMULATED = {
   "demo-c": ["cuts characters", "cuts its bytes mid-character and sends empty events. Both panes get whole text."],
 };
 const FAILOVER = "demo-failover";
-const OTHER = "*"; // no model has this name
+const OTHER = "*"; // The value of "Another model…". No model has this name.
+const FAULT_CODES = { limit: "RATE_LIMIT", cut: "TRUNCATED", silence: "TIMEOUT" };
 const STORIES = {
   failover: () =>
     "demo-b answers 200 OK with a rate limit hidden in the body. Nothing has been said yet, so rawproxy moves on to " +
@@ -31,7 +32,8 @@ const $ = (selector) => document.querySelector(selector);
 const panes = { off: new Pane($("#off")), smooth: new Pane($("#smooth")) };
 let token = "";
 let asking = new AbortController();
-let asked = ""; // the model and question of the latest run
+let asked = ""; // The model and question of the latest run.
+let listedModels = [];
 let frame = 0;
 
 function say(selector, text) {
@@ -61,6 +63,7 @@ async function ask(model, story = "") {
   asked = `${model} ${question}`;
   asking.abort();
   const { signal } = (asking = new AbortController());
+  say("#about", description(model));
   say("#story", story);
   $("#bytes").hidden = true;
   const runs = Object.entries(panes).map(([mode, pane]) => pane.show(stream(`${model}@${mode}`, question, token, signal)));
@@ -68,13 +71,23 @@ async function ask(model, story = "") {
   bringIntoView(story ? $("#story") : $(".panes"));
   const [unsmoothed] = await Promise.all(runs);
   if (signal.aborted) return;
-  if (unsmoothed.last?.code === "UNAUTHORIZED") {
-    await signIn(token); // the config has changed since the page was opened
-    $("#token").focus();
-  } else if (isSimulated(model.split(":")[0])) {
+  if (!wentAsScripted(model, unsmoothed.last)) {
+    say("#story", ""); // rawproxy refused the request itself, or the connection broke. The panes say which.
+    if (unsmoothed.last?.code === "UNAUTHORIZED") {
+      await signIn(token); // The config has changed since the page was opened.
+      $("#token").focus();
+    }
+  } else if (model !== FAILOVER) {
     const theirs = await transcript(model, question, token).catch(() => null);
     if (theirs && !signal.aborted) compare(model.split(":")[0], theirs, unsmoothed);
   }
+}
+
+/** Whether a simulated vendor was reached, and the stream ended as that vendor's script should make it. */
+function wentAsScripted(model, last) {
+  const [vendor, fault] = model.split(/:(.*)/);
+  if (!isSimulated(vendor) && model !== FAILOVER) return false;
+  return fault ? last?.type === "error" && last.code === FAULT_CODES[fault] : last?.type === "done";
 }
 
 /** On a small screen the answers start out of sight. */
@@ -98,9 +111,16 @@ function describeModel() {
   const isOther = $("#model").value === OTHER;
   $("#other").hidden = !isOther;
   $("#name").required = isOther;
-  const model = chosenModel();
-  const real = `${model} is a real model. Each question is sent to it twice, and billed twice; the answers may differ.`;
-  say("#about", model && (isSimulated(model) ? `${model} is simulated. It ${SIMULATED[model][1]}` : real));
+  say("#about", chosenModel() && description(chosenModel()));
+}
+
+function description(model) {
+  const [vendor] = model.split(":");
+  if (isSimulated(vendor)) return `${vendor} is simulated. It ${SIMULATED[vendor][1]}`;
+  if (model === FAILOVER) return `${model} is simulated. It is a route that tries demo-b, and then demo-d.`;
+  const twice = "each question is sent twice, so a vendor that charges for it will do so twice.";
+  if (listedModels.includes(model)) return `${model} is from your config: ${twice}`;
+  return `${model} is not among the listed models. If a wildcard route takes it, ${twice}`;
 }
 
 function group(label, options) {
@@ -111,7 +131,8 @@ function group(label, options) {
 
 /** `listed` is null until there is a good token. */
 function offer(listed) {
-  const [models, chosen] = [listed ?? [], $("#model").value];
+  const models = (listedModels = listed ?? []);
+  const chosen = $("#model").value;
   const simulated = Object.keys(SIMULATED).filter((model) => models.includes(model));
   const real = models.filter((model) => !isSimulated(model) && model !== FAILOVER);
   $("#model").replaceChildren(
@@ -134,6 +155,7 @@ async function signIn(offered) {
   token = offered;
   try {
     const models = await listModels(token);
+    if (models !== null) sessionStorage.setItem("token", token); // It lasts as long as this tab.
     offer(models);
     $("#sign-in").hidden = models !== null && !token;
     const wanted = token ? "That token is not one of this gateway’s." : "This gateway needs a token.";

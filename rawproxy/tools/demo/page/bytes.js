@@ -2,9 +2,9 @@
 
 import { make } from "./pane.js";
 
-const CUT = /\\x[0-9a-f]{2}/; // a byte that is only part of a character
+const CUT = /\\x[0-9a-f]{2}/; // This is how a transcript shows a byte that is only part of a character.
 const EMPTY = /"delta":\{"content":""\}/;
-const TELLING = /((?:\\x[0-9a-f]{2})+|"delta":\{"content":""\}|"finish_reason":"stop"|\[DONE\]|event: done|"type":"(?:done|error)")/;
+const HIGHLIGHTED = /((?:\\x[0-9a-f]{2})+|"delta":\{"content":""\}|"finish_reason":"stop"|\[DONE\]|event: done|"type":"(?:done|error)")/;
 const ENDINGS = {
   END: "The response ends.",
   CUT: "The connection drops.",
@@ -13,7 +13,7 @@ const ENDINGS = {
 
 function row(text) {
   const item = make("li", "", "");
-  item.append(...text.trim().split(TELLING).map((part, at) => (at % 2 ? make("mark", "", part) : part)));
+  item.append(...text.trim().split(HIGHLIGHTED).map((part, at) => (at % 2 ? make("mark", "", part) : part)));
   return item;
 }
 
@@ -43,7 +43,7 @@ function difference(vendor, { status, writes, ending }, last) {
     );
   }
   if (ending === "STAY_OPEN") {
-    return `${vendor} never said [DONE] and never hung up, so a client could wait for ever; rawproxy saw its finish reason, said “done” and ended the response.`;
+    return `${vendor} never said [DONE] and never hung up, so a client could wait for ever; rawproxy saw its finish reason, waited one second for anything more, and said “done”.`;
   }
   return writes.at(-1).includes("[DONE]")
     ? `${vendor} behaved well; rawproxy only put its text in the same small events that every vendor’s comes in.`

@@ -2,12 +2,14 @@
 // and the page would report its own delay as the vendor's.
 
 import { LOST, STOPPED, endingOf } from "./ending.js";
-import { Trace } from "./trace.js";
+import { LONG_SILENCE_MS, Trace } from "./trace.js";
 
-const BLOCK_CHARS = 2000; // only the last block is laid out again, so a long answer costs no more than a short one
+const BLOCK_CHARS = 2000; // Only the last block is laid out again, so a long answer costs no more than a short one.
 const MAX_SHOWN_CHARS = 200_000;
 const MAX_CHARS_A_FRAME = 4000;
-const KEPT_LINES = 3;
+const KEPT_LINES = 3; // So many of a stream's first and last events are kept, to show beside the vendor's.
+const STREAMING = "Streaming…";
+const WAITING = "Waiting… The vendor is silent, or is writing a tool call, which rawproxy sends whole.";
 
 export function make(tag, className, text) {
   return Object.assign(document.createElement(tag), { className, textContent: text });
@@ -22,9 +24,9 @@ export class Pane {
   trace = new Trace();
   #root;
   #text;
-  #bottom = 0; // where `#follow` last scrolled to
-  #run = null; // the stream that is showing, while it lasts
-  #unshown = []; // as [kind, text]
+  #bottom = 0; // This is where `#follow` last scrolled to.
+  #run = null; // The stream that is showing, while it lasts.
+  #unshown = []; // What has come but is not drawn yet, as [kind, text].
   #shownChars = 0;
 
   constructor(root) {
@@ -45,7 +47,7 @@ export class Pane {
     this.#unshown = [];
     this.#text.replaceChildren();
     this.#bottom = this.#shownChars = 0;
-    this.#report("running", "", "Streaming…");
+    this.#report("running", "", STREAMING);
     try {
       for await (const lines of reads) {
         if (this.#run !== run) return run;
@@ -53,6 +55,7 @@ export class Pane {
         for (const line of lines) this.#take(line, run);
       }
       run.ending = endingOf(run.last, run.kinds, this.trace.silence);
+      if (this.#run === run) this.trace.end();
     } catch (error) {
       run.ending = error.name === "AbortError" ? STOPPED : LOST;
     }
@@ -62,7 +65,10 @@ export class Pane {
 
   render() {
     const run = this.#run;
-    if (run && !run.ending) this.#advance(); // so that a silence shows as one
+    if (run && !run.ending) {
+      this.#advance(); // The clock runs on between events, so that a silence shows.
+      this.#report("running", "", this.trace.silence < LONG_SILENCE_MS ? STREAMING : WAITING);
+    }
     const { first, gap, piece, events } = this.trace;
     this.#time("first", first);
     this.#time("gap", events ? gap : null);
@@ -85,8 +91,10 @@ export class Pane {
     if (run.count++ < KEPT_LINES) run.opening.push(line);
     else run.closing = [...run.closing, line].slice(-KEPT_LINES);
     const [kind, text] = outputOf(event);
+    // rawproxy gathers a tool call, or a model's refusal, and sends it whole. That wait says nothing of the vendor's pace.
+    if (kind === "call" || event.code === "CONTENT_BLOCKED") this.trace.excuseSilence();
     if (event.type !== "delta" || !text) return;
-    this.trace.add([...text].length);
+    if (kind !== "call") this.trace.add([...text].length);
     if (text.trim()) run.kinds.add(kind);
     if (this.#shownChars >= MAX_SHOWN_CHARS) return;
     this.#shownChars += text.length;
@@ -102,7 +110,7 @@ export class Pane {
     for (const [kind, text] of this.#unshown.splice(0, count)) this.#write(kind, text);
   }
 
-  /** A new block starts a new line, so a full one goes on to the end of its line, unless that is far off. */
+  /** A new block would break the line, so a full block is ended at the next newline, unless that is long in coming. */
   #write(kind, text) {
     const block = this.#text.lastChild;
     const held = block?.className === kind && kind !== "call" ? block.firstChild : null;
@@ -131,6 +139,7 @@ export class Pane {
 
   #report(state, label, detail) {
     this.#root.dataset.state = state;
-    this.#root.querySelector(".outcome").replaceChildren(make("b", "", label), make("span", "", detail));
+    const outcome = this.#root.querySelector(".outcome");
+    if (outcome.textContent !== label + detail) outcome.replaceChildren(make("b", "", label), make("span", "", detail));
   }
 }

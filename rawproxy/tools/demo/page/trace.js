@@ -1,6 +1,8 @@
 // What was measured of one stream. An event costs the same however many came before it.
 
 const MAX_POINTS = 1200;
+// After a vendor's finish, rawproxy may wait a second for its usage. So only a longer last silence is the vendor's.
+export const LONG_SILENCE_MS = 2000;
 
 export class Trace {
   /** The plot's steps, as {ms, chars}. */
@@ -11,23 +13,33 @@ export class Trace {
   events = 0;
   piece = 0;
   first = null;
-  #last = null;
+  #last = null; // When the latest output came.
   #gap = 0;
-  #grain = 0; // steps closer than this are one
+  #grain = 0; // Steps that are closer than this are drawn as one.
 
-  /** Since the last output. */
+  /** The time since the last output. */
   get silence() {
     return this.ms - (this.#last ?? this.ms);
   }
 
-  /** A silence counts while it lasts, and if it is how the stream ends. */
+  /** The longest wait between two outputs. A long silence also counts while it lasts, and if the stream ends in it. */
   get gap() {
-    return Math.max(this.#gap, this.silence);
+    return Math.max(this.#gap, this.silence >= LONG_SILENCE_MS ? this.silence : 0);
+  }
+
+  /** Leaves the time since the last output out of the gaps, because rawproxy spent it gathering what it was sent. */
+  excuseSilence() {
+    if (this.#last !== null) this.#last = this.ms;
+  }
+
+  /** Ends the plot at the last output, unless a long silence followed. */
+  end() {
+    if (this.silence < LONG_SILENCE_MS) this.ms -= this.silence;
   }
 
   /** Notes output of that many characters, at `ms`. */
   add(size) {
-    this.#gap = this.gap;
+    this.#gap = Math.max(this.#gap, this.silence);
     this.first ??= this.ms;
     this.#last = this.ms;
     this.chars += size;
