@@ -2,19 +2,17 @@
 
 from collections import Counter as Tally
 from collections.abc import Iterable, Sequence
-from typing import Generic, TypeVar
 
 import prometheus_client
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
+from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from rawproxy.config.schema import Config
 from rawproxy.observe.genai import VendorServer, operation_of, server_of
-from rawproxy.observe.record import AttemptRecord, Record
+from rawproxy.observe.record import OK, AttemptRecord, Record
+from rawproxy.observe.series import Counter, Histogram, Labels
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-MAX_SERIES = 2000  # This bounds each metric, since every reload can bring new names.
-OVERFLOW = "(other)"
 
 # These are the buckets that OpenTelemetry advises, extended upward for models that think for minutes.
 _DURATIONS = tuple(0.01 * 2**power for power in range(17))
@@ -36,24 +34,6 @@ _GEN_AI = (
 )
 _UNKNOWN_SERVER = VendorServer()  # This stands in for a provider that a reload has removed.
 
-Kind = TypeVar("Kind", Counter, Histogram)
-
-
-class _Series(Generic[Kind]):
-    """One metric's series, by their label values. This is bounded, and several times quicker than `labels()`."""
-
-    def __init__(self, metric: Kind) -> None:
-        self._metric: Kind = metric
-        self._children: dict[tuple[str, ...], Kind] = {}
-
-    def of(self, *labels: str) -> Kind:
-        child = self._children.get(labels)
-        if child is None:
-            if len(self._children) >= MAX_SERIES:
-                labels = (OVERFLOW,) * len(labels)
-            child = self._children[labels] = self._metric.labels(*labels)
-        return child
-
 
 class _Families(Collector):
     def __init__(self, families: list[Metric]) -> None:
@@ -65,14 +45,15 @@ class _Families(Collector):
 
 class Metrics:
     def __init__(self) -> None:
-        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._registry = registry = CollectorRegistry()
+        self._all: list[Counter | Histogram] = []
 
-        def counter(name: str, meaning: str, *labels: str) -> _Series[Counter]:
-            return _Series(Counter(f"rawproxy_{name}", meaning, labels, registry=registry))
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            self._all.append(made := Counter(f"rawproxy_{name}", meaning, *labels))
+            return made
 
-        def histogram(name: str, meaning: str, buckets: Sequence[float], *labels: str) -> _Series[Histogram]:
-            return _Series(Histogram(name, meaning, labels, buckets=buckets, registry=registry))
+        def histogram(name: str, meaning: str, buckets: Sequence[float], *labels: str) -> Histogram:
+            self._all.append(made := Histogram(name, meaning, buckets, *labels))
+            return made
 
         self._first_token = histogram(
             "gen_ai_server_time_to_first_token_seconds",
@@ -105,86 +86,90 @@ class Metrics:
         self._hedges = counter("hedges", "Second attempts beside a slow one", "route", "result")
         self._resumes = counter("resumes", "Attempts to go on with an answer that was cut", "route", "result")
         self._queue_wait = histogram("rawproxy_queue_wait_seconds", "Of requests that queued", _FIRST_TOKEN, "route")
+        self._reloads = counter("reloads", "Reloads of the config", "result")
+        self.loop_lag = histogram("rawproxy_loop_lag_seconds", "How late timers run", _LAGS)
+        self.dropped_lines = counter("log_lines_dropped", "Log lines that were lost")
+        self.store_restores = counter("store_restores", "Times that counts were written back")
+        self.worker_exits = counter("worker_exits", "Workers that ended unasked")
+        for result in ("applied", "refused"):
+            self._reloads.add((result,), 0)
+
         self.hedges: Tally[str] = Tally()  # These two are by result, for /status.
         self.resumes: Tally[str] = Tally()
-        self._reloads = counter("reloads", "Reloads of the config", "result")
-        self.loop_lag = Histogram("rawproxy_loop_lag_seconds", "How late timers run", buckets=_LAGS, registry=registry)
-        self.dropped_lines = Counter("rawproxy_log_lines_dropped", "Log lines that were lost", registry=registry)
-        self.store_restores = Counter(
-            "rawproxy_store_restores", "Times that counts were written back", registry=registry
-        )
-        self.worker_exits = Counter("rawproxy_worker_exits", "Workers that ended unasked", registry=registry)
-
-        self._config_ok = Gauge("rawproxy_config_ok", "0 while the last reload was refused", registry=registry)
-        self._config_ok.set(1)
+        self._config_ok = True
         self._servers: dict[str, VendorServer] = {}  # The key is the provider's name.
-        for result in ("applied", "refused"):
-            self._reloads.of(result)
 
     def configure(self, config: Config) -> None:
         self._servers = {name: server_of(provider) for name, provider in config.providers.items()}
 
     def add(self, record: Record) -> None:
-        client = record.client or ""
         route = record.route or ""
-        self._exchanges.of(client, route, record.code).inc()
+        self._exchanges.add((record.client or "", route, record.code))
         if record.events_in:
-            self._events.of(route).inc(record.events_in)
+            self._events.add((route,), record.events_in)
         if record.writes_out:
-            self._writes.of(route).inc(record.writes_out)
+            self._writes.add((route,), record.writes_out)
         if record.queued_s is not None:
-            self._queue_wait.of(route).observe(record.queued_s)
+            self._queue_wait.observe((route,), record.queued_s)
         if record.attempts:
-            self._add_attempts(record)
+            operation = operation_of(record.path)
+            for attempt in record.attempts:
+                labels = self._add_attempt(attempt, record, operation)
+            self._add_model_exchange(record, labels)
 
-    def _add_attempts(self, record: Record) -> None:
-        for adaptation in record.adapted:
-            self._adaptations.of(record.attempts[-1].target, adaptation).inc()
-        operation = operation_of(record.path)
-        for attempt in record.attempts:
-            provider, _, model = attempt.target.partition("/")
-            # Behind a wildcard, a vendor may repeat whatever name the client sent.
-            answered_by = "" if model.endswith("*") else attempt.response_model or ""
-            labels = operation, provider, model, answered_by, *self._servers.get(provider, _UNKNOWN_SERVER)
-            self._add_attempt(attempt, record)
-            if attempt.first_token_s is not None and attempt.streamed:
-                self._first_token.of(*labels).observe(attempt.first_token_s)
-        # The exchange as a whole is counted under its last attempt's labels.
-        self._duration.of(*labels, "" if record.code == "OK" else record.code).observe(record.duration_s)
-        for kind, count in (("input", record.input_tokens), ("output", record.output_tokens)):
-            if count is not None and count >= 0:
-                self._usage.of(*labels, kind).observe(count)
-                self._tokens.of(record.client or "", kind).inc(count)
-        if record.input_tokens is not None and record.cost is None:
-            self._unpriced.of(record.client or "", attempt.target).inc()
-        later_tokens = (record.output_tokens or 0) - 1
-        if record.code == "OK" and later_tokens > 0 and record.first_token_s is not None and attempt.streamed:
-            self._per_token.of(*labels).observe(max(record.duration_s - record.first_token_s, 0) / later_tokens)
+    def _add_attempt(self, attempt: AttemptRecord, record: Record, operation: str) -> Labels:
+        """Counts one attempt, and returns its values for the `_GEN_AI` labels."""
+        target = attempt.target
+        provider, _, model = target.partition("/")
+        # Behind a wildcard, a vendor may repeat whatever name the client sent.
+        answered_by = "" if model.endswith("*") else attempt.response_model or ""
+        labels = operation, provider, model, answered_by, *self._servers.get(provider, _UNKNOWN_SERVER)
 
-    def _add_attempt(self, attempt: AttemptRecord, record: Record) -> None:
         code = attempt.code or record.code  # An attempt with no code of its own ended as the exchange did.
-        self._attempts.of(attempt.target, code).inc()
+        self._attempts.add((target, code))
         if attempt.replica:
-            self._replica_attempts.of(attempt.target, attempt.replica, code).inc()
+            self._replica_attempts.add((target, attempt.replica, code))
         if attempt.hedge:
             result = "lost" if attempt.first_token_s is None else "won"
-            self._hedges.of(record.route or "", result).inc()
+            self._hedges.add((record.route or "", result))
             self.hedges[result] += 1
         if attempt.resume:
-            result = "finished" if code == "OK" else "failed"
-            self._resumes.of(record.route or "", result).inc()
+            result = "finished" if code == OK else "failed"
+            self._resumes.add((record.route or "", result))
             self.resumes[result] += 1
         if attempt.cost is not None:
-            self._cost.of(record.client or "", attempt.target).inc(attempt.cost)
-        if attempt.longest_gap_s is not None:
-            self._gap.of(attempt.target).observe(attempt.longest_gap_s)
+            self._cost.add((record.client or "", target), attempt.cost)
+        if attempt.longest_gap_s is not None:  # It was streamed.
+            self._gap.observe((target,), attempt.longest_gap_s)
+            if attempt.first_token_s is not None:
+                self._first_token.observe(labels, attempt.first_token_s)
         if attempt.lump:
-            self._lumps.of(attempt.target).inc()
+            self._lumps.add((target,))
+        return labels
+
+    def _add_model_exchange(self, record: Record, labels: Labels) -> None:
+        """Counts the exchange as a whole, under the labels of its last attempt."""
+        client = record.client or ""
+        last = record.attempts[-1]
+        self._duration.observe((*labels, "" if record.code == OK else record.code), record.duration_s)
+        for adaptation in record.adapted:
+            self._adaptations.add((last.target, adaptation))
+        for kind, count in (("input", record.input_tokens), ("output", record.output_tokens)):
+            if count is not None and count >= 0:
+                self._usage.observe((*labels, kind), count)
+                self._tokens.add((client, kind), count)
+        if record.input_tokens is not None and record.cost is None:
+            self._unpriced.add((client, last.target))
+        later_tokens = (record.output_tokens or 0) - 1
+        if record.code == OK and later_tokens > 0 and record.first_token_s is not None and last.streamed:
+            self._per_token.observe(labels, max(record.duration_s - record.first_token_s, 0) / later_tokens)
 
     def note_reload(self, applied: bool) -> None:
-        self._reloads.of("applied" if applied else "refused").inc()
-        self._config_ok.set(applied)
+        self._reloads.add(("applied" if applied else "refused",))
+        self._config_ok = applied
 
     def render(self, gauges: Iterable[Metric] = ()) -> bytes:
         """Returns the text for /metrics. Any thread may call it."""
-        return prometheus_client.generate_latest(_Families([*self._registry.collect(), *gauges]))
+        config_ok = GaugeMetricFamily("rawproxy_config_ok", "0 while the last reload was refused", self._config_ok)
+        families = [*(metric.family() for metric in self._all), config_ok, *gauges]
+        return prometheus_client.generate_latest(_Families(families))

@@ -42,9 +42,9 @@ class Monitor:
             self.stderr.write(b"".join(report.messages))
         self._dropped_by_workers += report.dropped
         if report.store_restores:
-            self.metrics.store_restores.inc(report.store_restores)
+            self.metrics.store_restores.add(amount=report.store_restores)
         if report.loop_lag_s is not None:
-            self.metrics.loop_lag.observe(report.loop_lag_s)
+            self.metrics.loop_lag.observe((), report.loop_lag_s)
             self.history.loop_lags.of(pid, now).add(report.loop_lag_s)
         if report.snapshot is not None:
             self.snapshots[pid] = report.snapshot
@@ -68,7 +68,7 @@ class Monitor:
                 self.history.note_open(label, sum(view.open_streams for view in views), target.pace.silence_s, now)
 
     def note_worker_exit(self, how: str) -> None:
-        self.metrics.worker_exits.inc()
+        self.metrics.worker_exits.add()
         self.history.note_event("worker_exit", how, time.monotonic())
 
     def say(self, *lines: str) -> None:
@@ -85,7 +85,7 @@ class Monitor:
     def count_dropped_lines(self) -> None:
         """Brings the metric up to date. The log's threads keep their own counts."""
         dropped = self.dropped_lines
-        self.metrics.dropped_lines.inc(dropped - self._dropped_counted)
+        self.metrics.dropped_lines.add(amount=dropped - self._dropped_counted)
         self._dropped_counted = dropped
 
     def close(self) -> None:

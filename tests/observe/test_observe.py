@@ -10,7 +10,7 @@ import msgspec
 import pytest
 
 from rawproxy.credentials.redactor import Redactor
-from rawproxy.observe import history, metrics
+from rawproxy.observe import history, metrics, series
 from rawproxy.observe.access import access_line
 from rawproxy.observe.outlet import Outlet
 from rawproxy.observe.record import AttemptRecord, Record
@@ -110,7 +110,7 @@ def test_a_failover_is_counted_against_the_right_targets():
 
 
 def test_series_are_bounded_and_still_add_up(monkeypatch):
-    monkeypatch.setattr(metrics, "MAX_SERIES", 5)
+    monkeypatch.setattr(series, "MAX_SERIES", 5)
     counted = metrics.Metrics()
     for number in range(50):
         counted.add(Record("id", "GET", "/", client=f"client{number}"))

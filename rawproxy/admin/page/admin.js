@@ -30,7 +30,7 @@ function drawTables({ status, history }) {
   drawReplicas(status.targets);
   drawClients(status.clients, history);
   drawTopTargets(status.top_targets);
-  drawTopUsers(status.top_users);
+  drawTopUsers(status.clients);
   drawFleet(status, history);
   drawKeys(status.keys);
 }

@@ -12,10 +12,10 @@ function spentCell(spent, period) {
   const requests = spent[`requests_${period}`];
   const tokens = spent[`tokens_${period}`];
   const unpriced = spent[`unpriced_requests_${period}`];
-  if (spent.known === false) return cell(element("b", "", "unknown"), small("the store has not been read"));
+  if (requests === null) return cell(element("b", "", "unknown"), small("the store has not been read"));
   if (!requests && !tokens && !cost) return cell("–");
   // A request is counted when it starts, but is priced only when it ends.
-  if (cost === 0 && !tokens) return cell("nothing billed yet", small(plural(requests, "request")));
+  if (!cost && !tokens && !unpriced) return cell("nothing billed yet", small(plural(requests, "request")));
   return cell(
     element("b", "", cost === null ? "unpriced" : dollars(cost)),
     element("small", "", figure(`${plural(tokens, "token")},`), " ", figure(plural(requests, "request"))),
@@ -49,6 +49,21 @@ function quotaBar([setting, { limit, used, share, resets_at }]) {
   return element("div", `quota ${tone}`, name, figure(`${amounts} (${wholePercent(share)}%)`), bar, resets);
 }
 
+// `spender` is a client or a user.
+function spenderRow(heading, spender) {
+  const bars = Object.entries(spender.quotas ?? {}).map(quotaBar);
+  const quotas = bars.length ? cell(...bars) : element("td", "none", "none");
+  return element("tr", "", heading, spentCell(spender, "today"), spentCell(spender, "this_month"), quotas);
+}
+
+// Whoever is nearest to a quota comes first, and then whoever has spent most.
+const standing = (spender) => ({
+  share: largest(Object.values(spender.quotas ?? {}), "share"),
+  cost: spender.cost_this_month ?? 0,
+  tokens: spender.tokens_this_month ?? 0,
+});
+const byStanding = (a, b) => b.share - a.share || b.cost - a.cost || b.tokens - a.tokens;
+
 function clientRow({ name, client, faults }) {
   const heading = element(
     "th",
@@ -59,9 +74,7 @@ function clientRow({ name, client, faults }) {
     faults && chip("warn", `${count(sum(faults, "count"))} refused`),
     faults && small(`the last with ${faults.at(-1).last}`),
   );
-  const bars = Object.entries(client.quotas).map(quotaBar);
-  const quotas = bars.length ? cell(...bars) : element("td", "none", "none");
-  return element("tr", "", heading, spentCell(client, "today"), spentCell(client, "this_month"), quotas);
+  return spenderRow(heading, client);
 }
 
 function drawClients(clients, history) {
@@ -70,28 +83,23 @@ function drawClients(clients, history) {
     name,
     client,
     faults: faults.get(name),
-    share: largest(Object.values(client.quotas), "share"),
-    cost: client.cost_this_month ?? 0,
-    tokens: client.tokens_this_month ?? 0,
+    ...standing(client),
   }));
-  items.sort((a, b) => b.share - a.share || b.cost - a.cost || b.tokens - a.tokens);
-  drawItems("clients", items, clientRow);
+  drawItems("clients", items.sort(byStanding), clientRow);
 }
 
-function spenderRow({ heading, spent }) {
-  return element("tr", "", element("th", "", ...heading), spentCell(spent, "today"), spentCell(spent, "this_month"));
+function drawTopUsers(clients) {
+  const items = Object.entries(clients).flatMap(([client, { top_users = [] }]) =>
+    top_users.map((spent) => ({ name: `${spent.user ?? ""} ${client}`, client, spent, ...standing(spent) })),
+  );
+  drawItems("users", items.sort(byStanding), ({ client, spent }) =>
+    spenderRow(element("th", "", element("div", "", spent.user ?? "(no user named)"), small(client)), spent),
+  );
 }
 
 function drawTopTargets(targets) {
-  const items = targets.map((spent) => ({ name: spent.target, heading: [spent.target], spent }));
-  drawItems("costs", items, spenderRow);
-}
-
-function drawTopUsers(users = []) {
-  const items = users.map((spent) => ({
-    name: `${spent.user} ${spent.client}`,
-    heading: [spent.user, small(spent.client)],
-    spent,
-  }));
-  drawItems("users", items, spenderRow);
+  const items = targets.map((spent) => ({ name: spent.target, spent }));
+  drawItems("costs", items, ({ name, spent }) =>
+    element("tr", "", element("th", "", name), spentCell(spent, "today"), spentCell(spent, "this_month")),
+  );
 }
