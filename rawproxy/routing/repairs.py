@@ -1,16 +1,24 @@
 """When a refused request is changed and sent again, and the memory of the changes that worked."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from msgspec.structs import replace
 
 from rawproxy.llm.errors.failure import Code, Failure, Repair
+from rawproxy.llm.jsonio import split_object
+from rawproxy.routing.conversation import conversation_of
 from rawproxy.routing.lease import Selection
+from rawproxy.routing.rendezvous import digest
 
-MAX_REPAIRS = 4  # of one request, for one model
+MAX_REPAIRS = 4  # by rule, of one request for one model. The plain form may come on top of these.
 REMEMBERED_S = 600
 MAX_SUBJECTS = 4096
 MAX_REMEMBERED = 16  # for one subject
+MAX_SCOPED = 16_384  # for all subjects together
+
+# The last resort, for a refusal that no rule can repair. `llm/adapt/plain_form.py` says what it changes.
+PLAIN_FORM = Repair((("plain_form", ("history", "schemas")),), lasting=False)
 
 # A client, a provider and the model that it was asked for. The client is part of it since a vendor may echo a
 # request's text in its refusal, and one client's words must not alter another's requests.
@@ -21,50 +29,101 @@ def subject_of(client: str | None, selection: Selection) -> Subject:
     return client or "", selection.target.provider.name, selection.model
 
 
-class LearnedRepairs:
-    def __init__(self) -> None:
-        self._until: dict[Subject, dict[Repair, float]] = {}  # the oldest first, at both levels
+def worth_trying(refusal: Failure, may_be_plain: bool) -> list[Repair]:
+    """The repairs for a refusal, in the order in which to try them."""
+    repair = refusal.repair
+    asks_for_plain = repair is not None and "plain_form" in dict(repair.traits)
+    repairs = [] if repair is None or asks_for_plain else [repair]
+    # No change of form helps a prompt that is too long or filtered, or a refusal that is about the model or account.
+    is_about_form = refusal.code is Code.BAD_REQUEST and refusal.from_vendor and not refusal.moves_on
+    return [*repairs, PLAIN_FORM] if may_be_plain and (asks_for_plain or is_about_form) else repairs
 
-    def recall(self, subject: Subject, now: float) -> tuple[Repair, ...]:
+
+def scopes_of(headers: Mapping[str, str], body: bytes) -> dict[str, int]:
+    """Numbers for a request's conversation and for its tools, by the part of the plain form that each is kept for."""
+    try:
+        tools = split_object(body).get("tools")
+    except ValueError:  # An upload's body is not JSON.
+        return {}
+    scopes = {"history": conversation_of(headers, body), "schemas": digest(bytes(tools)) if tools else None}
+    return {part: scope for part, scope in scopes.items() if scope is not None}
+
+
+def plain_form_for(parts: Iterable[str], scopes: Mapping[str, int]) -> list[Repair]:
+    """What is to be remembered of the plain form: each part that it changed, for that conversation or those tools.
+
+    One odd request must not flatten all the others of its client.
+    """
+    return [Repair((("plain_form", (part,)),), scope=scopes[part]) for part in sorted(parts) if part in scopes]
+
+
+class LearnedRepairs:
+    """Each table has its oldest entry first."""
+
+    def __init__(self) -> None:
+        self._until: dict[Subject, dict[Repair, float]] = {}
+        self._scoped: dict[tuple[Subject, int], tuple[Repair, float]] = {}
+        self._scoped_until: dict[Subject, float] = {}  # when the last of a subject's scoped repairs ends
+
+    def recall(self, subject: Subject, now: float, scopes: Iterable[int] = ()) -> tuple[Repair, ...]:
         known = self._until.get(subject)
-        return tuple(repair for repair, until in known.items() if now < until) if known else ()
+        if not known and not scopes:
+            return ()
+        entries = [*(known or {}).items(), *filter(None, (self._scoped.get((subject, scope)) for scope in scopes))]
+        return tuple(repair for repair, until in entries if now < until)
+
+    def has_scoped(self, subject: Subject, now: float) -> bool:
+        """Whether it is worth working out a request's scopes before `recall`."""
+        return now < self._scoped_until.get(subject, 0)
 
     def remember(self, subject: Subject, worked: Iterable[Repair], now: float) -> None:
-        if not (repairs := [repair for repair in worked if repair.lasting]):
-            return
-        kept = [entry for entry in self._until.pop(subject, {}).items() if now < entry[1] and entry[0] not in repairs]
-        kept += [(repair, now + REMEMBERED_S) for repair in repairs]
-        self._until[subject] = dict(kept[-MAX_REMEMBERED:])
-        if len(self._until) > MAX_SUBJECTS:
-            del self._until[next(iter(self._until))]
+        until = now + REMEMBERED_S
+        for repair in worked:
+            if repair.scope is not None:
+                _put_last(self._scoped, (subject, repair.scope), (repair, until), MAX_SCOPED)
+                _put_last(self._scoped_until, subject, until, MAX_SUBJECTS)
+            elif repair.lasting:
+                known = {each: end for each, end in self._until.get(subject, {}).items() if now < end}
+                _put_last(known, repair, until, MAX_REMEMBERED)
+                _put_last(self._until, subject, known, MAX_SUBJECTS)
+
+
+def _put_last(table: dict[Any, Any], key: object, value: object, most: int) -> None:
+    """Makes an entry the newest, and drops the oldest if there are then more than `most`."""
+    table.pop(key, None)
+    table[key] = value
+    if len(table) > most:
+        del table[next(iter(table))]
 
 
 class Repairs:
-    """Those of one request."""
+    """The repairs of one request."""
 
-    __slots__ = ("_first_refusals", "_learned", "_made", "_recalled")
+    __slots__ = ("_first_refusals", "_learned", "_made", "_recalled", "scopes")
 
     def __init__(self, learned: LearnedRepairs) -> None:
+        self.scopes: dict[str, int] | None = None  # It is set from `scopes_of`, once something needs it.
         self._learned = learned
         self._recalled: dict[Subject, tuple[Repair, ...]] = {}
-        self._made: dict[Subject, list[Repair]] = {}
+        self._made: dict[Subject, tuple[Repair, ...]] = {}
         self._first_refusals: dict[Subject, Failure] = {}
 
     def so_far(self, subject: Subject, now: float) -> tuple[Repair, ...]:
         """What others learn meanwhile is left out, so that these are the ones that a refused request was sent with."""
         if subject not in self._recalled:
-            self._recalled[subject] = self._learned.recall(subject, now)
-        return (*self._recalled[subject], *self.made(subject))
+            self._recalled[subject] = self._learned.recall(subject, now, self.scopes.values() if self.scopes else ())
+        return self._recalled[subject] + self._made.get(subject, ())
 
     def made(self, subject: Subject) -> tuple[Repair, ...]:
-        return tuple(self._made.get(subject, ()))
+        return self._made.get(subject, ())
 
     def may_try(self, subject: Subject, repair: Repair) -> bool:
-        made = self._made.get(subject, [])
-        return repair not in made and len(made) < MAX_REPAIRS
+        made = self.made(subject)
+        by_rule = [each for each in made if each != PLAIN_FORM and each.scope is None]
+        return repair not in made and (repair == PLAIN_FORM or len(by_rule) < MAX_REPAIRS)
 
-    def add(self, subject: Subject, repair: Repair, refusal: Failure) -> None:
-        self._made.setdefault(subject, []).append(repair)
+    def add(self, subject: Subject, repairs: Iterable[Repair], refusal: Failure) -> None:
+        self._made[subject] = (*self.made(subject), *repairs)
         self._first_refusals.setdefault(subject, refusal)
 
     def for_client(self, subject: Subject, failure: Failure) -> Failure:

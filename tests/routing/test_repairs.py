@@ -12,8 +12,8 @@ def limit(tokens, lasting=True):
 def test_a_repair_is_remembered_for_ten_minutes_once_it_has_worked_and_for_its_subject_alone():
     learned = LearnedRepairs()
     repairs = Repairs(learned)
-    repairs.add(WEB, limit(1), FIRST)
-    repairs.add(WEB, limit(2, lasting=False), FIRST)
+    repairs.add(WEB, [limit(1)], FIRST)
+    repairs.add(WEB, [limit(2, lasting=False)], FIRST)
     assert learned.recall(WEB, 0) == ()
     learned.remember(WEB, repairs.made(WEB), 100)
     assert (learned.recall(WEB, 699), learned.recall(WEB, 700)) == ((limit(1),), ())
@@ -52,13 +52,13 @@ def test_repairs_are_few_and_never_repeat():
     repairs = Repairs(LearnedRepairs())
     for number in range(MAX_REPAIRS):
         assert repairs.may_try(WEB, limit(number))
-        repairs.add(WEB, limit(number), FIRST)
+        repairs.add(WEB, [limit(number)], FIRST)
         assert not repairs.may_try(WEB, limit(number))
     assert not repairs.may_try(WEB, limit(99))
 
 
 def test_the_client_gets_the_first_refusal_unless_the_repair_got_past_it():
     repairs = Repairs(LearnedRepairs())
-    repairs.add(WEB, limit(1), FIRST)
+    repairs.add(WEB, [limit(1)], FIRST)
     assert repairs.for_client(WEB, Failure(Code.BAD_REQUEST, "second")) == FIRST
     assert repairs.for_client(WEB, Failure(Code.RATE_LIMIT, "wait")).message == "wait"

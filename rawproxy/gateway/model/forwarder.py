@@ -7,7 +7,7 @@ stream is at its first output. From then on, the attempt's reports to its `Deliv
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from rawproxy.config.schema import ModelRoute
 from rawproxy.gateway.endpoints.counting import NOT_COUNTED, cannot_count, needs_estimate, send_estimate
@@ -17,8 +17,9 @@ from rawproxy.gateway.model.attempt import Attempt
 from rawproxy.gateway.model.delivery import Delivery, DocumentDelivery, StreamDelivery
 from rawproxy.gateway.model.exchange import ModelExchange
 from rawproxy.gateway.model.hedge import has_server_tools, may_hedge
-from rawproxy.gateway.model.plan import find_route, for_embeddings, writer_for
+from rawproxy.gateway.model.plan import find_route, for_embeddings
 from rawproxy.gateway.model.queue import wait_for_slot
+from rawproxy.gateway.model.repair import RequestWriter
 from rawproxy.gateway.model.resume import Resume, may_resume
 from rawproxy.gateway.model.retry_advice import failure_to_report
 from rawproxy.gateway.model.usage import Meter
@@ -26,14 +27,14 @@ from rawproxy.gateway.model.vendor_http import Signer, signer_for, trace_fields,
 from rawproxy.gateway.waiting import sleep, wait_for
 from rawproxy.gateway.work import MAX_INLINE_BYTES, Work
 from rawproxy.llm.call import Call
-from rawproxy.llm.errors.failure import Code, Failure, Refused, Repair
+from rawproxy.llm.errors.failure import Code, Failure, Refused
 from rawproxy.llm.outbound import Outbound
 from rawproxy.observe.record import MAX_LOGGED_CHARS
 from rawproxy.quota.ledger import Admission
 from rawproxy.routing.conversation import conversation_of
 from rawproxy.routing.failover import Backoff, Failover, Full
 from rawproxy.routing.lease import Lease, Selection
-from rawproxy.routing.repairs import Repairs, subject_of
+from rawproxy.routing.repairs import subject_of
 from rawproxy.routing.slots import QueuePosition
 from rawproxy.wire.body import Fields
 from rawproxy.wire.heads import Request
@@ -101,12 +102,11 @@ class Forwarder:
         "_failures",
         "_gateway",
         "_headers",
-        "_repairs",
         "_resume",
         "_route",
-        "_size",
         "_skip_reason",
         "_timers",
+        "_writer",
     )
 
     def __init__(
@@ -128,9 +128,8 @@ class Forwarder:
         self._route = route
         self._call = call
         self._body = body
-        self._size = size
         self._headers = headers
-        self._repairs = Repairs(gateway.learned_repairs)
+        self._writer = RequestWriter(gateway, delivery.exchange.record.client, route, call, body, headers, size)
         self._failures: list[Failure] = []
         self._skip_reason: Failure | None = None  # Why a target was passed over without being sent anything.
         self._resume: Resume | None = None
@@ -201,17 +200,10 @@ class Forwarder:
         resume = self._resume if self._resume is not None and self._resume.was_cut else None
         if resume is not None:
             selection = resume.narrow(selection)
-        outbound = self._call.expect(await work.run(self._size, self._writer(selection)))
+        outbound = await self._writer.write(selection)
         if resume is not None:
             await resume.ask_for_rest(outbound, selection, work)
         return outbound
-
-    def _writer(self, selection: Selection, *new_repairs: Repair) -> Callable[[], Outbound]:
-        repairs: tuple[Repair, ...] = ()
-        if selection.target.settings.adapt:
-            subject = subject_of(self._exchange.record.client, selection)
-            repairs = self._repairs.so_far(subject, self._timers.now()) + new_repairs
-        return writer_for(self._call, self._route, selection.target, repairs)
 
     def _start_attempt(self, lease: Lease, outbound: Outbound, signer: Signer | Failure | None) -> Attempt:
         """If there is a Failure in place of a signer, the attempt fails with it at once, and is logged as usual."""
@@ -229,7 +221,7 @@ class Forwarder:
             redactor=gateway.redactor,
             share=self._exchange.share.for_answer(),
             secret=signer.secret if isinstance(signer, Signer) else selection.key,
-            repairs=self._repairs.made(subject_of(self._exchange.record.client, selection)),
+            repairs=self._writer.repairs.made(subject_of(self._exchange.record.client, selection)),
         )
         attempt.recorder.log_vendor_errors = self._exchange.config.log_vendor_errors
         self._delivery.add(attempt)
@@ -258,7 +250,7 @@ class Forwarder:
         if self._exchange.endpoint.counts and cannot_count(attempt, failure):
             self._note_skipped(NOT_COUNTED)
             self._failover.skip(attempt.lease)
-        elif await self._repair(attempt, failure):
+        elif await self._writer.repair(attempt, failure, may_be_plain=not (self._resume and self._resume.was_cut)):
             self._failures.append(failure)
             self._failover.again(attempt.lease)  # A repair is not held against the target, which is tried next.
         else:
@@ -266,29 +258,12 @@ class Forwarder:
         self._delivery.end_attempt(attempt)
         return False
 
-    async def _repair(self, attempt: Attempt, refusal: Failure) -> bool:
-        """Adopts the repair that a refusal calls for. Returns whether the request will now be written differently."""
-        selection = attempt.selection
-        repair = refusal.repair
-        if repair is None or not selection.target.settings.adapt:
-            return False
-        subject = subject_of(self._exchange.record.client, selection)
-        if attempt.repairs != self._repairs.made(subject):
-            return True  # The other attempt of a hedge was refused first, and has already led to a repair.
-        if not self._repairs.may_try(subject, repair):
-            return False
-        writers = self._writer(selection), self._writer(selection, repair)
-        if not await self._gateway.work.run(len(self._body), _write_differently, *writers):
-            return False
-        self._repairs.add(subject, repair, refusal)
-        return True
-
     def _note_failed(self, attempt: Attempt, failure: Failure) -> None:
         selection = attempt.selection
         # Without a status, it was we who failed to get a credential, so there is none to forget.
         if failure.code is Code.AUTH_FAILED and attempt.record.status:
             self._gateway.credentials.refused(selection.target.provider.identity)
-        failure = self._repairs.for_client(subject_of(self._exchange.record.client, selection), failure)
+        failure = self._writer.repairs.for_client(subject_of(self._exchange.record.client, selection), failure)
         self._failures.append(failure)
         now = self._timers.now()
         attempt.lease.failed(failure, now)
@@ -381,12 +356,3 @@ class Forwarder:
                     continue
             self._exchange.fail(cut)
             return
-
-
-def _write_differently(one: Callable[[], Outbound], other: Callable[[], Outbound]) -> bool:
-    try:
-        before = one()
-        after = other()
-    except Refused:
-        return False
-    return any(getattr(before, part) != getattr(after, part) for part in ("dialect", "path", "headers", "body"))

@@ -54,6 +54,7 @@ class Repair(Struct, frozen=True):
 
     traits: tuple[tuple[str, object], ...]
     lasting: bool = True  # It holds for the model's next request too, so it is remembered.
+    scope: int | None = None  # It is remembered only for the conversation, or the tools, that this number stands for.
 
 
 class Failure(Struct, frozen=True):
