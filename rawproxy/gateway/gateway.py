@@ -15,10 +15,10 @@ from rawproxy.gateway.pump import pump
 from rawproxy.gateway.state.shared import SharedState
 from rawproxy.gateway.work import Work
 from rawproxy.http.batching import Batcher
+from rawproxy.http.downstream import Counted
 from rawproxy.http.server import Server
 from rawproxy.http.upstream import Network
 from rawproxy.llm.errors.failure import Code, Failure
-from rawproxy.net.connection import Owner
 from rawproxy.net.timers import Timers
 from rawproxy.observe.record import Record
 from rawproxy.observe.tracer import Tracer
@@ -59,7 +59,7 @@ class Gateway(Server):
         self.discovery = Discovery(timers, self.fleet)
         self.memory = Memory(timers, config.limits.bodies)
         self.exchanges: set[Running] = set()
-        self.tunnels: set[Owner] = set()  # These are TCP tunnels and upgraded connections.
+        self.tunnels: set[Counted] = set()  # These are TCP tunnels and upgraded connections.
         self.pages: Mapping[str, tuple[str, bytes]] = {}  # The content type and body of each path.
         store = store or open_store(None)
         self.ledger = Ledger(timers, store, wall_clock, self.redactor, instance)
@@ -94,7 +94,7 @@ class Gateway(Server):
         for exchange in list(self.exchanges):
             exchange.fail(Failure(Code.SHUTTING_DOWN, "rawproxy is shutting down"))
         for tunnel in list(self.tunnels):
-            tunnel.on_lost()
+            tunnel.drop()
         super().close()
         self.discovery.close()
         self.work.offload.close()

@@ -121,7 +121,7 @@ class BatchedReads:
         self._set_fast(self.events - self._events_when_judged >= windows * (SLOW_EVENTS if self._fast else FAST_EVENTS))
         self._judge_after(FIRST_WINDOWS if self._schedule is None else min(2 * self._windows, MOST_WINDOWS), now)
         busy = self._batcher.fast_streams >= (CALM_STREAMS if self.mode is ReadMode.ON_THE_TICK else BUSY_STREAMS)
-        if self._schedule is not None or not self.connection.held:
+        if self._schedule is not None or self.connection.is_reading():
             ticks = self._tick == "always" or (self._fast and busy)
             self._switch(ReadMode.ON_THE_TICK if ticks else self._mode_when_slow(), now)
 
@@ -147,7 +147,7 @@ class BatchedReads:
         self.mode, self._empty_reads = mode if batched else ReadMode.ON_ARRIVAL, 0
         self._judge_after(FIRST_WINDOWS, now)
         if batched != was_batched:
-            self.connection.hold(BATCHING, batched)
+            self.connection.set_paused(BATCHING, batched)
             self.on_batching(batched, now)
 
     def _leave_schedule(self) -> None:
@@ -187,16 +187,13 @@ class Batcher(Generic[Stream]):
     def read(self, streams: Iterable[Stream]) -> None:
         now, reads, odd = self.timers.now(), [], []
         for stream in streams:
-            data = stream.connection.poll()
+            data = stream.connection.read_for_batch()
             if data:
                 reads.append((stream, data))
             if not data or now >= stream.judge_at or len(data) > FULL_READ_BYTES:
                 odd.append((stream, data))
-        self.timers.hold_writes()
-        try:
+        with self.timers.held_writes:
             self.move(reads, now)
-        finally:
-            self.timers.release_writes()
         for stream, data in odd:
             try:
                 stream.after_odd_read(data, now)

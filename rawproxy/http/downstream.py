@@ -7,7 +7,8 @@ import time
 from email.utils import formatdate
 from typing import Protocol
 
-from rawproxy.net.connection import BACKPRESSURE, BULK_BYTES, PIPELINE, Connection, Owner
+from rawproxy.net.connection import BACKPRESSURE, BULK_BYTES, PIPELINE, Connection
+from rawproxy.net.protocol import ConnectionProtocol
 from rawproxy.net.timers import Timers
 from rawproxy.wire.body import Body, Fields, SizedBody, chunk
 from rawproxy.wire.heads import BadHead, HeadSplitter, Request, has_no_body, last_chunk, parse_request, response_head
@@ -66,13 +67,20 @@ class ServerLimits(Protocol):
     def send_timeout(self) -> float: ...
 
 
+class Counted(Protocol):
+    """Something that counts against `limits.connections`: a client's connection, or a tunnel."""
+
+    def drop(self) -> None:
+        """Ends it as if its client had left."""
+
+
 class Host(Protocol):
     """What a connection shares with the others of its server."""
 
     timers: Timers
     limits: ServerLimits
     draining: bool
-    connections: set[Owner]
+    connections: set[Counted]
     idle: dict["Downstream", None]
 
 
@@ -80,7 +88,9 @@ _NO_HANDLER = Handler()
 _NO_BODY = SizedBody(0)
 
 
-class Downstream(Owner):
+class Downstream(ConnectionProtocol):
+    """The protocol of a client's connection."""
+
     __slots__ = (
         "_app",
         "_bodiless",
@@ -153,7 +163,7 @@ class Downstream(Owner):
             self.connection.write(head + (chunk(payload) if payload else b"") + last_chunk(trailers or []))
         else:
             self.send(payload, head)
-        self.connection.write_batched()  # or the next request could start on a connection that this write blocks
+        self.connection.write_held()  # or the next request could start on a connection that this write blocks
         self.handler = _NO_HANDLER
         if not self._keep_alive:
             self.close(linger=True)
@@ -177,7 +187,7 @@ class Downstream(Owner):
 
     def pause_body(self, paused: bool) -> None:
         """Backpressure on the request. The time that it takes is not held against the client."""
-        self.connection.hold(BACKPRESSURE, paused)
+        self.connection.set_paused(BACKPRESSURE, paused)
         self._time_body(paused=paused)
 
     def _time_body(self, *, paused: bool) -> None:
@@ -188,7 +198,7 @@ class Downstream(Owner):
     def detach(self) -> tuple[Connection, bytes]:
         """Gives up the connection, after an upgrade, with what the client has sent since its request."""
         self._forget()
-        self.connection.hold(BACKPRESSURE | PIPELINE, False)
+        self.connection.set_paused(BACKPRESSURE | PIPELINE, False)
         return self.connection, bytes(self._pipelined)
 
     def close(self, *, linger: bool = False) -> None:
@@ -204,19 +214,27 @@ class Downstream(Owner):
     # The request.
 
     def _await_request(self) -> None:
-        if self.connection.closed or self.connection.blocked or not self._busy or self.handler is not _NO_HANDLER:
+        if self.connection.is_closing() or self.connection.blocked or not self._busy or self.handler is not _NO_HANDLER:
             return  # if blocked: a client that reads no answers gets no more of them
         self._busy, self.status, self._body = False, None, _NO_BODY
         self._server.idle[self] = None
         self._server.timers.set_alarm(self, self._server.timers.now() + IDLE_S)
-        self.connection.hold(BACKPRESSURE | PIPELINE, False)
+        self.connection.set_paused(BACKPRESSURE | PIPELINE, False)
         if self._pipelined:
             data, self._pipelined = bytes(self._pipelined), bytearray()
             self.connection.deliver(data)
 
-    def on_open(self, connection: Connection) -> None:
-        self.connection = connection
-        connection.send_timeout = self._server.limits.send_timeout
+    def handshake_started(self, transport: asyncio.BaseTransport) -> None:
+        self._attach(transport)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        if self._splitter is None:  # Otherwise a handshake came first, and it shares the head's deadline.
+            self._attach(transport)
+
+    def _attach(self, transport: asyncio.BaseTransport) -> None:
+        assert isinstance(transport, Connection)
+        self.connection = transport
+        transport.send_timeout = self._server.limits.send_timeout
         self._begin_head()
         self._time_head()
 
@@ -230,7 +248,7 @@ class Downstream(Owner):
         timers = self._server.timers
         timers.set_alarm(self, timers.now() + (SURPLUS_S if self._surplus else self._server.limits.head_timeout))
 
-    def on_data(self, data: bytes) -> None:
+    def data_received(self, data: bytes) -> None:
         if not self._busy:
             self._read_head(data)
         elif not self._body.ended:
@@ -238,14 +256,11 @@ class Downstream(Owner):
         else:
             self._keep_for_later(data)
 
-    def bulk_bytes(self) -> int:
-        return self._body.bulk_bytes
-
     def _keep_for_later(self, data: bytes) -> None:
         """We keep reading during a response, so as to notice the client leave, but only so far."""
         self._pipelined += data
         if len(self._pipelined) > self._server.limits.head:
-            self.connection.hold(PIPELINE)
+            self.connection.set_paused(PIPELINE, True)
 
     def _read_head(self, data: bytes) -> None:
         was_idle = self._splitter is None
@@ -274,6 +289,7 @@ class Downstream(Owner):
 
     def _read_body(self, data: bytes) -> bytes:
         payload = self._body.feed(data)
+        self.connection.bulk_bytes = self._body.bulk_bytes
         if self._body.ended:
             if self._body.rest:
                 self._keep_for_later(self._body.rest)
@@ -295,7 +311,7 @@ class Downstream(Owner):
 
     def _reject_body(self, status: int, message: str) -> None:
         if not self.handler.on_bad_body(status, message):
-            self.on_lost()
+            self.drop()
 
     def _refuse(self, request: Request | None, status: int, message: str) -> None:
         self._busy, self._keep_alive = True, False
@@ -311,14 +327,24 @@ class Downstream(Owner):
         else:
             self.close()
 
-    def on_blocked(self, blocked: bool) -> None:
+    def pause_writing(self) -> None:
+        self.handler.on_client_blocked(True)
+
+    def resume_writing(self) -> None:
         if self.handler is not _NO_HANDLER:
-            self.handler.on_client_blocked(blocked)
-        elif not blocked and self.status is not None:
+            self.handler.on_client_blocked(False)
+        elif self.status is not None:
             asyncio.get_running_loop().call_soon(self._await_request)
 
-    def on_eof(self) -> None:
+    def eof_received(self) -> None:
         # As in nginx, a client that stops sending has left: there is no other way to learn of that promptly.
+        self.drop()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.drop()
+
+    def drop(self) -> None:
+        """Closes the connection, and tells the handler, if there still is one, that its client has gone."""
         handler = self.handler
         self._give_up()
         handler.on_client_gone()
@@ -328,9 +354,6 @@ class Downstream(Owner):
             self.cut()
         else:
             self.close()
-
-    def on_lost(self) -> None:
-        self.on_eof()
 
     def crash(self, error: Exception) -> None:
         handler = self.handler

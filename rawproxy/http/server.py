@@ -3,9 +3,9 @@
 import ssl
 from collections.abc import Callable
 
-from rawproxy.http.downstream import App, Downstream, ServerLimits
-from rawproxy.net.connection import Owner
+from rawproxy.http.downstream import App, Counted, Downstream, ServerLimits
 from rawproxy.net.listener import Acceptor, Socket, descriptor_limit
+from rawproxy.net.protocol import ConnectionProtocol
 from rawproxy.net.timers import Timers
 from rawproxy.net.tls import Tls
 from rawproxy.wire.heads import response_head
@@ -23,7 +23,7 @@ class Server:
         self.timers = timers
         self.limits = limits
         self.draining = False  # responses say `Connection: close`
-        self.connections: set[Owner] = set()  # whatever counts against limits.connections
+        self.connections: set[Counted] = set()  # whatever counts against limits.connections
         self.idle: dict[Downstream, None] = {}  # between requests, oldest first
         self.gives_way: Callable[[], bool] = lambda: False  # to another worker; set it before listening
         self._acceptors: list[Acceptor] = []
@@ -41,16 +41,21 @@ class Server:
         return len(self.connections) < capacity
 
     def listen(self, sock: Socket, app: App, tls: TlsSource = lambda: None) -> None:
-        self.accept(sock, lambda: self._welcome(app), tls, b"" if tls() else _FULL)
+        self.accept(sock, lambda: self._make_downstream(app), tls, b"" if tls() else _FULL)
 
-    def accept(self, sock: Socket, welcome: Callable[[], Owner | None], tls: TlsSource, farewell: bytes = b"") -> None:
-        """Gives each client of `sock` to the owner that `welcome` makes, whatever protocol that speaks."""
+    def accept(
+        self, sock: Socket, make_protocol: Callable[[], ConnectionProtocol | None], tls: TlsSource, refusal: bytes = b""
+    ) -> None:
+        """Accepts clients on `sock`. One for which `make_protocol` returns None is sent `refusal` and closed."""
 
-        def welcome_with_tls() -> tuple[Owner, Tls | None] | None:
-            owner, context = welcome(), tls()
-            return None if owner is None else (owner, Tls(context) if context else None)
+        def welcome() -> tuple[ConnectionProtocol, Tls | None] | None:
+            protocol = make_protocol()
+            if protocol is None:
+                return None
+            context = tls()
+            return protocol, Tls(context) if context else None
 
-        self._acceptors.append(Acceptor(self.timers, sock, welcome_with_tls, farewell, self.gives_way))
+        self._acceptors.append(Acceptor(self.timers, sock, welcome, refusal, self.gives_way))
 
     def close(self) -> None:
         for acceptor in self._acceptors:
@@ -59,7 +64,7 @@ class Server:
         for downstream in list(self.idle):
             downstream.close()
 
-    def _welcome(self, app: App) -> Downstream | None:
+    def _make_downstream(self, app: App) -> Downstream | None:
         surplus = not self.has_room()
         if surplus and len(self.connections) >= self.capacity + MAX_SURPLUS:
             return None

@@ -6,9 +6,10 @@ from enum import Enum, auto
 
 from rawproxy.http.batching import BatchedReads
 from rawproxy.net.address import Origin
-from rawproxy.net.connection import BACKPRESSURE, Connection, Owner
+from rawproxy.net.connection import BACKPRESSURE, Connection
 from rawproxy.net.dialler import Dialler, explain
 from rawproxy.net.pool import Pool
+from rawproxy.net.protocol import NO_PROTOCOL, ConnectionProtocol
 from rawproxy.net.timers import Timers
 from rawproxy.wire.body import Body, ChunkedBody
 from rawproxy.wire.heads import BadHead, HeadSplitter, Response, parse_response
@@ -74,7 +75,9 @@ class Receiver:
 _NOBODY = Receiver()
 
 
-class Upstream(Owner):
+class Upstream(ConnectionProtocol):
+    """The protocol of an upstream's connection, for as long as one request uses it."""
+
     __slots__ = (
         "_dial",
         "_interim",
@@ -115,8 +118,8 @@ class Upstream(Owner):
         if pooled is None:
             self._dial = asyncio.create_task(self._dial_origin())
         else:
-            pooled.owner = self
-            self.on_open(pooled)
+            pooled.set_protocol(self)
+            self.connection_made(pooled)
 
     def close(self, *, reuse: bool = False) -> None:
         """Ends the leg, in any phase. With `reuse`, the connection is pooled if it turns out to be fit for that."""
@@ -136,6 +139,7 @@ class Upstream(Owner):
         if reuse and self.body is not None and connection.reusable:
             self.network.pool.give(self._origin, connection, self.body)
         else:
+            connection.set_protocol(NO_PROTOCOL)  # Its `connection_lost` could be taken for that of our next one.
             connection.abort()
 
     async def _dial_origin(self) -> None:
@@ -151,16 +155,21 @@ class Upstream(Owner):
         except Exception as error:
             self.crash(error)
 
-    def on_open(self, connection: Connection) -> None:
-        self.connection, self._dial = connection, None
-        self.receiver.on_connected(connection)
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        assert isinstance(transport, Connection)
+        self.connection = transport
+        self._dial = None
+        self.receiver.on_connected(transport)
 
     @property
     def unsent_bytes(self) -> int:
         return self.connection.unsent_bytes if self.connection else 0
 
-    def on_blocked(self, blocked: bool) -> None:
-        self.receiver.on_blocked(blocked)
+    def pause_writing(self) -> None:
+        self.receiver.on_blocked(True)
+
+    def resume_writing(self) -> None:
+        self.receiver.on_blocked(False)
 
     # The response.
 
@@ -179,11 +188,11 @@ class Upstream(Owner):
 
     def pause(self, paused: bool) -> None:
         if self.connection is not None:
-            self.connection.hold(BACKPRESSURE, paused)
+            self.connection.set_paused(BACKPRESSURE, paused)
         if self.batching is not None:
             self.batching.stop_batching()
 
-    def on_data(self, data: bytes) -> None:
+    def data_received(self, data: bytes) -> None:
         if self.batching is not None:
             self.batching.on_arrival(data)
         elif self.body is None:
@@ -206,6 +215,7 @@ class Upstream(Owner):
                 self._start_body(response, data)
             elif response.status == 101:
                 connection, self.connection = self.connection, None
+                connection.set_protocol(NO_PROTOCOL)
                 self.receiver.on_upgrade(response, connection, data)
             elif self._interim < MAX_INTERIM_RESPONSES:
                 self._interim += 1
@@ -233,14 +243,15 @@ class Upstream(Owner):
         elif body.ended:
             self.receiver.on_complete(body)
 
-    def on_eof(self) -> None:
-        if type(self.body) is Body and self.connection is not None and not self.connection.cut:
+    def eof_received(self) -> bool:
+        if type(self.body) is Body and self.connection is not None and not self.connection.ragged_eof:
             self.receiver.on_complete(self.body)
         else:
-            self.on_lost()
+            self.connection_lost(None)
+        return True  # The receiver closes this leg when it is done.
 
-    def on_lost(self) -> None:
-        reason = explain(self.connection.error if self.connection else None)
+    def connection_lost(self, error: Exception | None) -> None:
+        reason = explain(error)
         if self.body is None:
             self._break(Fault.THEIRS, f"gave no response: {reason}")
         else:

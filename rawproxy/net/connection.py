@@ -1,200 +1,231 @@
-"""One socket, plain or TLS, with backpressure both ways and a deadline on every close."""
+"""Our `asyncio.Transport`: one socket, plain or TLS, with backpressure both ways and a deadline on every close.
+
+It differs from the loop's own transports in three ways. A write after a close is ignored, so that neither leg of an
+exchange need know that the other has ended. TLS can be half-closed. And a protocol may have its reads made in batches.
+"""
 
 import asyncio
 import contextlib
 import socket
 import ssl
 import time
+from collections.abc import Callable
 from enum import Enum, auto
+from typing import Any
 
 from rawproxy.net.options import reset_on_close
 from rawproxy.net.poller import READABLE, WRITABLE
+from rawproxy.net.protocol import NO_PROTOCOL, ConnectionProtocol
 from rawproxy.net.sendqueue import SendQueue
-from rawproxy.net.timers import Timed, Timers, Writer
+from rawproxy.net.timers import Timed, Timers
 from rawproxy.net.tls import Tls
 
 WRITE_HIGH_BYTES = 64 * 1024
 WRITE_LOW_BYTES = 16 * 1024
-READ_BYTES = 32 * 1024  # at a time, since the owner may do much for each byte
-BULK_BYTES = 256 * 1024  # where it does not
-CLOSE_TIMEOUT_S = 60.0  # without progress, where the connection has no send timeout of its own
+READ_BYTES = 32 * 1024  # Reads are this small because the protocol may do much work for each byte.
+BULK_BYTES = 256 * 1024  # This is the size of a read whose bytes will only be copied.
+CLOSE_TIMEOUT_S = 60.0  # How long a closing connection may make no progress, unless it has a `send_timeout`.
 LINGER_S = 5.0
 
-# Reasons not to read. Each is taken and given back by itself, so that batching cannot undo backpressure.
-BACKPRESSURE, BATCHING, PIPELINE, _FIN = 1, 2, 4, 8
-
-
-class Owner(Timed):
-    """Whoever a connection reports to. Nothing more is reported once the owner has closed it."""
-
-    __slots__ = ()
-
-    def on_open(self, connection: "Connection") -> None:
-        """The first report of all."""
-
-    def on_secured(self) -> None:
-        """The TLS handshake is done."""
-
-    def on_data(self, data: bytes) -> None:
-        pass
-
-    def bulk_bytes(self) -> int:
-        """How many of the next bytes it will only copy, so that they may come in larger reads."""
-        return 0
-
-    def on_eof(self) -> None:
-        """The peer will send no more, but may still be reading. See `Connection.cut`."""
-
-    def on_lost(self) -> None:
-        """The connection is gone: reset, broken TLS, or a peer that stopped reading. See `Connection.error`."""
-
-    def on_blocked(self, blocked: bool) -> None:
-        """The peer has fallen behind in reading, or caught up."""
-
-
-NOBODY = Owner()
+# Reasons to pause reading, as bits. Each is set and cleared by itself, so that one cannot undo another.
+BACKPRESSURE = 1  # This is the one that `pause_reading` sets.
+BATCHING = 2
+PIPELINE = 4
+_AT_EOF = 8
 
 
 class _Sending(Enum):
     OPEN = auto()
-    THEN_EOF = auto()  # what follows once the queue is empty
-    THEN_CLOSE = auto()
+    THEN_EOF = auto()  # The queue is sent, and then our direction is shut down.
+    THEN_CLOSE = auto()  # The queue is sent, and then the socket is closed.
     GONE = auto()
 
 
+# Looking up an enum's member is slow enough to matter for each write.
 _OPEN = _Sending.OPEN
+_THEN_CLOSE = _Sending.THEN_CLOSE
+_GONE = _Sending.GONE
+_DEFAULT_WRITE_LIMITS = (WRITE_LOW_BYTES, WRITE_HIGH_BYTES)
 
 
-class Connection(Writer):
+class Connection(asyncio.Transport, Timed):
     __slots__ = (
+        "_closed",
         "_eof",
         "_events",
-        "_holds",
+        "_pauses",
+        "_protocol",
         "_queue",
         "_sending",
         "_socket",
         "_timers",
         "_tls",
+        "_write_limits",
         "blocked",
-        "closed",
-        "cut",
+        "bulk_bytes",
         "error",
-        "owner",
         "send_timeout",
     )
 
-    def __init__(self, timers: Timers, sock: socket.socket, owner: Owner = NOBODY, tls: Tls | None = None) -> None:
-        """The socket must not block."""
-        self.owner = owner
-        self.send_timeout: float | None = None  # how long the peer may take nothing while we have bytes for it
-        self.blocked = False
-        self.closed = False
-        self.cut = False  # what EOF there was does not prove that the peer meant to stop
+    def __init__(
+        self, timers: Timers, sock: socket.socket, protocol: asyncio.Protocol = NO_PROTOCOL, tls: Tls | None = None
+    ) -> None:
+        """The socket must be non-blocking. Nothing happens until `start`."""
+        self.send_timeout: float | None = None  # How long the peer may take nothing while we have bytes for it.
+        self.bulk_bytes = 0  # How many of the next bytes the protocol will only copy, so that reads may be larger.
+        self.blocked = False  # It is true from `pause_writing` until `resume_writing`.
         self.error: Exception | None = None
         self._timers = timers
         self._socket = sock
+        self._protocol = protocol
         self._tls = tls
-        self._holds = 0
-        self._events = 0  # that the reactor watches for
-        self._queue: SendQueue | None = None  # only while it holds something
+        self._write_limits = _DEFAULT_WRITE_LIMITS
+        self._pauses = 0
+        self._events = 0  # The events that the reactor watches for.
+        self._queue: SendQueue | None = None  # It exists only while it holds something.
         self._eof = False
+        self._closed = False  # The protocol has closed it, and hears of nothing more but `connection_lost`.
         self._sending = _OPEN
 
-    def open(self) -> None:
-        try:
-            self.owner.on_open(self)
-        except Exception as error:
-            self.owner.crash(error)
+    def start(self) -> None:
+        """Calls `connection_made`, at once or after the TLS handshake, and begins to read."""
+        if self._tls is None:
+            self._tell(self._protocol.connection_made, self)
+        else:
+            if isinstance(self._protocol, ConnectionProtocol):
+                self._tell(self._protocol.handshake_started, self)
+            if self._tls.is_client:
+                self._receive(b"")  # The client speaks first.
         self._watch()
+
+    def set_protocol(self, protocol: asyncio.BaseProtocol) -> None:
+        assert isinstance(protocol, asyncio.Protocol)
+        self._protocol = protocol
+
+    def get_protocol(self) -> asyncio.Protocol:
+        return self._protocol
+
+    def crash(self, error: Exception) -> None:
+        """One of the protocol's callbacks has raised. Ours end their own exchange, and any other is disconnected."""
+        if isinstance(self._protocol, ConnectionProtocol):
+            self._protocol.crash(error)
+        else:
+            super().crash(error)
+            self._fail(error)
+
+    def _tell(self, callback: Callable[..., object], *arguments: object) -> None:
+        try:
+            callback(*arguments)
+        except Exception as error:
+            self.crash(error)
+
+    # What can be asked about it.
+
+    def get_extra_info(self, name: str, default: Any = None) -> Any:
+        with contextlib.suppress(OSError):  # A socket that has been reset has no peer.
+            if name == "peername":
+                return self._socket.getpeername()
+            if name == "sockname":
+                return self._socket.getsockname()
+        if name == "ssl_object" and self._tls is not None:
+            return self._tls.ssl_object
+        return self._socket if name == "socket" else default
+
+    @property
+    def peer_host(self) -> str | None:
+        peer = self.get_extra_info("peername")
+        return str(peer[0]) if isinstance(peer, tuple) else None
 
     @property
     def secure(self) -> bool:
         return self._tls is not None
 
     @property
+    def over_tcp(self) -> bool:
+        return self._socket.family != socket.AF_UNIX
+
+    @property
     def descriptor(self) -> int:
         return self._socket.fileno()
 
     @property
-    def held(self) -> bool:
-        return bool(self._holds)
+    def ragged_eof(self) -> bool:
+        """Whether TLS ended without close_notify, in which case the EOF does not prove that the peer meant to stop."""
+        return self._eof and self._tls is not None and not self._tls.peer_closed
 
     @property
     def reusable(self) -> bool:
-        """Both directions are open, and all that was written has gone."""
-        ended = self._eof or (self._tls is not None and self._tls.peer_closed)  # which the owner hears of last
+        """Whether both directions are open, and all that was written has gone."""
+        # A close_notify that came with the last data has not been reported as an EOF yet.
+        ended = self._eof or (self._tls is not None and self._tls.peer_closed)
         return self._sending is _OPEN and not ended and self._queue is None
 
     def is_quiet(self) -> bool:
-        """Nothing has come, not even a close, that the loop has yet to report."""
+        """Whether the kernel has nothing for us, not even a close, that the loop has yet to report."""
         try:
             self._socket.recv(1, socket.MSG_PEEK)
         except OSError as error:
             return isinstance(error, BlockingIOError)
         return False
 
-    @property
-    def unsent_bytes(self) -> int:
-        return len(self._queue or ())
-
-    @property
-    def over_tcp(self) -> bool:
-        return self._socket.family != socket.AF_UNIX
-
-    @property
-    def peer_host(self) -> str | None:
-        try:
-            peer = self._socket.getpeername()
-        except OSError:
-            return None
-        return str(peer[0]) if isinstance(peer, tuple) else None
-
-    def start_tls(self, tls: Tls) -> None:
-        """Begins a handshake as the client."""
-        self._tls = tls
-        self._receive(b"")
-
     # Writing.
 
-    def write(self, data: bytes) -> None:
-        """At once, or with the rest of its batch."""
-        batch = self._timers.batch
-        if batch is None:
-            self.write_now(data)
+    @property
+    def unsent_bytes(self) -> int:
+        return 0 if self._queue is None else len(self._queue)
+
+    def get_write_buffer_size(self) -> int:
+        return self.unsent_bytes
+
+    def get_write_buffer_limits(self) -> tuple[int, int]:
+        return self._write_limits
+
+    def set_write_buffer_limits(self, high: int | None = None, low: int | None = None) -> None:
+        if high is None:
+            high = WRITE_HIGH_BYTES if low is None else 4 * low
+        self._write_limits = (high // 4 if low is None else low, high)
+
+    def write(self, data: bytes) -> None:  # type: ignore[override]  # What is queued is not copied, so it must be bytes.
+        """Writes at once, unless writes are being held until the end of a batch of reads."""
+        held = self._timers.held_writes
+        if held.depth:
+            held.pending[self] = held.pending.get(self, b"") + data
         else:
-            batch[self] = batch[self] + data if self in batch else data
+            self.write_now(data)
 
     def write_now(self, data: bytes) -> None:
-        """One system call. After a close it does nothing, so neither leg need know of the other's."""
+        """Makes one system call, and queues whatever the socket does not take."""
         if self._sending is not _OPEN:
             return
         if self._queue is not None:
-            self._defer(data)
+            self._queue_plaintext(data)
             return
         if self._tls is not None:
             data = self._tls.encrypt(data)
         try:
             sent = self._socket.send(data)
         except OSError:
-            sent = 0  # it is full, or the error will show when the queue is sent
+            sent = 0  # Either the socket is full, or the error will come again when the queue is sent.
         if sent < len(data):
-            self._enqueue(memoryview(data)[sent:])
+            self.queue_unsent(memoryview(data)[sent:])
 
     def write_gathered(self, head: bytes, body: memoryview) -> None:
-        """As `write(head + body)`, but the body is never copied or encrypted whole: a large one goes by slices."""
-        self.write_batched()
+        """Does what `write(head + body)` would, but never copies or encrypts a large body all at once."""
+        self.write_held()
         if self._sending is not _OPEN:
             return
         if self._queue is not None or len(body) > BULK_BYTES:
-            self._defer(head, body)
+            self._queue_plaintext(head, body)
+        elif self._tls is None:
+            self._send_raw(head, body)
         else:
-            tls = self._tls
-            self._send_raw(*((head, body) if tls is None else tls.records(head) + tls.records(body)))
+            self._send_raw(*self._tls.records(head), *self._tls.records(body))
 
-    def write_batched(self) -> None:
-        """For what cannot wait for the batch's end: a close must not overtake what was written before it."""
-        if self._timers.batch and self in self._timers.batch:
-            self.write_now(self._timers.batch.pop(self))
+    def write_held(self) -> None:
+        """Makes this connection's held writes now, so that what follows, such as a close, cannot overtake them."""
+        pending = self._timers.held_writes.pending
+        if self in pending:
+            self.write_now(pending.pop(self))
 
     def _send_raw(self, *pieces: bytes | memoryview) -> None:
         try:
@@ -202,23 +233,26 @@ class Connection(Writer):
         except OSError:
             sent = 0
         if sent < sum(map(len, pieces)):
-            self._enqueue(memoryview(b"".join(pieces))[sent:])
+            self.queue_unsent(memoryview(b"".join(pieces))[sent:])
 
-    def _enqueue(self, data: memoryview) -> None:
+    def queue_unsent(self, data: bytes | memoryview) -> None:
+        """Queues the rest of a write that the socket took only part of. Over TLS, it is encrypted already."""
         self._queue = self._queue or SendQueue(self._tls)
         self._queue.add_raw(data)
-        self._note_queued()
+        self._after_queueing()
 
-    def _defer(self, *pieces: bytes | memoryview) -> None:
+    def _queue_plaintext(self, *pieces: bytes | memoryview) -> None:
         self._queue = self._queue or SendQueue(self._tls)
         self._queue.add(*pieces)
-        self._note_queued()
+        self._after_queueing()
 
-    def _note_queued(self) -> None:
+    def _after_queueing(self) -> None:
         self._watch()
-        if not self.blocked and self.unsent_bytes > WRITE_HIGH_BYTES:
-            self._watch_sending()
-            self._report_blocked(True)
+        if not self.blocked and self.unsent_bytes > self._write_limits[1]:
+            self._set_send_deadline()
+            self.blocked = True
+            if not self._closed:
+                self._tell(self._protocol.pause_writing)
 
     def _send_queue(self, queue: SendQueue) -> None:
         try:
@@ -230,55 +264,63 @@ class Connection(Writer):
             return
         if not queue:
             self._queue = None
-            if self.closed:
-                self._watch_sending()  # only the lingering is left
-            self._after_the_queue()
-        if self.blocked and len(queue) <= WRITE_LOW_BYTES:
-            if not self.closed:
+            if self._closed:
+                self._set_send_deadline()  # Only the time to linger is left.
+            self._finish_sending()
+        if self.blocked and len(queue) <= self._write_limits[0]:
+            self.blocked = False
+            if not self._closed:
                 self._timers.clear_alarm(self)
-            self._report_blocked(False)
+                self._tell(self._protocol.resume_writing)
 
-    def _report_blocked(self, blocked: bool) -> None:
-        self.blocked = blocked
-        try:
-            self.owner.on_blocked(blocked)
-        except Exception as error:
-            self.owner.crash(error)
-
-    def _watch_sending(self) -> None:
+    def _set_send_deadline(self) -> None:
         timeout = self.send_timeout
         if self._queue:
-            self._queue.moved = False
-        if self.closed:
+            self._queue.made_progress = False
+        if self._closed:
             timeout = (timeout or CLOSE_TIMEOUT_S) if self._queue else LINGER_S
         if timeout is not None:
             self._timers.set_alarm(self, self._timers.now() + timeout)
 
     def on_alarm(self, now: float) -> None:
+        """The deadline for sending, or for lingering, has passed."""
         queue = self._queue
         if queue:
-            # The kernel calls a socket writable only once a third of its megabytes have gone, so it has to be tried.
+            # The kernel calls a socket writable only once a third of its megabytes of buffer are free. So a slow
+            # reader may have made progress that we only learn of by trying to send.
             self._send_queue(queue)
-            if self._queue is not queue:  # it has all gone, or the connection has
+            if self._queue is not queue:  # Either everything has been sent, or the connection is gone.
                 return
-            if queue.moved:
-                if self.blocked or self.closed:
-                    self._watch_sending()
+            if queue.made_progress:
+                if self.blocked or self._closed:
+                    self._set_send_deadline()
                 return
-            reset_on_close(self._socket)  # bytes are dropped, so what did go must not end as if it were all
+            reset_on_close(self._socket)  # Bytes are being dropped, so the peer must not see a proper end.
         self._fail(TimeoutError("the peer stopped reading"))
 
     # Reading.
 
-    def hold(self, reason: int, held: bool = True) -> None:
-        """Stops or resumes reading. A connection that is not being read does not notice its peer leaving."""
-        before, self._holds = self._holds, self._holds | reason if held else self._holds & ~reason
-        if self._holds != before:
+    def is_reading(self) -> bool:
+        return not self._pauses and not self.is_closing()
+
+    def pause_reading(self) -> None:
+        self.set_paused(BACKPRESSURE, True)
+
+    def resume_reading(self) -> None:
+        self.set_paused(BACKPRESSURE, False)
+
+    def set_paused(self, reasons: int, paused: bool) -> None:
+        """Sets or clears some reasons not to read. A connection that is not read does not notice its peer leaving."""
+        pauses = self._pauses | reasons if paused else self._pauses & ~reasons
+        if pauses != self._pauses:
+            self._pauses = pauses
             self._watch()
 
     def _watch(self) -> None:
-        reads = not self._holds and self._sending not in (_Sending.THEN_CLOSE, _Sending.GONE)
-        events = READABLE * reads | WRITABLE * bool(self._queue)
+        """Has the reactor watch for the events that matter now. Every change of state ends in a call to this."""
+        events = WRITABLE if self._queue else 0
+        if not self._pauses and self._sending is not _THEN_CLOSE and self._sending is not _GONE:
+            events |= READABLE
         if events == self._events:
             return
         try:
@@ -291,6 +333,7 @@ class Connection(Writer):
             self._fail(error)
 
     def on_ready(self, events: int, until: float) -> None:
+        """Sends what is queued, and reads until the socket is empty or `time.monotonic` has passed `until`."""
         if self._queue and events != READABLE:
             self._send_queue(self._queue)
         size = READ_BYTES
@@ -303,16 +346,19 @@ class Connection(Writer):
                 self._lose(error)
                 return
             if not data:
-                self.hold(_FIN)
+                self.set_paused(_AT_EOF, True)
                 self._on_eof()
                 return
             self._receive(data)
             if len(data) < size or time.monotonic() > until:
                 return
-            size = min(READ_BYTES + self.owner.bulk_bytes(), BULK_BYTES)
+            size = min(READ_BYTES + self.bulk_bytes, BULK_BYTES)
 
-    def poll(self) -> bytes | None:
-        """Reads for a batch. None means that something is up which needs a closer look: release the hold."""
+    def read_for_batch(self) -> bytes | None:
+        """Reads once, while reading is paused for BATCHING. Returns no bytes if nothing has come.
+
+        None means that the connection has ended. The protocol is told of that in the usual way once reading resumes.
+        """
         try:
             data = self._socket.recv(READ_BYTES)
             if self._tls is None or not data:
@@ -328,11 +374,8 @@ class Connection(Writer):
         return data
 
     def deliver(self, data: bytes) -> None:
-        """Gives the owner bytes that were read earlier, as if they had just come."""
-        try:
-            self.owner.on_data(data)
-        except Exception as error:
-            self.owner.crash(error)
+        """Gives the protocol bytes that were read earlier, as if they had just come."""
+        self._tell(self._protocol.data_received, data)
 
     def delay_acks(self, delay: bool) -> bool:
         """Holds back the next ACK, or sends it at once. Returns whether that can be chosen here: on Linux, over TCP."""
@@ -343,122 +386,130 @@ class Connection(Writer):
         return True
 
     def _receive(self, data: bytes) -> None:
+        if self._closed:
+            return  # We are lingering, and the input is thrown away.
         try:
             if self._tls is None:
-                self.owner.on_data(data)
-            elif not self.closed:
+                self._protocol.data_received(data)
+            else:
                 self._receive_encrypted(self._tls, data)
         except Exception as error:
-            self.owner.crash(error)
+            self.crash(error)
 
     def _receive_encrypted(self, tls: Tls, data: bytes) -> None:
-        established = tls.established
+        was_established = tls.established
         try:
             data = tls.decrypt(data)
         except ssl.SSLError as error:
             if self._sending is _OPEN and self._queue is None:
-                self._send_raw(tls.replies())  # the alert tells the peer why
+                self._send_raw(tls.replies())  # The alert tells the peer why.
             self._fail(error)
             return
-        if not established and self._sending is _OPEN:
+        if not was_established and self._sending is _OPEN:
             self._send_raw(tls.replies())
             if tls.established:
-                self.owner.on_secured()
-        if data:
-            self.owner.on_data(data)
+                self._protocol.connection_made(self)
+        if data and not self._closed:
+            self._protocol.data_received(data)
         if tls.peer_closed:
             self._on_eof()
 
     def _on_eof(self) -> None:
-        """The owner decides whether half a connection is of use."""
-        if self.closed:
-            self._stop_sending(_Sending.THEN_CLOSE)
+        if self._closed:
+            self._stop_sending(_THEN_CLOSE)
+        elif self._tls is not None and not self._tls.established:
+            self._fail(OSError("the connection closed during the TLS handshake"))
         elif not self._eof:
             self._eof = True
-            self.cut = self._tls is not None and not self._tls.peer_closed
             try:
-                self.owner.on_eof()
+                if not self._protocol.eof_received():
+                    self.close()
             except Exception as error:
-                self.owner.crash(error)
+                self.crash(error)
 
     # The end.
+
+    def can_write_eof(self) -> bool:
+        return True
 
     def write_eof(self) -> None:
         if self._sending is _OPEN:
             self._stop_sending(_Sending.THEN_EOF)
 
+    def is_closing(self) -> bool:
+        return self._closed or self._sending is _GONE
+
     def close(self, *, linger: bool = False) -> None:
         """Sends what is queued, then closes.
 
         Closing with unread input resets the connection, which can cost the peer our answer. With `linger`,
-        its input is thrown away for a while first.
+        its input is read and thrown away for a while first.
         """
-        if self.closed:
+        if self._closed:
             return
-        self.closed, self.owner = True, NOBODY
+        self._closed = True
         if linger and not self._eof:
             self.write_eof()
-            self.hold(self._holds, False)
+            self.set_paused(self._pauses, False)
         else:
-            self._stop_sending(_Sending.THEN_CLOSE)
-        self._watch_sending()
+            self._stop_sending(_THEN_CLOSE)
+        self._set_send_deadline()
 
     def abort(self, *, reset: bool = False) -> None:
         """Closes now, dropping what is queued. With `reset` the peer sees an error instead of an end."""
         if reset:
             reset_on_close(self._socket)
-        self.closed, self.owner = True, NOBODY
-        self.write_batched()
+        self._closed = True
+        self.write_held()
         self._lose(None)
 
-    def crash(self, error: Exception) -> None:
-        self.owner.crash(error)
-
     def _stop_sending(self, then: _Sending) -> None:
-        self.write_batched()
+        self.write_held()
         if self._sending is _OPEN and self._tls is not None and self._tls.established:
             if self._queue:
                 self._queue.end_tls()
             else:
                 self._send_raw(self._tls.close_notify())
-        if self._sending is not _Sending.GONE:
+        if self._sending is not _GONE:
             self._sending = then
-            self._after_the_queue()
+            self._finish_sending()
 
-    def _after_the_queue(self) -> None:
-        if not self._queue and self._sending is _Sending.THEN_CLOSE:
+    def _finish_sending(self) -> None:
+        """Does what was to follow the queue, if that is empty."""
+        if not self._queue and self._sending is _THEN_CLOSE:
             self._lose(None)
         elif not self._queue and self._sending is _Sending.THEN_EOF:
-            with contextlib.suppress(OSError):  # a read will meet it too
+            with contextlib.suppress(OSError):  # The next read will meet the same error.
                 self._socket.shutdown(socket.SHUT_WR)
         self._watch()
 
     def _fail(self, error: Exception) -> None:
+        """Loses the connection to an error after which nothing more should be read."""
         self.error = error
         self._lose(error)
 
     def _lose(self, error: Exception | None) -> None:
-        """The owner hears on the loop's next turn, and so never from inside a call of its own."""
-        if self._sending is not _Sending.GONE:
-            self._sending, self._queue = _Sending.GONE, None
+        """The protocol is told on the loop's next turn, and so never from inside one of its own calls."""
+        if self._sending is not _GONE:
+            self._sending = _GONE
+            self._queue = None
             self._watch()
             asyncio.get_running_loop().call_soon(self._release, error)
 
     def _release(self, error: Exception | None) -> None:
-        if not (self.closed or self.error):
-            self._read_last_words()
-        owner, self.owner = self.owner, NOBODY
-        self.closed, self.error = True, self.error or error
+        if not self._closed and self.error is None:
+            self._read_remainder()
+        self._closed = True
+        self.error = self.error or error
         self._timers.clear_alarm(self)
         try:
-            owner.on_lost()
-        except Exception as raised:
-            owner.crash(raised)
+            self._tell(self._protocol.connection_lost, self.error)
         finally:
+            self._protocol = NO_PROTOCOL
             self._socket.close()
 
-    def _read_last_words(self) -> None:
-        """A peer may answer and close, as one that refuses an upload does, and our write fail before we have read."""
+    def _read_remainder(self) -> None:
+        """A peer that refuses an upload may answer and close, and our write may fail before we have read the answer."""
         with contextlib.suppress(OSError):
             for _ in range(BULK_BYTES // READ_BYTES):
                 if data := self._socket.recv(READ_BYTES):

@@ -7,12 +7,12 @@ import socket
 import ssl
 
 from rawproxy.net.address import Address, EgressProxy, Origin
-from rawproxy.net.connection import NOBODY, Connection, Owner
+from rawproxy.net.connection import Connection
 from rawproxy.net.dns import Destination, Resolver
 from rawproxy.net.options import tune
+from rawproxy.net.protocol import ConnectionProtocol
 from rawproxy.net.sessions import Sessions
 from rawproxy.net.timers import Timers
-from rawproxy.net.tls import Tls
 from rawproxy.wire.heads import BadHead, HeadSplitter, parse_response, request_head
 
 NEXT_ADDRESS_S = 0.25  # RFC 8305 §5
@@ -39,22 +39,22 @@ class Dialler:
         self._resolver = Resolver(timers)
         self.sessions = Sessions()
 
-    async def dial(self, origin: Origin, owner: Owner) -> Connection:
-        """Raises OSError. Cancelling it leaves nothing open.
+    async def dial(self, origin: Origin, protocol: ConnectionProtocol) -> Connection:
+        """Connects, or raises OSError. Cancelling it leaves nothing open.
 
-        `owner` gets `on_open` once the connection is ready for use, and before any data.
+        `protocol` hears nothing unless this succeeds, and then gets `connection_made` before any data.
         """
         sock = await self._connect(origin.proxy.address if origin.proxy else origin.destination)
         tls = self.sessions.begin(origin, self._timers.now()) if origin.tls else None
-        opening = _Opening(tls, owner)
-        connection = Connection(self._timers, sock, opening)
+        opening = _Opening(protocol)
+        connection = Connection(self._timers, sock, opening, tls)
         try:
             if origin.proxy:
                 await _ask_proxy(sock, origin.proxy, origin.destination)
-            connection.open()
+            connection.start()
             await opening.done
         except BaseException:
-            opening.abandon(sock)
+            opening.abandon(connection)
             raise
         if tls is not None:
             self.sessions.note_handshake(origin, tls, self._timers.now())
@@ -139,49 +139,32 @@ async def _ask_proxy(sock: socket.socket, proxy: EgressProxy, to: Address) -> No
     raise OSError("the proxy closed the connection")
 
 
-class _Opening(Owner):
-    """Owns a connection until it is ready, then hands it over in the same turn, so that no data finds it unowned."""
+class _Opening(ConnectionProtocol):
+    """A connection's protocol until it is ready. It hands over in the same turn of the loop, so no data is missed."""
 
-    def __init__(self, tls: Tls | None, heir: Owner) -> None:
+    def __init__(self, successor: ConnectionProtocol) -> None:
         self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._tls = tls
-        self._heir = heir
-        self._connection: Connection | None = None
+        self._successor = successor
+        self._handed_over = False
         self._task = asyncio.current_task()
 
-    def on_open(self, connection: Connection) -> None:
-        self._connection = connection
-        if self._tls is None:
-            self.on_secured()
-        else:
-            connection.start_tls(self._tls)
-
-    def on_secured(self) -> None:
-        connection, heir = self._connection, self._heir
-        if connection is None or self.done.done() or (self._task and self._task.cancelling()):
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        if self.done.done() or (self._task and self._task.cancelling()):
             return
-        self._connection, self._heir = None, NOBODY
+        self._handed_over = True
         self.done.set_result(None)
-        connection.owner = heir
-        try:
-            heir.on_open(connection)
-        except Exception as error:
-            heir.crash(error)
+        transport.set_protocol(self._successor)
+        self._successor.connection_made(transport)
 
-    def on_eof(self) -> None:
-        self.crash(OSError("the connection closed during the TLS handshake"))
-
-    def on_lost(self) -> None:
-        self.crash((self._connection and self._connection.error) or OSError("the connection closed"))
+    def connection_lost(self, error: Exception | None) -> None:
+        self.crash(error or OSError("the connection closed"))
 
     def crash(self, error: Exception) -> None:
         if not self.done.done():
             self.done.set_exception(error)
 
-    def abandon(self, sock: socket.socket) -> None:
+    def abandon(self, connection: Connection) -> None:
         if not self.done.cancel() and not self.done.cancelled():
-            self.done.exception()  # or the loop would log it as never retrieved
-        if self._connection is not None:
-            self._connection.abort()
-        elif self._heir is not NOBODY:
-            sock.close()
+            self.done.exception()  # Otherwise the loop would log it as never retrieved.
+        if not self._handed_over:
+            connection.abort()

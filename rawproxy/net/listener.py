@@ -12,9 +12,10 @@ from collections import deque
 from collections.abc import Callable
 
 from rawproxy.net.address import Address
-from rawproxy.net.connection import Connection, Owner
+from rawproxy.net.connection import Connection
 from rawproxy.net.options import tune
 from rawproxy.net.poller import READABLE
+from rawproxy.net.protocol import ConnectionProtocol
 from rawproxy.net.timers import Timed, Timers
 from rawproxy.net.tls import Tls
 
@@ -78,7 +79,7 @@ def _remove_stale_socket_file(path: str) -> None:
 
 
 class Acceptor(Timed):
-    """Accepts on one socket. `welcome` gives each client's owner and TLS state, or None to turn it away.
+    """Accepts on one socket. `welcome` returns each client's protocol and TLS state, or None to turn it away.
 
     A client that is turned away, or that there is no descriptor for, is sent `farewell` and closed.
     While `gives_way`, clients are left for the other processes that share the socket.
@@ -88,7 +89,7 @@ class Acceptor(Timed):
         self,
         timers: Timers,
         sock: Socket,
-        welcome: Callable[[], tuple[Owner, Tls | None] | None],
+        welcome: Callable[[], tuple[ConnectionProtocol, Tls | None] | None],
         farewell: bytes,
         gives_way: Callable[[], bool] = lambda: False,
     ) -> None:
@@ -154,7 +155,7 @@ class Acceptor(Timed):
             return
         sock.setblocking(False)
         connection = Connection(self._timers, sock, *welcome)
-        connection.open()
+        connection.start()
         if read:
             connection.on_ready(READABLE, until=0)
 

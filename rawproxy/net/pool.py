@@ -1,7 +1,8 @@
 """Idle upstream connections: a stack for each origin, so that the newest, and likeliest to be alive, is taken."""
 
 from rawproxy.net.address import Origin
-from rawproxy.net.connection import BACKPRESSURE, BATCHING, NOBODY, Connection, Owner
+from rawproxy.net.connection import BACKPRESSURE, BATCHING, Connection
+from rawproxy.net.protocol import NO_PROTOCOL, ConnectionProtocol
 from rawproxy.net.timers import Timers
 from rawproxy.wire.body import Body
 
@@ -34,16 +35,16 @@ class Pool:
             return
         idle = _Idle(self, origin, connection, body)
         self._all.add(idle)
-        connection.owner = idle
-        connection.hold(BACKPRESSURE | BATCHING, False)
+        connection.set_protocol(idle)
+        connection.set_paused(BACKPRESSURE | BATCHING, False)
         if body.ended:
-            idle.judge()
+            idle.check_body()
         else:
             self._timers.set_alarm(idle, self._timers.now() + LAST_CHUNK_S)
 
     def close(self) -> None:
         for idle in list(self._all):
-            idle.on_lost()
+            idle.drop()
 
     def _offer(self, idle: "_Idle") -> None:
         self._ready.setdefault(idle.origin, {})[idle] = None
@@ -52,14 +53,16 @@ class Pool:
     def _forget(self, idle: "_Idle") -> None:
         self._all.discard(idle)
         self._timers.clear_alarm(idle)
-        idle.connection.owner = NOBODY
+        idle.connection.set_protocol(NO_PROTOCOL)
         stack = self._ready.get(idle.origin, {})
         stack.pop(idle, None)
         if not stack:
             self._ready.pop(idle.origin, None)
 
 
-class _Idle(Owner):
+class _Idle(ConnectionProtocol):
+    """The protocol of a pooled connection. It reads the end of the last response, and notices the upstream closing."""
+
     __slots__ = ("_body", "_pool", "connection", "origin")
 
     def __init__(self, pool: Pool, origin: Origin, connection: Connection, body: Body) -> None:
@@ -68,22 +71,27 @@ class _Idle(Owner):
         self._pool = pool
         self._body = body
 
-    def on_data(self, data: bytes) -> None:
+    def data_received(self, data: bytes) -> None:
         self._body.feed(data)
-        self.judge()
+        self.check_body()
 
-    def judge(self) -> None:
+    def check_body(self) -> None:
+        """Offers the connection for reuse once the last response has ended cleanly."""
         body = self._body
         if body.error or body.rest:
-            self.on_lost()  # these bytes would be taken for the next request's answer
+            self.drop()  # These bytes would be taken for the next request's answer.
         elif body.ended:
             self._pool._offer(self)
 
-    def on_lost(self) -> None:
+    def drop(self) -> None:
         self._pool._forget(self)
         self.connection.abort()
 
-    on_eof = on_lost
+    def eof_received(self) -> None:
+        self.drop()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.drop()
 
     def on_alarm(self, now: float) -> None:
-        self.on_lost()
+        self.drop()

@@ -12,10 +12,10 @@ SLICE_BYTES = 256 * 1024
 class SendQueue:
     """A large write is never copied or encrypted whole, but by slices as the peer takes it."""
 
-    __slots__ = ("_backlog", "_backlog_bytes", "_ending", "_ready", "_tls", "moved")
+    __slots__ = ("_backlog", "_backlog_bytes", "_ending", "_ready", "_tls", "made_progress")
 
     def __init__(self, tls: Tls | None) -> None:
-        self.moved = False  # the socket has taken something since this was last cleared
+        self.made_progress = False  # the socket has taken something since this was last cleared
         self._tls = tls
         self._ready = bytearray()  # as it goes on the wire. It is never empty while there is a backlog.
         self._backlog: deque[memoryview] = deque()  # what follows that
@@ -42,7 +42,7 @@ class SendQueue:
     def send(self, sock: socket.socket) -> None:
         """One system call. Raises OSError."""
         del self._ready[: sock.send(self._ready)]
-        self.moved = True
+        self.made_progress = True
         self._refill()
 
     def _refill(self) -> None:

@@ -10,6 +10,7 @@ import math
 import time
 from collections.abc import Callable
 
+from rawproxy.net.heldwrites import HeldWrites
 from rawproxy.net.reactor import Reactor
 from rawproxy.net.turns import Turns
 
@@ -35,15 +36,6 @@ class Timed:
         log.error("a callback failed", exc_info=error)
 
 
-class Writer(Timed):
-    """Something whose writes wait in `Timers.batch` while a batch of reads is dealt with."""
-
-    __slots__ = ()
-
-    def write_now(self, data: bytes) -> None:
-        raise NotImplementedError
-
-
 Group = dict[Timed, None]
 
 
@@ -52,8 +44,7 @@ class Timers:
         self.now = clock
         self.stalled_s = 0.0  # in all
         self.turns = Turns()
-        self.batch: dict[Writer, bytes] | None = None
-        self._holders = 0  # calls of `hold_writes` that have yet to be released
+        self.held_writes = HeldWrites()
         self.reactor = Reactor()
         self._loop = asyncio.get_running_loop()
         self._steps: dict[int, Group] = {}
@@ -121,20 +112,3 @@ class Timers:
         if (late := time.monotonic() - due) > STALL_S:
             self.stalled_s += late
         self.ring()
-
-    def hold_writes(self) -> None:
-        """A write after each read wakes the readers more often, and costs about a fifth more CPU on loopback."""
-        self._holders += 1
-        if self.batch is None:
-            self.batch = {}
-
-    def release_writes(self) -> None:
-        self._holders -= 1
-        if self._holders:
-            return
-        batch, self.batch = self.batch or {}, None
-        for writer, data in batch.items():
-            try:
-                writer.write_now(data)
-            except Exception as error:
-                writer.crash(error)

@@ -74,7 +74,7 @@ def _context_for(pair: Pair, http: bool, client_ca: Path | None) -> ssl.SSLConte
 class Tls:
     """One connection's TLS state: ciphertext in and out, and no socket."""
 
-    __slots__ = ("_incoming", "_object", "_outgoing", "established", "peer_closed")
+    __slots__ = ("_incoming", "_outgoing", "established", "peer_closed", "ssl_object")
 
     def __init__(
         self, context: ssl.SSLContext, server_name: str | None = None, session: ssl.SSLSession | None = None
@@ -82,22 +82,26 @@ class Tls:
         """With a `server_name` this is the client's end, which may offer to resume a `session`."""
         self._incoming = ssl.MemoryBIO()
         self._outgoing = ssl.MemoryBIO()
-        self._object = context.wrap_bio(self._incoming, self._outgoing, server_name is None, server_name, session)
+        self.ssl_object = context.wrap_bio(self._incoming, self._outgoing, server_name is None, server_name, session)
         self.established = False
         self.peer_closed = False  # close_notify came
 
     @property
+    def is_client(self) -> bool:
+        return not self.ssl_object.server_side
+
+    @property
     def resumed(self) -> bool:
-        return bool(self._object.session_reused)
+        return bool(self.ssl_object.session_reused)
 
     def session(self) -> ssl.SSLSession | None:
         """One that can be resumed, once the server has sent its ticket. Asking costs a certificate's parse."""
-        session = self._object.session
+        session = self.ssl_object.session
         return session if session is not None and session.has_ticket else None
 
     def decrypt(self, data: bytes | memoryview) -> bytes:
         """Advances the handshake, and returns the plaintext that `data` completes. Raises ssl.SSLError."""
-        incoming, read = self._incoming, self._object.read
+        incoming, read = self._incoming, self.ssl_object.read
         pieces = []
         for part in (data,) if len(data) <= BIO_BYTES else _slices(data):
             if self.peer_closed:
@@ -105,7 +109,7 @@ class Tls:
             incoming.write(part)
             try:
                 if not self.established:
-                    self._object.do_handshake()
+                    self.ssl_object.do_handshake()
                     self.established = True
                 # Each read takes one whole record. Asking first saves raising SSLWantReadError on every call.
                 while incoming.pending and not self.peer_closed:
@@ -120,12 +124,12 @@ class Tls:
     def encrypt(self, data: bytes | memoryview) -> bytes:
         if len(data) > BIO_BYTES:
             return b"".join(self.records(data))
-        self._object.write(data)
+        self.ssl_object.write(data)
         return self._outgoing.read()
 
     def records(self, data: bytes | memoryview) -> list[bytes]:
         """The same, in pieces."""
-        write, read = self._object.write, self._outgoing.read
+        write, read = self.ssl_object.write, self._outgoing.read
         return [read() for part in _slices(data) if write(part)]
 
     def replies(self) -> bytes:
@@ -134,7 +138,7 @@ class Tls:
 
     def close_notify(self) -> bytes:
         with contextlib.suppress(ssl.SSLError):  # unwrap would go on to wait for the peer's
-            self._object.unwrap()
+            self.ssl_object.unwrap()
         return self._outgoing.read()
 
 

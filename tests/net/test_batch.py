@@ -21,11 +21,9 @@ def heard_after_one_tick(act):
     async def run(ours, peer):
         loop, timers = asyncio.get_running_loop(), Timers()
         connection = Connection(timers, ours)
-        connection.open()
-        timers.hold_writes()
-        with contextlib.suppress(RuntimeError):
+        connection.start()
+        with contextlib.suppress(RuntimeError), timers.held_writes:
             act(connection, peer)
-        timers.release_writes()
         await asyncio.sleep(0)
         connection.write(b"!")
         connection.close()
@@ -79,9 +77,10 @@ def test_a_response_that_ends_on_the_tick_and_blocks_its_client_admits_no_next_r
 
     def act(connection, _):
         server.timers = connection._timers
-        downstream = connection.owner = Downstream(server, server, surplus=False)
-        downstream.on_open(connection)
-        downstream.on_data(b"GET / HTTP/1.1\r\nHost: a\r\n\r\n")
+        downstream = Downstream(server, server, surplus=False)
+        connection.set_protocol(downstream)
+        downstream.connection_made(connection)
+        downstream.data_received(b"GET / HTTP/1.1\r\nHost: a\r\n\r\n")
         downstream.respond(200, [], bytes(1 << 21))
         server.seen = connection.blocked, list(server.idle)
 

@@ -9,7 +9,7 @@ import pytest
 import trustme
 import uvloop
 
-from rawproxy.net.connection import BACKPRESSURE, Connection
+from rawproxy.net.connection import Connection
 from rawproxy.net.options import reset_on_close
 from rawproxy.net.timers import Timers
 from rawproxy.net.tls import Tls
@@ -44,7 +44,7 @@ def test_a_peer_that_reads_slowly_is_kept_until_it_stops(pair):
     async def read_a_little_in_each_timeout():
         connection = Connection(Timers(), ours)
         connection.send_timeout = 60
-        connection.open()
+        connection.start()
         connection.write(BLOCK)
         for _ in range(6):
             taken = 0
@@ -54,7 +54,7 @@ def test_a_peer_that_reads_slowly_is_kept_until_it_stops(pair):
             assert connection.error is None
         for _ in range(6):
             connection.on_alarm(0)
-        await until(lambda: connection.closed)
+        await until(lambda: ours.fileno() < 0)
         return connection.error
 
     assert isinstance(run(read_a_little_in_each_timeout()), TimeoutError)
@@ -66,12 +66,12 @@ def test_a_reset_ends_a_connection_that_is_held_with_bytes_to_send(pair):
     async def reset():
         timers = Timers()
         connection = Connection(timers, ours)
-        connection.open()
-        connection.hold(BACKPRESSURE)
+        connection.start()
+        connection.pause_reading()
         connection.write(BLOCK)
         reset_on_close(peer)
         peer.close()
-        await until(lambda: connection.closed)
+        await until(lambda: ours.fileno() < 0)
         return timers.reactor.poller.watchers, timers.alarmed, ours.fileno()
 
     assert run(reset()) == ({}, [], -1)
@@ -93,7 +93,7 @@ def test_large_and_small_writes_keep_their_order_up_to_a_proper_end(pair, secure
     async def write_all():
         tls = Tls(serving) if secure else None
         connection = Connection(Timers(), ours, tls=tls)
-        connection.open()
+        connection.start()
         reading = asyncio.create_task(asyncio.to_thread(read_all))
         await until(lambda: tls is None or tls.established)
         connection.write(b"a")

@@ -10,7 +10,6 @@ import uvloop
 
 from rawproxy.net import dialler, dns, pool
 from rawproxy.net.address import Address
-from rawproxy.net.connection import Owner
 from rawproxy.net.listener import ACCEPT_BATCH, Acceptor
 from rawproxy.net.timers import Timers
 from tests.support.raw import Backend, only_exchange, settle
@@ -34,7 +33,7 @@ def test_both_legs_have_nodelay_and_keep_alive(start, backend, dial):
     dial(proxy.tunnel_addresses[0]).send("a")
     backend.accept().read(1)
     running, (pipe,) = only_exchange(proxy), proxy.tunnels
-    connections = [running.downstream.connection, running._relay.upstream.connection, *pipe._connections]
+    connections = [running.downstream.connection, running._relay.upstream.connection, *pipe.connections]
     for option in ((socket.IPPROTO_TCP, socket.TCP_NODELAY), (socket.SOL_SOCKET, socket.SO_KEEPALIVE)):
         assert [bool(each._socket.getsockopt(*option)) for each in connections] == [True] * 4
 
@@ -45,7 +44,7 @@ def test_queued_clients_are_accepted_in_batches(backend, dial):
 
     async def count_per_turn():
         welcomed = []
-        acceptor = Acceptor(Timers(), backend.socket, lambda: welcomed.append(Owner), b"")
+        acceptor = Acceptor(Timers(), backend.socket, lambda: welcomed.append(None), b"")
         counts = set()
         while len(welcomed) < ACCEPT_BATCH + 10:
             await asyncio.sleep(0)

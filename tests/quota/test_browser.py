@@ -55,7 +55,7 @@ def test_a_reconnection_is_stopped_and_calls_no_vendor(tab, proxy, vendor, dropp
     tab.evaluate(NEVER_CLOSES, proxy.url + ticket_url(proxy))
     tab.wait_for_function("seen.length")
     if dropped:
-        proxy.call(lambda: [connection.on_lost() for connection in proxy.connections])
+        proxy.call(lambda: [connection.drop() for connection in proxy.connections])
     tab.wait_for_function("source.readyState === EventSource.CLOSED")
     assert tab.evaluate("seen") == (["delta"] if dropped else ["delta", "done"])
     assert (proxy.record(3).status, len(vendor.requests)) == (204, 1)

@@ -90,7 +90,7 @@ class Proxy:
         def close_all():
             self.gateway.close()
             for connection in list(self.gateway.connections):
-                connection.on_lost()
+                connection.drop()
 
         self.call(close_all)
         asyncio.run_coroutine_threadsafe(self.gateway.state.close(), self._loop).result(PATIENCE_S)

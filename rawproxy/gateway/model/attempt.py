@@ -332,11 +332,8 @@ class Attempt(Receiver):
             self._listener.on_end(self, self.reading.take_preamble(), now)
 
     def _report_in_one_write(self, events: list[Event], now: float) -> None:
-        self._timers.hold_writes()
-        try:
+        with self._timers.held_writes:
             self._report(events, now)
-        finally:
-            self._timers.release_writes()
 
     def _end_reading(self, broken: Failure | None) -> None:
         now = self._timers.now()

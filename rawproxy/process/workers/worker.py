@@ -145,12 +145,14 @@ class Worker:
 
     async def _wait_for_last_bytes(self) -> None:
         """An exchange is over once its answer is queued, but a slow client has yet to be sent it."""
-        for owner in list(self.gateway.connections):
-            if isinstance(owner, Downstream) and owner.status is not None:
-                owner.close(linger=True)  # it is behind in reading, so it did not count as idle
+        for client in list(self.gateway.connections):
+            if isinstance(client, Downstream) and client.status is not None:
+                client.close(linger=True)  # it is behind in reading, so it did not count as idle
         grace_ends = time.monotonic() + GRACE_S
         while True:
-            closing = [each for each in self.gateway.timers.alarmed if isinstance(each, Connection) and each.closed]
+            closing = [
+                each for each in self.gateway.timers.alarmed if isinstance(each, Connection) and each.is_closing()
+            ]
             unsent = any(each.unsent_bytes for each in closing)
             if not closing or time.monotonic() > (max(self._deadline, grace_ends) if unsent else grace_ends):
                 return

@@ -126,7 +126,7 @@ def test_pipelining_behind_a_running_request_is_bounded(proxy, vendor, dial):
     client = dial(proxy).send(post(LENGTH, body=BODY).replace("PATH", "/v1/stream"))
     client.head()
     downstream = only_exchange(proxy).downstream
-    client.fill(SECOND_REQUEST.encode() * 1000, lambda: downstream.connection.held)
+    client.fill(SECOND_REQUEST.encode() * 1000, lambda: not downstream.connection.is_reading())
     assert len(downstream._pipelined) < 512 * 1024
 
 

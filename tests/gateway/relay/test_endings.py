@@ -4,7 +4,6 @@ import socket
 
 import pytest
 
-from rawproxy.net.connection import BACKPRESSURE
 from tests.support.raw import only_exchange, settle
 from tests.support.vendor import chunk, head, wait_until
 
@@ -54,7 +53,7 @@ def test_a_tunnel_passes_on_the_last_words_of_a_peer_that_a_write_finds_gone(sta
     upstream = backend.accept()
     upstream.socket.recv(1)
     (pipe,) = proxy.tunnels
-    proxy.call(lambda: pipe._connections[1].hold(BACKPRESSURE))
+    proxy.call(lambda: pipe.connections[1].pause_reading())
     upstream.send("goodbye").close()
     assert client.send("more").rest() == b"goodbye"
 

@@ -35,7 +35,7 @@ def test_an_upload_has_no_size_limit_and_waits_for_a_slow_upstream(start, backen
     if chunked:
         client.send(b"%x\r\n" % (1 << 40))
     connection = only_exchange(proxy).downstream.connection
-    sent = client.fill(BLOCK, lambda: connection.held)
+    sent = client.fill(BLOCK, lambda: not connection.is_reading())
     proxy.skip(120)  # the wait is the upstream's doing, so it is not held against the client
     got = bytearray()
     while len(got) < sent:

@@ -39,7 +39,7 @@ def pipe(request, start, start_tunnel, backend, dial):
 
 
 def is_held(proxy):
-    return any(each.held for pipe in proxy.tunnels for each in pipe._connections)
+    return any(not each.is_reading() for pipe in proxy.tunnels for each in pipe.connections)
 
 
 def wait_until_empty(proxy):

@@ -64,7 +64,7 @@ class Stage:
         for server in self.servers.values():
             self.call(server.close)
             for connection in list(server.connections):
-                self.call(connection.on_lost)
+                self.call(connection.drop)
         self.loop.call_soon_threadsafe(self.loop.stop)
         self.thread.join(PATIENCE_S)
         self.loop.close()
