@@ -42,7 +42,8 @@ def slot_at(provider: Provider, replica: str) -> Slot:
     """Streams are counted by the server's address, because a replica's name can change when a reload adds another."""
     dialect = provider.dialect_at(replica, next(iter(provider.dialects)))
     host = replica if provider.discover else ""
-    return Slot(provider.name, replica, f"{host} {dialect.origin.address}{dialect.path}")
+    path = dialect.path.removesuffix("/v1")  # Only some dialects have this, and a reload may change their order.
+    return Slot(provider.name, replica, f"{host} {dialect.origin.address}{path}")
 
 
 @dataclass(frozen=True, slots=True)
