@@ -16,8 +16,7 @@ from rawproxy.routing.slots import QueuePosition, line_for, slot_at
 
 WORTH_REPEATING = frozenset({Code.OVERLOADED, Code.UPSTREAM_ERROR, Code.TRUNCATED})
 PASSING = WORTH_REPEATING | {Code.RATE_LIMIT, Code.TIMEOUT}  # Failures that waiting may cure.
-# These are about the request itself, so the same target would do the same again.
-CLIENTS_FAULT = frozenset({Code.BAD_REQUEST, Code.CONTEXT_TOO_LONG, Code.CONTENT_BLOCKED, Code.EMPTY_ANSWER})
+CLIENTS_FAULT = frozenset({Code.BAD_REQUEST, Code.CONTEXT_TOO_LONG, Code.CONTENT_BLOCKED})
 FIRST_WAIT_S = 0.2  # The wait is doubled for each repeat, and jittered.
 MAX_WAIT_S = 2.0
 # One request tries only so many replicas of a target, since a request that crashes one would crash them all.

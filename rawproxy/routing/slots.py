@@ -42,8 +42,7 @@ def slot_at(provider: Provider, replica: str) -> Slot:
     """Streams are counted by the server's address, because a replica's name can change when a reload adds another."""
     dialect = provider.dialect_at(replica, next(iter(provider.dialects)))
     host = replica if provider.discover else ""
-    path = dialect.path.removesuffix("/v1")  # Only some dialects have this, and a reload may change their order.
-    return Slot(provider.name, replica, f"{host} {dialect.origin.address}{path}")
+    return Slot(provider.name, replica, f"{host} {dialect.origin.address}{dialect.path}")
 
 
 @dataclass(frozen=True, slots=True)

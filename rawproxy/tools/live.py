@@ -68,7 +68,7 @@ class Trial:
         timeouts = {wait: min(getattr(settings.timeouts, wait), PATIENCE_S) for wait in waits}
         settings = replace(settings, timeouts=replace(settings.timeouts, **timeouts))
         settings = replace(settings, retries=0, retry_first=0, heartbeat=None)
-        return ModelRoute(name, ((Target(provider, self.target.model, settings),),), same_vectors=True)
+        return ModelRoute(name, ((Target(provider, self.target.model, settings),),))
 
 
 def run(config: Config, models: Sequence[str]) -> int:

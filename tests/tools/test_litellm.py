@@ -240,9 +240,16 @@ def test_deployments_of_one_name_become_replicas_weights_or_ranks(imported):
     assert [route["to"] for route in result["routes"]] == [
         "vllm/q",
         [[{"target": "vllm-2/q", "weight": 9}, {"target": "vllm-3/q", "weight": 0}]],
-        [[{"target": "vllm-2/q", "weight": 10}, {"target": "vllm-3/q", "weight": 20}]],
-        ["vllm-3/q", "vllm-2/q"],
+        [[{"target": "vllm-4/q", "weight": 10}, {"target": "vllm-5/q", "weight": 20}]],
+        ["vllm-6/q", "vllm-2/q"],
     ]
+    # Each limit stays with the deployment that has it.
+    limits = {name: each["models"]["q"]["rate"] for name, each in result["providers"].items() if "models" in each}
+    assert {name: rate["requests_per_minute"] for name, rate in limits.items()} == {
+        "vllm-3": 500,
+        "vllm-4": 10,
+        "vllm-5": 20,
+    }
 
 
 def test_fallbacks_aliases_and_wildcards(imported):
@@ -304,6 +311,73 @@ def test_odd_prices_pass_check_and_a_missing_one_is_not_made_free(imported):
     """)
     assert result["providers"]["xai"]["models"]["g"]["price"] == {"input": 0.333333333333, "cache_read": 0.00001}
     assert result["routes"][0]["model"] == "4.1"
+
+
+def price_in(result):
+    (provider,) = result["providers"].values()
+    (model,) = provider["models"].values()
+    return model["price"]
+
+
+@pytest.mark.parametrize(
+    ("model", "info", "price"),
+    [
+        ("azure/mine", {"base_model": "azure/gpt-4o"}, {"like": "azure/gpt-4o"}),
+        ("azure/mine", {"base_model": "azure/eu/gpt-4o-2024-11-20"}, {"like": "azure/gpt-4o-2024-11-20"}),
+        ("hosted_vllm/mine", {"base_model": "gpt-4o"}, {"like": "gpt-4o"}),
+        ("azure/mine", {"base_model": "gpt-4o", "input_cost_per_token": 1e-6}, {"like": "azure/gpt-4o", "input": 1}),
+        ("gpt-4o", {"input_cost_per_token": 2e-6}, {"like": "openai/gpt-4o", "input": 2}),
+        ("gpt-4o", {"input_cost_per_token": 0, "output_cost_per_token": 0}, {"input": 0, "output": 0}),
+        ("hosted_vllm/gpt-4o", {"input_cost_per_token": 2e-6}, {"input": 2}),
+        ("openai/dall-e-3", {"output_cost_per_image": 0.04}, {"request": 40}),
+        ("openai/whisper-1", {"input_cost_per_second": 0.0001}, {"audio_hour": 0.36}),
+    ],
+)
+def test_a_price_keeps_the_listed_rates_that_it_does_not_replace(imported, model, info, price):
+    address = {"api_base": "http://127.0.0.1:1/v1"} if model.startswith("hosted_vllm") else {}
+    result = imported(models(deployment("chat", model, **address) | {"model_info": info}))
+    assert price_in(result) == price
+    assert ("prices" in result.comments) == ("like" in price)
+
+
+def test_a_base_model_with_no_list_price_is_named(imported):
+    result = imported(models(deployment("chat", "azure/mine") | {"model_info": {"base_model": "unheard-of"}}))
+    assert "base_model (chat)" in result.comments
+
+
+def test_each_deployment_keeps_its_own_rate(imported):
+    result = imported(models(local("q", 1, rpm=60, tpm=9000), local("q", 2, tpm=9000) | {"rpm": 60}))
+    rates = [provider["models"]["q"]["rate"] for provider in result["providers"].values()]
+    assert rates == [{"requests_per_minute": 60, "tokens_per_minute": 9000}] * 2
+    assert result.warnings == ""
+
+
+def mapping(header, role):
+    return {"header_name": header, "litellm_user_role": role}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"user_header_name": "X-Email"},
+        {"user_header_mappings": mapping("X-Email", "customer")},
+        {"user_header_mappings": [mapping("X-Email", "internal_user")]},
+        {"user_header_mappings": [mapping("X-Id", "internal_user"), mapping("X-Email", "customer")]},
+    ],
+)
+def test_the_header_that_names_a_user(imported, settings):
+    result = imported(models(local("q", 1), general_settings={"master_key": "os.environ/M", **settings}))
+    assert result["clients"]["master"]["users"] == {"header": "X-Email"}
+    assert "user_header" in imported(models(local("q", 1), general_settings=settings)).comments
+
+
+def test_retries_come_before_a_fallback(imported, start_proxy, new_vendor):
+    first, second = new_vendor().plays(error(500)), new_vendor()
+    router = {"num_retries": 1, "fallbacks": [{"chat": ["spare"]}]}
+    result = imported(models(local("chat", first.port), local("spare", second.port), router_settings=router))
+    assert [route.get("retry_first") for route in result["routes"]] == [1, None]
+    assert text_of(events(start_proxy(result.text.replace(":4000", ":0")).stream("chat"))) == "Hello"
+    assert [len(each.requests) for each in (first, second)] == [2, 1]
 
 
 def test_every_setting_that_is_left_behind_is_named_and_its_value_is_not(imported):

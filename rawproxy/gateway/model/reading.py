@@ -11,7 +11,7 @@ from rawproxy.gateway.deadlines import Deadline
 from rawproxy.gateway.pump import Flow
 from rawproxy.llm.errors.classify import ErrorTable
 from rawproxy.llm.errors.failure import Code, Failure
-from rawproxy.llm.events import Delta, End, Event, Frame, Usage, is_output
+from rawproxy.llm.events import Delta, End, Event, Finish, Frame, Usage
 from rawproxy.llm.jsonio import loads
 from rawproxy.llm.outbound import Outbound
 from rawproxy.llm.sizes import MAX_BYTES_PER_CHAR
@@ -29,6 +29,10 @@ MAX_ERROR_BYTES = 64 * 1024
 
 _TEXT_FIELDS = frozenset(("content", "text", "reasoning", "reasoning_content", "arguments"))
 _WORD_BYTES = bytes(range(0x21, 0x7F)).translate(None, b'<>{}"')
+
+
+def is_output(event: Event) -> bool:
+    return not event.preamble if isinstance(event, Frame) else not isinstance(event, Usage | Finish | End | Failure)
 
 
 class EventReading:

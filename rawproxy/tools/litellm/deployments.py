@@ -15,18 +15,14 @@ from rawproxy.config.source import ConfigError, Source
 from rawproxy.config.values import DAY
 from rawproxy.llm.patterns import matches
 from rawproxy.llm.request import Json, present
+from rawproxy.tools.litellm.prices import read_price
 from rawproxy.tools.litellm.source import FACTS, CannotImport, Section
 
 VARIABLE = re.compile(r"(?<!\$)\$\{(\w+)(:-[^{}]*)?\}")
-MAX_WEIGHT = 10**9
+MAX_WEIGHT = 10**9 - 1
 SHARE_MEASURES = ("weight", "rpm", "tpm")
 
-_PRICES = {
-    "input": "input_cost_per_token",
-    "output": "output_cost_per_token",
-    "cache_read": "cache_read_input_token_cost",
-    "cache_write": "cache_creation_input_token_cost",
-}
+_RATE_LIMITS = {"rpm": "requests_per_minute", "tpm": "tokens_per_minute"}
 _API_CHOICE = re.compile(r"^(?:converse|invoke|responses|o_series|gpt5_series)/")  # before a model's name
 _IN_REGION = re.compile(r"([a-z]{2}(?:-[a-z]+)+-[0-9])/(.+)")
 _SERVERLESS = re.compile(r"\.(?:models|inference)\.ai\.azure\.com")  # one model each, with a plain chat API
@@ -41,7 +37,7 @@ class Deployment:
     prefix: str  # LiteLLM's name for the provider
     provider: Json  # its settings, in our words
     model: str
-    price: Json | None
+    model_settings: Json  # its `price` and `rate`, which stand under the provider's `models`
     order: float
     shares: dict[str, float]  # its `weight`, `rpm` and `tpm`, by one of which a group shares out its requests
 
@@ -86,8 +82,10 @@ def read_deployment(entry: Section, shared: Section, credentials: dict[str, Any]
     provider |= present(keys=key) | _extras(params, provider) | read_limits(params)
     _check(entry.model, model, provider)
     _note_other_uses(info, provider, model)
-    order = params.number("order")
-    return Deployment(entry.model, prefix, provider, model, _price(params, info), order or 0, _shares(params))
+    shares = _shares(params, entry, info)
+    price = read_price(params, info, provider.get("vendor"), model)
+    order = params.number("order") or 0
+    return Deployment(entry.model, prefix, provider, model, _model_settings(price, shares), order, shares)
 
 
 def _implied_address(params: Section, shared: Section, known: Json) -> str | None:
@@ -211,17 +209,18 @@ def read_limits(section: Section) -> Json:
     )
 
 
-def _shares(params: Section) -> dict[str, float]:
-    return {measure: round(params.number(measure, most=MAX_WEIGHT) or 0, 4) for measure in SHARE_MEASURES}
+def _shares(*sections: Section) -> dict[str, float]:
+    """Reads `weight`, `rpm` and `tpm`, each from the first section that has it. A missing one is 0."""
+    shares = {}
+    for measure in SHARE_MEASURES:
+        values = [section.number(measure, most=MAX_WEIGHT) for section in sections]
+        shares[measure] = round(next(filter(None, values), 0), 4)
+    return shares
 
 
-def _price(params: Section, info: Section) -> Json | None:
-    for section in params, info:
-        if _PRICES["input"] in section.left:
-            costs = {ours: section.number(theirs, most=1) for ours, theirs in _PRICES.items()}
-            price = {name: round(cost * 10**6, 12) for name, cost in present(**costs).items()}
-            return price if "input" in price else None
-    return None
+def _model_settings(price: Json | None, shares: dict[str, float]) -> Json:
+    rate = {ours: int(shares[theirs]) for theirs, ours in _RATE_LIMITS.items() if shares[theirs] >= 1}
+    return present(price=price, rate=rate or None)
 
 
 def _note_other_uses(info: Section, provider: Json, model: str) -> None:

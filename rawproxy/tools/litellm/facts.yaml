@@ -200,7 +200,7 @@ other_apis:
 
 # Why a setting is not carried, by patterns for its name. The first that fits is used.
 reasons:
-  "rpm tpm": not enforced, but in `litellm_params` they stand in for a weight; a vendor's 429 moves a request on
+  "user_header_*": only a client can name its users; add one under `clients`, with `users`
   "temperature top_p max_tokens max_completion_tokens seed stop reasoning_effort thinking":
     there are no defaults for a request's fields; a provider's `body` would override the client's
   "drop_params additional_drop_params modify_params": not needed; requests are fitted to each model, unless `adapt` is off
@@ -209,11 +209,11 @@ reasons:
   "vertex_credentials vertex_ai_credentials": set GOOGLE_APPLICATION_CREDENTIALS to the file's path
   "tenant_id client_id client_secret azure_*": Entra's default chain is used; set AZURE_TENANT_ID, AZURE_CLIENT_ID and the like
   "database_* store_model_in_db": models, virtual keys and budgets in LiteLLM's database are not read; see `clients` and `store`
-  "*budget*": give a client a `quota`
+  "*budget*": give a client a `quota`, or its users one under `users`
   "redis_*": to share quotas between instances, set `store`
   "cache cache_params cache_responses": answers are not cached
   "*callback* alerting*": there are no callbacks; see the access log, the metrics and `tracing`
-  "routing_strategy*": equals are chosen by their weights, or else by the fewest open streams; see `balance`
+  "routing_strategy*": the targets of a priority group are chosen by their weights, or else by the fewest open streams; see `balance`
   "allowed_fails* cooldown_time disable_cooldowns retry_after retry_policy": cooldowns and waits are built in
   pass_through_endpoints: write a route with `path` for each
   "ssl_*": see `ca_file`, `client_cert` and a listener's `tls`

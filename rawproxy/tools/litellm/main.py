@@ -21,6 +21,7 @@ BAD_FILE = 2
 COMMENT_WIDTH = 118
 
 _EXTRAS = {"bedrock": "aws", "vertex": "google", "azure": "azure"}
+_HEADER_NAME = re.compile(r"[A-Za-z0-9_-]+")
 _SECRET_NAME = re.compile(r"key|secret|pass|signature|credential|auth|cookie|(?<!first_)token(?!s)", re.IGNORECASE)
 
 
@@ -58,16 +59,13 @@ def convert(document: dict[Any, Any]) -> tuple[Json, Reading]:
     environment = Environment(document.pop("environment_variables") if has_variables else {})
     root = Section(document, "", Reading(environment))
     shared, router, general = map(root.section, ("litellm_settings", "router_settings", "general_settings"))
-    routes = Routes(_deployments(root, shared), [router, shared])
+    defaults = read_limits(shared) | read_limits(router)
+    routes = Routes(_deployments(root, shared), [router, shared], defaults.get("retries"))
     built = routes.build()
-    token = general.text("master_key") or root.reading.secret_from(["LITELLM_MASTER_KEY"])
-    if token and not re.fullmatch("[!-~]+", token):
-        general.note("master_key", "it is not one word of ASCII, so the variable LITELLM_MASTER_KEY stands in")
-        token = "${LITELLM_MASTER_KEY}"
     config = present(
         listen=f"127.0.0.1:{int(general.number('port', 1, 65535) or LITELLM_PORT)}",
-        defaults=read_limits(shared) | read_limits(router) or None,
-        clients=token and {"master": {"token": token}},
+        defaults=defaults or None,
+        clients=_clients(general),
         providers=routes.providers.by_name,
         routes=built,
     )
@@ -76,6 +74,33 @@ def convert(document: dict[Any, Any]) -> tuple[Json, Reading]:
             root.note(f"environment_variables.{name}", "nothing here reads it; if a library needs it, set it yourself")
     root.reading.note_leftovers()
     return config, root.reading
+
+
+def _clients(general: Section) -> Json | None:
+    """The holder of LiteLLM's master key is the only client that its config file knows."""
+    token = general.text("master_key") or general.reading.secret_from(["LITELLM_MASTER_KEY"])
+    if not token:
+        return None
+    if not re.fullmatch("[!-~]+", token):
+        general.note("master_key", "it is not one word of ASCII, so the variable LITELLM_MASTER_KEY stands in")
+        token = "${LITELLM_MASTER_KEY}"
+    header = _user_header(general)
+    return {"master": present(token=token, users=header and {"header": header})}
+
+
+def _user_header(general: Section) -> str | None:
+    """Finds the header that names the person behind a request, in LiteLLM's order of preference."""
+    mappings = general.take("user_header_mappings", list) or [general.take("user_header_mappings", dict)]
+    by_role: dict[str, list[Any]] = {"customer": [], "internal_user": []}
+    for mapping in mappings:
+        if isinstance(mapping, dict):
+            by_role.setdefault(str(mapping.get("litellm_user_role")).lower(), []).append(mapping.get("header_name"))
+    written = [*by_role["customer"], general.text("user_header_name"), *by_role["internal_user"]]
+    headers = list(dict.fromkeys(str(name).strip() for name in written if name))
+    usable = next((name for name in headers if _HEADER_NAME.fullmatch(name)), None)
+    if any(name != usable for name in headers):
+        general.note("user_header_mappings", "a client names its users in one header, so the others are left out")
+    return usable
 
 
 def _deployments(root: Section, shared: Section) -> list[Deployment]:
@@ -99,8 +124,12 @@ def _needs(config: Json, body: str) -> Iterator[str]:
     if names := sorted({name for name, default in VARIABLE.findall(body) if not default}):
         yield f"Set these variables before `rawproxy check`: {', '.join(names)}"
     keyless = [each for each in config["providers"].values() if "keys" not in each]
-    if extras := sorted({_EXTRAS[each["vendor"]] for each in keyless if each.get("vendor") in _EXTRAS}):
-        yield f"It needs extras. In the clone, run: pip install '.[{','.join(extras)}]'"
+    extras = {_EXTRAS[each["vendor"]] for each in keyless if each.get("vendor") in _EXTRAS}
+    models = [model for each in config["providers"].values() for model in each.get("models", {}).values()]
+    if any("like" in model.get("price", {}) for model in models):
+        extras.add("prices")
+    if extras:
+        yield f"It needs extras. In the clone, run: pip install '.[{','.join(sorted(extras))}]'"
 
 
 def _notes(reading: Reading) -> Iterator[str]:

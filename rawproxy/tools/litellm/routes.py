@@ -27,20 +27,22 @@ class Providers:
 
     def name_for(self, deployment: Deployment) -> str:
         settings = deployment.provider
-        apart = (deployment.model, deployment.price) if deployment.price or "max_streams" in settings else None
-        identity = repr((settings, apart))
+        # A price or a limit belongs to one deployment, so a deployment that has any gets a provider of its own.
+        stands_apart = deployment.model_settings or "max_streams" in settings
+        identity = repr((settings, (deployment.model, deployment.model_settings) if stands_apart else None))
         if identity not in self._names:
             stem = settings.get("vendor") or re.sub(r"[^A-Za-z0-9_.-]", "", deployment.prefix)[:50] or "server"
             names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
             name = self._names[identity] = next(name for name in names if name not in self.by_name)
-            prices = {deployment.model: {"price": deployment.price}} if deployment.price else None
-            self.by_name[name] = settings | present(models=prices)
+            models = {deployment.model: deployment.model_settings} if deployment.model_settings else None
+            self.by_name[name] = settings | present(models=models)
         return self._names[identity]
 
 
 class Routes:
-    def __init__(self, deployments: list[Deployment], sections: list[Section]) -> None:
-        """`sections` are those that may hold aliases and fallbacks."""
+    def __init__(self, deployments: list[Deployment], sections: list[Section], retries: int | None) -> None:
+        """`sections` are those that may hold aliases and fallbacks. `retries` is the count for all deployments."""
+        self._retries = retries
         self.providers = Providers()
         self._reading = sections[0].reading
         self._groups: dict[str, list[Deployment]] = {}
@@ -56,8 +58,9 @@ class Routes:
         """Lists the routes with plain names first, and then the narrowest patterns, since our first match wins."""
         with_fallbacks = [name for by_name in self._fallbacks.values() for name in by_name if name != "*"]
         names = dict.fromkeys([*self._groups, *self._aliases, *with_fallbacks])
-        ordered = sorted(names, key=lambda name: ("*" in name, -len(name) * ("*" in name)))
-        return [route for name in ordered if (route := self._route(name))]
+        plain = [name for name in names if "*" not in name]
+        patterns = sorted((name for name in names if "*" in name), key=len, reverse=True)
+        return [route for name in plain + patterns if (route := self._route(name))]
 
     def _read_aliases(self, section: Section) -> None:
         for setting in "model_group_alias", "model_alias_map":
@@ -94,6 +97,7 @@ class Routes:
         if len(usable) < len(own):
             self._reading.note("model_list", "a deployment is left out, as its `*` cannot be filled in", name)
         groups = self._ranked(usable)
+        own_groups = len(groups)
         failover_on = []
         for kind, code in _FALLBACKS.items():
             others = self._fallback_groups(kind, name)
@@ -104,7 +108,15 @@ class Routes:
         if not usable:
             return None
         to = groups[0] if len(groups) == 1 and isinstance(groups[0], str) else groups
-        return present(model=pattern, to=to, strip_prefix=bool(strips) or None, failover_on=failover_on or None)
+        # LiteLLM uses up a name's retries before it turns to a fallback.
+        retry_first = usable[0].provider.get("retries", self._retries) if len(groups) > own_groups else None
+        return present(
+            model=pattern,
+            to=to,
+            strip_prefix=bool(strips) or None,
+            failover_on=failover_on or None,
+            retry_first=retry_first or None,
+        )
 
     def _pattern(self, name: str, own: list[Deployment]) -> tuple[str, str]:
         """Our pattern for a name, and the model pattern of the deployments for which it strips a prefix, if any."""
@@ -154,10 +166,13 @@ def _measure_of(deployments: list[Deployment]) -> str | None:
 
 
 def _as_replicas(deployments: list[Deployment]) -> list[Deployment]:
-    """Deployments that differ only in their address are the replicas of one provider."""
+    """Deployments that differ only in their address are the replicas of one provider.
+
+    Replicas share one `rate`, so deployments that each have such a limit stay apart.
+    """
     first = deployments[0]
     urls = list(dict.fromkeys(each.provider.get("base_url") for each in deployments))
     alike = all(replace(each, provider=each.provider | {"base_url": urls[0]}) == first for each in deployments)
-    if len(urls) > 1 and None not in urls and alike:
+    if len(urls) > 1 and None not in urls and alike and "rate" not in first.model_settings:
         return [replace(first, provider=first.provider | {"base_url": urls})]
     return deployments

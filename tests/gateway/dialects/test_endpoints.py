@@ -28,7 +28,7 @@ def test_routed_by_model_and_otherwise_unchanged(vendor, proxy, path, dialect, t
 
     assert proxy.request("POST", path, body).read() == document
     assert (vendor.requests[0].target, vendor.requests[0].json) == (target, body)
-    refused = proxy.request("POST", path, body | {"model": "dashscope"})
+    refused = proxy.request("POST", path, body | {"model": "gemini"})
     assert (refused.status, len(vendor.requests)) == (400, 1)
     assert dialect in json.load(refused)["error"]["message"]
 
