@@ -64,7 +64,7 @@ _READERS: dict[str, Callable[[Node], Any]] = {
     "reasoning": _word("none", "effort", "adaptive", "budget", "switch"),
     "efforts": _words(EFFORTS),
     "reasoning_switch": _word("thinking", "enable_thinking", "reasoning_effort"),
-    "streaming": _word("always"),
+    "streaming": _word("always", "never"),
     "plain_form": _words(("history", "schemas")),
     "reasoning_content": _word("omit", "send", "require"),
     "forced_tool": _word("always", "without_reasoning", "never"),

@@ -10,7 +10,8 @@
 #   prefers                  the dialect that it needs; prefers_for_tools: the one that tools with reasoning need
 #   multimodal_path          DashScope serves it there, even for text
 #   betas                    patterns for the flags of `anthropic-beta` that it takes
-#   streaming                always: it gives only streams, so we gather one for a client that asks for a whole answer
+#   streaming                always: it gives only streams, so we gather one for a client that asks for a whole answer;
+#                            never: it gives only whole answers, which a client that streams gets in one lump
 # Limits and sampling
 #   max_output, min_output   tokens; a limit outside them is clamped
 #   max_completion_tokens    true: chat's limit has that name; false: it is `max_tokens`
@@ -32,6 +33,7 @@
 #   think_tags               its reasoning comes as <think> tags in the text
 # Tools and schemas
 #   forced_tool              always, without_reasoning or never
+#   text_tool_calls          it may write a call as text, in its family's markup, which we then turn into a call
 #   streams_tools            false: at Converse, a request with tools must be answered whole
 #   tool_name, call_id       regular expressions; what does not match is spelled anew
 #   server_tools             those of its dialect's that it has; server_tools_alone: not beside the client's own
@@ -214,6 +216,10 @@ models:
     turns: [no_developer, system_first, assistant_after_tool]
   "*deepseek* | *kimi*": {reasoning_content: require}
   "*minimax-m* | *deepseek-r1* | *qwq*": {think_tags: true}
+  ? "*qwen* | *qwq* | *deepseek* | *kimi* | *glm-* | *minimax* | *mimo* | *llama* | *gemma* | *gpt-oss* | *hermes* | *nemotron*
+    | *granite* | *seed-oss* | *doubao* | *longcat* | *hunyuan* | *internlm* | *olmo* | *lfm* | *phi-4* | *phi4* | *step-3*
+    | *mistral* | *ministral* | *magistral* | *devstral* | *codestral* | *mixtral*"
+  : text_tool_calls: true
   "*grok*":
     refuses: [stop, presence_penalty, frequency_penalty]
   "*grok-2* | *grok-3 | *grok-3-fast* | *grok*non-reasoning*": {refuses: null, reasoning: none}

@@ -52,6 +52,11 @@
     - 'enable_thinking.{0,40}(non-streaming|only support stream)'
     - 'only supports? stream|stream\W{0,3}must be (set to )?true|仅支持流式'
   set: {streaming: always}
+- when:
+    - 'must be verified to stream|stream\W{1,3}(does not support true|must be (set to )?false)|不支持流式'
+    - '(^|[^-\w])stream(ing)?\W{0,3}( mode| output)? ?is (not |un)supported|does not support stream'
+  set: {streaming: never}
+  move_on: true
 
 # Reasoning, and a forced tool beside it.
 - when: "tool_choice parameter does not support.{0,60}thinking mode"

@@ -202,6 +202,7 @@ class Exchange(Handler):
 
     def make_encoder(self, call: Call) -> Encoder:
         """Returns a new encoder of an answer in the client's API."""
+        call.asked.clock = time.time
         return call.encoder(self.record.request_id, int(time.time()))
 
     def respond(self, status: int, fields: Fields, body: bytes = b"", code: str = OK) -> None:

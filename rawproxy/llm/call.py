@@ -18,20 +18,25 @@ from rawproxy.llm.adapt.undo import Undo
 from rawproxy.llm.errors.failure import Code, Refused, Repair
 from rawproxy.llm.formats.chat.decode import CompletionsDecoder
 from rawproxy.llm.formats.chat.description import CHAT_DIALECT
+from rawproxy.llm.formats.chat.write_request import CHAT_PATH
 from rawproxy.llm.formats.common.decode import Reading, count
 from rawproxy.llm.formats.common.description import Api, Dialect
 from rawproxy.llm.formats.common.encode import Asked
 from rawproxy.llm.formats.common.write_request import Written
 from rawproxy.llm.formats.custom.description import CUSTOM_DIALECT
 from rawproxy.llm.formats.registry import DIALECTS
+from rawproxy.llm.formats.responses.settings import echoed_settings
 from rawproxy.llm.formats.unified.description import UNIFIED_API
 from rawproxy.llm.jsonio import dig, dumps
 from rawproxy.llm.node import JsonNode, Members, bad_field, peek
 from rawproxy.llm.outbound import Outbound
 from rawproxy.llm.profile import Profile
 from rawproxy.llm.stream.codec import Decoder, Encoder
+from rawproxy.llm.text_calls.decoders import TextCallRelay
+from rawproxy.llm.text_calls.offered import Offered, offered_in
 
 MAX_MODEL_CHARS = 256
+WHOLE_ANSWER = "whole_answer"  # the name in `adapted` of asking for a document, and reading it as a stream
 
 # The members that may hold a request's output limit, each with the path to the limit inside it.
 _OUTPUT_LIMITS: dict[str, tuple[str, ...]] = {
@@ -99,7 +104,17 @@ class Call:
     def expect(self, outbound: Outbound) -> Outbound:
         """Tells this call's encoders how the request was translated. `prepare` does, unless it ran on a copy."""
         self.asked.expected = outbound.expected or self.asked.expected
+        self.asked.settings = outbound.settings or self.asked.settings
         return outbound
+
+    def text_call_tools(self, profile: Profile, model: str) -> Offered | None:
+        """Returns the tools of a chat request, if this model may write its calls to them as text."""
+        if "tools" not in self._fields or self._operation.path != CHAT_PATH:
+            return None
+        if not profile.models.traits(model).text_tool_calls:
+            return None
+        body = {name: peek(self._fields, name).value for name in ("tools", "tool_choice")}
+        return offered_in(body, CHAT_DIALECT.layout)
 
     def prepare(
         self,
@@ -110,11 +125,12 @@ class Call:
         served: frozenset[str] = frozenset(),
         cache: bool = True,
         repairs: Sequence[Repair] = (),
+        adapts: bool = True,
     ) -> Outbound:
         """The request for one target, in the client's own dialect if it has that. Raises Refused if none will do.
 
         `served` has the server tools that the route's targets have among them. `cache` allows cache marks of our own.
-        `repairs` are what the target's refusals have revealed.
+        `repairs` are what the target's refusals have revealed. Without `adapts`, a relayed answer's text stays text.
         """
         form = self.form
         names = choice.serving(profiles, model, form)
@@ -131,7 +147,7 @@ class Call:
                 if self._operation.relay_to:
                     return self._relay_unchanged(dialect, profile, model, drop)
                 if dialect.form == form:
-                    outbound = self._relay(dialect, profile, model, drop, smooth, repairs)
+                    outbound = self._relay(dialect, profile, model, drop, smooth, repairs, adapts)
                 if outbound is None:
                     traits = repaired(profile.models.traits(model), repairs)
                     target = Target(dialect, traits, served | served_by([(profiles, model)], form), cache)
@@ -156,11 +172,17 @@ class Call:
 
         if dialect.whole_path and not self.stream:
             written.path = dialect.whole_path
-        is_onlyasked = "tool_choice_by_instruction" in written.adapted
-        undo.needs_search = is_onlyasked and request.forced_server_tool == "web_search"
+        elif target.traits.streaming == "never":
+            _ask_for_whole_answer(written, dialect)
+        if target.traits.text_tool_calls and request.tools and request.tool_choice != "none":
+            undo.text_calls = offered_in(written.body, dialect.layout)
+        is_only_asked = "tool_choice_by_instruction" in written.adapted
+        undo.needs_search = is_only_asked and request.forced_server_tool == "web_search"
         reading = Reading(profile, searches=any(tool.kind.startswith("web_") for tool in request.server_tools))
         outbound = _outbound(dialect, written, profile, model, False, dialect.decoder(reading), undo)
         outbound.expected = request.expected()
+        if self.form == "responses":
+            outbound.settings = echoed_settings(self._fields)
         return outbound
 
     def _relay(
@@ -171,6 +193,7 @@ class Call:
         drop: frozenset[str],
         smooth: bool,
         repairs: Sequence[Repair],
+        adapts: bool,
     ) -> Outbound | None:
         """The request in the client's own form. None if a repair calls for more than can be done in that form."""
         fields = relay.for_target(self._fields, dialect.form, profile, model, drop, self._marked)
@@ -204,9 +227,19 @@ class Call:
                 if asks_usage and "stream_options" not in traits.refuses:
                     relay.ask_for_usage(written.body)
 
-        decoder = None
+        decoder: Decoder | None = None
         if self.stream or not is_relayed:
-            decoder = dialect.decoder(Reading(profile, is_relayed, smooth, choices, asks_usage and self.stream))
+            if traits and traits.streaming == "never":
+                _ask_for_whole_answer(written, dialect)
+            reading = Reading(profile, is_relayed, smooth, choices, asks_usage and self.stream)
+            offered = self.text_call_tools(profile, model) if adapts or not is_relayed else None
+            if offered and is_relayed:
+                decoder = TextCallRelay(reading, offered, written.adapted)
+            else:
+                decoder = dialect.decoder(reading)
+            if offered and not is_relayed:
+                undo = undo or Undo()
+                undo.text_calls = offered
         return _outbound(dialect, written, profile, model, is_relayed, decoder, undo)
 
     def _relay_unchanged(self, dialect: Dialect, profile: Profile, model: str, drop: frozenset[str]) -> Outbound:
@@ -231,6 +264,15 @@ def _parsed(fields: Members) -> Members:
     return {name: peek(fields, name).value for name in fields}
 
 
+def _ask_for_whole_answer(written: Written, dialect: Dialect) -> None:
+    """The decoder reads a whole answer as if it had been streamed, so only the request has to change."""
+    written.body = {name: value for name, value in written.body.items() if name != "stream_options"}
+    if "stream" in written.body:
+        written.body["stream"] = False
+    written.path = dialect.whole_path or written.path.replace(":streamGenerateContent?alt=sse", ":generateContent")
+    written.adapted.append(WHOLE_ANSWER)
+
+
 def _has_other_tools(fields: Members) -> bool:
     """Whether a request has tools that are not plain functions. Only a translation keeps track of their calls."""
     tools = peek(fields, "tools").value
@@ -252,7 +294,7 @@ def _outbound(
     adapted = written.adapted
     if undo and decoder:
         decoder = RestoringDecoder(decoder, undo, adapted)
-    sent = dialect.address(written, model, decoder is not None)
+    sent = dialect.address(written, model, decoder is not None and WHOLE_ANSWER not in adapted)
     outbound = Outbound(
         dialect.name, sent.path, list(sent.headers), dumps(sent.body), is_relayed, decoder, None, adapted
     )

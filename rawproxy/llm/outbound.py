@@ -15,4 +15,5 @@ class Outbound(Struct):
     decoder: Decoder | None  # None where the answer is one document that passes unchanged.
     expected: Expected | None = None  # It is set where the request was translated.
     adapted: list[str] = field(default_factory=list)  # The decoder may add to these as it reads the answer.
+    settings: bytes = b""  # A translated Response repeats these members of the client's request.
     made_plain: frozenset[str] = frozenset()  # what the last-resort repair changed: history, schemas

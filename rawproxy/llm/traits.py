@@ -71,6 +71,7 @@ class Traits:
 
     forced_tool: str = "always"
     streams_tools: bool = True
+    text_tool_calls: bool = False
     tool_name: str | None = None
     call_id: str | None = None
     server_tools: tuple[str, ...] | None = None

@@ -64,6 +64,7 @@ providers:
         signatures: true
         think_tags: true
         streams_tools: true
+        text_tool_calls: true
         server_tools_alone: true
         one_search_billed: true
         system_turns: true

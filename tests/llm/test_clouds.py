@@ -185,7 +185,7 @@ def test_a_call_with_no_arguments_gets_an_empty_object():
 @pytest.fixture
 def read(prepare):
     def read(model, *pieces):
-        out = prepare(call_to(MESSAGES), "aws", model)
+        out = prepare(call_to(CHAT), "aws", model)
         reader = Reader(out.decoder, prepare.errors, out.same_dialect, 1 << 20)
         return [each for piece in pieces for each in reader.feed(piece, 100)] + reader.close(), reader
 

@@ -206,8 +206,11 @@ def test_a_refusal_that_was_wrapped_on_its_way_gets_the_same_repair(wrap, words)
 def test_a_providers_own_paths():
     table = ErrorTable(("base", "code"), ("base", "why"), map={"1002": Code.RATE_LIMIT})
     assert table.find({"base": {"code": 0, "why": "success"}}) is table.find({"base": 1}) is None
-    assert table.find({"base": {"code": 1002, "why": "slow"}}) == Failure(Code.RATE_LIMIT, "slow", "1002")
-    assert table.find({"base": {"code": "9", "why": "odd"}}) == Failure(Code.UPSTREAM_ERROR, "odd", "9")
+    assert table.find({"base": {"code": 1002, "why": "slow"}}) == Failure(
+        Code.RATE_LIMIT, "slow", "1002", from_vendor=True
+    )
+    found = table.find({"base": {"code": "9", "why": "odd"}})
+    assert found == Failure(Code.UPSTREAM_ERROR, "odd", "9", from_vendor=True)
     assert table.find(error("slow down (1002)")).code is Code.RATE_LIMIT
     assert ErrorTable(("error", "code")).find(error("success", code=0)) is None
 
@@ -244,7 +247,7 @@ def test_the_message_is_the_vendors_or_says_how_it_failed(status, document, body
 
 def test_an_error_framed_as_an_event():
     body = b'id:1\r\nevent:error\r\n:HTTP_STATUS/429\r\ndata:{"code":"Busy","message":"later"}\r\n\r\n'
-    assert COMMON.classify(200, None, body) == Failure(Code.RATE_LIMIT, "later", "Busy")
+    assert COMMON.classify(200, None, body) == Failure(Code.RATE_LIMIT, "later", "Busy", from_vendor=True)
 
 
 def test_a_long_message_is_cut_but_never_inside_a_key():

@@ -30,6 +30,7 @@ from rawproxy.llm.events import Delta, End, Event, Usage
 from rawproxy.llm.formats.common.encode import BlockEncoder
 from rawproxy.llm.stream.codec import Encoder
 from rawproxy.llm.stream.document import read_document
+from rawproxy.llm.text_calls.decoders import TEXT_TOOL_CALLS, completion_with_calls
 from rawproxy.routing.repairs import subject_of
 from rawproxy.wire.heads import Response
 
@@ -282,6 +283,8 @@ class DocumentDelivery(Delivery):
             document = corrected
             reading.document = io.BytesIO()
             reading.document.write(corrected)
+        if "tools" in self._call.fields:
+            document = await self._with_text_calls(attempt, document)
         if endpoint.counts and not attempt.same_dialect:
             document = reworded(document, endpoint.api.form)
             if not document:
@@ -290,6 +293,18 @@ class DocumentDelivery(Delivery):
         attempt.lease.succeeded()
         self._respond(attempt, document)
         return None
+
+    async def _with_text_calls(self, attempt: Attempt, document: bytes) -> bytes:
+        """Returns the document with real calls in place of any that a chat model wrote as text."""
+        selection = attempt.selection
+        chat = selection.target.provider.dialects.get("openai")
+        if chat is None or not selection.target.settings.adapt:
+            return document
+        offered = self._call.text_call_tools(chat.profile, selection.model)
+        with_calls = await self._work.run(len(document), completion_with_calls, document, offered) if offered else None
+        if with_calls is not None:
+            attempt.adapted.append(TEXT_TOOL_CALLS)
+        return with_calls or document
 
     def _send_gathered(self, attempt: Attempt) -> None:
         assert self._encoder is not None

@@ -58,7 +58,9 @@ def writer_for(call: Call, route: ModelRoute, target: Target, repairs: Sequence[
         served = served_by(everywhere, call.form)
     smooth = target.settings.flush.mode == "smooth"
     model = target.model_for(call.model)
-    return partial(call.prepare, _profiles(target), model, route.drop, smooth, served, target.settings.cache, repairs)
+    cache = target.settings.cache
+    adapts = target.settings.adapt
+    return partial(call.prepare, _profiles(target), model, route.drop, smooth, served, cache, repairs, adapts)
 
 
 def _profiles(target: Target) -> dict[str, Profile]:

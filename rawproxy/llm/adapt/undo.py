@@ -1,8 +1,8 @@
 """What fitting a request leaves to be done to its answer. `answer.py` does it."""
 
-from msgspec import Struct, field
+from collections.abc import Mapping
 
-from rawproxy.llm.text_calls.markup import Offered
+from msgspec import Struct, field
 
 
 class Undo(Struct):
@@ -12,7 +12,7 @@ class Undo(Struct):
     wrapped: set[str] = field(default_factory=set)  # These tools' arguments come wrapped in a member named `input`.
     stops: list[str] = field(default_factory=list)  # We end the answer at these, since the vendor cannot.
     think_tags: bool = False
-    text_calls: Offered | None = None  # The model may write calls to these tools as text.
+    text_calls: Mapping[str, Mapping[str, bool]] | None = None  # The model may write calls to these tools as text.
     needs_search: bool = False  # The client forced a web search, and the model could only be asked for one.
 
     def __bool__(self) -> bool:

@@ -10,10 +10,11 @@ from rawproxy.llm.jsonio import dig, dumps, loads
 from rawproxy.llm.request import Json
 from rawproxy.llm.stream.shape import envelope
 from rawproxy.llm.tags import new_id
-from rawproxy.llm.text_calls.markup import Offered, TextCall
+from rawproxy.llm.text_calls.markup import TextCall
+from rawproxy.llm.text_calls.offered import Offered
 from rawproxy.llm.text_calls.scanner import TextCallScanner
 
-ADAPTATION = "text_tool_calls"
+TEXT_TOOL_CALLS = "text_tool_calls"  # This is its name in `adapted`.
 
 
 class TextCalls:
@@ -51,7 +52,7 @@ class TextCalls:
         for block, call in enumerate(calls):
             events += [ToolCall(block, new_id("call"), call.name), Delta(call.arguments, Channel.ARGUMENTS, block)]
         if calls:
-            self._adapted.append(ADAPTATION)
+            self._adapted.append(TEXT_TOOL_CALLS)
         return events
 
 
@@ -105,7 +106,7 @@ class TextCallRelay(ChatRelay):
             delta["tool_calls"] = [_chat_call(call) | {"index": at} for at, call in enumerate(calls)]
             choice["finish_reason"] = "tool_calls"
             frame.repaired = True
-            self._adapted += [] if ADAPTATION in self._adapted else [ADAPTATION]
+            self._adapted += [] if TEXT_TOOL_CALLS in self._adapted else [TEXT_TOOL_CALLS]
         return bool(given)
 
 

@@ -3,13 +3,11 @@
 import ast
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rawproxy.llm.jsonio import dumps
-
-# The tools that a request offers, by name. Each has its parameters, and whether each of those takes a string.
-Offered = Mapping[str, Mapping[str, bool]]
+from rawproxy.llm.text_calls.offered import Offered
 
 MAX_CALLS = 128
 MAX_PYTHON_CHARS = 256 * 1024  # Python's parser takes a hundred times the memory of its input.
@@ -55,26 +53,6 @@ _decode_json = json.JSONDecoder(strict=False, parse_constant=lambda name: int(na
 class TextCall(NamedTuple):
     name: str
     arguments: str  # a JSON object
-
-
-def offered_tools(schemas: Mapping[str, Any]) -> Offered:
-    """Keeps, of each tool's schema, what is needed to give its parameters their types."""
-    offered = {}
-    for name, schema in schemas.items():
-        properties = schema.get("properties") if isinstance(schema, dict) else None
-        specs = properties if isinstance(properties, dict) else {}
-        offered[name] = {parameter: _takes_string(spec) for parameter, spec in specs.items()}
-    return offered
-
-
-def _takes_string(spec: Any) -> bool:
-    if not isinstance(spec, dict):
-        return False
-    kinds = spec.get("type")
-    if kinds == "string" or (isinstance(kinds, list) and "string" in kinds):
-        return True
-    members = [each for name in ("enum", "anyOf", "oneOf") if isinstance(spec.get(name), list) for each in spec[name]]
-    return any(isinstance(each, str) or _takes_string(each) for each in members)
 
 
 class MarkupReader:

@@ -7,7 +7,8 @@ ends, or until prose shows that it was a quotation. The result never depends on 
 
 import re
 
-from rawproxy.llm.text_calls.markup import OPENINGS, MarkupReader, Offered, TextCall
+from rawproxy.llm.text_calls.markup import OPENINGS, WRAPPERS, MarkupReader, TextCall
+from rawproxy.llm.text_calls.offered import Offered
 
 MAX_HELD_CHARS = 4 << 20
 NAME_WITHIN_CHARS = 400  # Markup names its tool this early, so text that only looks like its start need not wait.
@@ -24,7 +25,7 @@ _UNTAGGED_JSON = re.compile(r'\{\s*(?:"type":\s*"function",\s*)?"name":\s*"[^"]+
 class _Position:
     """Where in the answer's Markdown the text so far has ended."""
 
-    __slots__ = ("_fence", "_in_reasoning", "_line", "_tail", "at_start")
+    __slots__ = ("_closer", "_fence", "_in_reasoning", "_line", "_tail", "at_start")
 
     def __init__(self) -> None:
         self.at_start = True  # Nothing but blanks and reasoning has come.
@@ -32,18 +33,21 @@ class _Position:
         self._tail = ""  # the last few characters, in which a tag may have begun
         self._fence = ""  # the backticks or tildes that opened the code block that we are in
         self._in_reasoning = False
+        self._closer = ""  # The closing tag of markup that began where no call may. All inside it is text too.
 
     def may_start_call(self) -> bool:
-        return not (self._line or self._fence or self._in_reasoning)
+        return not (self._line or self._fence or self._in_reasoning or self._closer)
 
     def advance(self, piece: str) -> None:
         """`piece` has no newline and no `>`, except as its last character."""
         self.at_start = self.at_start and piece.isspace()
-        self._tail = (self._tail + piece)[-len("</think>") :]
+        self._tail = (self._tail + piece)[-LINE_START_CHARS:]
+        if self._closer and self._tail.endswith(self._closer):
+            self._closer = ""
         self._line = (self._line + piece)[:LINE_START_CHARS]
-        if self._tail == "</think>" and (self._in_reasoning or self._line == self._tail) and not self._fence:
+        if self._tail.endswith("</think>") and (self._in_reasoning or self._line == "</think>") and not self._fence:
             self._in_reasoning = False
-            self._line = ""
+            self._line = self._closer = ""
             self.at_start = True
         elif self._tail.endswith("<think>") and not self._fence:
             self._in_reasoning = True
@@ -56,6 +60,9 @@ class _Position:
             self._fence = fence[1]
         elif fence and fence[1].startswith(self._fence) and not fence[2].strip():
             self._fence = ""
+        elif not self._fence and not self._closer:
+            last = self._tail.removesuffix("\n").rstrip(" \r")
+            self._closer = next((closer for opener, closer in WRAPPERS.items() if last.endswith(opener)), "")
         self._line = ""
 
 

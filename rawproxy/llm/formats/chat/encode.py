@@ -1,4 +1,4 @@
-"""/v1/chat/completions: its answers, streamed or whole."""
+"""Writes an answer for a client of /v1/chat/completions, streamed or whole."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,13 +11,13 @@ from rawproxy.llm.formats.chat.write_request import signature_slot
 from rawproxy.llm.formats.common.encode import Asked, Block, BlockEncoder
 from rawproxy.llm.formats.common.openai import error_object, url_citation
 from rawproxy.llm.jsonio import dumps
-from rawproxy.llm.request import Json
+from rawproxy.llm.request import Json, present
 from rawproxy.llm.stream.shape import HOLE
 from rawproxy.llm.tags import short_id
 from rawproxy.wire import sse
 
 _MEMBERS = {Channel.TEXT: "content", Channel.REASONING: "reasoning_content", Channel.REFUSAL: "refusal"}
-MAX_ID_CHARS = 40  # OpenAI refuses a longer one in a history
+MAX_ID_CHARS = 40  # OpenAI refuses a longer id of a call in a history.
 
 
 class ChatEncoder(BlockEncoder):
@@ -25,7 +25,7 @@ class ChatEncoder(BlockEncoder):
 
     def __init__(self, asked: Asked, request_id: str, now: int) -> None:
         super().__init__(asked, request_id, now)
-        self._before = self._after = b""  # the open block's envelope
+        self._before = self._after = b""  # Each delta of the open block goes between these.
         self._tool_index = -1
         self._details = 0
         self._vendors_head: Json = {}
@@ -54,27 +54,28 @@ class ChatEncoder(BlockEncoder):
         return self._chunk({"role": "assistant", "content": ""})
 
     def _start(self, block: Block) -> bytes:
-        hole, out = Raw(HOLE), b""
+        hole = Raw(HOLE)
+        out = b""
         if block.call is None:
             delta: Json = {_MEMBERS[block.channel]: hole}
         else:
             self._tool_index += 1
-            delta = {"tool_calls": [{"index": self._tool_index, "function": {"arguments": hole}}]}
-            if self._alias(block).free_text:
+            if self._alias(block).free_text or (self._is_legacy() and self._tool_index > 0):
                 self._before = b""
                 return b""
-            out = self._chunk({"tool_calls": [{"index": self._tool_index} | self._call(block, "")]})
+            delta = self._call_delta({"function": {"arguments": hole}})
+            out = self._chunk(self._call_delta(self._call(block, "")))
         self._before, _, self._after = self._chunk(delta).partition(HOLE)
         return out
 
     def _piece(self, block: Block, text: bytes) -> bytes:
         return self._before and self._before + text + self._after
 
-    def _weights(self, block: Block, tokens: list[Raw]) -> bytes:
+    def _logprobs_event(self, block: Block, tokens: list[Raw]) -> bytes:
         return self._chunk({}, logprobs={"content": tokens, "refusal": None})
 
     def _annotations(self) -> Json:
-        """They go all at once, since the SDKs cannot add up a list whose items have no index."""
+        """All citations go in the last chunk, since the SDKs cannot add up a list whose items have no index."""
         annotations = [
             {"type": "url_citation", "url_citation": url_citation(citation, offset)}
             for offset, block in self._texts
@@ -84,8 +85,20 @@ class ChatEncoder(BlockEncoder):
 
     def _stop(self, block: Block) -> bytes:
         if block.call is not None and self._alias(block).free_text:
-            return self._chunk({"tool_calls": [{"index": self._tool_index} | self._call(block, "")]})
+            return self._chunk(self._call_delta(self._call(block, "")))
         return self._chunk({"reasoning_details": [self._detail(block)]}) if block.signature else b""
+
+    def _is_legacy(self) -> bool:
+        """Whether the client sent the old `functions`. It then has room for just one `function_call`."""
+        return self._asked.expects().legacy_calls
+
+    def _call_delta(self, piece: Json) -> Json:
+        if self._is_legacy():
+            return {"function_call": piece["function"]}
+        return {"tool_calls": [{"index": self._tool_index} | piece]}
+
+    def _finish_reason(self) -> str:
+        return "function_call" if self._finish == "tool_calls" and self._is_legacy() else self._finish
 
     def _call(self, block: Block, arguments: Any) -> Json:
         assert block.call is not None
@@ -96,11 +109,12 @@ class ChatEncoder(BlockEncoder):
         return {"id": block.call.id, "type": kind, kind: spec} | signature_slot(block.call.signature)
 
     def _detail(self, block: Block) -> Json:
+        """Chat has one text for all of a turn's reasoning, so each signature says how much of it is its own."""
         self._details += 1
         return {"index": self._details - 1, "type": "reasoning.encrypted", "data": f"{block.signature}~{block.chars}"}
 
     def _closing(self) -> bytes:
-        out = b"" if self._relaying else self._chunk(self._annotations(), self._finish)
+        out = b"" if self._relaying else self._chunk(self._annotations(), self._finish_reason())
         if self._usage and self._asked.usage and not self._relaying:
             out += sse.event(dumps(self._head("chat.completion.chunk") | {"choices": [], "usage": _usage(self._usage)}))
         return out + b"data: [DONE]\n\n"
@@ -112,14 +126,13 @@ class ChatEncoder(BlockEncoder):
                 message[name] = Raw(b'"%b"' % text)
         if details := [self._detail(block) for block in self._blocks if block.signature]:
             message["reasoning_details"] = details
-        if self._calls:
-            message["tool_calls"] = [self._call(block, block.json()) for block in self._blocks if block.call]
+        if calls := [self._call(block, block.json()) for block in self._blocks if block.call]:
+            message |= {"function_call": calls[0]["function"]} if self._is_legacy() else {"tool_calls": calls}
         tokens = [token for block in self._blocks for token in block.logprobs]
         logprobs = {"content": tokens, "refusal": None} if tokens else None
-        choices = [
-            {"index": 0, "message": message | self._annotations(), "logprobs": logprobs, "finish_reason": self._finish}
-        ]
-        return self._head("chat.completion") | {"choices": choices, "usage": self._usage and _usage(self._usage)}
+        message |= self._annotations()
+        choices = [{"index": 0, "message": message, "logprobs": logprobs, "finish_reason": self._finish_reason()}]
+        return self._head("chat.completion") | present(choices=choices, usage=self._usage and _usage(self._usage))
 
     def _error(self, failure: Failure) -> bytes:
         return sse.event(dumps({"error": error_object(failure)}))

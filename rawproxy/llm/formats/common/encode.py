@@ -1,4 +1,4 @@
-"""What the APIs share: their description, and an encoder that puts an answer's events into successive blocks."""
+"""The base of every API's encoder. It sorts an answer's events into blocks, which a subclass writes in its own form."""
 
 from abc import abstractmethod
 from bisect import bisect_left
@@ -30,26 +30,29 @@ from rawproxy.llm.stream.codec import Encoder
 from rawproxy.llm.tags import new_id
 from rawproxy.wire import sse
 
-MAX_KEPT_BYTES = 32 << 20  # of one answer, where the API needs it whole; many times any model's longest
+MAX_KEPT_BYTES = 32 << 20  # of an answer that the API needs whole. This is many times any model's longest.
 GROWTH_STEP_BYTES = 64 * 1024
-CITATION_BYTES = 512  # what one takes beside its words
+CITATION_BYTES = 512  # A citation takes about this much memory, apart from its words.
 COMMENT = b": keep-alive\n\n"
 
 _ARGUMENTS = Channel.ARGUMENTS
 
 
 class Asked(Struct):
-    """All that an encoder knows of the request. It outlives the prompt, so it holds none of it."""
+    """All that an encoder knows of the request. It lasts as long as the stream, so it holds none of the history."""
 
     model: str
     stream: bool
-    expected: Expected | None  # filled in when the request is translated
-    usage: bool  # chat: the client wants a usage chunk
-    stored: bool  # responses: the client may come back with the answer's id
-    thoughts: bool = True  # gemini: the client wants to see the reasoning
+    expected: Expected | None  # It is filled in when the request is translated.
+    usage: bool  # A chat client wants a chunk with the usage.
+    stored: bool  # A Responses client may come back with the answer's id.
+    thoughts: bool = True  # A Gemini client wants to see the reasoning.
+    settings: bytes = b""  # A Response repeats these members of the request.
+    previous_id: str | None = None  # The stored Response that this one follows.
+    clock: Callable[[], float] | None = None  # It tells a Response when it was completed.
 
     def expects(self) -> Expected:
-        """Most streams never ask, and are spared its room."""
+        """Makes an empty one on first use, so that a relayed stream takes no memory for it."""
         self.expected = self.expected or Expected()
         return self.expected
 
@@ -60,19 +63,19 @@ class Block:
     __slots__ = ("call", "channel", "chars", "citations", "escaped", "index", "kept", "logprobs", "record", "signature")
 
     def __init__(self, channel: Channel, index: int, call: ToolCall | None, kept: bool) -> None:
-        self.kept = kept  # its text is needed again after it has streamed
+        self.kept = kept  # Its text is needed again after it has streamed.
         self.channel = channel
         self.index = index
         self.chars = 0
         self.call = call
         self.signature: str | None = None
-        self.escaped = bytearray()  # the inside of a JSON string: compact, and ready to be sent again
-        self.citations: list[Citation] = []  # counted from the start of this block
+        self.escaped = bytearray()  # Its text is kept as the inside of a JSON string, ready to be sent again.
+        self.citations: list[Citation] = []  # Their places count from the start of this block.
         self.logprobs: list[Raw] = []
-        self.record: Json = {}  # in the client's form
+        self.record: Json = {}  # It is already in the form of the client's API.
 
     def takes(self, channel: Channel) -> bool:
-        """A signature ends the reasoning before it."""
+        """Whether more text of this channel belongs in this block. Signed reasoning must not grow."""
         return self.channel is channel and self.signature is None
 
     def json(self) -> Raw:
@@ -82,7 +85,7 @@ class Block:
         return str(loads(bytes(self.json())))
 
     def arguments(self) -> Json | None:
-        """None unless they are a whole JSON object."""
+        """Returns a call's arguments, or None unless they are a whole JSON object."""
         try:
             arguments = loads(self.text().encode(errors="replace"))
         except ValueError:
@@ -90,7 +93,7 @@ class Block:
         return arguments if isinstance(arguments, dict) else None
 
     def free_text(self) -> str:
-        """The input of a free-text tool that the model knew as a function. Models do at times write it bare."""
+        """Returns the input of a free-text tool, which the model should have wrapped as `{"input": ...}`."""
         text = (self.arguments() or {}).get("input")
         return text if isinstance(text, str) else self.text()
 
@@ -129,8 +132,8 @@ class BlockEncoder(Encoder):
         self._target = ""
         self._relaying = False
         self._blocks: list[Block] = []
-        self._texts: list[tuple[int, Block]] = []  # those of plain text, each after its place in the whole text
-        self._started = 0  # how many of them the client has heard of; the rest wait
+        self._texts: list[tuple[int, Block]] = []  # The text blocks, each with its offset in the whole text.
+        self._started = 0  # So many blocks have been started for the client. The rest wait.
         self._open: Block | None = None
         self._calls: dict[Hashable, Block] = {}
         self.kept_bytes = 0
@@ -140,46 +143,48 @@ class BlockEncoder(Encoder):
         self._stop_sequence: str | None = None
 
     @abstractmethod
-    def _opening(self) -> bytes: ...
+    def _opening(self) -> bytes:
+        """Returns the events that come before the first block."""
 
     @abstractmethod
     def _start(self, block: Block) -> bytes: ...
 
     @abstractmethod
     def _piece(self, block: Block, text: bytes) -> bytes:
-        """More of the open block. `text` is a JSON string."""
+        """Returns the event for more of the open block. `text` is a JSON string, with its quotation marks."""
 
     @abstractmethod
     def _stop(self, block: Block) -> bytes: ...
 
     @abstractmethod
     def _closing(self) -> bytes:
-        """The last events, also of a relayed stream."""
+        """Returns the last events. It is called for a relayed stream too."""
 
     @abstractmethod
-    def _document(self) -> Json:
-        """The answer for a client that did not ask for a stream."""
+    def _document(self) -> Json | Raw:
+        """Returns the answer for a client that did not ask for a stream."""
 
     @abstractmethod
     def _error(self, failure: Failure) -> bytes: ...
 
     def _records(self, run: Search | CodeRun) -> list[Json]:
-        """The blocks that show a tool which the vendor ran, where the API has any."""
+        """Returns the blocks that show a tool which the vendor ran, where the API has any."""
         return []
 
-    def _weights(self, block: Block, tokens: list[Raw]) -> bytes:
-        """Logprobs for the open block's latest text, where the API has a place for them."""
+    def _logprobs_event(self, block: Block, tokens: list[Raw]) -> bytes:
+        """Returns the logprobs of the open block's latest text, where the API has a place for them."""
         return b""
 
     def _fit_id(self, call_id: str) -> str:
-        """A call's id, such that the API's own vendor would take it in the next turn."""
+        """Returns a call's id in a form that the API's own vendor would accept in the next turn."""
         return call_id
 
     def _relay(self, frame: Frame) -> bytes:
         return sse.event(dumps(frame.json) if frame.repaired else frame.data, frame.name)
 
     def begin(self, target: str, same_dialect: bool) -> bytes:
-        self._target, self._relaying = target, same_dialect
+        self._target = target
+        self._relaying = same_dialect
         return self._opening() if self._asked.stream and not same_dialect else b""
 
     def delta(self, delta: Delta) -> bytes:
@@ -200,7 +205,8 @@ class BlockEncoder(Encoder):
         if isinstance(event, Usage):
             self._usage = event
         elif isinstance(event, Finish):
-            self._finish, self._stop_sequence = event.reason, event.stop_sequence
+            self._finish = event.reason
+            self._stop_sequence = event.stop_sequence
         elif isinstance(event, ToolCall):
             self._count(len(event.id) + len(event.name) + len(event.signature or ""))
             return self._add_call(event)
@@ -209,7 +215,7 @@ class BlockEncoder(Encoder):
         elif isinstance(event, Citation):
             self._cite(event)
         elif isinstance(event, Logprobs):
-            return self._weigh(event.tokens)
+            return self._add_logprobs(event.tokens)
         elif isinstance(event, Search | CodeRun):
             return b"".join([self._add_record(record) for record in self._records(event)])
         return b""
@@ -224,7 +230,7 @@ class BlockEncoder(Encoder):
         return dumps(self._document())
 
     def fail(self, failure: Failure) -> bytes:
-        """Text that waited still goes out. A call that is not whole must not look it."""
+        """Sends any text that was waiting, and then the error. An unfinished call is left open, so no agent runs it."""
         if self._open is not None and (self._open.call is None or self._open.arguments() is None):
             self._open = None
         waiting = [block for block in self._blocks[self._started :] if block.call is None]
@@ -241,20 +247,21 @@ class BlockEncoder(Encoder):
         if not self._adopt(frames):
             return False
         self._relaying = False
-        self._add(Channel.TEXT)  # as if we had written it all, but the client has these bytes already
+        # We encode the text so far only to reach the right state. The client already has it, so the bytes are dropped.
+        self._add(Channel.TEXT)
         self.delta(Delta(text))
         self._catch_up(frames)
         return True
 
     def _adopt(self, frames: Sequence[Json]) -> bool:
-        """Takes on the ids of a relayed answer. False unless it has begun exactly one block, of text."""
+        """Takes over the ids of a relayed answer. Returns False unless that has begun exactly one block, of text."""
         return True
 
     def _catch_up(self, frames: Sequence[Json]) -> None:
-        """Passes over whatever followed that block's text."""
+        """Notes the events that the client was sent after the relayed text, so that they are not sent again."""
 
     def _place(self, delta: Delta, text: bytes) -> bytes:
-        """A delta that does not simply continue the open run of text."""
+        """Finds or starts the block for a delta that does not simply continue the open text."""
         out = b""
         if delta.channel is _ARGUMENTS:
             block = self._calls[delta.block]
@@ -274,10 +281,12 @@ class BlockEncoder(Encoder):
     def _add(
         self, channel: Channel, call: ToolCall | None = None, signature: str | None = None, record: Json | None = None
     ) -> tuple[Block, bytes]:
+        """Returns a new block, and the events that start it. There are none while it must wait for an open call."""
         if len(self._blocks) >= 4 * MAX_BLOCKS:
             raise Refused(Code.UPSTREAM_ERROR, "the answer has too many parts")
         block = Block(channel, len(self._blocks), call, channel in self.kept_channels)
-        block.signature, block.record = signature, record or {}
+        block.signature = signature
+        block.record = record or {}
         self._blocks.append(block)
         if channel is Channel.TEXT:
             self._texts.append((self._text_chars(), block))
@@ -288,9 +297,10 @@ class BlockEncoder(Encoder):
         return block, self._close() + self._begin(block)
 
     def _add_call(self, call: ToolCall) -> bytes:
-        """Most APIs have no slot for a call's signature, so it goes just ahead, as reasoning's."""
+        """Most APIs have no place for a call's signature, so it goes into a block of reasoning just before the call."""
         out = self._sign(call.signature) if call.signature and not self._signs_calls() else b""
-        taken = self._asked.expects().call_ids  # some vendors number each turn's calls afresh, and others refuse that
+        # Some vendors number each turn's calls afresh, and others refuse a history in which an id comes twice.
+        taken = self._asked.expects().call_ids
         call_id = new_id("call") if call.id in taken else call.id
         taken.add(call_id)
         self._calls[call.block], start = self._add(_ARGUMENTS, replace(call, id=self._fit_id(call_id)))
@@ -302,7 +312,7 @@ class BlockEncoder(Encoder):
         return out + self._close() if block is self._open else out
 
     def _cite(self, citation: Citation) -> None:
-        """Gives it to the block in which its text ends. An API sends a block's citations as that closes."""
+        """Attaches a citation to the block in which its text ends. It is sent when that block closes."""
         self._count(CITATION_BYTES + len(citation.source.url) + len(citation.source.title) + len(citation.quote))
         if not self._texts:
             return
@@ -319,28 +329,31 @@ class BlockEncoder(Encoder):
     def _text_chars(self) -> int:
         return sum(start + last.chars for start, last in self._texts[-1:])
 
-    def _weigh(self, tokens: list[Json]) -> bytes:
+    def _add_logprobs(self, tokens: list[Json]) -> bytes:
         if not self._blocks or self._blocks[-1].channel is not Channel.TEXT:
             return b""
         block = self._blocks[-1]
-        written = [Raw(dumps(token)) for token in tokens]  # parsed, they would take ten times the memory
+        written = [Raw(dumps(token)) for token in tokens]  # As objects they would take ten times the memory.
         self._count(sum(map(len, written)))
         block.logprobs += written
-        return self._weights(block, written) if block is self._open else b""
+        return self._logprobs_event(block, written) if block is self._open else b""
 
     def _signs_calls(self) -> bool:
+        """Whether the API has a place for a signature on a call."""
         return False
 
     def _sign(self, signature: str) -> bytes:
         self._count(len(signature))
-        block, out = self._blocks[-1] if self._blocks else None, b""
+        block = self._blocks[-1] if self._blocks else None
+        out = b""
         if block is None or not block.takes(Channel.REASONING):
             block, out = self._add(Channel.REASONING, signature=signature)
         block.signature = signature
         return out + self._close() if block is self._open else out
 
     def _begin(self, block: Block) -> bytes:
-        self._open, self._started = block, self._started + 1
+        self._open = block
+        self._started += 1
         out = self._start(block)
         return out + self._piece(block, bytes(block.json())) if block.escaped else out
 

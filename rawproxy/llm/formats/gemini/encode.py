@@ -1,4 +1,4 @@
-"""Gemini's answers: as server-sent events, as one streamed JSON array, or whole."""
+"""Writes an answer for a Gemini client: as server-sent events, as one streamed JSON array, or whole."""
 
 from collections.abc import Sequence
 
@@ -23,11 +23,12 @@ class GeminiEncoder(BlockEncoder):
     """Calls come together in the last chunk, beside the finish reason: older SDKs look for them nowhere else."""
 
     __slots__ = ("_after", "_before", "_citations", "_logprobs", "_runs", "_searches")
-    kept_channels = (Channel.ARGUMENTS, Channel.REASONING, Channel.TEXT)  # the last two for signatures and citations
+    # Reasoning is kept because it goes into signatures, and text because citations quote it.
+    kept_channels = (Channel.ARGUMENTS, Channel.REASONING, Channel.TEXT)
 
     def __init__(self, asked: Asked, request_id: str, now: int) -> None:
         super().__init__(asked, request_id, now)
-        self._before = self._after = b""  # the open block's envelope
+        self._before = self._after = b""  # Each delta of the open block goes between these.
         self._searches: list[Search] = []
         self._citations: list[Citation] = []
         self._runs: list[Json] = []
@@ -82,7 +83,7 @@ class GeminiEncoder(BlockEncoder):
         return self._last_response(self._runs + [_text_part(block, block.json()) for block in shown])
 
     def _error(self, failure: Failure) -> bytes:
-        """Bare, as Google sends it. In a `data:` line the JavaScript SDK would take it for an empty chunk."""
+        """Sends plain JSON, as Google does. In a `data:` line the JavaScript SDK would take it for an empty chunk."""
         return error_body(failure)[1] + b"\n\n"
 
     def _shows(self, block: Block) -> bool:
@@ -106,13 +107,15 @@ class GeminiEncoder(BlockEncoder):
         return response | present(usageMetadata=self._usage and _usage(self._usage))
 
     def _call_parts(self) -> tuple[list[Json], list[Reasoning]]:
-        """The calls whose arguments are whole, and the thoughts that no call's signature holds.
+        """Returns the calls whose arguments are whole, and the thoughts that no call's signature holds.
 
         The first call is always signed: that is how we later know that Google did not make it.
         """
         parts: list[Json] = []
         thoughts: list[Reasoning] = []
-        for block in self._blocks:
+        # A signature may come after the last call, which is the last part that could carry it.
+        last_call = next((block for block in reversed(self._blocks) if block.call), None)
+        for block in sorted(self._blocks, key=lambda block: block is last_call):
             if block.channel is Channel.REASONING:
                 thoughts.append(Reasoning(block.text(), block.signature))
             elif block.call is not None and (arguments := block.arguments()) is not None:
@@ -185,7 +188,7 @@ class ArrayEncoder(Encoder):
         return self._events.take_over(text, frames)
 
     def _items(self, events: bytes) -> bytes:
-        """Each event is one line."""
+        """Turns server-sent events, each of one line, into the array's next items."""
         items = b",\r\n".join([line.removeprefix(b"data:").lstrip() for line in events.splitlines() if line])
         if not items:
             return b""

@@ -1,4 +1,4 @@
-"""/v1/messages: its answers, streamed or whole, and its errors."""
+"""Writes an answer for a client of /v1/messages, streamed or whole, and that API's errors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,11 +7,11 @@ from rawproxy.llm.errors.failure import Code, Failure, Refused
 from rawproxy.llm.events import Channel, Citation, CodeRun, Frame, Search, Usage
 from rawproxy.llm.formats.common.encode import Asked, Block, BlockEncoder
 from rawproxy.llm.jsonio import dig, dumps
-from rawproxy.llm.request import Json, present
+from rawproxy.llm.request import Json
 from rawproxy.llm.tags import escape_id, new_id, tag_signature
 from rawproxy.wire import sse
 
-_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use", "content_filter": "refusal"}
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _ERROR_TYPES = {
     Code.RATE_LIMIT: "rate_limit_error",
     Code.CLIENT_LIMIT: "rate_limit_error",
@@ -33,14 +33,17 @@ _DELTA_NAMES = {
     Channel.REASONING: (b"thinking_delta", b"thinking"),
     Channel.ARGUMENTS: (b"input_json_delta", b"partial_json"),
 }
-# Where clients want a signature or an encrypted text, and none came. It tells us later that Anthropic would refuse it.
+# This fills a required signature or encrypted text that the vendor did not give. When the client sends it back, it
+# shows us that the block must not go to Anthropic.
 _UNSIGNED = tag_signature("unsigned", "")
+_DIRECT: Json = {"caller": {"type": "direct"}}  # The model made the call itself, and not through code that it ran.
+_NOT_ENDED: Json = {"stop_reason": None, "stop_sequence": None, "stop_details": None, "container": None}
 
 
 def _error_document(failure: Failure) -> Json:
     message = failure.message
     if failure.code is Code.CONTEXT_TOO_LONG and "prompt is too long" not in message:
-        message = f"prompt is too long: {message}"  # the words on which Claude Code compacts its history
+        message = f"prompt is too long: {message}"  # Claude Code compacts its history on these words.
     error = {"type": _ERROR_TYPES.get(failure.code, "api_error"), "message": message, "gateway_code": failure.code}
     return {"type": "error", "error": error}
 
@@ -63,7 +66,7 @@ class MessagesEncoder(BlockEncoder):
 
     def __init__(self, asked: Asked, request_id: str, now: int) -> None:
         super().__init__(asked, request_id, now)
-        self._before = b""  # of the open block's deltas
+        self._before = b""  # Each delta of the open block begins with these bytes.
         self._redacted = False
         self._stopped = False
 
@@ -95,53 +98,67 @@ class MessagesEncoder(BlockEncoder):
             streams = {"stdout": "", "stderr": ""} | {"stderr" if run.failed else "stdout": run.output}
             content = {"type": "code_execution_result", **streams, "return_code": int(run.failed), "content": []}
         use = {"type": "server_tool_use", "id": new_id("srvtoolu"), "name": name, "input": arguments}
-        return [use, {"type": f"{name}_tool_result", "tool_use_id": use["id"], "content": content}]
+        result = {"type": f"{name}_tool_result", "tool_use_id": use["id"], "content": content}
+        return [use | _DIRECT, result | _DIRECT if isinstance(run, Search) else result]
 
     def _message(self, content: list[Json], ending: Json) -> Json:
         head = {"id": f"msg_{self._id}", "type": "message", "role": "assistant", "model": self._asked.model}
-        return head | {"content": content, **ending, "usage": self._counts()}
+        usage = self._usage or Usage(0, 0)
+        written = {
+            "ephemeral_5m_input_tokens": max(usage.cache_write - usage.cache_write_1h, 0),
+            "ephemeral_1h_input_tokens": usage.cache_write_1h,
+        }
+        counts = self._counts() | {
+            "cache_creation": written,
+            "inference_geo": None,
+            "service_tier": None,
+            "speed": None,
+        }
+        return head | {"content": content, **ending, "diagnostics": None, "usage": counts}
 
     def _counts(self) -> Json:
         usage = self._usage or Usage(0, 0)
-        counts: Json = {
+        searches = {"web_search_requests": usage.searches, "web_fetch_requests": 0}
+        return {
             "input_tokens": max(usage.input - usage.cached - usage.cache_write, 0),
             "cache_creation_input_tokens": usage.cache_write,
             "cache_read_input_tokens": usage.cached,
             "output_tokens": usage.output,
+            "output_tokens_details": {"thinking_tokens": usage.reasoning} if usage.reasoning else None,
+            "server_tool_use": searches if usage.searches else None,
         }
-        if usage.searches:
-            counts["server_tool_use"] = {"web_search_requests": usage.searches, "web_fetch_requests": 0}
-        return counts
 
     def _ending(self) -> Json:
         if self._stop_sequence is not None and self._finish == "stop":
-            return {"stop_reason": "stop_sequence", "stop_sequence": self._stop_sequence}
-        refused = any(block.channel is Channel.REFUSAL for block in self._blocks)
-        return {"stop_reason": "refusal" if refused else _STOP_REASONS[self._finish], "stop_sequence": None}
+            return _NOT_ENDED | {"stop_reason": "stop_sequence", "stop_sequence": self._stop_sequence}
+        if self._finish == "content_filter" or any(block.channel is Channel.REFUSAL for block in self._blocks):
+            details = {"type": "refusal", "category": None, "explanation": None}
+            return _NOT_ENDED | {"stop_reason": "refusal", "stop_details": details}
+        return _NOT_ENDED | {"stop_reason": _STOP_REASONS[self._finish]}
 
     def _content(self, block: Block, whole: bool) -> Json:
         if block.record:
             return block.record if whole or "input" not in block.record else block.record | {"input": {}}
         if block.call is not None:
             arguments = self._arguments(block) if whole else {}
-            return {"type": "tool_use", "id": block.call.id, "name": block.call.name, "input": arguments}
+            return {"type": "tool_use", "id": block.call.id, "name": block.call.name, "input": arguments} | _DIRECT
         text = block.json() if whole else ""
         if block.channel is not Channel.REASONING:
             citations = [_citation(each) for each in block.citations] if whole else None
-            return present(type="text", text=text, citations=citations or None)
+            return {"type": "text", "text": text, "citations": citations or None}
         if block.signature and not block.escaped:
             return {"type": "redacted_thinking", "data": block.signature}
         return {"type": "thinking", "thinking": text, "signature": block.signature or _UNSIGNED if whole else ""}
 
     def _arguments(self, block: Block) -> Json:
-        """This API has no way to hand over broken arguments. Those cut off by the token limit say so themselves."""
+        """This API cannot carry broken arguments. They may be left empty only if the stop reason says they were cut."""
         arguments = block.arguments()
         if arguments is None and self._finish not in ("length", "content_filter"):
             raise Refused(Code.UPSTREAM_ERROR, "the model's tool arguments are not a JSON object")
         return arguments or {}
 
     def _opening(self) -> bytes:
-        return _event("message_start", message=self._message([], {"stop_reason": None, "stop_sequence": None}))
+        return _event("message_start", message=self._message([], _NOT_ENDED))
 
     def _start(self, block: Block) -> bytes:
         content = self._content(block, whole=False)

@@ -1,4 +1,4 @@
-"""/v1/responses: its answers, streamed or whole."""
+"""Writes an answer for a client of /v1/responses, streamed or whole."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,19 +11,22 @@ from rawproxy.llm.formats.common.built_in_tools import OPENAI_ARGUMENTS
 from rawproxy.llm.formats.common.decode import count
 from rawproxy.llm.formats.common.encode import COMMENT, Asked, Block, BlockEncoder
 from rawproxy.llm.formats.common.openai import error_object, url_citation
+from rawproxy.llm.formats.responses.settings import echoed_settings
 from rawproxy.llm.jsonio import dig, dumps
 from rawproxy.llm.request import Json, present
 from rawproxy.llm.tags import MARK, new_id, short_id, tag_signature
 from rawproxy.wire import sse
 
-# For each channel: its events' family, its parts' family and type, and the member that holds its whole text.
+# For each channel: the stem of its text events' types, the stem of its part events' types, its parts' type, and the
+# member that holds its whole text.
 _FORMS = {
     Channel.TEXT: ("output_text", "content_part", "output_text", "text"),
     Channel.REFUSAL: ("refusal", "content_part", "refusal", "refusal"),
     Channel.REASONING: ("reasoning_summary_text", "reasoning_summary_part", "summary_text", "text"),
     Channel.ARGUMENTS: ("function_call_arguments", "", "", "arguments"),
 }
-MAX_ID_CHARS = 64  # OpenAI refuses a longer `call_id` in a history
+MAX_ID_CHARS = 64  # OpenAI refuses a longer `call_id` in a history.
+_TIERS = ("flex", "scale", "priority")
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 # Codex tries a failed response again, five times, unless its code is one that it knows to be final.
 _FINAL = (Code.BAD_REQUEST, Code.CONTENT_BLOCKED, Code.MODEL_NOT_FOUND)
@@ -31,23 +34,28 @@ _FINAL = (Code.BAD_REQUEST, Code.CONTENT_BLOCKED, Code.MODEL_NOT_FOUND)
 
 class ResponsesEncoder(BlockEncoder):
     __slots__ = ("_before", "_created", "_first_item_id", "_own_id", "_response_id", "_sequence", "_stem", "_summary")
-    kept_channels = tuple(Channel)  # the closing events repeat everything
+    kept_channels = tuple(Channel)  # The closing events repeat the whole answer.
 
     def __init__(self, asked: Asked, request_id: str, now: int) -> None:
         super().__init__(asked, request_id, now)
         self._response_id = new_id("resp")
         self._stem = self._response_id.partition(MARK)[2]
-        self._created = False  # the client has had `response.created`
-        self._own_id = False  # and it was ours
+        self._created = False  # The client has been sent `response.created`.
+        self._own_id = False  # We wrote that event, so a relayed response must keep our id.
         self._sequence = 0
-        self._first_item_id: str | None = None  # the vendor's, in an answer that we have taken over
-        self._before = b""  # of the open block's deltas
+        self._first_item_id: str | None = None  # This is the vendor's id, in a relayed answer that we resume.
+        self._before = b""  # Each delta of the open block begins with these bytes.
         self._summary = bytearray()
 
-    def heartbeat(self) -> bytes:
-        """Codex counts only events, which may not come before `response.created`; and the SDKs want one id throughout.
+    def begin(self, target: str, same_dialect: bool) -> bytes:
+        self.kept_bytes += len(self._asked.settings)
+        return super().begin(target, same_dialect)
 
-        So we open the response ourselves, unless the client may come back with its id. That one has to be the vendor's.
+    def heartbeat(self) -> bytes:
+        """Codex takes only an event as a sign of life, and no event may come before `response.created`.
+
+        So we open the response ourselves, with an id of our own, which the SDKs then want throughout. A client that may
+        come back with the id needs the vendor's, so it gets only a comment.
         """
         if not self._created and self._asked.stored:
             return COMMENT
@@ -126,21 +134,33 @@ class ResponsesEncoder(BlockEncoder):
         self._sequence += 1
         return sse.event(dumps({"type": kind, **members, "sequence_number": self._sequence - 1}), kind)
 
-    def _response(self, status: str, output: list[Json], **members: Any) -> Json:
-        head = {"id": self._response_id, "object": "response", "created_at": self._now, "model": self._asked.model}
-        # The SDKs' types require these three echoes of the request, which we no longer have.
-        echoes = {"parallel_tool_calls": True, "tool_choice": "auto", "tools": []}
-        blanks = {"error": None, "incomplete_details": None, "usage": None}
-        return head | {"status": status, "output": output} | echoes | blanks | members
+    def _response(self, status: str, output: list[Json], **members: Any) -> Raw:
+        response = {
+            "id": self._response_id,
+            "object": "response",
+            "created_at": self._now,
+            "completed_at": int(self._asked.clock() if self._asked.clock else self._now)
+            if status == "completed"
+            else None,
+            "model": self._asked.model,
+            "previous_response_id": self._asked.previous_id,
+            "status": status,
+            "output": output,
+            "error": None,
+            "incomplete_details": None,
+            "service_tier": self._usage.tier if self._usage and self._usage.tier in _TIERS else "default",
+            "usage": None,
+        }
+        settings = self._asked.settings or echoed_settings({"store": self._asked.stored})
+        return Raw(b"%b,%b}" % (dumps(response | members)[:-1], settings))
 
     def _opening(self) -> bytes:
         if self._created:
             return b""
         self._created = self._own_id = True
         response = self._response("in_progress", [])
-        return self._event("response.created", response=response) + self._event(
-            "response.in_progress", response=response
-        )
+        created = self._event("response.created", response=response)
+        return created + self._event("response.in_progress", response=response)
 
     def _item_id(self, block: Block) -> str:
         if self._first_item_id and block.index == 0:
@@ -154,7 +174,7 @@ class ResponsesEncoder(BlockEncoder):
         item: Json = {"id": self._item_id(block), "status": self._status(block) if done else "in_progress"}
         parts = [_part(block, block.json())] if done and block.escaped else []
         if block.channel is Channel.REASONING:
-            # Even where there is no state, the tag_signature shows later that no vendor of this API made the item.
+            # Even with no state in it, our tag shows in the next turn that no vendor of this API made the item.
             state = (block.signature or tag_signature("unsigned", "")) if done else None
             return present(id=item["id"], type="reasoning", summary=parts, encrypted_content=state)
         if block.call is None:
@@ -183,7 +203,7 @@ class ResponsesEncoder(BlockEncoder):
     def _start(self, block: Block) -> bytes:
         item = self._item(block, done=False)
         out = self._event("response.output_item.added", output_index=block.index, item=item)
-        # Nothing streams of state with no text, or of the other calls, whose input is known only at their end.
+        # Reasoning that is only a signature has no deltas. Nor do the calls whose input is known only at their end.
         if (block.signature and not block.escaped) or item["type"] not in ("message", "reasoning", "function_call"):
             self._before = b""
             return out
@@ -201,11 +221,13 @@ class ResponsesEncoder(BlockEncoder):
         self._sequence += 1
         return b'%b%b,"sequence_number":%d}\n\n' % (self._before, text, self._sequence - 1)
 
-    def _weights(self, block: Block, tokens: list[Raw]) -> bytes:
+    def _logprobs_event(self, block: Block, tokens: list[Raw]) -> bytes:
         return self._event("response.output_text.delta", **self._place_of(block), delta="", logprobs=tokens)
 
     def _stop(self, block: Block) -> bytes:
-        place, item, out = self._place_of(block), self._item(block, done=True), b""
+        place = self._place_of(block)
+        item = self._item(block, done=True)
+        out = b""
         if item["type"] == "custom_tool_call":
             out = self._event("response.custom_tool_call_input.delta", **place, delta=item["input"])
             out += self._event("response.custom_tool_call_input.done", **place, input=item["input"])
@@ -223,11 +245,11 @@ class ResponsesEncoder(BlockEncoder):
 
     def _closing(self) -> bytes:
         if self._relaying:
-            return b""  # this dialect has no ending but its own last event
-        response = self._document()
-        return self._event(f"response.{response['status']}", response=response)
+            return b""  # The vendor's last event is the only ending that this API has.
+        kind = "response.incomplete" if self._finish in _INCOMPLETE else "response.completed"
+        return self._event(kind, response=self._document())
 
-    def _document(self) -> Json:
+    def _document(self) -> Raw:
         reason = _INCOMPLETE.get(self._finish)
         return self._response(
             "incomplete" if reason else "completed",
@@ -237,10 +259,10 @@ class ResponsesEncoder(BlockEncoder):
         )
 
     def _error(self, failure: Failure) -> bytes:
-        """The SDKs raise on the first event's nested `error`, and Codex acts on the second's."""
+        """Sends two events: the SDKs raise on `error`, and Codex acts on `response.failed`."""
         error = error_object(failure)
         if failure.unadvised and failure.code is Code.OVERLOADED:
-            error["code"] = "server_error"  # Codex waits out a 503, but gives up on the usual code in either event
+            error["code"] = "server_error"  # Codex would give up on the usual code, though waiting may help.
         flat = {name: error[name] for name in ("code", "message", "param")}
         is_final = failure.code in _FINAL or (failure.unadvised and failure.code is Code.AUTH_FAILED)
         code = "invalid_prompt" if is_final else error["code"]
@@ -253,8 +275,8 @@ def _part(block: Block, text: Any) -> Json:
     if block.channel is not Channel.TEXT:
         return {"type": kind, member: text}
     if text == "":
-        return {"type": kind, member: text, "annotations": []}
-    return present(type=kind, text=text, annotations=_annotations(block), logprobs=block.logprobs or None)
+        return {"type": kind, "text": "", "annotations": [], "logprobs": []}
+    return {"type": kind, "text": text, "annotations": _annotations(block), "logprobs": block.logprobs}
 
 
 def _annotations(block: Block) -> list[Json]:

@@ -1,0 +1,39 @@
+"""Finds the tools that a request lets the model call."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rawproxy.llm.adapt.draft import objects
+from rawproxy.llm.formats.common.layout import Layout
+from rawproxy.llm.jsonio import dig
+from rawproxy.llm.request import Json
+
+# The tools that a request offers, by name. Each has its parameters, and whether each of those takes a string.
+Offered = Mapping[str, Mapping[str, bool]]
+
+
+def offered_in(body: Json, layout: Layout) -> Offered:
+    """Keeps of each tool only what is needed to give its parameters their types. It lasts as long as the stream."""
+    if body.get("tool_choice") == "none":
+        return {}
+    # A chat request may narrow its tools down to one, or to a list.
+    named = objects(body, "tool_choice.function tool_choice.allowed_tools.tools.*.function")
+    allowed = [each.get("name") for each in named]
+    offered = {}
+    for tool in objects(body, layout.tools):
+        name = tool.get("name")
+        if isinstance(name, str) and (not allowed or name in allowed):
+            properties = dig(objects(tool, layout.schema), (0, "properties"))
+            specs = properties if isinstance(properties, dict) else {}
+            offered[name] = {parameter: _takes_string(spec) for parameter, spec in specs.items()}
+    return offered
+
+
+def _takes_string(spec: Any) -> bool:
+    if not isinstance(spec, dict):
+        return False
+    kinds = spec.get("type")
+    if kinds == "string" or (isinstance(kinds, list) and "string" in kinds):
+        return True
+    members = [each for name in ("enum", "anyOf", "oneOf") if isinstance(spec.get(name), list) for each in spec[name]]
+    return any(isinstance(each, str) or _takes_string(each) for each in members)
