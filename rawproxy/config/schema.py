@@ -1,11 +1,12 @@
 """A loaded config: checked, with presets and defaults merged in. The values here are the built-in ones."""
 
 import ssl
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, date, datetime
 from decimal import Decimal
 from pathlib import Path
+from typing import Any
 
 from rawproxy.config.costs import Prices
 from rawproxy.llm.errors.failure import Code
@@ -120,6 +121,9 @@ class Provider:
     prices: Prices = field(default_factory=Prices)
     rates: tuple[tuple[str, Rate], ...] = ()  # By the pattern of a model's name, the most exact first.
 
+    # The gateway keeps the fixed part of its requests' heads here, so that a reload forgets them with the provider.
+    known_heads: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+
     def rate_for(self, model: str) -> Rate | None:
         for pattern, rate in self.rates:
             if matches(pattern, model.lower()):
@@ -144,13 +148,14 @@ class Target:
     weight: float | None = None  # In a priority group, either every target has a weight or none has.
     strips: str | None = None  # With `strip_prefix`, this is the route's pattern.
 
+    # Its name in metrics. It never holds a name that a client chose, so the set of labels is bounded.
+    label: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "label", f"{self.provider.name}/{self.model or '*'}")
+
     def model_for(self, asked: str) -> str:
         return self.model or (self.strips and wild_part(self.strips, asked)) or asked
-
-    @property
-    def label(self) -> str:
-        """Its name in metrics. It never holds a name that a client chose, so the set of labels is bounded."""
-        return f"{self.provider.name}/{self.model or '*'}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -302,4 +307,7 @@ class Config:
         return self.digest[:12]
 
     def route_for(self, model: str) -> ModelRoute | None:
-        return next((route for route in self.model_routes if matches(route.model, model)), None)
+        for route in self.model_routes:
+            if route.model == model or ("*" in route.model and matches(route.model, model)):
+                return route
+        return None

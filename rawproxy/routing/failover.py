@@ -44,6 +44,32 @@ class Failover:
     cooling down; then repeats of those that failed. A repair, or `retry_first`, puts a repeat ahead of all three.
     """
 
+    __slots__ = (
+        "_backoff",
+        "_conversation",
+        "_cooling",
+        "_early_repeats",
+        "_fleet",
+        "_full",
+        "_given_up",
+        "_had_last_resort",
+        "_home",
+        "_is_first_step",
+        "_lacking_state",
+        "_model",
+        "_pinned",
+        "_repeatable",
+        "_repeating",
+        "_repeats",
+        "_route",
+        "_ruled_out",
+        "_tiers",
+        "_tried",
+        "_used_keys",
+        "position",
+        "soonest_cooldown",
+    )
+
     def __init__(
         self,
         fleet: Fleet,
@@ -79,9 +105,14 @@ class Failover:
         self._repeating: Lease | None = None  # If this is set, its selection is tried next.
         self._backoff: Backoff | None = None  # A wait that comes before that.
         self._given_up = False
+        self._is_first_step = True
 
     def next(self, now: float) -> Lease | Backoff | Full | None:
         """Returns the next step, or None when there is nothing left to try."""
+        if self._is_first_step:
+            self._is_first_step = False
+            if lease := self._obvious_choice(now):
+                return lease
         if self._given_up:
             return None
         if self._backoff is not None:
@@ -94,6 +125,19 @@ class Failover:
             if self._full:
                 return Full(self._lines(), self._full[0].target.settings.timeouts.queue)
         return None
+
+    def _obvious_choice(self, now: float) -> Lease | None:
+        """Leases what `ready` would, in a third of the time, if the route begins with one healthy server."""
+        target, *others = self._route.targets[0]
+        provider = target.provider
+        if others or provider.replicas or provider.discover or self._conversation is not None or self._home is not None:
+            return None
+        replica = self._fleet.health(target.label).replica("")
+        selection = Selection(target, target.model_for(self._model), provider.keys[0] if provider.keys else "")
+        keys = self._fleet.keys
+        if not replica.is_ready(now) or (keys.cooldowns and keys.cooldown(selection.key_use, now)):
+            return None
+        return self._lease(selection, replica, now)
 
     def _lines(self) -> frozenset[str]:
         """Returns the lines to queue in.
@@ -231,12 +275,10 @@ class Failover:
         return None
 
     def _may_spread_to(self, replica: ReplicaHealth) -> bool:
-        count = self._siblings_tried(replica)
+        count = self._siblings_tried(replica) if self._tried else 0
         return count < FREE_REPLICAS or (count < MAX_REPLICAS and replica.target.retries.left >= 1)
 
     def _siblings_tried(self, replica: ReplicaHealth) -> int:
-        if not self._tried:
-            return 0
         return sum(other.target is replica.target and other is not replica for other in self._tried)
 
     def _lease(self, selection: Selection, replica: ReplicaHealth, now: float) -> Lease | None:
@@ -248,7 +290,8 @@ class Failover:
                 self._full.append(selection)
                 return None
         if replica not in self._tried:
-            if not (siblings := self._siblings_tried(replica)):
+            siblings = self._siblings_tried(replica) if self._tried else 0
+            if not siblings:
                 replica.target.retries.earn()
             elif siblings >= FREE_REPLICAS:
                 replica.target.retries.spend()

@@ -66,7 +66,9 @@ class Lease:
 
     def answered(self, now: float) -> None:
         """Reports the attempt's first output."""
-        self._fleet.keys.answered(self.selection.key_use, now)
+        keys = self._fleet.keys
+        if keys.cooldowns or keys.dead:
+            keys.answered(self.selection.key_use, now)
         self.replica.answered(now - self._opened_at, now)
 
     def succeeded(self) -> None:
@@ -85,7 +87,9 @@ class Lease:
 
         After a long silence, that counts against a replica. A target with no replicas is judged by our timeouts alone.
         """
-        if self._open and self.selection.replica:
+        if not self._open:
+            return
+        if self.selection.replica:
             self.replica.abandoned(self, now)
         self.close()
 

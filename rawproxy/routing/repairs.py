@@ -11,11 +11,11 @@ from rawproxy.routing.conversation import conversation_of
 from rawproxy.routing.lease import Selection
 from rawproxy.routing.rendezvous import digest
 
-MAX_REPAIRS = 4  # by rule, of one request for one model. The plain form may come on top of these.
+MAX_REPAIRS = 4  # One request gets this many by rule for each model. The plain form may come on top of these.
 REMEMBERED_S = 600
 MAX_SUBJECTS = 4096
-MAX_REMEMBERED = 16  # for one subject
-MAX_SCOPED = 16_384  # for all subjects together
+MAX_REMEMBERED = 16  # This is for each subject.
+MAX_SCOPED = 16_384  # This is for all subjects together.
 
 # The last resort, for a refusal that no rule can repair. `llm/adapt/plain_form.py` says what it changes.
 PLAIN_FORM = Repair((("plain_form", ("history", "schemas")),), lasting=False)
@@ -30,7 +30,7 @@ def subject_of(client: str | None, selection: Selection) -> Subject:
 
 
 def worth_trying(refusal: Failure, may_be_plain: bool) -> list[Repair]:
-    """The repairs for a refusal, in the order in which to try them."""
+    """Returns the repairs for a refusal, in the order in which to try them."""
     repair = refusal.repair
     asks_for_plain = repair is not None and "plain_form" in dict(repair.traits)
     repairs = [] if repair is None or asks_for_plain else [repair]
@@ -40,7 +40,7 @@ def worth_trying(refusal: Failure, may_be_plain: bool) -> list[Repair]:
 
 
 def scopes_of(headers: Mapping[str, str], body: bytes) -> dict[str, int]:
-    """Numbers for a request's conversation and for its tools, by the part of the plain form that each is kept for."""
+    """Identifies the request's conversation and its tools. The plain form is remembered only for these."""
     try:
         tools = split_object(body).get("tools")
     except ValueError:  # An upload's body is not JSON.
@@ -50,7 +50,7 @@ def scopes_of(headers: Mapping[str, str], body: bytes) -> dict[str, int]:
 
 
 def plain_form_for(parts: Iterable[str], scopes: Mapping[str, int]) -> list[Repair]:
-    """What is to be remembered of the plain form: each part that it changed, for that conversation or those tools.
+    """Returns a repair to remember for each part that the plain form changed, limited to that conversation or tools.
 
     One odd request must not flatten all the others of its client.
     """
@@ -63,7 +63,7 @@ class LearnedRepairs:
     def __init__(self) -> None:
         self._until: dict[Subject, dict[Repair, float]] = {}
         self._scoped: dict[tuple[Subject, int], tuple[Repair, float]] = {}
-        self._scoped_until: dict[Subject, float] = {}  # when the last of a subject's scoped repairs ends
+        self._scoped_until: dict[Subject, float] = {}  # When the last of each subject's scoped repairs ends.
 
     def recall(self, subject: Subject, now: float, scopes: Iterable[int] = ()) -> tuple[Repair, ...]:
         known = self._until.get(subject)
@@ -73,7 +73,7 @@ class LearnedRepairs:
         return tuple(repair for repair, until in entries if now < until)
 
     def has_scoped(self, subject: Subject, now: float) -> bool:
-        """Whether it is worth working out a request's scopes before `recall`."""
+        """Returns whether it is worth working out a request's scopes before `recall`."""
         return now < self._scoped_until.get(subject, 0)
 
     def remember(self, subject: Subject, worked: Iterable[Repair], now: float) -> None:
@@ -109,7 +109,10 @@ class Repairs:
         self._first_refusals: dict[Subject, Failure] = {}
 
     def so_far(self, subject: Subject, now: float) -> tuple[Repair, ...]:
-        """What others learn meanwhile is left out, so that these are the ones that a refused request was sent with."""
+        """Returns the remembered repairs and the request's own.
+
+        The remembered ones are looked up only once. So after a refusal, these are what the request was sent with.
+        """
         if subject not in self._recalled:
             self._recalled[subject] = self._learned.recall(subject, now, self.scopes.values() if self.scopes else ())
         return self._recalled[subject] + self._made.get(subject, ())

@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from rawproxy.config.schema import MAX_PRIORITY, Provider
 from rawproxy.shared_table import SharedTable
 
@@ -18,7 +20,7 @@ SAME_AGE_S = 0.05
 _arrivals = itertools.count()
 
 
-class QueuePosition(NamedTuple):
+class QueuePosition(Struct, frozen=True, order=True, gc=False):
     """Where a request stands in a queue: the lowest rank goes first. It keeps this if it has to queue again."""
 
     rank: float

@@ -70,13 +70,14 @@ class Dialect:
     sample: Callable[[str], Written] | None = None  # the probe's request for a prompt, and how its URL ends
 
     def passed_headers(self, headers: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
-        """Of a client's, by lower-case name."""
-        known = self.client_headers
-        families = tuple(name[:-1] for name in known if name.endswith("*"))
-        sent = {
-            name: value for name, value in headers.items() if value and (name in known or name.startswith(families))
-        }
-        return tuple(({name: default for name, default in known.items() if default} | sent).items())
+        """Returns those of a client's headers that go on to the vendor, by their lower-case names."""
+        passed = []
+        for name, default in self.client_headers.items():
+            if name[-1] == "*":
+                passed += [(sent, value) for sent, value in headers.items() if value and sent.startswith(name[:-1])]
+            elif value := headers.get(name) or default:
+                passed.append((name, value))
+        return tuple(passed)
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,7 @@
 Each reader takes the document that holds the counts, since the model, the tier and the searches lie beside those.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from typing import Any
@@ -19,6 +19,9 @@ MAX_STEPS = 256
 _TICKS_PER_DOLLAR = 10**10  # xAI reports its cost in ticks.
 _STANDARD_TIERS = ("default", "standard", "auto", "on_demand", "unspecified", "traffic_type_unspecified")
 _TRAFFIC_TYPE_IN_CHAT = ("extra_properties", "google", "traffic_type")
+_OPENAIS_COUNTS = frozenset(
+    ("prompt_tokens", "completion_tokens", "total_tokens", "prompt_tokens_details", "completion_tokens_details")
+)
 _NO_GEOGRAPHY = ("global", "not_available")
 _TOOLS_WITH_A_FEE = ("image_generation_call", "code_interpreter_call")
 # Claude does not bill a refusal in these categories, or in none, if it comes before any output.
@@ -34,38 +37,55 @@ _MODALITIES = {
 
 
 def chat_usage(document: Any, counts: Any) -> Usage:
-    prompt = count(counts, "prompt_tokens")
-    output = count(counts, "completion_tokens")
-    given = dig(counts, ("prompt_tokens_details",))
-    made = dig(counts, ("completion_tokens_details",))
-    reasoning = count(made, "reasoning_tokens") or count(counts, "reasoning_tokens")
+    counts = counts if isinstance(counts, dict) else {}
+    top = _counts_in(counts)
+    given = _counts_in(counts.get("prompt_tokens_details"))
+    made = _counts_in(counts.get("completion_tokens_details"))
+    prompt = top["prompt_tokens"]
+    output = top["completion_tokens"]
+    reasoning = made["reasoning_tokens"] or top["reasoning_tokens"]
     # Some resellers pass on Claude's cache counts, either within the prompt's count or beside it.
-    read = count(counts, "cache_read_input_tokens")
-    written = count(counts, "cache_creation_input_tokens")
-    only_in_total = count(counts, "total_tokens") - prompt - output
+    read = top["cache_read_input_tokens"]
+    written = top["cache_creation_input_tokens"]
+    only_in_total = top["total_tokens"] - prompt - output
     if only_in_total > 0 and only_in_total == read + written:
         prompt += only_in_total
     elif only_in_total > 0 and prompt and "completion_tokens" in counts and reasoning in (0, only_in_total):
         # xAI counts reasoning beside the output, and Gemini counts it only in the total.
         output += only_in_total
         reasoning = only_in_total
-    cached = count(given, "cached_tokens") or count(counts, "cached_tokens") or count(counts, "prompt_cache_hit_tokens")
     usage = Usage(
         prompt,
         output,
-        cached=cached or read,
+        cached=given["cached_tokens"] or top["cached_tokens"] or top["prompt_cache_hit_tokens"] or read,
         reasoning=reasoning,
-        cache_write=count(given, "cache_write_tokens") or count(given, "cache_creation_input_tokens") or written,
-        cache_write_1h=count(counts, "cache_creation", "ephemeral_1h_input_tokens"),
-        cache_write_12h=count(given, "cache_write_tokens_details", "ttl_12h_tokens"),
-        searches=_counted_searches(counts) or count(counts, "num_search_queries"),
-        input_audio=count(given, "audio_tokens"),
-        output_audio=count(made, "audio_tokens"),
-        output_image=count(made, "image_tokens"),
+        cache_write=given["cache_write_tokens"] or given["cache_creation_input_tokens"] or written,
+        input_audio=given["audio_tokens"],
+        output_audio=made["audio_tokens"],
+        output_image=made["image_tokens"],
         model=_name(document, "model"),
-        tier=service_tier(_name(document, "service_tier") or _name(counts, *_TRAFFIC_TYPE_IN_CHAT)),
     )
-    return with_reported_cost(usage, counts)
+    tier = _name(document, "service_tier")
+    if usage.cache_write:
+        usage.cache_write_12h = count(counts, "prompt_tokens_details", "cache_write_tokens_details", "ttl_12h_tokens")
+    if not counts.keys() <= _OPENAIS_COUNTS:
+        usage.cache_write_1h = count(counts, "cache_creation", "ephemeral_1h_input_tokens")
+        usage.searches = _counted_searches(counts) or top["num_search_queries"]
+        tier = tier or _name(counts, *_TRAFFIC_TYPE_IN_CHAT)
+        with_reported_cost(usage, counts)
+    if tier:
+        usage.tier = service_tier(tier)
+    return usage
+
+
+def _counts_in(holder: Any) -> defaultdict[str, int]:
+    """Reads all the counts of an object at once, which is much quicker than `count` for each. An absent one is 0."""
+    counts: defaultdict[str, int] = defaultdict(int)
+    if isinstance(holder, dict):
+        for name, value in holder.items():
+            if type(value) in (int, float) and 0 < value < 1e12:
+                counts[name] = int(value)
+    return counts
 
 
 def responses_usage(response: Any) -> Usage:
