@@ -74,6 +74,7 @@ class Gateway(Server):
             self.tickets.drop(removed)
         self.fleet.configure(config)
         self.network.dialler.sessions.clear()
+        self.network.pool.drop_tls_connections()
         self.tracer.configure(config.tracing)
         self.discovery.configure(config.providers.values())
         self.redactor.learn(config.secrets)

@@ -42,6 +42,11 @@ class Pool:
         else:
             self._timers.set_alarm(idle, self._timers.now() + LAST_CHUNK_S)
 
+    def drop_tls_connections(self) -> None:
+        """Call it on a reload. The new config has new TLS contexts, so these could only keep the old ones in memory."""
+        for idle in [idle for idle in self._all if idle.origin.tls]:
+            idle.drop()
+
     def close(self) -> None:
         for idle in list(self._all):
             idle.drop()

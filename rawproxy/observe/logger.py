@@ -47,16 +47,16 @@ def _traceback(error: BaseException | None) -> Iterator[str]:
         prefix = "after " if depth else ""
         yield f"  {prefix}{type(error).__qualname__}{reason}"
         for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-            yield f"    at {_place(frame, line)}"
+            yield f"    at {_source_line(frame, line)}"
         error = error.__cause__ or error.__context__
 
 
-def places(frame: FrameType) -> list[str]:
+def stack_lines(frame: FrameType) -> list[str]:
     """Returns the source lines on a thread's stack, the innermost first."""
-    return [_place(*each) for each in itertools.islice(traceback.walk_stack(frame), MAX_FRAMES)]
+    return [_source_line(*each) for each in itertools.islice(traceback.walk_stack(frame), MAX_FRAMES)]
 
 
-def _place(frame: FrameType, line: int) -> str:
+def _source_line(frame: FrameType, line: int) -> str:
     return f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_qualname}"
 
 

@@ -9,8 +9,8 @@ import time
 from rawproxy.observe.access import access_line
 from rawproxy.observe.failures import RecentFailures, why_it_failed
 from rawproxy.observe.history import History
+from rawproxy.observe.log_writer import LogWriter
 from rawproxy.observe.metrics import Metrics
-from rawproxy.observe.outlet import Outlet
 from rawproxy.observe.overview import Overview
 from rawproxy.observe.record import Record
 from rawproxy.observe.report import Report, Snapshot
@@ -28,9 +28,9 @@ class Monitor:
         self.failures = RecentFailures()
         self.snapshots: dict[int, Snapshot] = {}  # The latest from each worker, by pid.
         self.stuck: set[int] = set()  # The pids of the workers that have stopped reporting.
-        self.stdout = Outlet(STDOUT)
+        self.stdout = LogWriter(STDOUT)
         # After `2>&1`, two threads could cut into each other's lines.
-        self.stderr = self.stdout if os.path.sameopenfile(STDOUT, STDERR) else Outlet(STDERR)
+        self.stderr = self.stdout if os.path.sameopenfile(STDOUT, STDERR) else LogWriter(STDERR)
         self._dropped_by_workers = 0
         self._dropped_counted = 0
 
@@ -77,7 +77,7 @@ class Monitor:
 
     @property
     def dropped_lines(self) -> int:
-        return self._dropped_by_workers + sum(outlet.dropped for outlet in {self.stdout, self.stderr})
+        return self._dropped_by_workers + sum(writer.dropped for writer in {self.stdout, self.stderr})
 
     def overview(self) -> Overview:
         return Overview(self.snapshots, frozenset(self.stuck), self.history.recent(time.monotonic()))

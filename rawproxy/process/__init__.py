@@ -1,1 +1,1 @@
-"""The life of the process: workers, signals, reload, drain and the admin endpoints."""
+"""The life of the process: how it starts, reloads and drains, and how it runs several workers."""

@@ -15,7 +15,7 @@ class StartError(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Sockets:
-    """In the order of the config, which has a tunnel for each socket."""
+    """Each list is in the order of the config's listeners or tunnels."""
 
     http: list[Socket]
     tunnels: list[Socket]
@@ -25,7 +25,7 @@ class Sockets:
         return [_url(sock, listener) for sock, listener in zip(self.http, config.listeners, strict=True)]
 
     def describe(self, config: Config) -> Iterator[str]:
-        """The HTTP listeners come last, so that whoever waits for that line has seen the others."""
+        """Yields a line for each kind. `listening on` comes last, so a script that waits for it has seen the rest."""
         if self.admin and config.admin:
             yield f"admin on {_url(self.admin, config.admin)}"
         for sock, tunnel in zip(self.tunnels, config.tunnels, strict=True):
@@ -34,7 +34,7 @@ class Sockets:
 
 
 def bind_all(config: Config, cleanup: contextlib.ExitStack) -> Sockets:
-    """Raises StartError."""
+    """Binds every address in the config. Raises StartError."""
     return Sockets(
         [_bind(listener, cleanup) for listener in config.listeners],
         [_bind(listener, cleanup) for tunnel in config.tunnels for listener in tunnel.listeners],
@@ -55,7 +55,10 @@ def _bind(listener: Listener, cleanup: contextlib.ExitStack) -> Socket:
 
 
 def _remove_own_file(path: str, made: os.stat_result) -> None:
-    """A successor may have put its own socket there while we drained. It can have our inode, but not our time."""
+    """Removes a Unix socket's file, unless a new process has put its own there while this one drained.
+
+    The new file may reuse the old one's inode number, so the times are compared too.
+    """
     with contextlib.suppress(OSError):
         found = os.stat(path)
         if (found.st_ino, found.st_mtime_ns) == (made.st_ino, made.st_mtime_ns):

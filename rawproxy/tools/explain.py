@@ -35,12 +35,12 @@ def run(config: Config, path: str, file: str, as_json: bool) -> int:
 
 
 def explain(config: Config, endpoint: Endpoint, body: bytes) -> list[Plan]:
-    """Raises Refused where the gateway would, before it came to any target."""
+    """Returns a plan for each target. Raises Refused if the gateway would refuse the request before trying any."""
     call = endpoint.parse(body, {})
     route = config.route_for(call.model)
     if route is None:
         raise Refused(Code.MODEL_NOT_FOUND, f"no route matches the model {call.model!r}")
-    plans = [_plan(call, route, target) for equals in route.targets for target in equals]
+    plans = [_plan(call, route, target) for group in route.targets for target in group]
     if route.missing_keys:
         plans.append({"target": "(others)", "skipped": f"they have no key; set {' or '.join(route.missing_keys)}"})
     return plans
@@ -59,7 +59,8 @@ def _plan(call: Call, route: ModelRoute, target: Target) -> Plan:
     if provider.identity:
         headers["Authorization"] = "(from the cloud's own credentials, when the request is sent)"
     origin = provider.dialects[outbound.dialect].origin
-    site = f"{origin.address}:" if origin.address.unix else f"http{'s' * bool(origin.tls)}://{origin.authority}"
+    scheme = "https" if origin.tls else "http"
+    site = f"{origin.address}:" if origin.address.unix else f"{scheme}://{origin.authority}"
     return {
         "target": name,
         "dialect": outbound.dialect,
@@ -71,7 +72,7 @@ def _plan(call: Call, route: ModelRoute, target: Target) -> Plan:
 
 
 def _endpoint(written: str) -> Endpoint:
-    """It may be a whole URL, as a client has it."""
+    """Finds the endpoint that the user wrote, which may be a whole URL or lack its /v1."""
     path = "/" + re.sub(r"^\w+://[^/]*|[?#].*", "", written.strip()).strip("/")
     if endpoint := ENDPOINTS.get(path) or ENDPOINTS.get(f"/v1{path}"):
         return endpoint

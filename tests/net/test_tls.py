@@ -223,7 +223,6 @@ def test_reloads_keep_no_old_tls_context(start_proxy, new_vendor, authority):
         assert b"done" in proxy.stream().read()
         proxy.record(number)
         proxy.reload(config)
-    proxy.skip(60)  # The pool's idle connections expire.
     wait_until(lambda: gc.collect() >= 0 and not any(context() for context in contexts), "the old contexts to go")
 
 

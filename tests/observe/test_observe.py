@@ -12,7 +12,7 @@ import pytest
 from rawproxy.credentials.redactor import Redactor
 from rawproxy.observe import history, metrics, series
 from rawproxy.observe.access import access_line
-from rawproxy.observe.outlet import Outlet
+from rawproxy.observe.log_writer import LogWriter
 from rawproxy.observe.record import AttemptRecord, Record
 from tests.support.process import environment, sum_of
 
@@ -84,12 +84,12 @@ def test_a_lone_surrogate_does_not_cost_the_line():
 def test_each_line_is_written_whole_or_counted(blocking):
     unread, written = os.pipe()
     os.set_blocking(written, blocking)
-    outlet = Outlet(written, capacity=100_000)
+    writer = LogWriter(written, capacity=100_000)
     for number in range(1000):
-        outlet.write(b"%999d\n" % number)
+        writer.write(b"%999d\n" % number)
     with open(unread, "rb") as reader:
-        numbers = [int(reader.readline()) for _ in range(1000 - outlet.dropped)]
-        outlet.close(30)
+        numbers = [int(reader.readline()) for _ in range(1000 - writer.dropped)]
+        writer.close(30)
         os.close(written)
         assert reader.read() == b""
     assert 100 <= len(numbers) < 1000 and numbers == sorted(set(numbers))

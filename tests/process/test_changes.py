@@ -7,7 +7,7 @@ import pytest
 
 from rawproxy.config.loader import ConfigError, load
 from rawproxy.process.reload import watcher
-from rawproxy.process.reload.changes import by_socket, fit, needs_restart
+from rawproxy.process.reload.changes import by_socket, match_to_sockets, needs_restart
 from rawproxy.process.reload.guards import check_reload
 from tests.support.process import write_config
 from tests.support.vendor import PATIENCE_S
@@ -42,13 +42,13 @@ def test_nor_is_it_in_two_steps(config):
     running, moved = config(PUBLIC + MODELS + TOKENS), config(LOCAL + MODELS + TOKENS)
     check_reload(running, moved)
     with pytest.raises(ConfigError, match="stays bound"):
-        check_reload(fit(running, moved), config(LOCAL + MODELS))
+        check_reload(match_to_sockets(running, moved), config(LOCAL + MODELS))
 
 
 def test_a_listener_can_be_opened_on_purpose(config):
     running, new = config(PUBLIC + MODELS + TOKENS), config(PUBLIC + MODELS + ANONYMOUS)
     check_reload(running, new)
-    assert fit(running, new).anonymous
+    assert match_to_sockets(running, new).anonymous
 
 
 def test_a_provider_may_be_removed_but_not_lose_its_keys(config):
@@ -61,12 +61,12 @@ def test_a_provider_may_be_removed_but_not_lose_its_keys(config):
 def test_tunnels_follow_their_addresses_not_their_order(config):
     running = by_socket(config("tunnels: [{listen: ['127.0.0.1:1', '127.0.0.1:2', '127.0.0.1:3'], to: 'a:9'}]"))
     new = config("tunnels: [{listen: '127.0.0.1:3', to: 'c:9'}, {listen: '127.0.0.1:1', to: 'b:9'}]")
-    assert [tunnel.to.host for tunnel in fit(running, new).tunnels] == ["b", "a", "c"]
+    assert [tunnel.to.host for tunnel in match_to_sockets(running, new).tunnels] == ["b", "a", "c"]
     assert needs_restart(running, new) == ["tunnels.listen"]
 
 
 def test_a_change_is_polled_for_well_within_two_seconds():
-    assert watcher.POLL_S * (watcher.POLLS_TO_SETTLE + 1) <= 1
+    assert watcher.POLL_S * (watcher.QUIET_POLLS + 1) <= 1
 
 
 def test_a_file_that_changes_during_a_load_is_loaded_again(tmp_path, cleanup):
@@ -88,5 +88,5 @@ def test_a_file_that_changes_during_a_load_is_loaded_again(tmp_path, cleanup):
 def test_a_file_written_during_the_first_load_counts_as_changed(tmp_path):
     began = time.time()
     path = write_config(tmp_path, MODELS)
-    assert watcher.as_read([path], began) != watcher.stamps([path])
-    assert watcher.as_read([path], began + 3600) == watcher.stamps([path])
+    assert watcher.stamps_as_read([path], began) != watcher.stamps([path])
+    assert watcher.stamps_as_read([path], began + 3600) == watcher.stamps([path])

@@ -10,7 +10,7 @@ import threading
 
 import pytest
 
-from rawproxy.observe.outlet import Outlet
+from rawproxy.observe.log_writer import LogWriter
 from tests.support.process import COMMAND, environment, write_config
 from tests.support.streams import Streams, ask
 from tests.support.vendor import DONE, PATIENCE_S, error, finish, stream, text, wait_until
@@ -111,10 +111,10 @@ def test_lines_stay_whole_when_the_disk_fills_and_recovers(tmp_path, monkeypatch
 
     with open(tmp_path / "log", mode) as file:
         monkeypatch.setattr(os, "write", write)
-        outlet = Outlet(file.fileno())
-        outlet.write(b"the first\nthe second\nthe third\n")
-        wait_until(lambda: outlet.dropped == 2)
+        writer = LogWriter(file.fileno())
+        writer.write(b"the first\nthe second\nthe third\n")
+        wait_until(lambda: writer.dropped == 2)
         room[0] = 100
-        outlet.write(b"the fourth\n")
-        outlet.close(10)
+        writer.write(b"the fourth\n")
+        writer.close(10)
     assert (tmp_path / "log").read_bytes() == b"the first\nthe fourth\n"

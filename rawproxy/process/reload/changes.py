@@ -13,7 +13,7 @@ def by_socket(config: Config) -> Config:
     return replace(config, tunnels=tuple(tunnels))
 
 
-def fit(running: Config, new: Config) -> Config:
+def match_to_sockets(running: Config, new: Config) -> Config:
     """Returns `new`, with its listeners matched to the sockets that are bound. One that it omits stays as it is."""
     tunnels = by_socket(new).tunnels
     listeners = pair_listeners(running.listeners, new.listeners)
@@ -21,9 +21,12 @@ def fit(running: Config, new: Config) -> Config:
     return replace(
         new,
         listeners=tuple(
-            old if at is None else new.listeners[at] for old, at in zip(running.listeners, listeners, strict=True)
+            old if index is None else new.listeners[index]
+            for old, index in zip(running.listeners, listeners, strict=True)
         ),
-        tunnels=tuple(old if at is None else tunnels[at] for old, at in zip(running.tunnels, entries, strict=True)),
+        tunnels=tuple(
+            old if index is None else tunnels[index] for old, index in zip(running.tunnels, entries, strict=True)
+        ),
         admin=new.admin if _kinds([new.admin]) == _kinds([running.admin]) else running.admin,
         workers=running.workers,
         store=running.store,
@@ -62,7 +65,7 @@ def pair_listeners(bound: Iterable[Listener], listed: Iterable[Listener]) -> Ite
     """
     free = dict(enumerate(map(_kind, listed)))
     for listener in bound:
-        place = next((place for place, kind in free.items() if kind == _kind(listener)), None)
-        if place is not None:
-            del free[place]
-        yield place
+        index = next((index for index, kind in free.items() if kind == _kind(listener)), None)
+        if index is not None:
+            del free[index]
+        yield index

@@ -8,7 +8,7 @@ from rawproxy.config.schema import Config
 from rawproxy.credentials.redactor import Redactor
 from rawproxy.observe.logger import log
 from rawproxy.observe.metrics import Metrics
-from rawproxy.process.reload.changes import fit, needs_restart
+from rawproxy.process.reload.changes import match_to_sockets, needs_restart
 from rawproxy.process.reload.guards import check_reload
 from rawproxy.process.reload.revocation import revoke
 from rawproxy.process.reload.summary import summarize
@@ -25,10 +25,11 @@ class Reloads:
         self._metrics = metrics
         metrics.configure(config)
 
-    def offer(self, result: Config | ConfigError, asked: bool, gone: set[Path]) -> bool:
+    def offer(self, result: Config | ConfigError, asked: bool, missing: set[Path]) -> bool:
         """Applies a newly loaded config if it is safe, and returns whether `self.config` has changed.
 
-        `gone` are token files that are now missing or empty. Their tokens are revoked even if the reload is refused.
+        `asked` means that the operator sent SIGHUP.
+        `missing` are token files that are now gone or empty. Their tokens are revoked even if the reload is refused.
         """
         try:
             if isinstance(result, ConfigError):
@@ -37,11 +38,11 @@ class Reloads:
         except ConfigError as error:
             self.error = self._redactor.hide(str(error))
             self._metrics.note_reload(applied=False)
-            log.error("reload refused, and %s has changed: %s", "nothing but tokens" if gone else "nothing", error)
-            return self._revoke(gone)
+            log.error("reload refused, and %s has changed: %s", "nothing but tokens" if missing else "nothing", error)
+            return self._revoke(missing)
         old = self.config
         self._redactor.learn(result.secrets)
-        self.config = fit(old, result)
+        self.config = match_to_sockets(old, result)
         self.needs_restart = needs_restart(old, result)
         self._metrics.configure(self.config)
         if asked or self.error or result.digest != old.digest:  # A file that was only touched is no news.

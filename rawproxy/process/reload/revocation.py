@@ -7,7 +7,7 @@ from pathlib import Path
 from rawproxy.config.schema import Client, Config
 
 
-def gone(config: Config) -> set[Path]:
+def missing_token_files(config: Config) -> set[Path]:
     """Returns the token files that are now missing or empty. It reads the disk, so call it off the loop."""
     return set(filter(_is_gone, config.token_files.keys() - config.revoked_files))
 

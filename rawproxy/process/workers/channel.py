@@ -1,6 +1,7 @@
 """Messages between the main process and a worker. When either ends, however it does, the other reads an EOF.
 
-They are pickled: both ends are this program, and a record may hold a lone surrogate, which msgpack refuses.
+Messages are pickled. That is safe, since both ends are this program, and unlike msgpack it takes the lone surrogates
+that a record may hold.
 """
 
 import asyncio
@@ -21,11 +22,11 @@ Message = TypeVar("Message")
 
 
 class Order(msgspec.Struct):
-    """To a worker."""
+    """What the main process tells a worker to do."""
 
-    reload: str | None = None  # the digest of a config that the main process has accepted
-    drain_s: float | None = None
-    revoked_files: frozenset[Path] = frozenset()
+    reload: str | None = None  # The digest of a config that the main process has accepted.
+    drain_s: float | None = None  # Drain, and end within this time.
+    revoked_files: frozenset[Path] = frozenset()  # The tokens from these files are no longer valid.
 
 
 class Channel:
@@ -69,5 +70,5 @@ class Channel:
 
     async def close(self, patience_s: float) -> None:
         self._writer.close()
-        with contextlib.suppress(OSError):  # which includes TimeoutError
+        with contextlib.suppress(OSError):  # This includes TimeoutError.
             await asyncio.wait_for(self._writer.wait_closed(), patience_s)

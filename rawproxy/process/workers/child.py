@@ -17,7 +17,7 @@ from rawproxy.config.schema import Config
 from rawproxy.net.listener import Socket
 from rawproxy.observe.logger import log, send_logs_to
 from rawproxy.observe.report import Report
-from rawproxy.process.reload.changes import fit
+from rawproxy.process.reload.changes import match_to_sockets
 from rawproxy.process.reload.revocation import revoke
 from rawproxy.process.reload.watcher import try_load
 from rawproxy.process.workers.channel import Channel, Order
@@ -26,57 +26,62 @@ from rawproxy.process.workers.worker import Setup, Worker
 from rawproxy.quota.store import open_store
 
 LAST_REPORT_S = 2.0
-ORPHAN_S = 5  # a backstop: an orphan has nothing to wait for
+ORPHAN_S = 5  # If the main process dies, a worker ends its streams at once. An alarm kills it if that takes this long.
 
 _SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 
 
 @dataclass(frozen=True, slots=True)
 class Inheritance:
-    """What every child is given at birth."""
+    """What every forked worker takes over from the main process."""
 
     setup: Setup
     load: Callable[[], Config]
     store: str
-    scratch: str | None  # the folder of a temporary store
+    scratch: str | None  # The store's folder, if that is a temporary one.
 
 
 class Links(NamedTuple):
     """One side's ends of the sockets between the main process and a worker."""
 
-    orders: Socket  # for orders and reports
-    hub: Socket  # for shared state
+    orders: Socket  # Orders come on it, and reports go back.
+    hub: Socket  # The workers share state through it.
 
 
 def fork(inheritance: Inheritance, config: Config, number: int, links: Links) -> int:
-    """Returns the child's pid. Forking hands it the last good config, whatever the files hold by now."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)  # until it has its own handlers
+    """Starts a worker, and returns its pid. It inherits the last good config, whatever the files hold by now."""
+    # The child keeps these signals blocked until it has installed its own handlers.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
     try:
-        return os.fork() or _live(inheritance, config, number, links)
+        pid = os.fork()
+        if pid == 0:
+            _run_in_child(inheritance, config, number, links)
+        return pid
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _live(inheritance: Inheritance, config: Config, number: int, links: Links) -> NoReturn:
+def _run_in_child(inheritance: Inheritance, config: Config, number: int, links: Links) -> NoReturn:
     status = 1
     try:
-        gc.freeze()  # the parent's garbage is not ours to finalize
+        gc.freeze()  # Finalizing the parent's garbage here could close descriptors that it still uses.
         inheritance.setup.instance.table.worker = number
         signal.set_wakeup_fd(-1)
         # A terminal sends these to the whole group, and the main process decides what they mean.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
         sockets = inheritance.setup.sockets
-        _let_go_of_sockets(keep={sock.fileno() for sock in (*links, *sockets.http, *sockets.tunnels)})
+        _close_inherited_sockets(keep={sock.fileno() for sock in (*links, *sockets.http, *sockets.tunnels)})
         status = uvloop.new_event_loop().run_until_complete(_run(inheritance, config, links))
     finally:
-        os._exit(status)  # the stack above is the parent's, clean-ups included
+        os._exit(status)  # Returning would run the rest of the parent's code, and its clean-ups, in this child.
 
 
-def _let_go_of_sockets(keep: set[int]) -> None:
-    """The admin's clients and the other workers' channels would otherwise never see their end.
+def _close_inherited_sockets(keep: set[int]) -> None:
+    """A peer sees a socket close only when every copy has closed, so the child must not keep the parent's.
 
-    The numbers stay taken, so that an object which we inherited can never close a later owner's.
+    Each descriptor is pointed at /dev/null, and so its number stays taken. Otherwise an inherited Python object could
+    later close a new socket that had been given the same number.
     """
     nothing = os.open(os.devnull, os.O_RDWR)
     for descriptor in map(int, os.listdir("/dev/fd")):
@@ -94,7 +99,7 @@ async def _run(inheritance: Inheritance, config: Config, links: Links) -> int:
     except Exception:
         log.exception("a worker failed")
     finally:
-        await asyncio.sleep(0)  # messages are sent on the loop's next turn
+        await asyncio.sleep(0)  # Log messages are sent on the loop's next turn.
         await channel.close(LAST_REPORT_S)
     return 1
 
@@ -109,17 +114,20 @@ class _Child:
         send_logs_to(self._log, inheritance.setup.redactor.hide)
 
     async def run(self, config: Config, hub: Channel) -> None:
-        store = open_store(self._inheritance.store, checked=False)  # the main process did that at the start
+        store = open_store(self._inheritance.store, checked=False)  # The main process has checked it already.
         worker = Worker(self._inheritance.setup, config, store, self._deliver)
         peers = worker.gateway.state.peers
         peers.workers_link = HubLink(hub, peers.receive)
         self._loop.add_signal_handler(signal.SIGTERM, lambda: worker.drain(worker.gateway.config.drain))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
-        obeying, reloading = asyncio.create_task(self._obey(worker)), asyncio.create_task(self._reload(worker))
+        following = asyncio.create_task(self._follow_orders(worker))
+        reloading = asyncio.create_task(self._reload(worker))
         await worker.run(on_ready=gc.freeze)
         reloading.cancel()
-        if not obeying.cancel() and self._inheritance.scratch:
-            shutil.rmtree(self._inheritance.scratch, ignore_errors=True)  # there is no parent left to do it
+        is_orphan = following.done()  # Orders end only when the main process has gone.
+        following.cancel()
+        if is_orphan and self._inheritance.scratch:
+            shutil.rmtree(self._inheritance.scratch, ignore_errors=True)
 
     def _log(self, lines: bytes) -> None:
         self._loop.call_soon_threadsafe(self._deliver, Report(messages=[lines]))
@@ -129,7 +137,7 @@ class _Child:
         lines = len(report.exchanges) + len(report.messages)
         self._dropped = 0 if self._channel.send(report) else self._dropped + lines
 
-    async def _obey(self, worker: Worker) -> None:
+    async def _follow_orders(self, worker: Worker) -> None:
         async for order in self._channel.messages(Order):
             if order.revoked_files:
                 worker.configure(revoke(worker.gateway.config, order.revoked_files))
@@ -141,14 +149,14 @@ class _Child:
         worker.drain(0)
 
     async def _reload(self, worker: Worker) -> None:
-        """A config holds TLS contexts, which cannot be sent. So we load it too, and check that it is the same."""
+        """A config holds TLS contexts, which cannot be sent. So the worker loads it too, and compares the digests."""
         while True:
             digest = await self._digests.get()
             if not self._digests.empty():
-                continue
+                continue  # A newer config is waiting already.
             loaded = await asyncio.to_thread(try_load, self._inheritance.load)
             if isinstance(loaded, Config) and loaded.digest == digest:
                 self._inheritance.setup.redactor.learn(loaded.secrets)
-                worker.configure(fit(worker.gateway.config, loaded))
+                worker.configure(match_to_sockets(worker.gateway.config, loaded))
             elif digest != worker.gateway.config.digest:
                 log.warning("worker %d keeps its config for now: the files changed again as it loaded", os.getpid())

@@ -1,4 +1,4 @@
-"""What routing knows at this moment, as a worker's snapshot tells it."""
+"""Copies what `routing` knows of targets, queues and keys into the form that a worker's snapshot has."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,8 +12,9 @@ from rawproxy.routing.slots import QueuePosition, provider_of
 
 
 def targets(fleet: Fleet, config: Config, now: float) -> dict[str, TargetNow]:
-    """Those of the config, and those of an older one that still have streams. The same goes for replicas."""
-    configured, found = fleet.configured(), {}
+    """Describes the config's targets and replicas, and also those that a reload removed while they had streams."""
+    configured = fleet.configured()
+    found = {}
     for label in configured | {label: () for label, health in fleet.targets.items() if health.open_streams}:
         health = fleet.health(label)
         replicas = {name: _replica(health.replica(name), now) for name in configured.get(label, ())}
@@ -21,18 +22,19 @@ def targets(fleet: Fleet, config: Config, now: float) -> dict[str, TargetNow]:
         for name, replica in health.replicas.items():
             if replica.open_streams and name not in replicas:
                 replicas[name] = ReplicaNow(replica.open_streams, requests=replica.requests, state="removed")
-        replicas.pop("", None)
+        replicas.pop("", None)  # A target without replicas has one with no name, which is not shown.
         found[label] = TargetNow(health.open_streams, best.failures, best.rests_s, replicas)
     for provider, model, cooldown in _without_a_key(fleet, config, now):
         if target := found.get(f"{provider}/{model}"):
-            target.keys_code, target.rests_s = cooldown.code.value, max(target.rests_s, round(cooldown.until - now, 1))
-        elif target := found.get(f"{provider}/*"):  # its other models may be served
+            target.keys_code = cooldown.code.value
+            target.rests_s = max(target.rests_s, round(cooldown.until - now, 1))
+        elif target := found.get(f"{provider}/*"):  # Its other models may still be served, so it is not resting.
             target.keys_code = cooldown.code.value
     return found
 
 
 def _without_a_key(fleet: Fleet, config: Config, now: float) -> Iterator[tuple[str, str, KeyCooldown]]:
-    """Each provider and model whose keys are all cooling down on every replica, with the cooldown that ends first."""
+    """Yields each provider and model whose keys are all cooling down everywhere, with the cooldown that ends first."""
     cooling: defaultdict[tuple[str, str], dict[tuple[str, str], KeyCooldown]] = defaultdict(dict)
     for (name, key, model, replica), cooldown in fleet.keys.cooldowns.items():
         if cooldown.until > now and name in config.providers:
@@ -45,7 +47,12 @@ def _without_a_key(fleet: Fleet, config: Config, now: float) -> Iterator[tuple[s
 
 def _replica(health: ReplicaHealth, now: float) -> ReplicaNow:
     rests_s = round(max(health.cools_until - now, 0), 1)
-    state = "resting" if rests_s else "trial" if health.cools_until else "silent" if health.seems_hung(now) else "ready"
+    if rests_s:
+        state = "resting"
+    elif health.cools_until:
+        state = "trial"  # Its cooldown is over, but it has yet to answer.
+    else:
+        state = "silent" if health.seems_hung(now) else "ready"
     return ReplicaNow(health.open_streams, health.failures, rests_s, health.requests, state)
 
 
@@ -60,6 +67,7 @@ def queues(fleet: Fleet, config: Config, now: float) -> dict[str, QueueNow]:
 
 
 def troubled_keys(fleet: Fleet, config: Config, now: float) -> list[KeyNow]:
+    """Describes each key that is cooling down for some model, or is dead."""
     found: dict[tuple[str, str], KeyNow] = {}
     models: dict[tuple[str, str], set[str]] = {}
     for (name, key, model, _), cooldown in fleet.keys.cooldowns.items():
@@ -67,10 +75,12 @@ def troubled_keys(fleet: Fleet, config: Config, now: float) -> list[KeyNow]:
         if cooldown.until > now and provider is not None and key in provider.keys:
             entry = found.setdefault((name, key), KeyNow(name, provider.keys.index(key) + 1, ""))
             models.setdefault((name, key), set()).add(model)
-            entry.models, entry.code = len(models[name, key]), cooldown.code.value
+            entry.models = len(models[name, key])
+            entry.code = cooldown.code.value
             entry.rests_s = max(entry.rests_s, round(cooldown.until - now, 1))
     for (name, key), code in fleet.keys.dead.items():
         if (provider := config.providers.get(name)) is not None and key in provider.keys:
             entry = found.setdefault((name, key), KeyNow(name, provider.keys.index(key) + 1, ""))
-            entry.dead, entry.code = True, code.value
+            entry.dead = True
+            entry.code = code.value
     return list(found.values())

@@ -17,10 +17,10 @@ class Hub:
     def __init__(self, instance: str) -> None:
         self._instance = instance
         self._keeper = ShelfKeeper()
-        self._channels: dict[str, Channel] = {}  # by the worker's address
+        self._channels: dict[str, Channel] = {}  # The key is the worker's address.
 
     async def serve(self, pid: int, sock: Socket) -> None:
-        """Runs until that worker ends."""
+        """Handles one worker's messages, until that worker ends."""
         address = address_of(self._instance, pid)
         channel = self._channels[address] = await Channel.open(sock)
         try:
@@ -40,7 +40,7 @@ class Hub:
 
 
 class HubLink:
-    """A worker's end."""
+    """A worker's end of its socket to the hub."""
 
     def __init__(self, channel: Channel, receive: Callable[[Message], None]) -> None:
         self._channel = channel

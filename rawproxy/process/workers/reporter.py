@@ -29,7 +29,8 @@ class Reporter:
     def send(self, report: Report | None = None) -> None:
         """Sends the records that have gathered, in `report` if one is given."""
         report = report or Report()
-        report.exchanges, self._ended = self._ended, []
+        report.exchanges = self._ended
+        self._ended = []
         self._deliver(report)
 
 

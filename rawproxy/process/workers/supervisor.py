@@ -20,9 +20,11 @@ from rawproxy.process.workers.child import Inheritance, Links, fork
 from rawproxy.process.workers.hub import Hub
 from rawproxy.process.workers.watchdog import STARTING_S, Silence, watch_worker
 
-FIRST_WAIT_S, LONGEST_WAIT_S = 0.1, 10.0  # before a replacement; it doubles while they keep dying young
-YOUNG_S = 10.0
-OVERDUE_S = 8.0  # after the drain's end, when a worker that is still there must be stuck
+# A worker that dies is replaced after a wait. That doubles for as long as each one lives less than SHORT_LIFE_S.
+FIRST_WAIT_S = 0.1
+LONGEST_WAIT_S = 10.0
+SHORT_LIFE_S = 10.0
+OVERDUE_S = 8.0  # A worker that is still there this long after the drain's end must be stuck, and is killed.
 POLL_S = 0.01
 
 
@@ -34,7 +36,7 @@ class Supervisor:
         self._loading = loading
         self._table = inheritance.setup.instance.table
         self._hub = Hub(inheritance.setup.instance.name)
-        self._channels: dict[int, Channel] = {}  # by pid
+        self._channels: dict[int, Channel] = {}  # The key is the worker's pid.
         self._draining = asyncio.Event()
         self._deadline = math.inf
         self._ready = False
@@ -45,7 +47,7 @@ class Supervisor:
         self._tell(Order(config.digest, revoked_files=config.revoked_files))
 
     def report(self) -> None:
-        """Nothing to do: each worker reports twice a second."""
+        """Does nothing, since a forked worker sends a snapshot twice a second without being asked."""
 
     def drain(self, seconds: float) -> None:
         self._draining.set()
@@ -54,14 +56,14 @@ class Supervisor:
         asyncio.get_running_loop().call_later(seconds + OVERDUE_S, self._kill_all)
 
     async def run(self, on_ready: Callable[[], None]) -> None:
-        """Raises StartError."""
-        places = asyncio.gather(*map(self._keep_filled, range(self._config.workers)))
-        while len(self._monitor.snapshots) < self._config.workers and not (self._draining.is_set() or places.done()):
+        """Runs the workers until they have drained. Raises StartError if one dies before all are ready."""
+        keepers = asyncio.gather(*map(self._keep_running, range(self._config.workers)))
+        while len(self._monitor.snapshots) < self._config.workers and not (self._draining.is_set() or keepers.done()):
             await asyncio.sleep(POLL_S)
         if not self._draining.is_set():
             self._ready = True
             on_ready()
-        await places
+        await keepers
         if self._failed_to_start:
             raise StartError("a worker could not start")
 
@@ -74,56 +76,58 @@ class Supervisor:
             log.error("worker %d has not ended; killing it", pid)
             os.kill(pid, signal.SIGKILL)
 
-    async def _keep_filled(self, place: int) -> None:
+    async def _keep_running(self, number: int) -> None:
+        """Runs the worker of this number, and replaces it each time that it ends, until the drain."""
         wait_s = 0.0
         while not self._draining.is_set():
-            born = time.monotonic()
+            started_at = time.monotonic()
             try:
-                fate = await self._run_one(place)
+                how_it_ended = await self._run_one(number)
             except OSError as error:
-                fate = f"a worker could not be forked ({error.strerror})"
+                how_it_ended = f"a worker could not be forked ({error.strerror})"
             if self._draining.is_set():
                 return
-            self._monitor.note_worker_exit(fate)
+            self._monitor.note_worker_exit(how_it_ended)
             if not self._ready:
-                log.error("%s", fate)
+                log.error("%s", how_it_ended)
                 self._failed_to_start = True
                 self.drain(0)
                 return
-            wait_s = next_wait(wait_s, time.monotonic() - born)
-            log.error("%s; starting another in %g s", fate, wait_s)
+            wait_s = next_wait(wait_s, time.monotonic() - started_at)
+            log.error("%s; starting another in %g s", how_it_ended, wait_s)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._draining.wait(), wait_s)
 
-    async def _run_one(self, place: int) -> str:
-        """Returns how it ended."""
+    async def _run_one(self, number: int) -> str:
+        """Forks a worker and waits for its end. Returns a sentence on how it ended."""
         while not self._loading.acquire(blocking=False):
             await asyncio.sleep(POLL_S)
         try:
             config = self._config
-            pid, links = self._fork(config, place)
+            pid, links = self._fork(config, number)
         finally:
             self._loading.release()
         serving = asyncio.create_task(self._hub.serve(pid, links.hub))
         channel = self._channels[pid] = await Channel.open(links.orders)
-        # It has missed any order that was given while its channel was opening.
+        # The worker has missed any order that was given while its channel was opening.
         reload = None if self._config is config else self._config.digest
         drain_s = self._deadline - time.monotonic() if self._draining.is_set() else None
         channel.send(Order(reload, drain_s, self._config.revoked_files))
-        await self._follow(pid, place, channel)
+        await self._follow(pid, number, channel)
         await channel.close(0)
         while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
             await asyncio.sleep(POLL_S)
         await serving
         del self._channels[pid]
-        self._table.release_worker(place)
+        self._table.release_worker(number)
         status = os.waitstatus_to_exitcode(ended[1])
         return f"worker {pid} " + (f"was killed by signal {-status}" if status < 0 else f"exited with status {status}")
 
-    async def _follow(self, pid: int, place: int, channel: Channel) -> None:
-        """Until it ends. It is killed if its reports stop."""
-        monitor, silence = self._monitor, Silence(STARTING_S)
-        watching = asyncio.create_task(watch_worker(pid, silence, lambda: self._on_stuck(pid, place)))
+    async def _follow(self, pid: int, number: int, channel: Channel) -> None:
+        """Takes a worker's reports until it ends, and kills it if they stop."""
+        monitor = self._monitor
+        silence = Silence(STARTING_S)
+        watching = asyncio.create_task(watch_worker(pid, silence, lambda: self._on_stuck(pid, number)))
         async for report in channel.messages(Report):
             silence.heard()
             monitor.stuck.discard(pid)
@@ -136,17 +140,18 @@ class Supervisor:
         monitor.snapshots.pop(pid, None)
         monitor.stuck.discard(pid)
 
-    def _on_stuck(self, pid: int, place: int) -> None:
+    def _on_stuck(self, pid: int, number: int) -> None:
         self._monitor.stuck.add(pid)
-        if self._table.holds_lock(place):
+        if self._table.holds_lock(number):
             log.error("worker %d holds the lock that the other workers need; killing it", pid)
             os.kill(pid, signal.SIGKILL)
 
-    def _fork(self, config: Config, place: int) -> tuple[int, Links]:
+    def _fork(self, config: Config, number: int) -> tuple[int, Links]:
         ours, theirs = map(Links._make, zip(socket_pair(), socket_pair(), strict=True))
         with theirs.orders, theirs.hub:
-            return fork(self._inheritance, config, place, theirs), ours
+            return fork(self._inheritance, config, number, theirs), ours
 
 
 def next_wait(last_wait_s: float, lived_s: float) -> float:
-    return min(max(last_wait_s * 2, FIRST_WAIT_S), LONGEST_WAIT_S) if lived_s < YOUNG_S else FIRST_WAIT_S
+    """Returns how long to wait before replacing a worker that lived for `lived_s`."""
+    return min(max(last_wait_s * 2, FIRST_WAIT_S), LONGEST_WAIT_S) if lived_s < SHORT_LIFE_S else FIRST_WAIT_S

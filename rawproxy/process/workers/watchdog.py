@@ -11,16 +11,18 @@ import sys
 import threading
 from collections.abc import Callable
 
-from rawproxy.observe.logger import log, places
+from rawproxy.observe.logger import log, stack_lines
 
 TICK_S = 0.25
-STUCK_S = 2.0  # a worker reports ten times a second
-REPLACE_S = 10.0
-STARTING_S = 50.0  # more, until a worker's first report: it may be reading a slow store
-GIVE_UP_S = 60.0  # for the main process, which only a service manager can replace
+STUCK_S = 2.0  # A healthy worker reports ten times a second.
+REPLACE_S = 10.0  # A worker that has been stuck for this long is killed.
+STARTING_S = 50.0  # A new worker gets this much longer for its first report, since it may be reading a slow store.
+GIVE_UP_S = 60.0  # The main process gets longer, since only a service manager can replace it.
 
 
 class Silence:
+    """How long it is since a loop was last heard from."""
+
     def __init__(self, grace_s: float = 0) -> None:
         self.seconds = -grace_s
 
@@ -65,7 +67,7 @@ class OwnWatchdog:
         while not self._closed.wait(TICK_S):
             seconds = self._silence.tick()
             if seconds == STUCK_S:
-                where = ", from ".join(places(sys._current_frames()[self._thread_id]))
+                where = ", from ".join(stack_lines(sys._current_frames()[self._thread_id]))
                 log.error("the main process has been stuck for %g s, at %s", STUCK_S, where)
             elif seconds >= GIVE_UP_S:
                 log.error("the main process has been stuck for %g s; exiting, so that it can be restarted", GIVE_UP_S)

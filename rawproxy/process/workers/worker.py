@@ -24,10 +24,10 @@ from rawproxy.process.workers.stream_sample import StreamSample
 from rawproxy.quota.instance import Instance
 from rawproxy.quota.store import Store
 
-BEAT_S = 0.1
+BEAT_S = 0.1  # A worker reports this often, which also tells the main process that it is not stuck.
 BEATS_PER_SNAPSHOT = 5
 POLL_S = 0.01
-GRACE_S = 1.0  # for a client that has connected to send its request, and for last words to reach one
+GRACE_S = 1.0  # A drain waits this long for a new client's request, and again for our last bytes to be read.
 WARM_HEAP_BYTES = 2 * 1024 * 1024
 LOAD_SLACK = 1 / 16  # Workers' loads may differ by this much, so that busy ones can still accept in batches.
 CONNECTIONS = ("connections",)  # The name of each worker's load in the shared table.
@@ -44,9 +44,10 @@ class Setup:
 
 
 def _keep_a_warm_heap() -> None:
-    """glibc keeps free memory up to twice the largest block that has been freed, and gives the rest back.
+    """Allocates and frees one large block, which makes glibc keep more free memory at hand.
 
-    Left at one prompt's size, that makes each request fault its buffers in again, which is an eighth of its cost.
+    glibc keeps up to twice the largest block that has ever been freed, and returns the rest to the kernel. If that
+    were only one prompt's size, each request would have to fault its buffers in again, at an eighth of its whole cost.
     """
     bytes(WARM_HEAP_BYTES // 2)
 
@@ -66,10 +67,10 @@ class Worker:
         self._sample = StreamSample(gateway)
         if self._table.workers > 1:
             gateway.gives_way = self._has_more_than_its_share
-        for place, sock in enumerate(setup.sockets.http):
-            gateway.listen(sock, Dispatch(gateway), lambda place=place: gateway.config.listeners[place].tls)  # type: ignore[misc]
-        for place, sock in enumerate(setup.sockets.tunnels):
-            listen_tunnel(gateway, sock, partial(self._tunnel, place))
+        for index, sock in enumerate(setup.sockets.http):
+            gateway.listen(sock, Dispatch(gateway), lambda index=index: gateway.config.listeners[index].tls)  # type: ignore[misc]
+        for index, sock in enumerate(setup.sockets.tunnels):
+            listen_tunnel(gateway, sock, partial(self._tunnel, index))
 
     def _has_more_than_its_share(self) -> bool:
         """Says whether to leave a new client to a worker that has fewer.
@@ -87,8 +88,8 @@ class Worker:
         self._table.show_life()
         return connections
 
-    def _tunnel(self, place: int) -> tuple[Tunnel, Listener]:
-        tunnel = self.gateway.config.tunnels[place]
+    def _tunnel(self, index: int) -> tuple[Tunnel, Listener]:
+        tunnel = self.gateway.config.tunnels[index]
         return tunnel, tunnel.listeners[0]
 
     def configure(self, config: Config) -> None:
@@ -99,13 +100,14 @@ class Worker:
         tally = self.gateway.ledger.tally
         snapshot = take_snapshot(self.gateway, self._sample)
         report = Report(loop_lag_s=loop_lag_s, snapshot=snapshot)
-        report.store_restores, tally.restores = tally.restores, 0
+        report.store_restores = tally.restores
+        tally.restores = 0
         if self._table.workers > 1:
             report.accounts = tally.backup()
         self._reporter.send(report)
 
     def drain(self, seconds: float) -> None:
-        """A later call can bring the end nearer."""
+        """Lets running requests finish for up to `seconds`. A later call can bring the end nearer."""
         self.gateway.draining = True
         self._deadline = min(self._deadline, time.monotonic() + seconds)
         self._draining.set()
@@ -125,6 +127,7 @@ class Worker:
         await asyncio.to_thread(self.gateway.tracer.close)
 
     def _beat(self, count: int, due: float) -> None:
+        """Reports to the main process. How late this call is after `due` shows how busy the loop is."""
         now = time.monotonic()
         asyncio.get_running_loop().call_later(BEAT_S, self._beat, count + 1, now + BEAT_S)
         self._publish_load()
@@ -134,8 +137,9 @@ class Worker:
             self.report(max(now - due, 0))
 
     async def _wait_for_requests(self) -> None:
-        """A client that has only just connected is waited for too, but one that says nothing not for long."""
-        gateway, busy_at = self.gateway, time.monotonic()
+        """Waits for running requests. A client that has just connected gets GRACE_S in which to send one."""
+        gateway = self.gateway
+        busy_at = time.monotonic()
         while time.monotonic() < self._deadline:
             await asyncio.sleep(POLL_S)
             if gateway.running:
@@ -144,10 +148,10 @@ class Worker:
                 return
 
     async def _wait_for_last_bytes(self) -> None:
-        """An exchange is over once its answer is queued, but a slow client has yet to be sent it."""
+        """Waits for slow clients. An exchange ends when its answer is queued, which may be long before it is read."""
         for client in list(self.gateway.connections):
             if isinstance(client, Downstream) and client.status is not None:
-                client.close(linger=True)  # it is behind in reading, so it did not count as idle
+                client.close(linger=True)  # It is behind in reading, so the gateway did not close it as idle.
         grace_ends = time.monotonic() + GRACE_S
         while True:
             closing = [

@@ -1,4 +1,4 @@
-"""What is wrong with one timeline, and the mend for each thing."""
+"""What is wrong with one timeline, and how to mend each thing."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,14 +8,14 @@ from rawproxy.llm.errors.failure import Code
 from rawproxy.tools.probe import rhythm
 from rawproxy.tools.probe.timeline import Ending, Timeline
 from rawproxy.tools.probe.transcript import NDJSON_TYPES
-from rawproxy.tools.probe.wording import count, duration, tame
+from rawproxy.tools.probe.wording import count, duration, printable
 
-SHORT_ANSWER_WEIGHT = 160  # a sentence or two may fairly come in one piece
-LUMPY_SHARE = 0.3  # of the text after the first piece
+SHORT_ANSWER_BYTES = 160  # A sentence or two may fairly come in one piece.
+LUMPY_SHARE = 0.3  # A stream is lumpy if this share of its text, after the first piece, comes in lumps.
 LONG_PAUSE_S = 1.0
-BIG_LUMP_WEIGHT = 150  # after a long pause, one of these is enough
+BIG_LUMP_BYTES = 150  # After a long pause, a single lump of this size is a fault.
 STALL_S = 10.0
-SEGMENT_BYTES = 1000  # a larger read may have been cut by TCP itself, which no sender can prevent
+SEGMENT_BYTES = 1000  # A larger read may have been cut by TCP itself, which no sender can prevent.
 
 _UNBUFFER = "Turn off response buffering here or behind this hop (nginx: `proxy_buffering off`)"
 _THROUGH_US = "or put rawproxy in front"
@@ -32,13 +32,13 @@ _REQUEST_MENDS = {
 @dataclass(frozen=True, slots=True)
 class Finding:
     id: str
-    fault: bool  # else advice, which leaves the exit status alone
+    fault: bool  # Otherwise it is only advice, which does not change the exit status.
     summary: str
     mend: str
 
 
 def examine(timeline: Timeline) -> list[Finding]:
-    """Faults first."""
+    """Returns all the findings about a timeline, with faults before advice."""
     found = list(_ending(timeline))
     if timeline.format:
         flow = _all_at_once(timeline) or _lumps(timeline)
@@ -56,8 +56,9 @@ def examine(timeline: Timeline) -> list[Finding]:
 
 
 def _ending(timeline: Timeline) -> Iterator[Finding]:
-    failure, status = timeline.failure, timeline.status
-    said = tame(failure.message) if failure else ""
+    failure = timeline.failure
+    status = timeline.status
+    said = printable(failure.message) if failure else ""
     if failure and timeline.ending is Ending.ERROR and status and status >= 300:
         mend = _REQUEST_MENDS.get(status) or {
             3: "The probe follows no redirect: give it the final URL.",
@@ -88,7 +89,7 @@ def _ending(timeline: Timeline) -> Iterator[Finding]:
         mend = "A ticket's URL answers so once it is used or has expired: get a new ticket for each hop."
         yield Finding("not-a-stream", True, "It answered HTTP 204, which tells an EventSource to stop.", mend)
     elif timeline.format is None:
-        summary = f"The response held no events; its type is {tame(timeline.media_type, 60) or 'not given'}."
+        summary = f"The response held no events; its type is {printable(timeline.media_type, 60) or 'not given'}."
         mend = 'Ask for a stream ("stream": true, or ?alt=sse for Gemini), and check the path.'
         yield Finding("not-a-stream", True, summary, mend)
     elif timeline.ending is Ending.MISSING:
@@ -101,7 +102,9 @@ def _ending(timeline: Timeline) -> Iterator[Finding]:
 
 
 def _unfinished(timeline: Timeline) -> Finding:
-    texts, waited = timeline.texts, duration(timeline.ended_at)
+    """Judges a stream that the probe stopped listening to: it was either still flowing, or had stalled."""
+    texts = timeline.texts
+    waited = duration(timeline.ended_at)
     silence = timeline.ended_at - (texts[-1].at if texts else 0)
     usual = max(rhythm.gaps(timeline), default=0)
     if texts and silence < max(min(STALL_S, timeline.ended_at / 2), 2 * usual):
@@ -118,27 +121,29 @@ def _unfinished(timeline: Timeline) -> Finding:
 
 def _all_at_once(timeline: Timeline) -> Finding | None:
     pieces = rhythm.pieces(timeline, rhythm.AT_ONCE_S)
-    weight = sum(piece.weight for piece in pieces)
-    if weight < SHORT_ANSWER_WEIGHT:
+    text_bytes = sum(piece.text_bytes for piece in pieces)
+    if text_bytes < SHORT_ANSWER_BYTES:
         return None
-    last = max(pieces, key=lambda piece: piece.weight)
-    if last.weight < 0.9 * weight or last.wait < rhythm.PAUSE_S or pieces[-1].at - last.at > rhythm.PAUSE_S:
+    last = max(pieces, key=lambda piece: piece.text_bytes)
+    if last.text_bytes < 0.9 * text_bytes or last.wait < rhythm.PAUSE_S or pieces[-1].at - last.at > rhythm.PAUSE_S:
         return None
-    share = "All" if last.weight == weight else "Nearly all"
+    share = "All" if last.text_bytes == text_bytes else "Nearly all"
     summary = f"{share} the text came at the end: {last.chars:,} characters at once, after {duration(last.wait)}."
     return Finding("all-at-end", True, summary, f"{_UNBUFFER}, and any middleware that reads the whole body.")
 
 
 def _lumps(timeline: Timeline) -> Finding | None:
     lumps = rhythm.lumps(timeline)
-    weights = [piece.weight for piece in rhythm.pieces(timeline, rhythm.AT_ONCE_S)]
-    lumpy = sum(lump.weight for lump in lumps)
-    habit = len(lumps) > 1 or len(weights) == 2 or lumpy >= BIG_LUMP_WEIGHT  # and not one hiccup in a short answer
-    if not habit or sum(weights) < SHORT_ANSWER_WEIGHT or lumpy < LUMPY_SHARE * sum(weights[1:]):
-        lumps = [lump for lump in lumps if lump.wait >= LONG_PAUSE_S and lump.weight >= BIG_LUMP_WEIGHT]
+    sizes = [piece.text_bytes for piece in rhythm.pieces(timeline, rhythm.AT_ONCE_S)]
+    lumpy = sum(lump.text_bytes for lump in lumps)
+    # One small lump among many pieces is only a hiccup.
+    is_pattern = len(lumps) > 1 or len(sizes) == 2 or lumpy >= BIG_LUMP_BYTES
+    if not is_pattern or sum(sizes) < SHORT_ANSWER_BYTES or lumpy < LUMPY_SHARE * sum(sizes[1:]):
+        lumps = [lump for lump in lumps if lump.wait >= LONG_PAUSE_S and lump.text_bytes >= BIG_LUMP_BYTES]
     if not lumps:
         return None
-    size, wait = round(median(lump.chars for lump in lumps)), duration(median(lump.wait for lump in lumps))
+    size = round(median(lump.chars for lump in lumps))
+    wait = duration(median(lump.wait for lump in lumps))
     summary = f"Text came in lumps of about {size:,} characters, {wait} apart."
     if len(lumps) == 1:
         summary = f"Nothing came for {wait}, then {size:,} characters at once."
@@ -170,7 +175,9 @@ def _compression(timeline: Timeline, stutters: bool) -> Finding | None:
         return None
     effect = "and a compressor holds text until its block fills" if stutters else "though the text still flows"
     mend = "Do not compress text/event-stream (nginx: `gzip off`)."
-    return Finding("compression", stutters, f"The stream is compressed ({tame(timeline.coding, 20)}), {effect}.", mend)
+    return Finding(
+        "compression", stutters, f"The stream is compressed ({printable(timeline.coding, 20)}), {effect}.", mend
+    )
 
 
 def _nagle(timeline: Timeline) -> Finding | None:
@@ -204,7 +211,8 @@ def _cut_characters(timeline: Timeline) -> Finding | None:
 
 
 def _empty_events(timeline: Timeline) -> Finding | None:
-    empty, events = timeline.empty_events, sum(read.events for read in timeline.reads)
+    empty = timeline.empty_events
+    events = sum(read.events for read in timeline.reads)
     if empty < max(3, 0.1 * events):
         return None
     summary = f"{empty:,} of {empty + events:,} events were empty."

@@ -32,7 +32,7 @@ def recognise(document: Any) -> Format | None:
 
 
 def custom(spec: StreamSpec) -> Format:
-    """The format that a provider's `stream` settings describe."""
+    """Returns the format that a provider's `stream` settings describe."""
     text = ".".join(map(str, spec.text))
     return Format(
         "custom",
@@ -46,12 +46,13 @@ def custom(spec: StreamSpec) -> Format:
 
 
 def text_in(document: Any, paths: tuple[str, ...]) -> str | None:
-    """None if no path leads to a string."""
+    """Joins the strings at these dotted paths. Returns None if no path leads to a string."""
     found = [value for path in paths for value in _values(document, path.split(".")) if isinstance(value, str)]
     return "".join(found) if found else None
 
 
 def passes(document: Any, tests: tuple[str, ...]) -> bool:
+    """Returns whether any test holds. A test is `PATH`, `PATH=VALUE` or `PATH=PREFIX*`; a bare path must be truthy."""
     for test in tests:
         path, _, pattern = test.partition("=")
         if any(_fits(value, pattern) for value in _values(document, path.split("."))):
@@ -61,7 +62,7 @@ def passes(document: Any, tests: tuple[str, ...]) -> bool:
 
 def _fits(value: Any, pattern: str) -> bool:
     if not pattern:
-        return bool(value) and value != "null"  # DashScope's way to say "not finished"
+        return bool(value) and value != "null"  # DashScope writes the string "null" to mean "not finished".
     text = "" if isinstance(value, dict | list) else str(value)
     return text.startswith(pattern[:-1]) if pattern.endswith("*") else text == pattern
 

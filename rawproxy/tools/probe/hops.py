@@ -23,11 +23,11 @@ from rawproxy.llm.jsonio import dumps, loads
 from rawproxy.llm.profile import Profile
 from rawproxy.net.address import Origin
 from rawproxy.routing.lease import Selection
-from rawproxy.tools.probe.wording import tame
+from rawproxy.tools.probe.wording import printable
 from rawproxy.wire.heads import request_head
 
 PROMPT = "In about 200 words of plain prose, explain how rain forms."
-MAX_TOKENS = 1024  # for the API whose default is 16
+MAX_TOKENS = 1024  # The legacy completions API would stop after 16 by default.
 _TOKEN = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 _PUBLIC_HEADERS = ("accept", "accept-encoding", "content-type", "host", "origin", "user-agent", "anthropic-version")
 _TICKET = re.compile(r"(?<=/v1/stream/)[^/]+$")
@@ -35,19 +35,20 @@ _TICKET = re.compile(r"(?<=/v1/stream/)[^/]+$")
 
 @dataclass(frozen=True, slots=True)
 class Hop:
-    label: str  # fit to print
+    label: str  # It holds no secret, so it can be printed.
     origin: Origin
     method: str
     request: bytes = field(repr=False)
-    profile: Profile | None = None  # that of a route's target
+    profile: Profile | None = None  # Only a route's target has one.
 
 
 class Planner:
-    """Options are read as a config file's values are, so a bad one raises ConfigError, which never repeats it."""
+    """Builds hops from options. They are read like a config's values, so an error never quotes one that is secret."""
 
     def __init__(self, environ: Mapping[str, str], model: str | None, prompt: str) -> None:
-        self._source = Source(Path("probe"), environ)  # relative paths start at the current folder
-        self.secrets = self._source.secrets  # of all the hops, since one may pass on what another was told
+        self._source = Source(Path("probe"), environ)  # So relative paths start at the current folder.
+        # All the hops share one set of secrets, since one hop may pass on what another was told.
+        self.secrets = self._source.secrets
         self._origins = Origins()
         self._model = model
         self._prompt = prompt
@@ -66,7 +67,7 @@ class Planner:
             raise node.error(f"the probe sets {name} itself; remove it")
         value = values.header_text(node, value.strip())
         self._headers.append((name, value))
-        if name.lower() not in _PUBLIC_HEADERS:  # any other may be a credential, whole or in part
+        if name.lower() not in _PUBLIC_HEADERS:  # Any other header may be a credential, or hold one.
             self.secrets.update((value, value.rpartition(" ")[2], *re.findall(r"=([^;,\s]{8,})", value)))
 
     def set_body(self, text: str) -> None:
@@ -98,11 +99,12 @@ class Planner:
         given = {name.lower() for name, _ in self._headers}
         fields = [field for field in defaults if field[0].lower() not in given] + self._headers
         head = request_head(method, (url.path or "/") + (f"?{url.query}" if url.query else ""), fields)
-        where = f"{url.address}:" if url.address.unix else f"http{'s' * url.secure}://{origin.authority}"
-        return Hop(tame(where + Redactor(self.secrets).hide(url.path)), origin, method, head + (body or b""))
+        scheme = "https" if url.secure else "http"
+        where = f"{url.address}:" if url.address.unix else f"{scheme}://{origin.authority}"
+        return Hop(printable(where + Redactor(self.secrets).hide(url.path)), origin, method, head + (body or b""))
 
     def route(self, config_path: Path, model: str) -> list[Hop]:
-        """Each target gets just what the gateway would send it with its first key, and none of the user's headers."""
+        """Returns a hop for each target. It gets what the gateway would send with its first key, and no `--header`."""
         config = load(config_path, self._source.environ)
         self.secrets.update(config.secrets)
         node = self.option("--route", model)
@@ -116,14 +118,14 @@ class Planner:
         for target in (target for group in route.targets for target in group):
             provider = target.provider
             selection = Selection(target, target.model_for(model), next(iter(provider.keys), ""))
-            label = tame(f"{provider.name}/{selection.model}")
+            label = printable(f"{provider.name}/{selection.model}")
             if provider.identity:
                 raise node.error(f"{label} has a cloud identity, which only the gateway uses; probe the gateway's URL")
             try:
                 call = ENDPOINTS["/v1/stream"].parse(self._chat_body(model), {})
                 outbound = writer_for(call, route, target)()
             except Refused as refusal:
-                why = tame(Redactor(self.secrets).hide(str(refusal)))
+                why = printable(Redactor(self.secrets).hide(str(refusal)))
                 raise node.error(f"{label} cannot take this request: {why}") from None
             dialect = provider.dialects[outbound.dialect]
             hops.append(
@@ -143,8 +145,12 @@ class Planner:
         return {"messages": [{"role": "user", "content": self._prompt}], "stream": True}
 
     def _request_for(self, path: str) -> tuple[bytes | None, list[tuple[str, str]]]:
-        """The body and headers that the API at this path expects. A path that names no API gets a chat, or a GET."""
-        prompt, chat = self._prompt, self._chat()
+        """Returns the body and headers that the API at this path expects.
+
+        A path that names no API gets a chat request if there is a model, and otherwise no body.
+        """
+        prompt = self._prompt
+        chat = self._chat()
         model = {"model": self._model} if self._model else {}
         samples = [
             *(dialect.sample(prompt) for dialect in DIALECTS.values() if dialect.sample),
@@ -154,5 +160,8 @@ class Planner:
         ]
         sample = next((each for each in samples if path.rstrip("/").endswith(each.path)), None)
         sample = sample or Written("", chat if model else {})
-        document = sample.body if sample.path.startswith(":") else model | sample.body  # `MODEL:method` names it
-        return self._body if self._body is not None else dumps(document) if document else None, list(sample.headers)
+        # Gemini's paths end in `MODEL:method`, so its body names no model.
+        document = sample.body if sample.path.startswith(":") else model | sample.body
+        if self._body is not None:
+            return self._body, list(sample.headers)
+        return dumps(document) if document else None, list(sample.headers)

@@ -18,7 +18,8 @@ from rawproxy.tools.probe.recorder import record
 from rawproxy.tools.probe.report import Terminal, as_json
 from rawproxy.tools.probe.verdict import Result, judge
 
-WIDTHS = (50, 100)
+MIN_WIDTH = 50
+MAX_WIDTH = 100
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,11 +49,11 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _probe(hops: list[Hop], limit_s: float, secrets: set[str], in_json: bool) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # not every locale has the plot's characters
-    width = min(max(shutil.get_terminal_size().columns, WIDTHS[0]), WIDTHS[1])
+        sys.stdout.reconfigure(errors="replace")  # Not every locale has the plot's characters.
+    width = min(max(shutil.get_terminal_size().columns, MIN_WIDTH), MAX_WIDTH)
     terminal = Terminal(width, colour=sys.stdout.isatty() and not os.environ.get("NO_COLOR"))
     results = []
-    # One at a time, so that the requests do not compete for the vendor, a rate limit or this process.
+    # The hops are probed one at a time, so that they do not compete for the vendor, a rate limit or this process.
     for number, hop in enumerate(hops, 1):
         if not in_json:
             print(terminal.heading(number if hops[1:] else None, hop.label), flush=True)
@@ -66,7 +67,7 @@ def _probe(hops: list[Hop], limit_s: float, secrets: set[str], in_json: bool) ->
 
 
 def _plan(arguments: argparse.Namespace) -> tuple[list[Hop], float, set[str]]:
-    """The hops, the time limit and what to keep out of the report. Raises ConfigError, before anything is sent."""
+    """Returns the hops, the time limit, and the secrets to keep out of the report. Raises ConfigError."""
     route = arguments.route or (arguments.model if arguments.config else None)
     planner = Planner(os.environ, arguments.model or route, arguments.prompt)
     if not route and (arguments.config or not arguments.urls):

@@ -15,8 +15,8 @@ from rawproxy.wire.body import Body
 from rawproxy.wire.heads import Response
 
 MAX_HEAD_BYTES = 64 * 1024
-LINGER_S = 1.0  # some servers never close after the answer's end, and an error can still follow it
-ACK_TURN_READS = 6  # ACKs are prompt for this many reads, then delayed for as many, and so on
+LINGER_S = 1.0  # An error can still follow the answer's end, but some servers never close. So we wait this long.
+ACK_TURN_READS = 6  # ACKs are prompt for this many reads, then delayed for as many, and so on.
 
 
 async def record(hop: Hop, limit_s: float, secrets: Collection[str]) -> Timeline:
@@ -49,24 +49,25 @@ class _Recorder(Receiver, Timed):
 
     def on_response(self, response: Response) -> None:
         self._transcript.head(self._elapsed(), response.status, response.headers)
-        self._carry_on()
+        self._stop_if_done()
 
     def on_payload(self, payload: bytes) -> None:
-        at, ack_delayed = self._elapsed(), self._ack_delayed
+        at = self._elapsed()
+        ack_delayed = self._ack_delayed
         self._steer_acks()
         self._transcript.feed(at, payload, ack_delayed)
-        self._carry_on()
+        self._stop_if_done()
 
     def _steer_acks(self) -> None:
-        """A sender with Nagle's algorithm on waits for our ACKs, so its rhythm changes with them. No other's does."""
+        """Delays our ACKs in turns. Only a sender that uses Nagle's algorithm will change its rhythm with them."""
         delay = len(self._transcript.timeline.reads) // ACK_TURN_READS % 2 == 1
         connection = self.upstream.connection
         self._ack_delayed = delay if connection and connection.delay_acks(delay) else None
 
-    def _carry_on(self) -> None:
+    def _stop_if_done(self) -> None:
         if self._transcript.full:
             self._finish(whole=False)
-        elif self._transcript.settled:
+        elif self._transcript.answer_over:
             self._timers.set_alarm(self, min(self._deadline, self._timers.now() + LINGER_S))
 
     def on_complete(self, body: Body) -> None:

@@ -14,9 +14,9 @@ from rawproxy.tools.probe.wording import count, duration
 
 BARS = " ▁▂▃▄▅▆▇█"
 PLOT_ROWS = 3
-LEAST_COLUMN_S = 0.05  # any finer, and an even stream would look full of holes
-LEAST_TOP_CHARS = 100  # any lower, and a few words would look like a lump
-UNNOTICED_S = 0.1
+LEAST_COLUMN_S = 0.05  # With narrower columns, an even stream would look full of holes.
+LEAST_TOP_CHARS = 100  # On a lower scale, a few words would look like a lump.
+UNNOTICED_S = 0.1  # A reader does not notice a wait that is this short.
 MARGIN = 10
 BOLD, DIM, RED, GREEN, YELLOW, CYAN = "1", "2", "1;31", "1;32", "33", "36"
 
@@ -91,14 +91,15 @@ class Terminal:
         return self._paint("\n".join(_wrap(verdict.summary, self.width)), GREEN if verdict.clean else RED)
 
     def _plot(self, timeline: Timeline) -> list[str]:
-        """Characters over time: each column is as tall as the text that came during it."""
+        """Plots characters over time. Each column is as tall as the text that came during it."""
         column_s = max(timeline.ended_at / (self.width - MARGIN - 1), LEAST_COLUMN_S)
         columns = _columns(timeline, column_s)
         axis = ["─"] * len(columns)
         for read in timeline.reads:
             if read.heartbeats:
                 axis[int(read.at / column_s)] = "♥"
-        top, steps = max(math.ceil(max(columns)), LEAST_TOP_CHARS), len(BARS) - 1
+        top = max(math.ceil(max(columns)), LEAST_TOP_CHARS)
+        steps = len(BARS) - 1
         heights = [math.ceil(chars / top * PLOT_ROWS * steps) for chars in columns]
         lines = []
         for row, label in zip(range(PLOT_ROWS - 1, -1, -1), (f"{top:,}", "chars", ""), strict=True):
@@ -137,10 +138,15 @@ class Terminal:
 
 
 def _columns(timeline: Timeline, column_s: float) -> list[float]:
-    """Text is spread over a wait too short to notice, or an even pace would beat against the columns and look rough."""
+    """Returns the number of characters in each column of the plot.
+
+    A piece that follows a very short wait is spread over that wait. Otherwise some columns would catch one more piece
+    than their neighbours, and an even stream would look rough.
+    """
     columns = [0.0] * (int(timeline.ended_at / column_s) + 1)
     for piece in rhythm.pieces(timeline):
-        end, span = piece.at / column_s, piece.wait / column_s
+        end = piece.at / column_s
+        span = piece.wait / column_s
         share = min(end % 1 / span, 1) if 0 < piece.wait <= UNNOTICED_S else 1
         columns[int(end)] += piece.chars * share
         columns[max(int(end) - 1, 0)] += piece.chars * (1 - share)
@@ -148,7 +154,7 @@ def _columns(timeline: Timeline, column_s: float) -> list[float]:
 
 
 def _wrap(text: str, width: int) -> list[str]:
-    """A setting in backquotes stays on one line, to be copied."""
+    """Wraps text, but keeps a setting in backquotes on one line, so that it can be copied."""
     glued = re.sub(r"`[^`]{1,36}`", lambda code: code[0].replace(" ", "\xa0"), text)
     lines = textwrap.wrap(glued, width, break_on_hyphens=False, break_long_words=False)
     return [line.replace("\xa0", " ") for line in lines]

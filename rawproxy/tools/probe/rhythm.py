@@ -7,13 +7,13 @@ from statistics import median
 
 from rawproxy.tools.probe.timeline import Read, Timeline
 
-AT_ONCE_S = 0.05  # what comes within this time is seen as one piece
-PAUSE_S = 0.2  # a shorter wait is not noticed
-LUMP_WEIGHT = 30  # about five words, or ten CJK characters
-ONE_WRITE_S = 0.004  # reads this close are one write, cut up by the network
+AT_ONCE_S = 0.05  # A reader sees whatever comes within this time as one piece.
+PAUSE_S = 0.2  # A shorter wait is not felt as a pause.
+LUMP_BYTES = 30  # This is about five words, or ten Chinese characters.
+ONE_WRITE_S = 0.004  # Reads this close together are one write that the network has cut up.
 BUFFER_SIZES = (65536, 32768, 16384, 8192, 4096, 2048, 1024)
-ACK_WAITS_S = (0.035, 0.45)  # from the shortest delayed-ACK timer, to the longest and a round trip
-CHANCE_SIGMAS = 3.2  # about one stream in a thousand
+ACK_WAITS_S = (0.035, 0.45)  # It runs from the shortest delayed-ACK timer to the longest plus a round trip.
+CHANCE_SIGMAS = 3.2  # Chance alone goes this far from the mean in about one stream in a thousand.
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,9 +21,9 @@ class Piece:
     """Text that appears at one moment."""
 
     at: float
-    wait: float  # since the text before it, or since the connection opened
+    wait: float  # The time since the piece before it, or else since the connection opened.
     chars: int
-    weight: int
+    text_bytes: int
     events: int
 
 
@@ -34,16 +34,19 @@ class Stalls:
 
 
 def pieces(timeline: Timeline, within_s: float = ONE_WRITE_S) -> list[Piece]:
-    """A piece is timed from its first read, so a fast and even stream never adds up to one."""
+    """Groups reads into pieces. `within_s` counts from a piece's first read, or a fast stream would be one piece."""
     groups: list[list[Read]] = []
     for read in timeline.texts:
         if not groups or read.at - groups[-1][0].at > within_s:
             groups.append([])
         groups[-1].append(read)
-    found, last_at = [], timeline.connected_at or 0
+    found = []
+    last_at = timeline.connected_at or 0
     for group in groups:
-        chars, weight, events = map(sum, zip(*[(read.chars, read.weight, read.events) for read in group], strict=True))
-        found.append(Piece(group[0].at, group[0].at - last_at, chars, weight, events))
+        chars = sum(read.chars for read in group)
+        text_bytes = sum(read.text_bytes for read in group)
+        events = sum(read.events for read in group)
+        found.append(Piece(group[0].at, group[0].at - last_at, chars, text_bytes, events))
         last_at = group[-1].at
     return found
 
@@ -53,21 +56,23 @@ def gaps(timeline: Timeline) -> list[float]:
 
 
 def lumps(timeline: Timeline) -> list[Piece]:
-    """Much text at once, after a wait that a reader notices. The wait for the first text is not one."""
-    return [piece for piece in pieces(timeline, AT_ONCE_S)[1:] if piece.wait >= PAUSE_S and piece.weight >= LUMP_WEIGHT]
+    """Returns the large pieces that follow a noticeable wait. The first piece does not count."""
+    return [
+        piece for piece in pieces(timeline, AT_ONCE_S)[1:] if piece.wait >= PAUSE_S and piece.text_bytes >= LUMP_BYTES
+    ]
 
 
 def buffer_size(timeline: Timeline) -> int | None:
-    """The size that most of the body's bursts have, if it is a buffer's and they end wherever that happens to fall."""
+    """Returns the size of a buffer on the way, if most bursts of the body have that size and end in mid-event."""
     bursts: list[list[Read]] = []
     for read in timeline.reads:
         if not bursts or read.at - bursts[-1][-1].at > ONE_WRITE_S:
             bursts.append([])
         bursts[-1].append(read)
-    inner = bursts[1:-1]  # the first shares its buffer with the head, and the last is what was left
+    inner = bursts[1:-1]  # The first shares its buffer with the head, and the last is what was left over.
     sizes = [sum(read.size for read in burst) for burst in inner if burst[-1].ends_in_event]
     for size in BUFFER_SIZES:
-        # A little under, where the buffer also held chunk framing.
+        # A burst may fall a little short of a multiple of the size, since the buffer also held chunk framing.
         full = sum(1 for seen in sizes if -seen % size <= size * 0.06)
         if full >= max(2, 0.7 * len(inner)):
             return size
@@ -75,7 +80,7 @@ def buffer_size(timeline: Timeline) -> int | None:
 
 
 def ack_stalls(timeline: Timeline) -> Stalls | None:
-    """Waits of one length, each ending in several events, that come while the probe delays its ACKs and not else."""
+    """Finds the mark of Nagle's algorithm: equal waits that end in several events, and only while we delay our ACKs."""
     waits = _waits(timeline)
     suspects = [wait for wait, read in waits if read.ack_delayed and _is_backlog(wait, read)]
     if not suspects:
@@ -90,7 +95,7 @@ def ack_stalls(timeline: Timeline) -> Stalls | None:
 
 
 def timer_stalls(timeline: Timeline) -> Stalls | None:
-    """Waits as long as a delayed-ACK timer, each ending in several events, whatever their cause."""
+    """Finds waits that last as long as a delayed-ACK timer and end in several events, whatever their cause."""
     waits = _waits(timeline)
     for least, most in ((0.038, 0.047), (0.195, 0.23)):
         alike = [wait for wait, read in waits if least <= wait <= most and read.events > 1]

@@ -7,13 +7,13 @@ from rawproxy.llm.errors.failure import Failure
 
 
 class Ending(StrEnum):
-    PROPER = "proper"  # as its format says that an answer ends
-    CLOSED = "closed"  # the response ended, in a format that has no terminator
-    MISSING = "missing"  # the response ended before its terminator, or inside an event
-    BROKEN = "broken"  # the connection failed
-    UNREADABLE = "unreadable"  # the body could not be inflated or split into events
-    ERROR = "error"  # the server said so, by its status or in the stream
-    LIMIT = "limit"  # the probe stopped listening
+    PROPER = "proper"  # The answer ended in the way that its format prescribes.
+    CLOSED = "closed"  # The response ended, in a format that has no terminator.
+    MISSING = "missing"  # The response ended before its terminator, or inside an event.
+    BROKEN = "broken"  # The connection failed.
+    UNREADABLE = "unreadable"  # The body could not be inflated, or split into events.
+    ERROR = "error"  # The server reported an error, by its status or in the stream.
+    LIMIT = "limit"  # The probe stopped listening.
 
 
 @dataclass(slots=True)
@@ -21,14 +21,15 @@ class Read:
     """One read from the socket that brought some of the body."""
 
     at: float
-    size: int  # in bytes, without chunk framing and before inflating
-    chars: int = 0  # of text and reasoning, in the events that it completed
-    weight: int = 0  # those in UTF-8 bytes, so that a CJK character counts for more than a letter
-    events: int = 0  # those that carried text
+    size: int  # Its bytes, without chunk framing and before inflating.
+    chars: int = 0  # The characters of text and reasoning in the events that it completed.
+    text_bytes: int = 0  # The same in UTF-8 bytes, so that a Chinese character counts for more than a letter.
+    events: int = 0  # The number of events that carried text.
     heartbeats: int = 0
     ends_in_event: bool = False
     ends_in_character: bool = False
-    ack_delayed: bool | None = None  # whether the probe held back its ACK of the read before; None if it had no say
+    # Whether the probe delayed its ACK of the read before. It is None where the system gives no control over that.
+    ack_delayed: bool | None = None
 
 
 @dataclass(slots=True)
@@ -38,12 +39,12 @@ class Timeline:
     head_at: float | None = None
     ended_at: float = 0
     status: int | None = None
-    headers: dict[str, str] = field(default_factory=dict)  # by lower-case name
-    format: str | None = None  # None if no event came
+    headers: dict[str, str] = field(default_factory=dict)  # The names are in lower case.
+    format: str | None = None  # It is None if no event came.
     ending: Ending = Ending.LIMIT
-    failure: Failure | None = None  # with BROKEN, UNREADABLE and ERROR
+    failure: Failure | None = None  # It is set if the ending is BROKEN, UNREADABLE or ERROR.
     empty_events: int = 0
-    torn_events: int = 0  # those that hold part of a character
+    torn_events: int = 0  # The number of events that held only part of a character.
 
     @property
     def texts(self) -> list[Read]:
@@ -59,5 +60,5 @@ class Timeline:
 
     @property
     def coding(self) -> str:
-        """The body's compression, or nothing."""
+        """The body's Content-Encoding, which is empty if it is not compressed."""
         return self.headers.get("content-encoding", "").lower().replace("identity", "")

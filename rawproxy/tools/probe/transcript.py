@@ -16,7 +16,7 @@ from rawproxy.wire import sse
 from rawproxy.wire.gzip import Inflater
 from rawproxy.wire.utf8 import BoundaryBuffer
 
-MAX_BODY_BYTES = 32 * 1024 * 1024  # once inflated
+MAX_BODY_BYTES = 32 * 1024 * 1024  # This is counted after inflating.
 MAX_EVENT_BYTES = 4 * 1024 * 1024
 MAX_READS = 100_000
 MAX_ERROR_BYTES = 64 * 1024
@@ -29,23 +29,24 @@ _HEARTBEAT_TESTS = tuple(f"type={name}" for name in _HEARTBEATS)
 class Transcript:
     def __init__(self, profile: Profile | None = None, secrets: Collection[str] = ()) -> None:
         self.timeline = Timeline()
-        self.settled = False  # the answer has ended or failed, whether or not the response has
+        self.answer_over = False  # The answer has ended or failed, although the response may still be open.
         self._errors = profile.errors if profile else ErrorTable()
         self._format = formats.custom(profile.stream) if profile and profile.stream else PLAIN
         self._hide = Redactor(secrets).hide
         self._parser: sse.LineParser = sse.EventParser(MAX_EVENT_BYTES)
         self._inflater: Inflater | None = None
         self._characters = BoundaryBuffer()
-        self._opening = b""  # of the body, in case it is one error document
+        self._opening = b""  # The start of the body, in case that is one error document.
         self._body_bytes = 0
         self._comments = 0
-        self._said: str | None = ""  # all the text so far, while each event has repeated it
+        # Some formats repeat all the text so far in each event. This is that text, or None once an event has not.
+        self._said: str | None = ""
         self._flowing = False
         self._empty_since_text = 0
 
     @property
     def full(self) -> bool:
-        """There is no use in giving it more."""
+        """Whether a limit has been reached, so that further reads would be ignored."""
         return (
             self._body_bytes >= (MAX_BODY_BYTES if self._succeeded else MAX_ERROR_BYTES)
             or len(self.timeline.reads) >= MAX_READS
@@ -58,10 +59,11 @@ class Transcript:
 
     def head(self, at: float, status: int, headers: dict[str, str]) -> None:
         timeline = self.timeline
-        timeline.head_at, timeline.status = at, status
-        # The type is the one header whose words may reach the report.
+        timeline.head_at = at
+        timeline.status = status
+        # Content-Type is the only header that the report may quote, so only it needs redacting.
         timeline.headers = headers | {"content-type": self._hide(headers.get("content-type", ""))}
-        self.settled = not self._succeeded
+        self.answer_over = not self._succeeded
         if timeline.media_type in NDJSON_TYPES:
             self._parser = sse.LineParser(MAX_EVENT_BYTES)
         if timeline.coding in ("gzip", "x-gzip", "deflate"):
@@ -88,7 +90,7 @@ class Transcript:
             self._read_stream(read, data)
 
     def close(self, at: float, *, whole: bool, failure: Failure | None = None) -> Timeline:
-        """`whole` if the response ended, `failure` if the connection broke, and neither if the probe gave up."""
+        """Pass `whole` if the response ended, `failure` if the connection broke, and neither if the probe gave up."""
         timeline = self.timeline
         timeline.ended_at = at
         if not self._succeeded:
@@ -114,12 +116,13 @@ class Transcript:
             self._give_up(f"an event is over {MAX_EVENT_BYTES} bytes")
 
     def _read_end(self) -> None:
-        timeline, unfinished = self.timeline, False
+        timeline = self.timeline
+        unfinished = False
         for name, event in self._parser.feed(b"\n\n"):
             if name == sse.STRAY or timeline.media_type in NDJSON_TYPES:
                 self._read_event(timeline.reads[-1], name, event)
             else:
-                unfinished = True  # it lacked its blank line, so a client would drop it
+                unfinished = True  # The last event lacked its blank line, so a client would drop it.
         if timeline.format is None and (failure := self._errors.find(_parse(self._opening))):
             self._fail(failure)
         if timeline.ending is Ending.LIMIT:
@@ -144,7 +147,7 @@ class Transcript:
         if passes(document, form.fails):
             self._fail(self._errors.find(document.get("response")) or Failure(Code.UPSTREAM_ERROR, "the answer failed"))
         elif terminator or passes(document, form.ends):
-            self.settled = True
+            self.answer_over = True
             if self.timeline.ending is Ending.LIMIT:
                 self.timeline.ending = Ending.PROPER
         if terminator or (form.only_if and not passes(document, form.only_if)):
@@ -160,28 +163,30 @@ class Transcript:
     def _new_part(self, text: str) -> str:
         if not (text and self._format.may_repeat) or self._said is None:
             return text
-        said, self._said = self._said, text if text.startswith(self._said) else None
+        said = self._said
+        self._said = text if text.startswith(said) else None
         return text.removeprefix(said)
 
     def _count_text(self, read: Read, text: str, data: bytes) -> None:
         read.events += 1
         read.chars += len(text)
-        read.weight += len(text.encode(errors="surrogatepass"))
+        read.text_bytes += len(text.encode(errors="surrogatepass"))
         self.timeline.torn_events += _is_torn(text, data)
         # Preambles and closing frames have no text either, so only those between two texts count.
         self.timeline.empty_events += self._empty_since_text
-        self._flowing, self._empty_since_text = True, 0
+        self._flowing = True
+        self._empty_since_text = 0
 
     def _classify(self, status: int, data: bytes) -> Failure:
-        # Secrets go first: the message is shortened, which could leave half of one.
+        # Secrets are hidden first, because shortening the message could leave half of one.
         data = self._hide(data.decode(errors="replace")).encode()
-        document = _parse(data.removeprefix(b"data:"))  # an error's body may be framed as an event
+        document = _parse(data.removeprefix(b"data:"))  # An error's body may be framed as an event.
         if passes(document, ("type=error",)) and document.get("code") in list(Code) and "content" in document:
-            return Failure(Code(document["code"]), str(document["content"]))  # one of the unified events
+            return Failure(Code(document["code"]), str(document["content"]))  # It is rawproxy's own error event.
         return (status == 200 and self._errors.find(document)) or self._errors.classify(status, document, data)
 
     def _fail(self, failure: Failure, ending: Ending = Ending.ERROR) -> None:
-        self.settled = True
+        self.answer_over = True
         if self.timeline.failure is None:
             self.timeline.ending = ending
             self.timeline.failure = Failure(failure.code, self._hide(failure.message))
@@ -196,7 +201,7 @@ def _parse(data: bytes) -> Any:
 
 
 def _is_torn(text: str, data: bytes) -> bool:
-    """Whether the event holds half a surrogate pair, or bytes that are not UTF-8."""
+    """Returns whether the event holds half a surrogate pair, or bytes that are not UTF-8."""
     try:
         data.decode()
         text.encode()

@@ -7,7 +7,8 @@ from rawproxy.tools.probe.findings import Finding
 from rawproxy.tools.probe.timeline import Timeline
 from rawproxy.tools.probe.wording import count
 
-WORSE_WAIT_RATIO = 2  # each hop gets its own request, so the same fault never measures quite the same
+# Each hop gets its own request, so the same lumps never measure quite the same. Only this much more counts as worse.
+WORSE_WAIT_RATIO = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,7 +16,7 @@ class Result:
     label: str
     timeline: Timeline
     findings: list[Finding]
-    direct: bool = False  # one of a route's targets, which stand side by side behind the first URL
+    direct: bool = False  # It is one of a route's targets. Those stand side by side, behind the first URL.
 
     @property
     def faults(self) -> list[str]:
@@ -25,12 +26,12 @@ class Result:
 @dataclass(frozen=True, slots=True)
 class Verdict:
     clean: bool
-    first_worse: int | None  # counted from 1: the first hop that is worse than the one behind it
+    first_worse: int | None  # The number, from 1, of the first hop that is worse than the one behind it.
     summary: str
 
 
 def judge(results: list[Result]) -> Verdict:
-    """`results` go from the source outwards."""
+    """`results` are in order from the vendor to the user."""
     if not any(result.faults for result in results):
         return Verdict(True, None, "Nothing makes this stream stutter.")
     if len(results) == 1:
@@ -39,7 +40,7 @@ def judge(results: list[Result]) -> Verdict:
     for number, result in enumerate(results, 1):
         behind = _behind(results, number - 1)
         name = f"Hop {number} ({result.label})"
-        if behind is None or (behind.faults and not behind.timeline.chars):  # there is nothing to compare it with
+        if behind is None or (behind.faults and not behind.timeline.chars):  # There is nothing to compare it with.
             if result.faults:
                 sentences.append(f"{name} is at fault: {', '.join(result.faults)}.")
         elif added := _added(behind, result):
@@ -54,6 +55,7 @@ def judge(results: list[Result]) -> Verdict:
 
 
 def _behind(results: list[Result], index: int) -> Result | None:
+    """Returns the hop that feeds this one. For the first URL after a route's targets, that is the one that answered."""
     if index == 0 or results[index].direct:
         return None
     if not results[index - 1].direct:
@@ -63,9 +65,10 @@ def _behind(results: list[Result], index: int) -> Result | None:
 
 
 def _added(behind: Result, result: Result) -> list[str]:
+    """Returns the faults of `result` that it did not simply inherit from the hop behind it."""
     known = set(behind.faults)
     if "all-at-end" in known:
-        known.add("lumps")  # which is no worse
+        known.add("lumps")  # Lumps are no worse than having it all at the end.
     if "lumps" in behind.faults and _lump_wait(result) >= WORSE_WAIT_RATIO * _lump_wait(behind):
         known.discard("lumps")
     if behind.timeline.coding:

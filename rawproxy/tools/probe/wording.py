@@ -8,10 +8,11 @@ def duration(seconds: float) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
-def tame(text: str, limit: int = MAX_QUOTED_CHARS) -> str:
-    """One short line, with nothing that a terminal would act on. Take secrets out first: a cut could halve one."""
+def printable(text: str, limit: int = MAX_QUOTED_CHARS) -> str:
+    """Returns one short line with nothing that a terminal would act on. Hide secrets first: a cut could halve one."""
     line = " ".join(text.split())
-    return "".join(char if char.isprintable() else "\ufffd" for char in line[:limit]) + "…" * (len(line) > limit)
+    kept = "".join(char if char.isprintable() else "\ufffd" for char in line[:limit])
+    return f"{kept}…" if len(line) > limit else kept

@@ -10,7 +10,7 @@ import trustme
 
 from rawproxy.http import batching
 from rawproxy.http.batching import ReadMode
-from rawproxy.process.workers.reporter import take_snapshot
+from rawproxy.process.workers.stream_sample import StreamSample
 from rawproxy.wire.body import LAST_CHUNK
 from tests.support.harness import events, text_of
 from tests.support.vendor import DONE, chunk, cut_up, finish, frame, hang, head, sse, stream, text, wait_until
@@ -219,9 +219,9 @@ def test_a_report_tells_a_pumped_streams_silence_and_leaves_it_with_the_pump(sta
     (exchange,) = proxy.exchanges
 
     def silence_s():
-        targets = proxy.call(lambda: take_snapshot(proxy.gateway)).targets
+        paces = proxy.call(lambda: StreamSample(proxy.gateway).paces(proxy.timers.now()))
         assert exchange.delivery.answer._flow.client is not None
-        return max(target.silence_s for target in targets.values())
+        return max(pace.silence_s for pace in paces.values())
 
     for word in "abcdefgh":
         proxy.skip(100)

@@ -14,7 +14,7 @@ import threading
 MAX_QUEUED_BYTES = 4 * 1024 * 1024
 
 
-class Outlet:
+class LogWriter:
     def __init__(self, descriptor: int, capacity: int = MAX_QUEUED_BYTES) -> None:
         self._descriptor = descriptor
         self._capacity = capacity
