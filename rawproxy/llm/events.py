@@ -29,7 +29,7 @@ class Delta(Struct, gc=False):
     # Where the text lies in its frame's JSON. A decoder sets this on a plain frame only: one that yields this event
     # alone, and would yield the same for any other non-empty text without the decoder having to see it.
     path: JsonPath | None = None
-    # Same dialect: the vendor's own frame, as the bytes around the text's JSON string, which it may hold twice.
+    # A relayed delta is sent in its *envelope*: the vendor's own frame, cut at each place where the text goes.
     envelope: tuple[bytes, ...] | None = None
 
 
@@ -140,7 +140,7 @@ class Frame(Struct):
 
 
 class End(Struct):
-    """The dialect's terminator."""
+    """The answer has ended properly."""
 
 
 Event = Delta | ToolCall | Signature | Citation | Search | CodeRun | Logprobs | Usage | Finish | Frame | End | Failure

@@ -6,7 +6,7 @@ MAX_HELD = 64
 
 
 class SurrogateJoiner:
-    """Holds a string's trailing half back, until its other half comes in the same place of a later frame."""
+    """Holds back half a pair at a string's end, until the other half comes in the same place of a later frame."""
 
     __slots__ = ("_held",)
 
@@ -14,13 +14,13 @@ class SurrogateJoiner:
         self._held: dict[tuple[object, ...], str] = {}
 
     def repair(self, value: Any, place: tuple[object, ...] = ()) -> Any:
-        """A copy of a frame's JSON with no lone surrogate in it."""
+        """Returns a copy of a frame's JSON with no lone surrogate in it."""
         if isinstance(value, str):
             return self._repair_text(value, place)
         if isinstance(value, list):
             return [self.repair(item, place) for item in value]
         if isinstance(value, dict):
-            index = value.get("index")  # tells choices, blocks and tool calls apart; no index is the first
+            index = value.get("index")  # It tells choices, blocks and tool calls apart.
             place = (*place, index if isinstance(index, int) else 0)
             return {name: self.repair(item, (*place, name)) for name, item in value.items()}
         return value
@@ -29,5 +29,6 @@ class SurrogateJoiner:
         if "\udc00" <= text[:1] <= "\udfff":
             text = self._held.pop(place, "") + text
         if "\ud800" <= text[-1:] <= "\udbff" and len(self._held) < MAX_HELD:
-            text, self._held[place] = text[:-1], text[-1]
+            self._held[place] = text[-1]
+            text = text[:-1]
         return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -25,7 +25,9 @@ from rawproxy.llm.request import Json
 from rawproxy.llm.stream.codec import Decoder
 from rawproxy.llm.tags import tag_signature
 
-SIGNED, REDACTED = "converse", "converse-redacted"  # the kinds of state that we tag
+# The two kinds of tagged signature that Converse's reasoning gives.
+SIGNED = "converse"
+REDACTED = "converse-redacted"
 SERVER_TOOLS = {"web_search": "nova_grounding", "code_execution": "nova_code_interpreter"}
 MAX_SERVER_CALL_CHARS = 1 << 20
 FINISHES: dict[str, str | Code] = {
@@ -59,9 +61,9 @@ class ConverseDecoder(Decoder):
 
     def __init__(self, reading: Reading) -> None:
         super().__init__()
-        self._maker = reading.profile.traits.maker or ""  # one maker's signature means nothing to another's model
-        self._calls: dict[int, bool] = {}  # the open calls to the client's tools, and whether arguments have come
-        self._server_call = ""  # the tool that the vendor last ran itself
+        self._maker = reading.profile.traits.maker or ""  # One maker's signature means nothing to another's model.
+        self._calls: dict[int, bool] = {}  # The open calls to the client's tools, and whether arguments have come.
+        self._server_call = ""  # The name of the tool that the vendor last ran itself.
         self._server_input = ""
 
     def decode(self, frame: Frame) -> list[Event]:
@@ -84,7 +86,8 @@ class ConverseDecoder(Decoder):
         if not use:
             return []
         if use.get("type") == "server_tool_use":
-            self._server_call, self._server_input = string(use["name"]), ""
+            self._server_call = string(use["name"])
+            self._server_input = ""
             return []
         if len(self._calls) >= MAX_BLOCKS:
             raise ValueError("too many tool calls")
@@ -112,9 +115,8 @@ class ConverseDecoder(Decoder):
             Signature(tag_signature(kind, string(state), self._maker)) for kind, state in states if state
         ]
         if text := string(reasoning.get("text")):
-            events.insert(
-                0, Delta(text, Channel.REASONING, index, None if events else ("delta", "reasoningContent", "text"))
-            )
+            path = None if events else ("delta", "reasoningContent", "text")
+            events.insert(0, Delta(text, Channel.REASONING, index, path))
         return events
 
     def _server_result(self, content: list[Json]) -> list[Event]:
@@ -123,12 +125,13 @@ class ConverseDecoder(Decoder):
             return []
         given = loads(self._server_input.encode() or b"{}")
         if name == SERVER_TOOLS["web_search"]:
-            return [Search(string(given.get("query")), [])]  # the pages come as citations
+            return [Search(string(given.get("query")), [])]  # The pages that it found come later, as citations.
         result = content[0].get("json") or {"stdOut": content[0].get("text")}
         output = string(result.get("stdOut")) + string(result.get("stdErr"))
         return [CodeRun(string(given.get("snippet")), output, bool(result.get("isError")))]
 
     def _stop(self, index: int) -> list[Event]:
+        """A call that ends with no arguments is given an empty object."""
         return [] if self._calls.pop(index, True) else [Delta("{}", Channel.ARGUMENTS, index)]
 
     def _finish(self, event: Json) -> list[Event]:
@@ -151,7 +154,7 @@ class ConverseDecoder(Decoder):
 
 
 def _as_deltas(block: Json) -> list[Json]:
-    """What a stream would have said of a whole block."""
+    """Returns the deltas in which a stream would have sent this whole block."""
     if use := block.get("toolUse"):
         return [{"toolUse": {"input": dumps(use.get("input") or {}).decode()}}]
     if result := block.get("toolResult"):

@@ -9,10 +9,10 @@ import msgspec
 from rawproxy.llm.jsonio import dumps, loads
 from rawproxy.wire.eventstream import MessageParser
 
-WHOLE = "whole"  # the name of the one event that a whole answer becomes
+WHOLE = "whole"  # A whole answer becomes one event of this name.
 
 _LEADING_TYPE = re.compile(rb'\{"type": ?"(\w+)"')
-_ON_ONE_LINE = bytes.maketrans(b"\r\n", b"  ")  # in JSON they can only be white space
+_ON_ONE_LINE = bytes.maketrans(b"\r\n", b"  ")  # In JSON, a line break can only be white space.
 
 
 class _Chunk(msgspec.Struct):
@@ -30,11 +30,11 @@ class Unwrapper:
     def __init__(self, max_event: int) -> None:
         self._max_event = max_event
         self._parser = MessageParser(max_event)
-        self._whole: bool | None = None  # it is a JSON document, and no stream; None before the first byte
+        self._whole: bool | None = None  # Whether the body is one JSON document. The first byte tells.
 
     def feed(self, data: bytes) -> bytes:
         if self._whole is None and data:
-            self._whole = data.startswith(b"{")  # as a message's first byte, that would mean two gigabytes
+            self._whole = data.startswith(b"{")  # A binary message that began so would be two gigabytes long.
             if self._whole:
                 return b"event: %b\ndata: %b" % (WHOLE.encode(), data.translate(_ON_ONE_LINE))
         if self._whole:
@@ -57,7 +57,7 @@ class Unwrapper:
         parser, chunks, at = MessageParser(self._max_event), [], 0
         while at < len(read):
             start = read.find(b"\r\n", at) + 2
-            end = start + int.from_bytes(read[start : start + 4])  # a message starts with its length
+            end = start + int.from_bytes(read[start : start + 4])  # A message starts with its length.
             if read[at:start].lower() != b"%x\r\n" % (end - start) or read[end : end + 2] != b"\r\n":
                 return b""
             if not (messages := parser.feed(read[start:end])):
@@ -70,7 +70,7 @@ class Unwrapper:
 
 def _event(headers: Mapping[str, str], payload: bytes) -> bytes:
     name = headers.get(":event-type", "")
-    if name == "chunk":  # an event of the model's own API
+    if name == "chunk":  # It holds an event of the model's own API, in base64.
         try:
             payload = a2b_base64(_decode_chunk(payload).encoded)
         except (ValueError, RecursionError):

@@ -13,25 +13,19 @@ class CustomDecoder(Decoder):
         super().__init__()
         assert reading.profile.stream is not None
         self._spec = reading.profile.stream
-        self._seen = 0  # characters, where each event repeats them all
+        self._seen = 0  # So many characters have been passed on, if each event repeats all the text so far.
         self._usage = Usage(0, 0)
 
     def decode(self, frame: Frame) -> list[Event]:
-        spec, data = self._spec, frame.data.strip()
-        done = (
-            frame.name == spec.done_event
-            or data == (spec.done_data or "[DONE]").encode()
-            or (
-                spec.done_field is not None
-                and dig(frame.json, spec.done_field) not in (None, False, "", "null", "false")
-            )
-        )
+        spec = self._spec
+        done = self._is_last(frame)
         if frame.json is None and not done and not frame.name:
             raise ValueError("not JSON")
         events: list[Event] = []
         text = string(dig(frame.json, spec.text))
         if spec.cumulative:
-            text, self._seen = text[self._seen :], max(self._seen, len(text))
+            text = text[self._seen :]
+            self._seen += len(text)
         if text:
             events.append(Delta(text, path=None if spec.cumulative or done else spec.text))
         tokens_in, tokens_out = (
@@ -41,3 +35,9 @@ class CustomDecoder(Decoder):
             self._usage = Usage(tokens_in or self._usage.input, tokens_out or self._usage.output)
             events.append(self._usage)
         return [*events, End()] if done else events
+
+    def _is_last(self, frame: Frame) -> bool:
+        spec = self._spec
+        if frame.name == spec.done_event or frame.data.strip() == (spec.done_data or "[DONE]").encode():
+            return True
+        return bool(spec.done_field and dig(frame.json, spec.done_field) not in (None, False, "", "null", "false"))

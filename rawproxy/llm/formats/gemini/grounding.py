@@ -5,7 +5,7 @@ from typing import Any
 from rawproxy.llm.events import Citation, CodeRun, Search, Source
 from rawproxy.llm.request import Json, present
 
-MAX_QUOTED_CHARS = 2000  # each citation repeats the text that it supports
+MAX_QUOTED_CHARS = 2000  # Each citation repeats the text that it supports, so that needs a limit.
 
 
 def grounding_metadata(searches: list[Search], citations: list[Citation], text: str) -> Json:
@@ -34,10 +34,12 @@ def _segment(citation: Citation, text: str, offsets: dict[int, int]) -> Json:
 
 def _byte_offsets(text: str, edges: set[int]) -> dict[int, int]:
     """We count characters, and Google counts bytes of UTF-8."""
-    offsets, last, size = {}, 0, 0
+    offsets = {}
+    last = size = 0
     for edge in sorted(edges):
         size += len(text[last:edge].encode(errors="replace"))
-        offsets[edge], last = size, edge
+        offsets[edge] = size
+        last = edge
     return offsets
 
 

@@ -13,16 +13,18 @@ class ServerRuns:
     __slots__ = ("_calls", "_citations", "_cited_chars", "_held", "_pieces", "_vendor", "citing")
 
     def __init__(self, vendor: str) -> None:
-        self.citing = False  # the open block has citations, so its text must be counted
+        self.citing = False  # The open block has citations, so its text must be counted.
         self._vendor = vendor
-        self._calls: dict[str, tuple[Json, list[str]]] = {}  # by id: each block, and the pieces of its input
-        self._pieces: list[str] = []  # of the latest
+        self._calls: dict[str, tuple[Json, list[str]]] = {}  # Each call's block and the pieces of its input, by id.
+        self._pieces: list[str] = []  # These are the pieces of the latest call's input.
         self._held = 0
         self._citations: list[Json] = []
         self._cited_chars = 0
 
     def start(self, block: Json) -> list[Event]:
-        self.citing, self._cited_chars = block.get("citations") is not None, len(string(block.get("text")))
+        """Notes the start of any block. For a tool's result, it returns the events of that whole run."""
+        self.citing = block.get("citations") is not None
+        self._cited_chars = len(string(block.get("text")))
         self._citations = block.get("citations") or []
         if block["type"] == "server_tool_use":
             self._hold(len(repr(block)))
@@ -47,8 +49,9 @@ class ServerRuns:
         self._citations.append(citation)
 
     def stop(self) -> list[Event]:
-        """A citation is of its whole block."""
-        citations, self._citations, self.citing = self._citations, [], False
+        """Returns the citations of the block that has ended. Each one supports all of that block's text."""
+        citations, self._citations = self._citations, []
+        self.citing = False
         return [
             Citation(source, -self._cited_chars, 0, string(each.get("cited_text")), from_end=True)
             for each in citations
@@ -65,6 +68,6 @@ def _run(call: Json, result: Json | list[Json]) -> list[Event]:
     if isinstance(result, list):
         return [Search(string(dig(call, ("input", "query"))), sources(result))]
     if "stdout" not in result:
-        return []  # an error, a fetched page or an edited file: the text that follows tells of it
+        return []  # It is an error, a fetched page or an edited file. The model's text will tell of it.
     code = string(dig(call, ("input", "code")) or dig(call, ("input", "command")))
     return [CodeRun(code, string(result["stdout"]) + string(result.get("stderr")), count(result, "return_code") > 0)]
