@@ -1,17 +1,18 @@
 """Sends each request to what serves it: a model endpoint, a page or a path route."""
 
 from collections.abc import Awaitable, Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from rawproxy.gateway.endpoints import tickets
+from rawproxy.gateway.endpoints import responses, tickets
 from rawproxy.gateway.endpoints.listing import list_models
-from rawproxy.gateway.exchange import REDEEM_PATH, Exchange, without_ticket
+from rawproxy.gateway.endpoints.ticket_exchange import TicketExchange
+from rawproxy.gateway.exchange import REDEEM_PATH, TRANSCRIPT_PATH, Exchange, without_ticket
 from rawproxy.gateway.gateway import Gateway
 from rawproxy.gateway.model import forwarder
 from rawproxy.gateway.model.exchange import ModelExchange
 from rawproxy.gateway.relay.paths import serve_path
 from rawproxy.http.downstream import Downstream
-from rawproxy.llm.endpoints.paths import find_way, is_under
+from rawproxy.llm.endpoints.paths import OPENAI, STORED_RESPONSE, find_way, is_under
 from rawproxy.llm.endpoints.table import ENDPOINTS, Endpoint
 from rawproxy.llm.errors.failure import Code, Failure
 from rawproxy.wire.heads import Request
@@ -27,8 +28,9 @@ _CODE_OF_STATUS = {408: Code.TIMEOUT, 413: Code.TOO_LARGE, 431: Code.TOO_LARGE, 
 
 class Service(NamedTuple):
     methods: tuple[str, ...]
-    serve: Callable[[ModelExchange, Request], Awaitable[None]]
+    serve: Callable[[Any, Request], Awaitable[None]]  # It is given an exchange of `exchange_type`.
     endpoint: Endpoint  # the shape of its body and its errors
+    exchange_type: type[ModelExchange] = ModelExchange
 
 
 async def _preflight(exchange: Exchange, request: Request) -> None:
@@ -38,8 +40,14 @@ async def _preflight(exchange: Exchange, request: Request) -> None:
 _SERVICES = {path: Service(_POST, forwarder.serve, endpoint) for path, endpoint in ENDPOINTS.items()} | {
     "/v1/models": Service(_READ, list_models, ENDPOINTS["/v1/chat/completions"]),
     "/v1/tickets": Service(_POST, tickets.issue, ENDPOINTS["/v1/stream"]),
-    REDEEM_PATH: Service(("GET",), tickets.redeem, ENDPOINTS["/v1/stream"]),  # a HEAD must not use the ticket up
+    # A HEAD is not taken, since it must not use the ticket up.
+    REDEEM_PATH: Service(
+        ("GET", "DELETE"), tickets.serve_holder, ENDPOINTS["/v1/stream"], exchange_type=TicketExchange
+    ),
+    TRANSCRIPT_PATH: Service(("GET",), tickets.transcript, OPENAI),
 }
+# By what follows a response's id in the path.
+_STORED_RESPONSE_METHODS = {"": ("GET", "DELETE"), "/input_items": ("GET",), "/cancel": _POST}
 
 
 class Dispatch:
@@ -75,12 +83,13 @@ class Dispatch:
         if way := find_way(request.target):
             methods, serve = (_READ, list_models) if way.lists else (_POST, forwarder.serve)
             return Service(methods, serve, way.endpoint)
+        if found := STORED_RESPONSE.fullmatch(request.path):
+            return Service(_STORED_RESPONSE_METHODS[found["action"]], responses.serve, OPENAI)
         return None
 
     def _begin(self, service: Service, downstream: Downstream, request: Request) -> ModelExchange:
-        exchange = ModelExchange(self._gateway, downstream, request)
+        exchange = service.exchange_type(self._gateway, downstream, request)
         exchange.endpoint = service.endpoint
-        exchange.for_event_source = service.serve is tickets.redeem and request.method == "GET"
         exchange.fields += self._gateway.access.cors_fields(request)
         return exchange
 

@@ -75,6 +75,7 @@ class Exchange(Handler):
         "endpoint",
         "fields",
         "finished",
+        "for_event_source",
         "gateway",
         "ignores_retry_advice",
         "queued_at",
@@ -92,6 +93,7 @@ class Exchange(Handler):
         self.finished = False
         self.endpoint: Endpoint = _DEFAULT_ENDPOINT  # Errors are written in this endpoint's format.
         self.ignores_retry_advice = False  # If so, errors must say by their status that a retry is futile.
+        self.for_event_source = False  # It is set when a browser's EventSource opens a ticket's URL.
         self.client: Client | None = None
         self.admission: Admission | None = None
         self.queued_at: float | None = None  # When its present wait in a queue began.

@@ -12,6 +12,7 @@ from rawproxy.gateway.discovery import Discovery
 from rawproxy.gateway.endpoints.provider_models import ProviderModels
 from rawproxy.gateway.memory import Memory
 from rawproxy.gateway.pump import pump
+from rawproxy.gateway.state.kept_answers import KeptAnswers
 from rawproxy.gateway.state.shared import SharedState
 from rawproxy.gateway.work import Work
 from rawproxy.http.batching import Batcher
@@ -65,6 +66,7 @@ class Gateway(Server):
         self.ledger = Ledger(timers, store, wall_clock, self.redactor, instance)
         self.tickets = Tickets(store, self.ledger)
         self.state = SharedState(config.store, store, self.ledger, instance.name)
+        self.kept_answers = KeptAnswers(timers, self.memory, self.state)
         self.config = config
         self.configure(config)
 
@@ -86,8 +88,8 @@ class Gateway(Server):
 
     @property
     def running(self) -> int:
-        """The number of exchanges and tunnels that a drain must wait for."""
-        return len(self.exchanges) + len(self.tunnels)
+        """The number of exchanges, tunnels and unread answers that a drain must wait for."""
+        return len(self.exchanges) + len(self.tunnels) + self.kept_answers.awaited
 
     def close(self) -> None:
         """Stops listening, and ends what is still running."""

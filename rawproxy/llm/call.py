@@ -26,6 +26,7 @@ from rawproxy.llm.formats.common.write_request import Written
 from rawproxy.llm.formats.custom.description import CUSTOM_DIALECT
 from rawproxy.llm.formats.registry import DIALECTS
 from rawproxy.llm.formats.responses.settings import echoed_settings
+from rawproxy.llm.formats.responses.stored import with_compaction_trigger
 from rawproxy.llm.formats.unified.description import UNIFIED_API
 from rawproxy.llm.jsonio import dig, dumps
 from rawproxy.llm.node import JsonNode, Members, bad_field, peek
@@ -58,6 +59,7 @@ class Operation:
     # These two are set where the URL says them, so that the body need not.
     model: str | None = None
     stream: bool | None = None
+    compacts: bool = False  # A target that does not have this operation is asked to write a summary.
 
 
 class Call:
@@ -88,6 +90,7 @@ class Call:
         wants_usage = dig(peek(fields, "stream_options").value, ("include_usage",)) is True
         stored = peek(fields, "store").value is not False
         self.asked = Asked(self.model, self.stream, None, wants_usage, stored, api.wants_thoughts(fields))
+        self.asked.compacts = operation.compacts
 
     @property
     def form(self) -> str:
@@ -144,7 +147,7 @@ class Call:
             profile = profiles[name]
             outbound = None
             try:
-                if self._operation.relay_to:
+                if self._operation.relay_to and (dialect.form == form or not self._operation.compacts):
                     return self._relay_unchanged(dialect, profile, model, drop)
                 if dialect.form == form:
                     outbound = self._relay(dialect, profile, model, drop, smooth, repairs, adapts)
@@ -164,7 +167,10 @@ class Call:
 
     def _translate(self, target: Target, profile: Profile, model: str, drop: frozenset[str]) -> Outbound:
         dialect = target.dialect
-        request = self._operation.api.read(JsonNode(_parsed(without_tools(self._fields, drop))))
+        body = _parsed(without_tools(self._fields, drop))
+        request = self._operation.api.read(
+            JsonNode(with_compaction_trigger(body) if self._operation.compacts else body)
+        )
         adapt(request, target)
         written = dialect.write(request, model, profile)
         written.adapted = request.adapted
@@ -182,7 +188,7 @@ class Call:
         outbound = _outbound(dialect, written, profile, model, False, dialect.decoder(reading), undo)
         outbound.expected = request.expected()
         if self.form == "responses":
-            outbound.settings = echoed_settings(self._fields)
+            outbound.settings = echoed_settings(self._fields | ({} if self.asked.storable else {"store": False}))
         return outbound
 
     def _relay(

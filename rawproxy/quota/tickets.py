@@ -1,8 +1,7 @@
-"""The way to the store's tickets, on a thread of its own, so that a rush of them delays no counts."""
+"""Puts tickets in the store and takes them out, on a thread of its own, so that a rush of them delays no counts."""
 
 import asyncio
 import functools
-import hashlib
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -15,10 +14,6 @@ from rawproxy.quota.store.thread import StoreThread
 T = TypeVar("T")
 
 
-def _digest(ticket_id: str) -> str:
-    return hashlib.sha256(ticket_id.encode()).hexdigest()
-
-
 class Tickets:
     """Its futures may end in a StoreError. Cancelling one drops a call that has not begun, so no ticket is lost."""
 
@@ -29,23 +24,23 @@ class Tickets:
         self._store = store
         self._ledger = ledger
         self._thread = StoreThread(store, "tickets")
-        # Not in the thread's queue, which cannot let a prompt go.
+        # Calls wait here rather than in the thread's queue, so that a cancelled one lets go of its prompt at once.
         self._waiting: dict[asyncio.Future[Any], Callable[[], Any]] = {}
 
-    def put(self, ticket_id: str, ticket: Ticket) -> asyncio.Future[Put]:
-        arguments = (_digest(ticket_id), ticket, self._ledger.now(), self.for_client, self.for_all)
+    def put(self, digest: str, ticket: Ticket) -> asyncio.Future[Put]:
+        arguments = (digest, ticket, self._ledger.now(), self.for_client, self.for_all)
         return self._ask(functools.partial(self._store.put_ticket, *arguments))
 
-    def take(self, ticket_id: str) -> asyncio.Future[Ticket | None]:
-        return self._ask(functools.partial(self._store.take_ticket, _digest(ticket_id)))
+    def take(self, digest: str) -> asyncio.Future[Ticket | None]:
+        return self._ask(functools.partial(self._store.take_ticket, digest))
 
     def drop(self, client: str) -> None:
-        """If this fails, the tickets are refused all the same, and expire."""
+        """Deletes a removed client's tickets. If that fails, they are refused all the same, and soon expire."""
         self._thread.start(functools.partial(self._store.drop_tickets, client))
 
     def _ask(self, call: Callable[[], T]) -> asyncio.Future[T]:
         if not self._ledger.store_up:
-            raise StoreError("it is down")  # at once, so that no queue grows behind a call that hangs
+            raise StoreError("it is down")  # Failing at once keeps a queue from growing behind a call that hangs.
         answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         self._waiting[answer] = call
         answer.add_done_callback(lambda done: self._waiting.pop(done, None))
@@ -53,7 +48,7 @@ class Tickets:
         return answer
 
     def _call_for(self, answer: asyncio.Future[Any]) -> Any:
-        """On the thread. Once the store is down, each call in the queue would only sit out a timeout of its own."""
+        """Runs on the thread. It skips the call if the store is down, since each would wait out its own timeout."""
         call = self._waiting.pop(answer, None)
         if call is None or answer.cancelled() or not self._ledger.store_up:
             raise StoreError("it was not asked")

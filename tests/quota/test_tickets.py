@@ -99,7 +99,7 @@ def test_failures_at_the_get_are_events(start, vendor):
 
 
 @every_store
-@pytest.mark.parametrize("rooms", [(Room(2, 9999), Room(3, 9999)), (Room(99, 150), Room(99, 225))], ids=["n", "bytes"])
+@pytest.mark.parametrize("rooms", [(Room(2, 9999), Room(3, 9999)), (Room(99, 200), Room(99, 300))], ids=["n", "bytes"])
 def test_one_client_cannot_take_all_the_room(start, store, clock, rooms):
     proxy = start(store=store)
     proxy.tickets.for_client, proxy.tickets.for_all = rooms
@@ -154,7 +154,7 @@ def test_redis_keeps_no_id_and_nothing_for_ever(start, redis_server):
     (key,) = redis.keys("rawproxy:v1:ticket:*")
     assert url.rpartition("/")[2].encode() not in key
     assert 0 < redis.ttl(key) <= 60
-    wait_until(lambda: redis.keys("rawproxy:v1:spending:*"))
+    wait_until(lambda: redis.keys("rawproxy:v2:*"))
     assert all(redis.ttl(key) > 0 for key in redis.keys("*"))
     proxy.request("GET", url).read()
     assert not redis.exists(key)

@@ -174,6 +174,17 @@ class Proxy:
     def tickets(self):
         return self.gateway.tickets
 
+    @property
+    def shelved_bytes(self):
+        """The size of the notes and stored responses in this instance's memory."""
+        return self.call(lambda: self.gateway.state.in_instance.keeper.shelves.size)
+
+    @property
+    def pumped_streams(self):
+        """The number of answers that the pump is writing now."""
+        flows = [attempt.upstream.batching for attempt in self.open_attempts()]
+        return sum(flow is not None and flow.client is not None for flow in flows)
+
     # Clients.
 
     def openai(self, api_key="unused", **options):

@@ -18,6 +18,7 @@ from rawproxy.gateway.gateway import Gateway
 from rawproxy.gateway.model.answer import Answer
 from rawproxy.gateway.model.attempt import Attempt, Listener, Pause
 from rawproxy.gateway.model.reading import DocumentReading, EventReading
+from rawproxy.gateway.model.response_keeper import ResponseKeeper
 from rawproxy.gateway.model.resume import Resume
 from rawproxy.gateway.model.retry_advice import has_one_account, with_rate_limits
 from rawproxy.gateway.model.usage import Meter
@@ -40,14 +41,25 @@ ADAPTED_HEADER = "X-Rawproxy-Adapted"
 class Delivery(Listener):
     """What the two kinds share: the open attempts, and the headers and log fields that describe the answer."""
 
-    __slots__ = ("_attempts", "_learned_repairs", "_one_account", "_timers", "answering", "exchange", "meter")
+    __slots__ = (
+        "_attempts",
+        "_learned_repairs",
+        "_passes_rate_limits",
+        "_timers",
+        "answering",
+        "exchange",
+        "meter",
+        "response_keeper",
+    )
 
     def __init__(self, gateway: Gateway, exchange: Exchange, route: ModelRoute, meter: Meter) -> None:
         self.exchange = exchange
         self.meter = meter
         self.answering: Attempt | None = None  # The attempt whose output is streaming to the client.
         self._attempts: list[Attempt] = []  # Those that have not been ended: one, or two during a hedge.
-        self._one_account = has_one_account(route)
+        self.response_keeper: ResponseKeeper | None = None  # It is set for a request to the Responses API.
+        # A ticket's holder is an end user, who is not to learn the limits of the operator's account.
+        self._passes_rate_limits = has_one_account(route) and not exchange.for_event_source
         self._timers = gateway.timers
         self._learned_repairs = gateway.learned_repairs
 
@@ -84,6 +96,8 @@ class Delivery(Listener):
         self.meter.settle(attempt)
 
     def close(self) -> None:
+        if self.response_keeper is not None:
+            self.response_keeper.close()
         for attempt in list(self._attempts):
             self.end_attempt(attempt)
 
@@ -96,7 +110,7 @@ class Delivery(Listener):
         return 0
 
     def on_head(self, attempt: Attempt, response: Response) -> None:
-        if self._one_account:
+        if self._passes_rate_limits:
             fields = self.exchange.fields
             fields[:] = with_rate_limits(fields, response.headers, attempt.recorder.redactor.hide)
 
@@ -147,7 +161,7 @@ class StreamDelivery(Delivery):
         self.resume: Resume | None = None
 
     def hold_head(self) -> None:
-        if self.exchange.downstream.status is None:
+        if self.exchange.outlet.status is None:
             self.answer.set_heartbeat(None)
 
     def add(self, attempt: Attempt) -> None:
@@ -177,6 +191,8 @@ class StreamDelivery(Delivery):
     def on_output(self, attempt: Attempt, events: list[Event], now: float) -> None:
         if attempt.record.first_token_s is None:
             self._begin_answer(attempt, now)
+        if self.response_keeper is not None:
+            self.response_keeper.watch(events)
         self.answer.add(events, now)
 
     def on_end(self, attempt: Attempt, preamble: list[Event], now: float) -> None:
@@ -203,7 +219,9 @@ class StreamDelivery(Delivery):
             self.resume.join(selection)
         else:
             self._commit(attempt)
-        if self.exchange.downstream.connection.blocked:
+            if self.response_keeper is not None:
+                self.answer.before_end = self.response_keeper.begin_stream(selection, attempt.same_dialect)
+        if self.answer.is_blocked:
             attempt.pause(Pause.CLIENT, True)
         self.answer.begin(selection.name, attempt.same_dialect, selection.target.settings.flush)
         attempt.stream_to(self.answer)
@@ -238,7 +256,7 @@ class DocumentDelivery(Delivery):
             return failure
         if isinstance(attempt.reading, DocumentReading):
             return await self._send_document(attempt, attempt.reading)
-        self._send_gathered(attempt)
+        await self._send_gathered(attempt)
         return None
 
     def end_attempt(self, attempt: Attempt) -> None:
@@ -291,7 +309,7 @@ class DocumentDelivery(Delivery):
                 return attempt.recorder.blame(NOT_COUNTED)
         self._note_first_output(attempt, self._timers.now())
         attempt.lease.succeeded()
-        self._respond(attempt, document)
+        await self._respond(attempt, document)
         return None
 
     async def _with_text_calls(self, attempt: Attempt, document: bytes) -> bytes:
@@ -306,15 +324,17 @@ class DocumentDelivery(Delivery):
             attempt.adapted.append(TEXT_TOOL_CALLS)
         return with_calls or document
 
-    def _send_gathered(self, attempt: Attempt) -> None:
+    async def _send_gathered(self, attempt: Attempt) -> None:
         assert self._encoder is not None
         attempt.lease.succeeded()
         try:
-            self._respond(attempt, self._encoder.end())
+            await self._respond(attempt, self._encoder.end())
         except Refused as refusal:
             self._refuse_answer(attempt, refusal)
 
-    def _respond(self, attempt: Attempt, document: bytes) -> None:
+    async def _respond(self, attempt: Attempt, document: bytes) -> None:
+        if self.response_keeper is not None:
+            await self.response_keeper.keep_document(attempt.selection, document)
         self._commit(attempt)
         self.exchange.record.writes_out = 1
         self.exchange.respond(200, [("Content-Type", "application/json")], document)

@@ -4,7 +4,6 @@ from msgspec.structs import replace
 
 from rawproxy.gateway.exchange import Exchange
 from rawproxy.gateway.gateway import Gateway
-from rawproxy.gateway.model.answer import STREAM_FIELDS
 from rawproxy.gateway.model.attempt import Attempt, Pause
 from rawproxy.gateway.model.delivery import Delivery, StreamDelivery
 from rawproxy.gateway.model.retry_advice import ignores_retry_advice
@@ -14,11 +13,10 @@ from rawproxy.wire.heads import Request
 
 
 class ModelExchange(Exchange):
-    __slots__ = ("delivery", "for_event_source")
+    __slots__ = ("delivery",)
 
     def __init__(self, gateway: Gateway, downstream: Downstream, request: Request) -> None:
         super().__init__(gateway, downstream, request)
-        self.for_event_source = False  # It is set when a browser's EventSource redeems a ticket.
         self.delivery: Delivery | None = None  # It is set once the request has been admitted.
         self.ignores_retry_advice = ignores_retry_advice(request.headers)
 
@@ -31,14 +29,6 @@ class ModelExchange(Exchange):
             self.gateway.memory.count_send_buffer(self.downstream.connection)
         if attempt := self.answering:
             attempt.pause(Pause.CLIENT, blocked)
-
-    def refuse(self, failure: Failure, status: int | None = None) -> None:
-        if self.for_event_source:
-            self.note_failure(failure)
-            # An EventSource can read neither the status nor the body of anything but a 200.
-            self.respond(200, STREAM_FIELDS, self.endpoint.error_body(failure)[1], failure.code)
-        else:
-            super().refuse(failure, status)
 
     def fail(self, failure: Failure) -> None:
         failure = replace(failure, unadvised=self.ignores_retry_advice)

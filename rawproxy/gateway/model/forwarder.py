@@ -7,7 +7,9 @@ stream is at its first output. From then on, the attempt's reports to its `Deliv
 
 import asyncio
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
 
 from rawproxy.config.schema import ModelRoute
 from rawproxy.gateway.endpoints.counting import NOT_COUNTED, cannot_count, needs_estimate, send_estimate
@@ -20,8 +22,10 @@ from rawproxy.gateway.model.hedge import has_server_tools, may_hedge
 from rawproxy.gateway.model.plan import find_route, for_embeddings
 from rawproxy.gateway.model.queue import wait_for_slot
 from rawproxy.gateway.model.repair import RequestWriter
+from rawproxy.gateway.model.response_keeper import keeper_for
 from rawproxy.gateway.model.resume import Resume, may_resume
 from rawproxy.gateway.model.retry_advice import failure_to_report
+from rawproxy.gateway.model.stored_state import NOTHING_STORED, Resolved, is_unknown_id, resolve
 from rawproxy.gateway.model.usage import Meter
 from rawproxy.gateway.model.vendor_http import Signer, signer_for, trace_fields, vendor_head
 from rawproxy.gateway.waiting import sleep, wait_for
@@ -49,10 +53,20 @@ async def serve(exchange: ModelExchange, request: Request) -> None:
 async def forward(gateway: Gateway, exchange: ModelExchange, body: bytes, headers: Mapping[str, str]) -> None:
     """Routes and admits a request whose client is known, and gets it its answer. Raises Refused."""
     call, route = await parse_call(gateway.work, exchange, body, headers)
+    stored = NOTHING_STORED
+    if call.form == "responses":
+        stored = await resolve(exchange, call, body)
+    if stored.body is not None:
+        body = stored.body
+        call, route = await parse_call(gateway.work, exchange, body, headers)
     meter = Meter(gateway.ledger, admit(gateway, exchange), exchange.endpoint.path, body, call.max_output)
     kind = StreamDelivery if call.stream else DocumentDelivery
     exchange.delivery = kind(gateway, exchange, call, route, meter)
-    await find_answer(exchange.delivery, route, call, body, headers, len(body))
+    if call.form == "responses":
+        call.asked.previous_id = stored.previous_id
+        call.asked.storable = exchange.config.responses.keep is not None
+        exchange.delivery.response_keeper = keeper_for(exchange, call, body, stored)
+    await find_answer(exchange.delivery, route, call, body, headers, len(body), stored)
     exchange.share.close()
 
 
@@ -64,7 +78,13 @@ def admit(gateway: Gateway, exchange: ModelExchange) -> Admission:
 
 
 async def find_answer(
-    delivery: Delivery, route: ModelRoute, call: Call, body: bytes, headers: Mapping[str, str], size: int
+    delivery: Delivery,
+    route: ModelRoute,
+    call: Call,
+    body: bytes,
+    headers: Mapping[str, str],
+    size: int,
+    stored: Resolved = NOTHING_STORED,
 ) -> None:
     """Tries the route's targets until `delivery` has an answer, or the client has an error. Raises Refused.
 
@@ -77,8 +97,12 @@ async def find_answer(
         conversation = await gateway.work.run(len(body), conversation_of, headers, body)
     await gateway.discovery.wait_for_first_lookups(route)
     position = QueuePosition.of(exchange.client.priority if exchange.client else 0, exchange.started_at)
-    failover = Failover(gateway.fleet, route, call.model, position, pinned=call.pinned, conversation=conversation)
-    await Forwarder(gateway, delivery, failover, route, call, body, headers, size).run()
+    home = stored.home_in(gateway.fleet, route, call.model)
+    # Ids whose account is unknown are offered to each account in turn. Other stored state is sought only at the first.
+    sought_ids = stored.vendor_ids if home is None else ()
+    pinned = home is not None if stored.vendor_ids else call.pinned
+    failover = Failover(gateway.fleet, route, call.model, position, pinned=pinned, conversation=conversation, home=home)
+    await Forwarder(gateway, delivery, failover, route, call, body, headers, size, sought_ids).run()
 
 
 async def parse_call(
@@ -105,6 +129,7 @@ class Forwarder:
         "_resume",
         "_route",
         "_skip_reason",
+        "_sought_ids",
         "_timers",
         "_writer",
     )
@@ -119,6 +144,7 @@ class Forwarder:
         body: bytes,
         headers: Mapping[str, str],
         size: int,
+        sought_ids: Sequence[str],
     ) -> None:
         self._gateway = gateway
         self._timers = gateway.timers
@@ -129,6 +155,7 @@ class Forwarder:
         self._call = call
         self._body = body
         self._headers = headers
+        self._sought_ids = sought_ids
         self._writer = RequestWriter(gateway, delivery.exchange.record.client, route, call, body, headers, size)
         self._failures: list[Failure] = []
         self._skip_reason: Failure | None = None  # Why a target was passed over without being sent anything.
@@ -250,6 +277,9 @@ class Forwarder:
         if self._exchange.endpoint.counts and cannot_count(attempt, failure):
             self._note_skipped(NOT_COUNTED)
             self._failover.skip(attempt.lease)
+        elif self._sought_ids and is_unknown_id(failure, attempt.record.status, self._sought_ids):
+            self._failures.append(replace(failure, moves_on=True))
+            self._failover.rule_out_account(attempt.lease)
         elif await self._writer.repair(attempt, failure, may_be_plain=not (self._resume and self._resume.was_cut)):
             self._failures.append(failure)
             self._failover.again(attempt.lease)  # A repair is not held against the target, which is tried next.

@@ -56,8 +56,11 @@ def trace_fields(headers: Mapping[str, str]) -> Fields:
     return [(name, value) for name, value in headers.items() if name in TRACE_HEADERS or name[:5] in TRACE_HEADERS]
 
 
-def vendor_head(selection: Selection, outbound: Outbound, trace: Fields, signer: Signer | None = None) -> bytes:
-    """A request with no body, such as a WebSocket's handshake, is a GET. Any other is a POST."""
+def vendor_head(
+    selection: Selection, outbound: Outbound, trace: Fields, signer: Signer | None = None, method: str | None = None
+) -> bytes:
+    """Unless `method` says otherwise, a request with a body is a POST, and one without is a GET."""
+    method = method or ("POST" if outbound.body else "GET")
     provider = selection.target.provider
     dialect = selection.dialect(outbound.dialect)
     path, _, outbound_query = outbound.path.partition("?")
@@ -80,12 +83,12 @@ def vendor_head(selection: Selection, outbound: Outbound, trace: Fields, signer:
     query = "&".join(filter(None, queries))
     target = (dialect.path + path or "/") + (f"?{query}" if query else "")
     last_of_each = {name.lower(): (name, value) for name, value in fields}
-    if not outbound.body:
+    if method != "POST":
         del last_of_each["content-type"], last_of_each["content-length"]
     if signer is not None:
         added = signer.headers(target, {name: value for name, (_, value) in last_of_each.items()})
         last_of_each |= {name.lower(): (name, value) for name, value in added.items()}
-    return request_head("POST" if outbound.body else "GET", target, last_of_each.values())
+    return request_head(method, target, last_of_each.values())
 
 
 def vendor_request_id(headers: Mapping[str, str]) -> str | None:

@@ -27,7 +27,7 @@ class Message(Struct, array_like=True):
     kind: Literal["question", "reply", "undeliverable"]
     sender: str
     receiver: str
-    number: int  # the asker's, which the reply repeats
+    number: int  # The asker chooses it, and the reply repeats it.
     body: Any
 
     def reply(self, body: Any) -> "Message":
@@ -50,13 +50,16 @@ def address_of(instance: str, pid: int) -> str:
 class Peers:
     def __init__(self, instance: str) -> None:
         self.address = address_of(instance, os.getpid())
-        self.workers_link: Link | None = None  # set where there are several workers
-        self.instances_link: Link | None = None  # set where the store is Redis
-        self.answer: Callable[[Any], Awaitable[Any]] | None = None  # replies to the questions of others
+        self.workers_link: Link | None = None  # It is set where there are several workers.
+        self.instances_link: Link | None = None  # It is set where the store is Redis.
+        self.answer: Callable[[Any], Awaitable[Any]] | None = None  # It replies to the questions of others.
         self._instance = instance
         self._numbers = itertools.count()
         self._awaited: dict[int, asyncio.Future[Any]] = {}
         self._replying: set[asyncio.Task[None]] = set()
+
+    def is_in_this_instance(self, address: str) -> bool:
+        return address.partition("/")[0] in (self._instance, MAIN_PROCESS)
 
     async def ask(self, receiver: str, question: Any, timeout_s: float) -> Any:
         """Returns the reply. Raises PeerGone, TimeoutError or StoreError."""
@@ -98,7 +101,6 @@ class Peers:
         await asyncio.gather(self._send(reply), return_exceptions=True)
 
     async def _send(self, message: Message) -> None:
-        is_in_this_instance = message.receiver.partition("/")[0] in (self._instance, MAIN_PROCESS)
-        link = self.workers_link if is_in_this_instance else self.instances_link
+        link = self.workers_link if self.is_in_this_instance(message.receiver) else self.instances_link
         if link is None or not await link.deliver(message):
             raise PeerGone

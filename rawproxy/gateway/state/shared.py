@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from rawproxy.gateway.state.peers import Peers
 from rawproxy.gateway.state.shelves import AsyncShelves, InstanceShelves, StoreShelves
+from rawproxy.llm.errors.failure import Refused
 from rawproxy.quota.ledger import Ledger
 from rawproxy.quota.store import is_redis_url
 from rawproxy.quota.store.base import Store, StoreError
@@ -27,14 +28,19 @@ class SharedState:
         self.peers = Peers(instance)
         self.in_instance = InstanceShelves(ledger.now, self.peers)
         self.in_store = StoreShelves(store, ledger) if location else None
-        self.widest: AsyncShelves = self.in_store or self.in_instance  # the place that most processes can reach
+        self.widest: AsyncShelves = self.in_store or self.in_instance  # The most processes can reach this one.
+        self._ledger = ledger
         self._tasks: set[asyncio.Task[None]] = set()
         self._redis_link: RedisLink | None = None
         if location and is_redis_url(location):
-            from rawproxy.gateway.state import redis_link  # Redis is an extra
+            from rawproxy.gateway.state import redis_link  # It is imported here because Redis is an extra.
 
             self._redis_link = redis_link.RedisLink(location, self.peers.address, self.peers.receive)
             self.peers.instances_link = self._redis_link
+
+    @property
+    def is_store_down(self) -> bool:
+        return not self._ledger.store_up
 
     def expect_questions(self) -> None:
         if self._redis_link is not None:
@@ -82,7 +88,8 @@ class SharedState:
 
 async def _without_errors(work: Coroutine[Any, Any, None]) -> None:
     try:
-        with contextlib.suppress(StoreError):  # The ledger already reports a store that is down.
+        # The ledger already reports a store that is down, and whoever asks for what is missing is told so.
+        with contextlib.suppress(StoreError, Refused):
             await work
     except Exception:
         log.exception("shared state could not be updated")

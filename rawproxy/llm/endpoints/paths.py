@@ -29,7 +29,13 @@ _AS_SHOWN = (
     "/openai/deployments/MODEL/...",
     *(base + path for base in _OPENAI_BASES for path in (*_OPENAI_ENDPOINTS, "/models")),
     "/v1/models/MODEL",
+    "/v1/responses/ID",
     f"/v1{INPUT_TOKENS.path}",
+)
+# The id goes into the vendor's URL, so it may hold nothing that could lead to another path there.
+_RESPONSE_ID = "[A-Za-z0-9][-A-Za-z0-9_.:=]{0,511}"
+STORED_RESPONSE = re.compile(
+    f"(?:/openai/v1|/openai|/v1|)/responses/(?P<id>{_RESPONSE_ID})(?P<action>/input_items|/cancel|)/?"
 )
 
 

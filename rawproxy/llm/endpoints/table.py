@@ -56,7 +56,7 @@ ENDPOINTS = {
     "/v1/messages": Endpoint(MESSAGES_API, MESSAGES_PATH),
     "/v1/responses": Endpoint(RESPONSES_API, RESPONSES_PATH),
     "/v1/messages/count_tokens": _counting(unchecked(MESSAGES_API)),
-    "/v1/responses/compact": Endpoint(RESPONSES_API, f"{RESPONSES_PATH}/compact", ("responses",)),
+    "/v1/responses/compact": Endpoint(RESPONSES_API, f"{RESPONSES_PATH}/compact", ("responses",), compacts=True),
     "/v1/embeddings": Endpoint(CHAT_API, "/embeddings", _OPENAI, has_history=False, embeds=True),
     "/v1/completions": Endpoint(CHAT_API, "/completions", _OPENAI, has_history=False),
     "/v1/rerank": Endpoint(CHAT_API, "/rerank", _OPENAI, has_history=False),

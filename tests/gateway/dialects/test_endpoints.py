@@ -30,7 +30,8 @@ def test_routed_by_model_and_otherwise_unchanged(vendor, proxy, path, dialect, t
     assert (vendor.requests[0].target, vendor.requests[0].json) == (target, body)
     refused = proxy.request("POST", path, body | {"model": "gemini"})
     assert (refused.status, len(vendor.requests)) == (400, 1)
-    assert dialect in json.load(refused)["error"]["message"]
+    # A compaction is translated, so there it is this body that is refused.
+    assert ("input[0]" if path.endswith("/compact") else dialect) in json.load(refused)["error"]["message"]
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -50,6 +50,8 @@ class Asked(Struct):
     settings: bytes = b""  # A Response repeats these members of the request.
     previous_id: str | None = None  # The stored Response that this one follows.
     clock: Callable[[], float] | None = None  # It tells a Response when it was completed.
+    storable: bool = True  # A translated Response can be stored, since `responses.keep` is not off.
+    compacts: bool = False  # The client called /responses/compact, whose answer is not a Response.
 
     def expects(self) -> Expected:
         """Makes an empty one on first use, so that a relayed stream takes no memory for it."""

@@ -250,6 +250,8 @@ class ResponsesEncoder(BlockEncoder):
         return self._event(kind, response=self._document())
 
     def _document(self) -> Raw:
+        if self._asked.compacts:
+            return self._compaction()
         reason = _INCOMPLETE.get(self._finish)
         return self._response(
             "incomplete" if reason else "completed",
@@ -257,6 +259,16 @@ class ResponsesEncoder(BlockEncoder):
             incomplete_details=reason and {"reason": reason},
             usage=self._usage and _usage(self._usage),
         )
+
+    def _compaction(self) -> Raw:
+        compaction = {
+            "id": self._response_id,
+            "object": "response.compaction",
+            "created_at": self._now,
+            "output": [block.record for block in self._blocks],
+            "usage": _usage(self._usage or Usage(0, 0)),
+        }
+        return Raw(dumps(compaction))
 
     def _error(self, failure: Failure) -> bytes:
         """Sends two events: the SDKs raise on `error`, and Codex acts on `response.failed`."""

@@ -20,14 +20,14 @@ import msgspec
 from msgspec import Raw, Struct
 
 from rawproxy.llm.jsonio import dumps, loads, split_object
+from rawproxy.llm.node import JsonNode, bad_field
 from rawproxy.llm.request import Json
-from rawproxy.llm.tags import MARK
+from rawproxy.llm.tags import MARK, is_ours
 
 KEYS_PER_PAGE = 32
 LARGE_MEMBER_BYTES = 512
 MAX_REFERENCE_BYTES = 512
 
-_BARE_ID = re.compile(rb'\{\s*"id"\s*:\s*"[^"]{1,200}"\s*(?:,\s*"type"\s*:\s*null\s*)?\}')
 _LISTED_ID = re.compile(f"[a-z]+_{MARK}(i[0-9a-f]{{24}})_[0-9]+")
 _split_array = msgspec.json.Decoder(list[Raw]).decode
 
@@ -37,12 +37,12 @@ Entries = dict[str, bytes]
 class StoredResponse(Struct, array_like=True):
     """Its fields are a stored format: add to them, and never reorder them."""
 
-    items: list[str]  # the keys of the whole conversation, paged, ending with this response's output
+    items: list[str]  # The keys of the whole conversation, in pages. This response's output comes last.
     output_count: int
-    earlier: list[str]  # the other keys of the responses that this one continues, paged, which its use renews too
-    aliases: list[str]  # the keys under which its output items are found by id
-    small_members: dict[str, bytes]  # JSON
-    large_members: dict[str, str]  # keys
+    earlier: list[str]  # The other keys of the responses that this one continues, in pages. Its use renews them.
+    aliases: list[str]  # Under these keys, its output items are found by their ids.
+    small_members: dict[str, bytes]  # Each value is JSON.
+    large_members: dict[str, str]  # Each value is a key.
 
     @property
     def own_keys(self) -> list[str]:
@@ -96,7 +96,8 @@ def split_items(items: Raw | None) -> list[bytes]:
         return []
     try:
         return [bytes(item) for item in _split_array(text)]
-    except ValueError:  # It holds a lone surrogate.
+    except ValueError:
+        # It holds a lone surrogate, which only the slower parser takes.
         return [dumps(item) for item in loads(text)]
 
 
@@ -135,6 +136,22 @@ def response_entries(document: bytes, input_keys: Sequence[str], earlier_keys: S
     return entries
 
 
+def ids_in(document: bytes) -> list[str]:
+    """Returns a response's id, followed by those of its output items. It is empty for any other document."""
+    try:
+        members = split_object(document)
+        items = [split_object(item) for item in split_items(members.get("output")) if item.startswith(b"{")]
+    except ValueError:
+        return []
+    ids = [_string(each.get("id")) for each in (members, *items)]
+    return list(filter(None, ids)) if ids[0] else []
+
+
+def response_in(last_events: bytes) -> bytes:
+    """Returns the response that the last event of one of our own streams carries."""
+    return bytes(split_object(last_events.rpartition(b"\ndata: ")[2])["response"])
+
+
 def document_of(response: StoredResponse, output: Sequence[bytes], values: Mapping[str, bytes]) -> bytes:
     """Puts a response together again. `values` has its large members."""
     members = response.small_members | {name: values[key] for name, key in response.large_members.items()}
@@ -147,20 +164,34 @@ def document_of(response: StoredResponse, output: Sequence[bytes], values: Mappi
 class Names(Struct, frozen=True):
     """The stored things that a request names."""
 
-    previous: str | None
-    references: list[str]
-
-
-def may_name_stored(body: bytes) -> bool:
-    """A quick look, which spares most requests the call to `names_in`."""
-    return b'"previous_response_id"' in body or b'"item_reference"' in body or _BARE_ID.search(body) is not None
+    previous: str | None = None
+    references: tuple[str, ...] = ()
+    # The id of the latest reasoning or compaction that a vendor made. The item is in the request, but only the account
+    # that made it may be able to read it.
+    vendors_state: str | None = None
 
 
 def names_in(body: bytes) -> Names:
     members = split_object(body)
     previous = loads(bytes(members.get("previous_response_id", b"null")))
-    references = filter(None, map(_referenced_id, split_items(members.get("input"))))
-    return Names(previous if isinstance(previous, str) and previous else None, list(references))
+    items = split_items(members.get("input"))
+    return Names(
+        previous=previous if isinstance(previous, str) and previous else None,
+        references=tuple(filter(None, map(_referenced_id, items))),
+        vendors_state=next(filter(None, map(_id_of_vendors_state, reversed(items))), None),
+    )
+
+
+def _id_of_vendors_state(item: bytes) -> str | None:
+    if not item.startswith(b"{") or (b'"reasoning"' not in item and b'"compaction"' not in item):
+        return None
+    members = split_object(item)
+    item_id = _string(members.get("id"))
+    return item_id if _string(members.get("type")) in ("reasoning", "compaction") and not is_ours(item_id) else None
+
+
+def _string(value: Raw | None) -> str | None:
+    return str(loads(bytes(value))) if value is not None and bytes(memoryview(value)[:1]) == b'"' else None
 
 
 def _referenced_id(item: bytes) -> str | None:
@@ -177,11 +208,11 @@ def filled_in(body: bytes, conversation: Sequence[bytes] | None, items_by_id: Ma
     items = [items_by_id.get(_referenced_id(item) or "", item) for item in split_items(members.get("input"))]
     if conversation is not None:
         del members["previous_response_id"]
-        items[:0] = _since_compaction(conversation)
+        items[:0] = conversation
     return dumps(members | {"input": [Raw(item) for item in items]})
 
 
-def _since_compaction(conversation: Sequence[bytes]) -> Sequence[bytes]:
+def since_compaction(conversation: Sequence[bytes]) -> Sequence[bytes]:
     """The answer to a `compaction_trigger` is a summary, which stands for everything before it."""
     for position in reversed(range(len(conversation))):
         item = conversation[position]
@@ -190,19 +221,26 @@ def _since_compaction(conversation: Sequence[bytes]) -> Sequence[bytes]:
     return conversation
 
 
+def with_compaction_trigger(body: Json) -> Json:
+    """Turns a request to /responses/compact into one for a response that is a summary. Raises Refused."""
+    given = JsonNode(body)["input"]
+    items = [{"role": "user", "content": given.value}] if isinstance(given.value, str) else given.need(list)
+    return body | {"input": [*items, {"type": "compaction_trigger"}]}
+
+
 # Listing input items.
 
 
 def key_in_listed_id(item_id: str) -> str | None:
-    """Returns the item's key, if `as_listed` made this id."""
+    """Returns the item's key, if `listed_id` made this id."""
     found = _LISTED_ID.fullmatch(item_id)
     return found[1] if found else None
 
 
 def listed_id(item: bytes, key: str, position: int) -> str:
     """Returns the item's own id, or makes one. The position tells two equal items apart."""
-    own_id = loads(bytes(split_object(item).get("id", b"null"))) if b'"id"' in item else None
-    return own_id if isinstance(own_id, str) and own_id else f"item_{MARK}{key}_{position}"
+    own_id = _string(split_object(item).get("id")) if b'"id"' in item else None
+    return own_id or f"item_{MARK}{key}_{position}"
 
 
 def as_listed(item: bytes, item_id: str) -> Json:
@@ -220,9 +258,11 @@ def as_listed(item: bytes, item_id: str) -> Json:
 
 
 def page_of_items(keys: Sequence[str], items: Sequence[bytes], after: str | None, limit: int, ascending: bool) -> bytes:
-    """Returns the answer to GET /input_items. Raises ValueError if `after` names none of the items."""
+    """Returns the answer to GET /input_items. Raises Refused if `after` names none of the items."""
     ids = [listed_id(items[position], key, position) for position, key in enumerate(keys)]
     positions = list(range(len(ids)) if ascending else reversed(range(len(ids))))
+    if after is not None and after not in ids:
+        raise bad_field("after", "is not the id of one of this response's input items")
     if after is not None:
         positions = positions[positions.index(ids.index(after)) + 1 :]
     data = [as_listed(items[position], ids[position]) for position in positions[:limit]]

@@ -10,7 +10,12 @@ from rawproxy.wire import sse
 
 MAX_REFUSAL_CHARS = 1000
 
-_TEXT, _REASONING = Channel.TEXT, Channel.REASONING
+# Each takes a JSON string.
+TEXT_EVENT = b'data: {"type":"delta","content":%b,"code":null}\n\n'
+REASONING_EVENT = b'data: {"type":"delta","content":"","code":null,"reasoning":%b}\n\n'
+
+_TEXT = Channel.TEXT
+_REASONING = Channel.REASONING
 
 
 def error_body(failure: Failure) -> tuple[str, bytes]:
@@ -33,9 +38,9 @@ class UnifiedEncoder(BlockEncoder):
 
     def _piece(self, block: Block, text: bytes) -> bytes:
         if block.channel is _TEXT:
-            return b'data: {"type":"delta","content":%b,"code":null}\n\n' % text
+            return TEXT_EVENT % text
         if block.channel is _REASONING:
-            return b'data: {"type":"delta","content":"","code":null,"reasoning":%b}\n\n' % text
+            return REASONING_EVENT % text
         return b""
 
     def _stop(self, block: Block) -> bytes:

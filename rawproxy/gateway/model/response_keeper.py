@@ -1,0 +1,143 @@
+"""Keeps what a later request will need of one answer of the Responses API.
+
+A translated response is stored with its input. Of a relayed one only the origin is kept, since the vendor has the rest.
+"""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any
+
+from rawproxy.gateway.exchange import Exchange
+from rawproxy.gateway.model.stored_state import Resolved
+from rawproxy.gateway.state.origins import Origin, note_origin
+from rawproxy.gateway.state.responses import StoredResponses
+from rawproxy.llm.call import Call
+from rawproxy.llm.events import Event, Frame
+from rawproxy.llm.formats.responses import stored
+from rawproxy.llm.formats.responses.write_request import RESPONSES_PATH
+from rawproxy.llm.jsonio import dig
+from rawproxy.llm.node import peek
+from rawproxy.llm.tags import is_ours
+from rawproxy.routing.account import Account
+from rawproxy.routing.lease import Selection
+
+# An answer's end waits until it has been stored, since the client's next request may reach another process at once.
+# It waits only this long for a store that is slow.
+MAX_WAIT_S = 1.0
+MAX_ITEM_IDS = 1000
+
+_ID_PATHS = {
+    "response.created": ("response", "id"),
+    "response.output_item.added": ("item", "id"),
+}
+
+
+def keeper_for(exchange: Exchange, call: Call, body: bytes, resolved: Resolved) -> "ResponseKeeper | None":
+    """Returns None if no later request can come back to this one's answer."""
+    if exchange.endpoint.counts or not (call.asked.stored or peek(call.fields, "background").value):
+        return None
+    may_store = exchange.endpoint.path == RESPONSES_PATH and exchange.config.responses.keep is not None
+    return ResponseKeeper(exchange, body if may_store else None, resolved.earlier_keys)
+
+
+class ResponseKeeper:
+    def __init__(self, exchange: Exchange, body: bytes | None, earlier_keys: Sequence[str]) -> None:
+        """`body` is the request with nothing left to fill in. It is None if a translated answer is not to be stored."""
+        self._gateway = exchange.gateway
+        self._client = exchange.record.client or ""
+        self._responses = StoredResponses(exchange.gateway.state, exchange.config, self._client)
+        self._body = body
+        self._earlier_keys = earlier_keys
+        self._input_keys: list[str] | None = None  # It is set once the input has been stored.
+        self._task: asyncio.Task[None] | None = None  # This stores the input.
+        self._is_complete = False
+        self._origin: Origin | None = None  # It is set for a relayed stream.
+        self._ids: list[str] = []  # These are the ids in that stream whose origin has yet to be noted.
+        self._ids_left = MAX_ITEM_IDS
+
+    # A whole document.
+
+    async def keep_document(self, selection: Selection, document: bytes) -> None:
+        ids = await self._gateway.work.run(len(document), stored.ids_in, document)
+        if ids and not is_ours(ids[0]):
+            origin = Origin(self._client, Account.of(selection))
+            await self._wait_for(note_origin(self._gateway.state, ids[:MAX_ITEM_IDS], origin))
+        elif ids and self._start_storing_input():
+            self._is_complete = True
+            await self._wait_for(self._store_response(document))
+
+    # A stream.
+
+    def begin_stream(self, selection: Selection, is_relayed: bool) -> Callable[[bytes], asyncio.Future[None]] | None:
+        """Lets go of the prompt. For a translated stream, it returns what must be called before the last events."""
+        if is_relayed:
+            self._origin = Origin(self._client, Account.of(selection))
+            self._body = None
+        return self._keep_end if self._start_storing_input() else None
+
+    def watch(self, events: list[Event]) -> None:
+        """Notes the origin of each id in a relayed stream as it appears, since the stream may not reach its end."""
+        if self._origin is None:
+            return
+        for event in events:
+            if isinstance(event, Frame) and (path := _ID_PATHS.get(str(dig(event.json, ("type",))))):
+                self._note_id(dig(event.json, path))
+
+    def _note_id(self, vendor_id: object) -> None:
+        if isinstance(vendor_id, str) and self._ids_left > 0:
+            self._ids_left -= 1
+            if not self._ids:
+                self._gateway.state.start(self._note_origins())
+            self._ids.append(vendor_id)
+
+    async def _note_origins(self) -> None:
+        assert self._origin is not None
+        ids, self._ids = self._ids, []
+        await note_origin(self._gateway.state, ids, self._origin)
+
+    def _keep_end(self, last_events: bytes) -> asyncio.Future[None]:
+        """Stores a translated stream's response. The future is done once its last events may be sent."""
+        self._is_complete = True
+        return self._gateway.state.start(self._wait_for(self._store_streamed(last_events)))
+
+    async def _store_streamed(self, last_events: bytes) -> None:
+        await self._store_response(await self._gateway.work.run(len(last_events), stored.response_in, last_events))
+
+    # Both.
+
+    def close(self) -> None:
+        """If the answer has failed, its input is released, since no response will ever lead to it."""
+        self._body = None
+        if self._task is not None and not self._is_complete:
+            self._gateway.state.start(self._release_input())
+
+    def _start_storing_input(self) -> bool:
+        body, self._body = self._body, None
+        if body is not None:
+            self._task = self._gateway.state.start(self._store_input(body))
+        return body is not None
+
+    async def _store_input(self, body: bytes) -> None:
+        keys, entries = await self._gateway.work.run(len(body), stored.input_entries, body)
+        await self._responses.put(entries)
+        self._input_keys = keys
+
+    async def _store_response(self, document: bytes) -> None:
+        assert self._task is not None
+        await self._task
+        if (input_keys := self._input_keys) is None:
+            return
+        work = self._gateway.work
+        await self._responses.renew([*self._earlier_keys, *input_keys])
+        await self._responses.put(
+            await work.run(len(document), stored.response_entries, document, input_keys, self._earlier_keys)
+        )
+
+    async def _release_input(self) -> None:
+        assert self._task is not None
+        await self._task
+        await self._responses.release(dict.fromkeys(self._input_keys or ()))
+
+    async def _wait_for(self, work: Coroutine[Any, Any, None]) -> None:
+        """The work goes on after the wait, and also if the client leaves meanwhile."""
+        await asyncio.wait([self._gateway.state.start(work)], timeout=MAX_WAIT_S)

@@ -1,0 +1,121 @@
+"""One connection from a browser to an answer that it may take up again."""
+
+from collections.abc import Callable
+
+from rawproxy.gateway.memory import Memory
+from rawproxy.http.downstream import Downstream, Handler
+from rawproxy.llm.errors.failure import Code
+from rawproxy.llm.formats.unified.encode import UnifiedEncoder
+from rawproxy.llm.formats.unified.end_user import neutral_error
+from rawproxy.net.timers import Timed, Timers
+from rawproxy.observe.record import CANCELLED, OK
+from rawproxy.wire.body import Fields
+
+# An error that is about one reader, and no part of the answer, has this id. Asking for what follows it gives a 204,
+# which stops an EventSource from coming back for ever.
+FINAL_ID = "end"
+RETRY = b"retry: 500\n\n"  # Left to itself, a browser waits three seconds or more before it reconnects.
+PING = b'event: ping\ndata: {"type":"ping","content":"","code":null}\n\n'
+CHECKS_PER_HEARTBEAT = 2
+
+_FIELDS = [("Content-Type", UnifiedEncoder.content_type), ("Cache-Control", "no-store"), ("X-Accel-Buffering", "no")]
+
+
+def final_error(code: str, request_id: str) -> bytes:
+    return b"id: %b\n%b" % (FINAL_ID.encode(), neutral_error(code, request_id))
+
+
+def _do_nothing(*_: object) -> None:
+    pass
+
+
+class Reader(Handler, Timed):
+    """It takes the connection over from its exchange, and sends the response's head at once."""
+
+    __slots__ = (
+        "_check_s",
+        "_last_position",
+        "_memory",
+        "_quiet_checks",
+        "_timers",
+        "downstream",
+        "is_closed",
+        "on_blocked",
+        "on_closed",
+        "on_gone",
+        "position",
+    )
+
+    def __init__(
+        self, downstream: Downstream, fields: Fields, heartbeat_s: float, timers: Timers, memory: Memory
+    ) -> None:
+        self.downstream = downstream
+        self.is_closed = False
+        self.on_closed: Callable[[str], None] = _do_nothing  # It is given the code for the log.
+        # Whoever feeds the reader sets these three. The pump writes text past us, so `position` must say how far the
+        # answer has come.
+        self.position: Callable[[], int] = int
+        self.on_blocked: Callable[[bool], None] = _do_nothing
+        self.on_gone: Callable[[], None] = _do_nothing
+        self._timers = timers
+        self._memory = memory
+        self._check_s = heartbeat_s / CHECKS_PER_HEARTBEAT
+        self._last_position = 0
+        self._quiet_checks = 0
+        timers.set_alarm(self, timers.now() + self._check_s)
+        downstream.handler = self
+        downstream.send(RETRY, downstream.head(200, fields + _FIELDS))
+
+    def send(self, events: bytes) -> None:
+        if not self.is_closed:
+            self.downstream.send(events)
+
+    def end(self, events: bytes, code: str = OK) -> None:
+        if not self.is_closed:
+            self.downstream.end(events)
+            self._memory.count_send_buffer(self.downstream.connection)
+            self._close(code)
+
+    def give_way(self) -> None:
+        """Ends the response without an event. A link that has stopped taking bytes is closed, which frees them."""
+        if not self.is_closed and self.downstream.connection.unsent_bytes:
+            self._close(CANCELLED)
+            self.downstream.connection.abort(reset=True)
+            self.downstream.close()
+        self.end(b"", CANCELLED)
+
+    def _close(self, code: str) -> None:
+        if self.is_closed:
+            return
+        self.is_closed = True
+        self._timers.clear_alarm(self)
+        on_gone = self.on_gone
+        on_closed = self.on_closed
+        # These point to objects that point back here, and such a cycle would last until the next collection.
+        self.position = int
+        self.on_blocked = self.on_gone = self.on_closed = _do_nothing
+        on_gone()
+        on_closed(code)
+
+    def on_alarm(self, now: float) -> None:
+        position = self.position()
+        # Text may have come just after the previous check, so a check that sees some counts as a quiet one already.
+        self._quiet_checks = self._quiet_checks + 1 if position == self._last_position else 1
+        self._last_position = position
+        self._timers.set_alarm(self, now + self._check_s)
+        if self._quiet_checks >= CHECKS_PER_HEARTBEAT and not self.downstream.connection.blocked:
+            self._quiet_checks = 0
+            self.send(PING)
+
+    def on_client_blocked(self, blocked: bool) -> None:
+        if blocked:
+            self._memory.count_send_buffer(self.downstream.connection)
+        self.on_blocked(blocked)
+
+    def on_client_gone(self) -> None:
+        self._close(CANCELLED)
+
+    def crash(self, error: Exception) -> None:
+        Handler.crash(self, error)
+        self.downstream.cut()
+        self._close(Code.INTERNAL)

@@ -1,0 +1,284 @@
+"""Responses that we translate and store, through the OpenAI SDK."""
+
+import contextlib
+import json
+import subprocess
+
+import openai
+import pytest
+
+from tests.gateway.state.parts import CLIENTS, WEB
+from tests.quota.parts import Clock
+from tests.support.harness import Proxy
+from tests.support.process import serve
+from tests.support.strict import Answer, Call, Cut, ServerError, StrictVendor, Thought
+from tests.support.vendor import wait_until
+
+TARGETS = {
+    "anthropic": "anthropic/claude-opus-5",
+    "openai": "deepseek/deepseek-v4-flash",
+    "gemini": "gemini/gemini-3.5-flash",
+}
+READ = {
+    "type": "function",
+    "name": "read",
+    "parameters": {"type": "object", "properties": {"path": {"type": "string"}}},
+}
+
+
+def config(vendors, more="", to=None):
+    providers = [f'{each.vendor}: {{vendor: {each.vendor}, base_url: "{each.url}", keys: [k]}}' for each in vendors]
+    return f"""
+        providers: {{{", ".join(providers)}}}
+        routes: [{{model: chat, to: [{to or ", ".join(TARGETS[each.dialect] for each in vendors)}], retries: 0}}]
+        clients: {CLIENTS}
+        {more}
+    """
+
+
+@pytest.fixture
+def strict(cleanup):
+    def start(dialect):
+        return cleanup.enter_context(StrictVendor(dialect, TARGETS[dialect].partition("/")[0])).answers(repeats)
+
+    return start
+
+
+@pytest.fixture
+def claude(strict):
+    return strict("anthropic")
+
+
+@pytest.fixture
+def clock():
+    return Clock()
+
+
+@pytest.fixture
+def start(cleanup, tmp_path, claude, clock):
+    def start(more=""):
+        return cleanup.enter_context(contextlib.closing(Proxy(tmp_path, config([claude], more), wall_clock=clock)))
+
+    return start
+
+
+def repeats(asked):
+    """A model that says what the user has said so far."""
+    return "|".join(turn.text[:20] for turn in asked.turns if turn.role == "user")
+
+
+def reads_three_files(asked):
+    if len(asked.calls) < 3:
+        return Answer(Thought("Which next?"), "Reading.", Call("read", {"path": "abc"[len(asked.calls)]}))
+    return " ".join(call.result for call in asked.calls)
+
+
+def say(proxy, words, previous=None, token="web-token", **options):
+    with proxy.openai(token) as client:
+        return client.responses.create(model="chat", input=words, previous_response_id=previous, **options)
+
+
+def streamed(client, **request):
+    """Goes on at once when the last event comes, without waiting for the end of the response."""
+    with client.responses.create(stream=True, **request) as events:
+        return next(event.response for event in events if event.type == "response.completed")
+
+
+@pytest.mark.parametrize("way", ["previous_response_id", "item_reference"])
+def test_a_tool_loop_goes_on_at_any_worker_and_fails_over_through_every_dialect(tmp_path, strict, way):
+    vendors = [strict(dialect).answers(reads_three_files) for dialect in TARGETS]
+    vendors[0].fails(None, *[ServerError()] * 9)
+    vendors[1].fails(None, *[ServerError()] * 9)
+    with serve(tmp_path, config(vendors, "workers: 2")) as proxy, contextlib.ExitStack() as clients:
+        request = {"input": [{"role": "user", "content": "Read three files."}]}
+        for turn in range(4):
+            # Each turn has a connection of its own, and the open ones make the other worker take the next.
+            client = clients.enter_context(proxy.openai("web-token"))
+            create = client.responses.create if turn % 2 else lambda client=client, **it: streamed(client, **it)
+            response = create(model="chat", tools=[READ], **request)
+            assert response.previous_response_id == request.get("previous_response_id")
+            calls = [item for item in response.output if item.type == "function_call"]
+            results = [{"type": "function_call_output", "call_id": it.call_id, "output": f"<{turn}>"} for it in calls]
+            if way == "previous_response_id":
+                request = {"previous_response_id": response.id, "input": results}
+            else:
+                request["input"] += [{"type": "item_reference", "id": item.id} for item in response.output] + results
+    assert response.output_text.count("<") == 3
+    assert all(vendor.conversations and not vendor.refused for vendor in vendors)
+    assert [call.arguments for call in vendors[2].conversations[-1].calls] == [{"path": path} for path in "abc"]
+
+
+def test_a_translated_conversation_can_go_on_at_a_relayed_target(start_proxy, claude, cleanup):
+    relayed = cleanup.enter_context(StrictVendor("responses")).answers(repeats)
+    claude.fails(None, ServerError())
+    proxy = start_proxy(config([claude, relayed], to=f"{TARGETS['anthropic']}, openai/gpt-5.6-sol"))
+    assert say(proxy, "two", say(proxy, "one").id).output_text == "one|two"
+    assert b"rawproxy_" not in relayed.requests[0].body
+
+
+def test_retrieve_list_cancel_and_delete(start):
+    proxy = start()
+    first = say(proxy, "one", instructions="Be brief. " * 100, metadata={"topic": "天空"})
+    second = say(proxy, "two", first.id)
+    with proxy.openai("web-token") as client:
+        responses = client.responses
+        assert [responses.retrieve(first.id), responses.cancel(second.id)] == [first, second]
+        items = list(responses.input_items.list(second.id, limit=1, order="asc"))
+        assert [item.content[0].text for item in items if item.type == "message"] == ["one", "one", "two"]
+        assert responses.input_items.list(second.id).data == items[::-1]
+        assert say(proxy, [{"id": items[0].id}]).output_text == "one"
+        for bad in {"limit": 0}, {"order": "up"}, {"after": "msg_1"}:
+            with pytest.raises(openai.BadRequestError, match=next(iter(bad))):
+                responses.input_items.list(second.id, **bad)
+
+        responses.delete(first.id)
+        with pytest.raises(openai.NotFoundError):
+            responses.retrieve(first.id)
+        assert say(proxy, "three", second.id).output_text == "one|two|three"
+
+
+def test_deleting_every_response_leaves_nothing(start):
+    proxy = start()
+    ids = [None]
+    for turn in range(20):
+        ids.append(say(proxy, f"turn {turn % 2}", ids[-1], tools=[READ | {"description": "Reads. " * 100}]).id)
+    assert [proxy.request("DELETE", f"/v1/responses/{each}", headers=WEB).status for each in ids[1:]] == [200] * 20
+    assert proxy.shelved_bytes == 0
+
+
+def test_nothing_is_kept_of_an_answer_that_fails_or_is_not_to_be_stored(start, claude):
+    proxy = start()
+    unstored = say(proxy, "one", store=False)
+    with pytest.raises(openai.NotFoundError):
+        say(proxy, "two", unstored.id)
+    claude.answers("A long answer, which is cut in the middle. " * 9).fails(Cut())
+    with proxy.openai("web-token") as client, pytest.raises(openai.APIError):
+        streamed(client, model="chat", input="one")
+    wait_until(lambda: not proxy.shelved_bytes)
+
+
+def test_one_client_cannot_reach_anothers(start, claude):
+    proxy = start()
+    own = say(proxy, "secret")
+    with proxy.openai("web-token") as client:
+        listed = client.responses.input_items.list(own.id).data[0]
+    with proxy.openai("app-token") as other:
+        responses = other.responses
+        for attempt in responses.retrieve, responses.cancel, responses.delete, responses.input_items.list:
+            with pytest.raises(openai.NotFoundError):
+                attempt(own.id)
+    with pytest.raises(openai.NotFoundError):
+        say(proxy, "And?", own.id, "app-token")
+    for item in own.output[-1], listed:
+        with pytest.raises(openai.NotFoundError):
+            say(proxy, [{"type": "item_reference", "id": item.id}], token="app-token")
+    assert proxy.request("GET", f"/v1/responses/{own.id}").status == 401
+    assert (len(claude.requests), say(proxy, "more", own.id).output_text) == (1, "secret|more")
+
+
+def test_each_use_renews_a_chain_and_an_expired_id_names_the_setting(start, clock):
+    proxy = start("responses: {keep: 10m}")
+    first = say(proxy, "one")
+    latest = first
+    for word in "two", "three":
+        clock.now += 590
+        latest = say(proxy, word, latest.id)
+    clock.now += 590
+    assert say(proxy, "again", first.id).output_text == "one|again"
+    clock.now += 11
+    with pytest.raises(openai.NotFoundError, match=r"600 s after its last use \(responses\.keep\)"):
+        say(proxy, "four", latest.id)
+
+
+def test_the_client_that_holds_most_loses_its_oldest(start):
+    proxy = start("limits: {responses: 256KiB}")
+    small = say(proxy, "small", token="app-token")
+    large = [say(proxy, f"{number} " + "x" * 60_000) for number in range(6)]
+    too_large = say(proxy, "x" * 300_000)
+    assert proxy.shelved_bytes <= 256 * 1024
+    for lost in large[0], too_large:
+        with pytest.raises(openai.NotFoundError, match=r"limits\.responses"):
+            say(proxy, "more", lost.id)
+    assert say(proxy, "more", large[-1].id).output_text.endswith("|more")
+    assert say(proxy, "more", small.id, "app-token").output_text == "small|more"
+
+
+def test_a_small_request_cannot_name_more_than_a_body_may_hold(start, claude):
+    claude.answers("x" * 100_000)
+    proxy = start("limits: {body: 1MiB}")
+    item = say(proxy, "one").output[-1]
+    with pytest.raises(openai.APIStatusError, match=r"limits\.body"):
+        say(proxy, [{"type": "item_reference", "id": item.id}] * 11)
+    assert proxy.memory_used == 0
+
+
+def test_a_chain_of_200_turns_takes_memory_in_proportion_to_its_text(start_proxy, vendor):
+    proxy = start_proxy(
+        f"providers: {{mock: {{dialect: openai, base_url: {vendor.url}}}}}\nroutes: [{{model: chat, to: mock}}]"
+    )
+    previous = None
+    sizes = []
+    for turn in range(200):
+        request = {"model": "chat", "input": f"{turn:03} " + "x" * 500, "previous_response_id": previous}
+        previous = json.load(proxy.request("POST", "/v1/responses", request))["id"]
+        sizes.append(proxy.shelved_bytes)
+    assert len(vendor.requests[-1].json["messages"]) == 399
+    assert sizes[199] < 200 * (500 + 5 * 1024)
+    assert sizes[199] < 2.2 * sizes[99]
+
+
+def test_keep_off_stores_nothing(start):
+    proxy = start("responses: {keep: off}")
+    first = say(proxy, "one")
+    with pytest.raises(openai.BadRequestError, match=r"responses\.keep"):
+        say(proxy, "two", first.id)
+    assert (first.store, proxy.request("GET", f"/v1/responses/{first.id}", headers=WEB).status) == (False, 404)
+    assert proxy.shelved_bytes == 0
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "redis"])
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_prompt_reaches_the_store_only_if_shared(start, request, tmp_path, kind, shared):
+    store = request.getfixturevalue("redis_server").url if kind == "redis" else tmp_path / "usage.db"
+    settings = f'store: "{store}"\n        responses: {{shared: {shared}}}'
+    first = start(settings)
+    response = say(first, "PRIVATE")
+    first.close()
+    if kind == "redis":
+        redis = request.getfixturevalue("redis_server").client()
+        redis.config_set("rdbcompression", "no")
+        held = b"".join(redis.dump(key) or b"" for key in redis.keys("*"))
+    else:
+        held = subprocess.run(["cat", *tmp_path.glob("usage.db*")], capture_output=True, check=True).stdout
+    assert (b"PRIVATE" in held) == shared
+    with contextlib.nullcontext() if shared else pytest.raises(openai.NotFoundError, match=r"responses\.shared"):
+        assert say(start(settings), "more", response.id).output_text == "PRIVATE|more"
+
+
+def test_a_shared_store_that_is_down_costs_no_answer(start, redis_server):
+    proxy = start(f'store: "{redis_server.url}"\n        responses: {{shared: true}}')
+    redis_server.close()
+    first = say(proxy, "one")
+    with pytest.raises(openai.InternalServerError, match="stored responses cannot be reached"):
+        say(proxy, "two", first.id)
+
+
+def test_compact_gives_a_summary_that_stands_for_the_conversation(start, claude):
+    proxy = start()
+    claude.answers("Hello, Ada.", "The user is called Ada.", repeats)
+    first = say(proxy, "My name is Ada.")
+    with proxy.openai("web-token") as client:
+        compacted = client.responses.compact(model="chat", previous_response_id=first.id)
+    assert "My name is Ada." in claude.conversations[-1].text
+    assert (compacted.object, [item.type for item in compacted.output]) == ("response.compaction", ["compaction"])
+    say(proxy, [*compacted.output, {"role": "user", "content": "Who am I?"}])
+    assert "The user is called Ada." in claude.conversations[-1].text
+
+
+def test_a_chain_goes_on_from_the_summary_that_a_trigger_asked_for(start, claude):
+    proxy = start()
+    claude.answers("Hello, Ada.", "The user is called Ada.", repeats)
+    summary = say(proxy, [{"type": "compaction_trigger"}], say(proxy, "My name is Ada.").id)
+    say(proxy, "Who am I?", summary.id)
+    assert "The user is called Ada." in claude.conversations[-1].text
+    assert "My name is" not in claude.conversations[-1].text
