@@ -20,7 +20,7 @@ from rawproxy.llm.formats.gemini.contents import CallFinder, call_id_at, is_mode
 from rawproxy.llm.formats.gemini.proto import ProtoNode, spelling
 from rawproxy.llm.jsonio import loads
 from rawproxy.llm.node import JsonNode
-from rawproxy.llm.request import Json, Message, Reasoning, ToolResult, ToolUse, add_turn, only, present
+from rawproxy.llm.request import NEUTRAL_TEXT, Json, Message, Reasoning, ToolResult, ToolUse, add_turn, only, present
 
 
 class Source(Struct):
@@ -62,6 +62,8 @@ def mend_own_history(draft: Draft) -> None:
         return
     make_sound(messages)
     sound = [turn for message in messages for turn in form.write(message.role, message.parts)]
+    if turns and not sound:  # Every turn was empty, and a request must have one.
+        sound = form.write("user", [NEUTRAL_TEXT])
     if sound != turns:
         draft.body[draft.layout.turns] = sound
         draft.note("history")
@@ -120,7 +122,9 @@ class _Chat(_Form):
             spec = call["custom" if is_custom else "function"]
             arguments = "{}" if is_custom else arguments_text(spec["arguments"])
             name = spec["name"].get(str) or ""
-            parts.append(OwnCall(call["id"].get(str) or "", name, arguments, source=Source(call.value, turn.value)))
+            parts.append(
+                OwnCall(call["id"].get(str) or "", name, arguments, source=Source(call.need(dict), turn.value))
+            )
         return parts
 
     def write(self, role: str, parts: list[Any]) -> list[Json]:
@@ -241,7 +245,7 @@ class _Messages(_Form):
         if isinstance(part, str):
             return self.layout.text(part)
         if isinstance(part, OwnCall):
-            return part.source.piece | {"id": part.id, "name": part.name, "input": loads(part.arguments_json())}
+            return part.source.piece | {"id": part.id, "name": part.name, "input": loads(bytes(part.arguments_json()))}
         if isinstance(part, OwnResult):
             result = part.source.piece | {"tool_use_id": part.id}
             if not result.get("content") or _is_blank(JsonNode(result["content"])):
@@ -304,7 +308,7 @@ class _Gemini(_Form):
             if "id" in call:
                 call["id"] = part.id
             if "args" in call:
-                call["args"] = loads(part.arguments_json())
+                call["args"] = loads(bytes(part.arguments_json()))
             self._calls[part.id] = len(self._calls), call
             return part.source.piece | {member: call}
         if not isinstance(part, ToolResult):

@@ -2,7 +2,7 @@
 
 That subset has `type` (one of them), `description`, `properties`, `required`, `items`, an `enum` of strings, and an
 `anyOf` with nothing beside it. References are written out. Whatever else a schema says moves into its description, so
-the model is still told. All arguments that were valid stay valid, and so nothing has to be undone in the answer.
+the model is still told. A call's arguments keep their shape, and so nothing has to be undone in the answer.
 """
 
 from collections.abc import Iterator
@@ -14,6 +14,7 @@ from rawproxy.llm.request import Json
 
 # References can make a schema of a few lines grow without end, so what is written out has a bound.
 MAX_GROWTH = 8
+SPARE_BYTES = 2048  # on top of that, for the smallest schemas
 MAX_REFERENCE_DEPTH = 8
 
 _TYPES = ("string", "number", "integer", "boolean", "object", "array", "null")
@@ -27,14 +28,14 @@ _BOOKKEEPING = ("$schema", "$id", "$comment", "$defs", "definitions", "title", "
 # The keywords that give away the type of a schema that states none.
 _TYPE_BY_KEYWORD = {"properties": "object", "additionalProperties": "object", "items": "array", "prefixItems": "array"}
 # What each keyword must hold in the current JSON Schema. Older drafts, and hand-written schemas, have other things.
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+_SIZES = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 _CURRENT_FORMS: dict[str, tuple[type, ...]] = {
-    "exclusiveMinimum": (int, float),
-    "exclusiveMaximum": (int, float),
-    "items": (dict, bool),
-    "required": (list,),
-    "properties": (dict,),
-    "enum": (list,),
-    "description": (str,),
+    **dict.fromkeys((*_BOUNDS, *_SIZES), (int, float)),
+    **dict.fromkeys(("description", "title", "format", "pattern"), (str,)),
+    **dict.fromkeys(("required", "enum", "examples", "anyOf", "oneOf", "allOf", "prefixItems"), (list,)),
+    **dict.fromkeys(("items", "additionalProperties"), (dict, bool)),
+    **dict.fromkeys(_MAPS, (dict,)),
 }
 
 
@@ -56,17 +57,32 @@ def subschemas(schema: Any) -> Iterator[Json]:
 
 def is_current(root: Json) -> bool:
     """Whether a vendor that checks schemas against the current JSON Schema would take this one."""
-    for schema in subschemas(root):
+    schemas: list[Any] = [root]
+    for schema in schemas:  # The list grows as inner schemas are found.
+        if type(schema) is not dict:
+            if type(schema) is bool:
+                continue
+            return False
         for keyword, value in schema.items():
             if keyword == "type":
-                is_valid = value in _TYPES or (isinstance(value, list) and all(each in _TYPES for each in value))
-            elif keyword == "$ref":
-                is_valid = _target(root, value) is not None
-            else:
-                is_valid = keyword not in _CURRENT_FORMS or type(value) in _CURRENT_FORMS[keyword]
-            if not is_valid:
+                if value not in _TYPES and not (_is_set_of_names(value) and value and set(value) <= set(_TYPES)):
+                    return False
+            elif keyword in _CURRENT_FORMS:
+                if type(value) not in _CURRENT_FORMS[keyword] or (
+                    keyword == "required" and not _is_set_of_names(value)
+                ):
+                    return False
+                if keyword in _MAPS:
+                    schemas += value.values()
+                elif keyword in _MEMBERS:
+                    schemas += (value or [None]) if type(value) is list else [value]  # An empty list is not valid.
+            elif keyword == "$ref" and _target(root, value) is None:
                 return False
     return True
+
+
+def _is_set_of_names(value: Any) -> bool:
+    return type(value) is list and len({name for name in value if type(name) is str}) == len(value)
 
 
 def portable(root: Json) -> Json:
@@ -77,7 +93,7 @@ def portable(root: Json) -> Json:
 class _Rewriter:
     def __init__(self, root: Json) -> None:
         self._root = root
-        self._bytes_left = MAX_GROWTH * len(dumps(root))
+        self._bytes_left = MAX_GROWTH * len(dumps(root)) + SPARE_BYTES
         self._has_references_left = False
 
     def root(self) -> Json:
@@ -116,7 +132,7 @@ class _Rewriter:
                 inside = (*inside, reference)
             elif target is not None:
                 self._has_references_left = True
-                flat = {keyword: target[keyword] for keyword in ("type",) if keyword in target} | flat
+                flat = {"type": _types_of(target)} | flat
         opened = inside
         for base in bases:
             if isinstance(base, dict):
@@ -142,8 +158,8 @@ class _Rewriter:
             return choices
         kinds = _types_of(schema)
         if not kinds:
-            first, *others = _anything()
-            return [described(first, schema), *others]
+            first, *others = self._any_value()
+            return [described(first, {name: value for name, value in schema.items() if name != "type"}), *others]
         first = self._of_type(kinds[0], schema, open_references)
         # The first choice describes what is left over, and the others get only what gives them their shape.
         shape: Json = {keyword: schema[keyword] for keyword in ("properties", "required", "items") if keyword in schema}
@@ -184,10 +200,14 @@ class _Rewriter:
         members = items if isinstance(items, list) else rest.get("prefixItems")
         if not isinstance(members, list):
             rest.pop("items", None)
-            return self._rewrite(items, open_references) if items else {"anyOf": _anything(with_arrays=False)}
+            return self._rewrite(items, open_references) if items else _any_of(self._any_value(with_arrays=False))
         further = rest.get("additionalItems") if members is items else items
         made = [self._rewrite(each, open_references) for each in (*members, *([further] if further else []))]
-        return _any_of(made) if made else {"anyOf": _anything(with_arrays=False)}
+        return _any_of(made or self._any_value(with_arrays=False))
+
+    def _any_value(self, with_arrays: bool = True) -> list[Json]:
+        choices = _anything(with_arrays)
+        return choices if self._has_room_for(choices) else [{}]
 
 
 def _target(root: Json, reference: Any) -> Json | None:
@@ -231,7 +251,7 @@ def _for_type(kind: str, shape: Json) -> Json:
 
 
 def _anything(with_arrays: bool = True) -> list[Json]:
-    """Some vendors refuse a schema with no type, so one that takes any value lists them."""
+    """Some vendors refuse a schema with no type, so one that takes any value lists them, to two levels."""
     choices: list[Json] = [{"type": kind} for kind in ("string", "number", "boolean")]
     choices.append({"type": "object", "properties": {}})
     if with_arrays:
@@ -246,7 +266,7 @@ def _any_of(schemas: list[Json]) -> Json:
 
 def _one_object(choices: list[Json], description: Any) -> Json:
     """An object that takes what any of the choices takes. Its description says which members go together."""
-    objects = [choice for choice in choices if choice["type"] == "object"]
+    objects = [choice for choice in choices if choice.get("type") == "object"]
     by_name: dict[str, list[Json]] = {}
     for choice in objects:
         for name, schema in choice["properties"].items():

@@ -7,6 +7,9 @@ from tests.support.strict.rules.common import Request
 
 MODULES = {"openai": "chat", "responses": "responses", "anthropic": "anthropic", "gemini": "gemini"}
 MAKERS = {"openai": "openai", "responses": "openai", "anthropic": "anthropic", "gemini": "gemini"}
+# These have rules, but no `StrictVendor`.
+MODULES |= {name: name for name in ("bedrock", "ollama", "dashscope")}
+MAKERS |= {name: name for name in ("bedrock", "ollama", "dashscope")}
 
 
 def refusal(dialect, model, body, vendor=None, headers=None, trusting=False):

@@ -33,6 +33,10 @@ class Refused(Exception):
             details = {"details": list(self.details)} if self.details else {}
             body = {"error": {"code": self.status, "message": self.message, "status": status, **details}}
             return body if dialect == "gemini" else [body]
+        if dialect in ("bedrock", "ollama"):
+            return {"message" if dialect == "bedrock" else "error": self.message}
+        if vendor == "terse":  # A relay that passes on none of its model's words.
+            return {"error": {"message": "请求参数有误，请检查后重试。", "code": "20015"}}
         kind = "server_error" if self.status >= 500 else "requests" if self.status == 429 else "invalid_request_error"
         error = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
         if vendor == "xai":

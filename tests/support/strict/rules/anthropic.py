@@ -6,7 +6,7 @@ from anthropic.types import message_create_params as stable
 from anthropic.types.beta import message_create_params as beta
 
 from tests.support.strict.errors import Refused, refuse_if
-from tests.support.strict.rules.common import blocks, repeated, subschemas, types_of
+from tests.support.strict.rules.common import blocks, is_valid_schema, repeated, subschemas, types_of
 from tests.support.strict.shapes import Shape
 from tests.support.strict.signatures import is_signed
 
@@ -139,6 +139,7 @@ def _ids(request):
     for where, _, block in _blocks(request):
         if block["type"] == "tool_use":
             refuse_if(not re.fullmatch(ID, block["id"]), f"{where}.tool_use.id: String should match pattern '{ID}'")
+            refuse_if(not block["name"], f"{where}.tool_use.name: String should have at least 1 character")
             refuse_if(block["id"] in seen, f"{where}: `tool_use` ids must be unique")
             seen.add(block["id"])
         if block["type"] == "server_tool_use":
@@ -285,7 +286,7 @@ def _custom_tool(tool, where):
         f"{where}.input_schema.properties: Property keys should match pattern '{PROPERTY}'",
     )
     refuse_if(
-        any(str(kind).isupper() for _, each in subschemas(schema) for kind in types_of(each)),
+        not is_valid_schema(schema),
         f"{where}.input_schema: JSON schema is invalid. It must match JSON Schema draft 2020-12",
     )
     refuse_if(

@@ -61,6 +61,11 @@ def _calls_are_answered(request):
                 f"Invalid parameter: 'tool_call_id' of '{answered}' not found in 'tool_calls' of previous message.",
                 f"messages.[{at}].tool_call_id",
             )
+            refuse_if(
+                answered not in waiting,
+                f"Invalid parameter: Duplicate value for 'tool_call_id' of '{answered}'.",
+                f"messages.[{at}].tool_call_id",
+            )
             waiting = [each for each in waiting if each != answered]
             continue
         refuse_if(

@@ -2,6 +2,7 @@
 
 import fnmatch
 import functools
+import json
 from dataclasses import dataclass
 
 
@@ -46,6 +47,25 @@ def subschemas(schema, path=()):
             yield from subschemas(each, (*path, keyword, str(at)))
     for keyword in ("items", "additionalProperties"):
         yield from subschemas(schema.get(keyword), (*path, keyword))
+
+
+def is_valid_schema(schema):
+    """Whether it is JSON Schema of draft 2020-12."""
+    return _is_valid_schema(json.dumps(schema))
+
+
+@functools.cache
+def _is_valid_schema(text):
+    from jsonschema import Draft202012Validator
+
+    return Draft202012Validator(Draft202012Validator.META_SCHEMA).is_valid(json.loads(text))
+
+
+def is_json_object(text):
+    try:
+        return isinstance(json.loads(text), dict)
+    except ValueError:
+        return False
 
 
 def types_of(schema):

@@ -6,7 +6,7 @@ import re
 
 from tests.support.strict.errors import Refused, refuse_if
 from tests.support.strict.rules import gemini
-from tests.support.strict.rules.common import blocks
+from tests.support.strict.rules.common import blocks, is_json_object, is_valid_schema, subschemas
 
 # These refuse a member that they do not know. The rest ignore it.
 CLOSED = ("mistral", "groq", "cerebras", "gemini")
@@ -122,6 +122,55 @@ def _developer_role(request):
         )
 
 
+def _schemas(request):
+    functions = [tool["function"] for tool in request.body.get("tools") or () if "function" in tool]
+    return [function["parameters"] for function in functions if function.get("parameters")]
+
+
+def _schemas_are_valid(request):
+    for schema in _schemas(request):
+        words = "Invalid schema for function: schema must be a JSON Schema of type object."
+        refuse_if(schema.get("type") != "object", words)
+        refuse_if(not is_valid_schema(schema), "Invalid schema for function: not valid under any of the given schemas")
+
+
+def _arguments_are_objects(request):
+    for _, message in _calls(request):
+        refuse_if(
+            not all(
+                is_json_object(call["function"]["arguments"]) for call in message["tool_calls"] if "function" in call
+            ),
+            'The "function.arguments" parameter of the code model must be in JSON format.',
+        )
+
+
+def _moonshot_flavour(request):
+    for root in _schemas(request):
+        for path, schema in subschemas(root):
+            words = (
+                f"tools.function.parameters is not a valid moonshot flavored json schema, details: <At path '{path}': "
+            )
+            refuse_if("type" in schema and "$ref" in schema, f"{words}when using $ref, type should be defined in it>")
+            refuse_if("type" in schema and "anyOf" in schema, f"{words}when using anyOf, type should be in its items>")
+            refuse_if(not schema.get("$ref", "#/$defs/").startswith("#/$defs/"), f"{words}references start at $defs>")
+
+
+def _terse(request):
+    """A relay before a model with a strict template and a simple parser of schemas. `errors.py` has its one wording."""
+    messages = request.body["messages"]
+    roles = "".join(message["role"][0] for message in messages)
+    refuse_if(not re.fullmatch("s?u(a(t+u?|u))*", roles), "the turns are out of order")
+    refuse_if(
+        any(each["role"] != "tool" and not (each.get("content") or each.get("tool_calls")) for each in messages), ""
+    )
+    ids = [call["id"] for _, message in _calls(request) for call in message["tool_calls"]]
+    refuse_if(len(set(ids)) < len(ids) or "" in ids, "ids")
+    plain = {"type", "description", "properties", "required", "items", "enum", "anyOf"}
+    for root in _schemas(request):
+        for _, schema in subschemas(root):
+            refuse_if(schema.keys() - plain or not ("anyOf" in schema or isinstance(schema.get("type"), str)), "schema")
+
+
 def _deepseek(request):
     form = (request.body.get("response_format") or {}).get("type")
     refuse_if(form == "json_schema", "This response_format type is unavailable now")
@@ -169,6 +218,11 @@ def _kimi(request):
 
 
 def _dashscope(request):
+    refuse_if(
+        request.is_for("qwen3-*b") and request.body.get("enable_thinking", True) and not request.body.get("stream"),
+        "parameter.enable_thinking must be set to false for non-streaming calls",
+        code="invalid_parameter_error",
+    )
     thinking = request.body.get("enable_thinking", request.is_for("qwen3.[5-9]*"))
     refuse_if(
         thinking and _is_forced(request),
@@ -178,7 +232,7 @@ def _dashscope(request):
     )
 
 
-def _templates(request):
+def templates(request):
     """A self-hosted server refuses whatever the model's chat template raises an error for."""
     roles = [message["role"] for message in request.body["messages"]]
     if request.is_for("*qwen*"):
@@ -270,12 +324,13 @@ def _gemini(request):
 
 
 OWN = {
-    "deepseek": (_deepseek,),
-    "kimi": (_kimi,),
-    "dashscope": (_dashscope,),
-    "vllm": (_templates,),
-    "sglang": (_templates,),
-    "mistral": (_mistral,),
+    "deepseek": (_deepseek, _schemas_are_valid),
+    "kimi": (_kimi, _moonshot_flavour),
+    "dashscope": (_dashscope, _arguments_are_objects),
+    "vllm": (templates, _arguments_are_objects),
+    "sglang": (templates,),
+    "mistral": (_mistral, _schemas_are_valid),
+    "terse": (_terse, _arguments_are_objects, _schemas_are_valid),
     "groq": (_groq,),
     "cerebras": (_cerebras,),
     "xai": (_xai,),

@@ -2,11 +2,12 @@
 
 import base64
 import functools
+import json
 import re
 from typing import Required, TypedDict
 
 from tests.support.strict.errors import Refused, refuse_if
-from tests.support.strict.rules.common import repeated, subschemas
+from tests.support.strict.rules.common import is_valid_schema, repeated, subschemas
 from tests.support.strict.shapes import Shape
 from tests.support.strict.signatures import is_signed
 
@@ -143,6 +144,8 @@ def _calls_are_answered(request):
             "turn.",
         )
         before = content
+    mixed = _named(before, "functionResponse") and _named(before, "text")
+    refuse_if(mixed and request.vendor == "vertex", "Requests ending with a model turn are not supported.")
 
 
 def _signatures(request):
@@ -215,7 +218,16 @@ def _function(request, function, where):
         "parameters" in function and "parametersJsonSchema" in function,
         f"* GenerateContentRequest.{where}: parameters_json_schema must not be set when parameters is set.\n",
     )
+    words = f"* GenerateContentRequest.{where}.parameters_json_schema: invalid JSON schema.\n"
+    refuse_if(not is_valid_schema(_in_lower_case(function.get("parametersJsonSchema", {}))), words)
     _schema(request, function.get("parameters"), f"{where}.parameters")
+
+
+def _in_lower_case(schema):
+    """Google takes its own spelling of a type in a JSON Schema too."""
+    return json.loads(
+        re.sub('"(OBJECT|ARRAY|STRING|NUMBER|INTEGER|BOOLEAN|NULL)"', lambda m: m[0].lower(), json.dumps(schema))
+    )
 
 
 def _schema(request, root, where):

@@ -3,7 +3,7 @@
 import re
 
 from tests.support.strict.errors import Refused, refuse_if
-from tests.support.strict.rules.common import subschemas, types_of
+from tests.support.strict.rules.common import is_valid_schema, subschemas, types_of
 from tests.support.strict.shapes import JSON_TYPES
 
 VENDORS = ("openai", "azure")
@@ -124,6 +124,8 @@ def _schema_problem(root, strict):
             return f"In context={path}, array schema missing items."
         if strict and (problem := _strict_problem(schema)):
             return f"In context={path}, {problem}"
+    if not is_valid_schema(root):
+        return "a value is not of the type that its keyword takes."
     return None
 
 
