@@ -135,7 +135,8 @@ class Downstream(ConnectionProtocol):
     def head(self, status: int, fields: Fields, length: int | None = None, reason: str | None = None) -> bytes:
         """Commits to a response, and returns its head for `send` or `end` to put in the same write as the body."""
         self.status = status
-        self._server.timers.clear_alarm(self)
+        if not self._body.ended or self._body is _NO_BODY:
+            self._server.timers.clear_alarm(self)  # A body that has ended has cleared it already.
         self._bodiless = has_no_body(self._method, status)
         self.chunked = length is None and self._can_chunk and not self._bodiless
         if self._server.draining or not self._body.ended or self._body.error:
@@ -283,7 +284,8 @@ class Downstream(ConnectionProtocol):
         elif self._body.error:
             self._refuse(request, 400, self._body.error)
         else:
-            self._time_body(paused=False)
+            if not self._body.ended:
+                self._time_body(paused=False)
             self._app.serve(self, request)
             self._pass_body(payload)
 

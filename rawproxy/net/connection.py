@@ -22,6 +22,7 @@ from rawproxy.net.tls import Tls
 
 WRITE_HIGH_BYTES = 64 * 1024
 WRITE_LOW_BYTES = 16 * 1024
+SMALL_WRITE_BYTES = 8 * 1024  # Joining this little to its head is cheaper than a gathered write.
 READ_BYTES = 32 * 1024  # Reads are this small because the protocol may do much work for each byte.
 BULK_BYTES = 256 * 1024  # This is the size of a read whose bytes will only be copied.
 CLOSE_TIMEOUT_S = 60.0  # How long a closing connection may make no progress, unless it has a `send_timeout`.
@@ -211,6 +212,9 @@ class Connection(asyncio.Transport, Timed):
 
     def write_gathered(self, head: bytes, body: memoryview) -> None:
         """Does what `write(head + body)` would, but never copies or encrypts a large body all at once."""
+        if len(body) < SMALL_WRITE_BYTES:
+            self.write(head + body)
+            return
         self.write_held()
         if self._sending is not _OPEN:
             return

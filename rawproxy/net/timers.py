@@ -59,7 +59,8 @@ class Timers:
 
     def set_alarm(self, timed: Timed, when: float) -> None:
         """Replaces any alarm that `timed` has. It never rings early."""
-        self.clear_alarm(timed)
+        if timed in self._alarms:
+            del self._alarms.pop(timed)[timed]
         if when == math.inf:
             return
         step = int(when / ALARM_STEP_S) + 1

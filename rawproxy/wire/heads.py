@@ -15,6 +15,8 @@ from rawproxy.wire.body import LAST_CHUNK, Body, ChunkedBody, Fields, SizedBody
 
 MAX_FIELDS = 100
 MAX_LENGTH = 2**63 - 1  # h11 allows 20 digits, which would wrap round in the next hop's integers
+MAX_KNOWN_LINES = 1024
+MAX_KNOWN_LINE_CHARS = 256
 
 _MAX_LENGTH_DIGITS = len(str(MAX_LENGTH))
 _BLANK_LINE = re.compile(rb"\n\r?\n")
@@ -22,11 +24,10 @@ _BLANK_LINE = re.compile(rb"\n\r?\n")
 _CONTROL = re.compile(rb"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]|\r(?!\n)")
 _HOST = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[-A-Za-z0-9._~%]*)(:[0-9]*)?")
 _ABSOLUTE_TARGET = re.compile(r"https?://([^/?]*)/?(.*)", re.IGNORECASE)
-_TOKEN = r"[-!#$%&'*+.^_`|~0-9A-Za-z]++"
-_ORDINARY_FIELDS = rf"((?:{_TOKEN}:[ -~]*+(?<! )\r\n){{0,{MAX_FIELDS}}}+)\r\n"
-_ORDINARY_REQUEST = re.compile(rf"(GET|POST) (/[!-\"$-~]*+) HTTP/1\.1\r\n{_ORDINARY_FIELDS}")
-_ORDINARY_RESPONSE = re.compile(rf"HTTP/1\.1 ([2-5][0-9][0-9]) ([ -~]*+)\r\n{_ORDINARY_FIELDS}")
-_FIELD = re.compile(r"([^:]++): *+([^\r]*+)\r\n")
+_ORDINARY_REQUEST = re.compile(r"(GET|POST) (/[!-\"$-~]*+) HTTP/1\.1")
+_ORDINARY_RESPONSE = re.compile(r"HTTP/1\.1 ([2-5][0-9][0-9]) ([ -~]*+)")
+_ORDINARY_FIELD = re.compile(r"([-!#$%&'*+.^_`|~0-9A-Za-z]++): ([!-~][ -~]*+)(?<! )")
+_END_OF_HEAD = ["", ""]
 _REASONS = {status.value: status.phrase for status in HTTPStatus}
 _ANY_REQUEST = h11.Request(method="GET", target="/", headers=[("Host", "-")])
 _UPGRADE_OFFER = h11.Request(method="GET", target="/", headers=[("Host", "-"), ("Upgrade", "-")])
@@ -42,8 +43,14 @@ class BadHead(Exception):
 
 class Head(Struct):
     version: str  # 1.0 or 1.1
-    fields: Fields  # as sent: in order, and in their own letter case
-    headers: dict[str, str]  # by lower-case name, with repeats joined by commas
+    lines: list[str]  # Each field as `Name: value`, in the order and the letter case in which it was sent.
+    headers: dict[str, str]  # The same by lower-case name, with repeats joined by commas.
+    chunked: bool
+    length: int | None
+
+    @property
+    def fields(self) -> Fields:
+        return [line.partition(": ")[::2] for line in self.lines]
 
     def tokens(self, name: str) -> set[str]:
         """The items of a list-valued header, in lower case."""
@@ -52,15 +59,8 @@ class Head(Struct):
 
     @property
     def keep_alive(self) -> bool:
-        return self.version == "1.1" and "close" not in self.tokens("connection")
-
-    @property
-    def chunked(self) -> bool:
-        return "transfer-encoding" in self.headers  # h11 accepts no other coding
-
-    @property
-    def length(self) -> int | None:
-        return int(self.headers["content-length"]) if "content-length" in self.headers else None
+        is_usual = self.headers.get("connection", "keep-alive") == "keep-alive"
+        return self.version == "1.1" and (is_usual or "close" not in self.tokens("connection"))
 
 
 class Request(Head):
@@ -109,7 +109,8 @@ class HeadSplitter:
         """Returns the head and what follows it, or None until more comes. It is then ready for another head."""
         buffer = self._buffer
         if not buffer and data[:1] > b" " and (blank := _BLANK_LINE.search(data, 0, self._max_bytes)):
-            return data[: blank.end()], data[blank.end() :]  # it came in one piece
+            end = blank.end()  # The head came in one piece.
+            return data[:end], data[end:]
         searched = max(len(buffer) - 2, 0)
         buffer += data
         if buffer and buffer[0] <= 0x20 and buffer[0] not in b"\r\n":
@@ -123,33 +124,63 @@ class HeadSplitter:
         return bytes(buffer[: blank.end()]), bytes(buffer[blank.end() :])
 
 
+class _KnownLines(dict[str, tuple[str, str]]):
+    """Maps a field's line to its lower-case name and its value. Raises KeyError for a line that is not ordinary.
+
+    A peer sends nearly the same lines in every head, so each is checked once and then remembered.
+    """
+
+    def __missing__(self, line: str) -> tuple[str, str]:
+        found = _ORDINARY_FIELD.fullmatch(line)
+        if found is None:
+            raise KeyError
+        field = found[1].lower(), found[2]
+        if len(line) <= MAX_KNOWN_LINE_CHARS:
+            if len(self) >= MAX_KNOWN_LINES:
+                self.clear()
+            self[line] = field
+        return field
+
+
+_read_line = _KnownLines().__getitem__
+
+
 def parse_request(raw: bytes) -> Request:
-    found = _ORDINARY_REQUEST.fullmatch(raw.decode("latin-1"))
-    if found and (parts := _ordinary_parts(found[3])) and _HOST.fullmatch(parts[1].get("host", " ")):
+    lines = raw.decode("latin-1").split("\r\n")
+    found = _ORDINARY_REQUEST.fullmatch(lines[0])
+    if found and (parts := _ordinary_parts(lines)) and _HOST.fullmatch(parts[1].get("host", " ")):
         return Request("1.1", *parts, found[1], found[2])
     return _parse_any_request(raw)
 
 
 def parse_response(raw: bytes, *, upgrade_offered: bool = False) -> Response:
-    found = _ORDINARY_RESPONSE.fullmatch(raw.decode("latin-1"))
-    if found and (parts := _ordinary_parts(found[3])):
+    lines = raw.decode("latin-1").split("\r\n")
+    found = _ORDINARY_RESPONSE.fullmatch(lines[0])
+    if found and (parts := _ordinary_parts(lines)):
         return Response("1.1", *parts, int(found[1]), found[2])
     return _parse_any_response(raw, upgrade_offered)
 
 
-def _ordinary_parts(lines: str) -> tuple[Fields, dict[str, str]] | None:
-    """None unless the framing is beyond doubt. A field that is repeated has a comma in it, which no check passes."""
-    fields = _FIELD.findall(lines)
-    headers = _by_name(fields)
+def _ordinary_parts(head_lines: list[str]) -> tuple[list[str], dict[str, str], bool, int | None] | None:
+    """Returns a head's `lines`, `headers`, `chunked` and `length`, or None unless all of them are beyond doubt."""
+    lines = head_lines[1:-2]
+    if head_lines[-2:] != _END_OF_HEAD or len(lines) > MAX_FIELDS:
+        return None
+    try:
+        headers = dict(map(_read_line, lines))
+    except KeyError:
+        return None
+    if len(headers) < len(lines):
+        headers = _by_name(map(_read_line, lines))  # A repeated field gets a comma, which fails the checks below.
+    length = headers.get("content-length")
     if "transfer-encoding" in headers:
-        plain = headers["transfer-encoding"] == "chunked" and "content-length" not in headers
-    else:
-        length = headers.get("content-length", "0")
-        plain = length.isdigit() and len(length) < _MAX_LENGTH_DIGITS
-    return (fields, headers) if plain else None
+        return (lines, headers, True, None) if headers["transfer-encoding"] == "chunked" and length is None else None
+    if length is None:
+        return lines, headers, False, None
+    return (lines, headers, False, int(length)) if length.isdigit() and len(length) < _MAX_LENGTH_DIGITS else None
 
 
-def _by_name(fields: Fields) -> dict[str, str]:
+def _by_name(fields: Iterable[tuple[str, str]]) -> dict[str, str]:
     headers: dict[str, str] = {}
     for name, value in fields:
         name = name.lower()
@@ -198,7 +229,9 @@ def _parse(parser: h11.Connection, raw: bytes) -> object:
         raise BadHead(400, "the head is malformed") from None
 
 
-def _common_parts(event: h11.Request | h11.Response | h11.InformationalResponse) -> tuple[str, Fields, dict[str, str]]:
+def _common_parts(
+    event: h11.Request | h11.Response | h11.InformationalResponse,
+) -> tuple[str, list[str], dict[str, str], bool, int | None]:
     version = event.http_version.decode()
     if version not in ("1.0", "1.1"):
         raise BadHead(505, "only HTTP/1.0 and HTTP/1.1 are supported")
@@ -206,9 +239,11 @@ def _common_parts(event: h11.Request | h11.Response | h11.InformationalResponse)
     headers = _by_name(fields)
     if "transfer-encoding" in headers and ("content-length" in headers or version == "1.0"):
         raise BadHead(400, "ambiguous framing: Transfer-Encoding with Content-Length, or in HTTP/1.0")
-    if int(headers.get("content-length", 0)) > MAX_LENGTH:
+    length = int(headers["content-length"]) if "content-length" in headers else None
+    if (length or 0) > MAX_LENGTH:
         raise BadHead(413, "the Content-Length is absurdly large")
-    return version, fields, headers
+    is_chunked = "transfer-encoding" in headers  # h11 accepts no other coding.
+    return version, [*map(": ".join, fields)], headers, is_chunked, length
 
 
 def request_head(method: str, target: str, fields: Iterable[tuple[str, str]]) -> bytes:
