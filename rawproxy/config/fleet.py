@@ -14,7 +14,8 @@ from rawproxy.config.source import Source
 from rawproxy.llm.adapt.continuation import continuation_of
 from rawproxy.llm.errors.failure import Code
 
-_REFUSALS = ("context_too_long", "content_blocked", "bad_request")  # Any other failure moves on anyway.
+# After any other failure, the next target is tried anyway.
+_FAILOVER_ON = ("context_too_long", "content_blocked", "bad_request", "empty_answer")
 PROVIDER_KEYS = ("discover", "max_streams")
 ROUTE_OPTIONS: Readers = {
     "balance": lambda node: node.word(("least_streams", "affinity")),
@@ -22,7 +23,7 @@ ROUTE_OPTIONS: Readers = {
     "resume": values.boolean,
     "reconnect": lambda node: None if values.is_off(node) else values.duration(node),
     "same_vectors": values.boolean,
-    "failover_on": lambda node: frozenset(Code(item.word(_REFUSALS).upper()) for item in node.items()),
+    "failover_on": lambda node: frozenset(Code(item.word(_FAILOVER_ON).upper()) for item in node.items()),
 }
 
 

@@ -69,7 +69,7 @@ def load(path: Path, environ: Mapping[str, str] = os.environ, *, first: str = ""
         options["admin"] = addresses.listener(written["admin"], taken, http=True)
     for name, node in fields["providers"].entries().items():
         if name in usable:
-            pitfalls.warn_of_loop(node, usable[name], taken)
+            pitfalls.check_for_loop(node, usable[name], taken, routes.by_model)
     tunnels = tuple(_tunnel(node, defaults, taken) for node in fields["tunnels"].items())
     if not (routes.by_model or routes.by_path or tunnels):
         raise root.error("there is nothing to serve; add a route under `routes`, or a tunnel under `tunnels`")

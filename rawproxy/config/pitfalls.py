@@ -5,9 +5,10 @@ import re
 from collections.abc import Iterable, Mapping
 
 from rawproxy.config.node import Node
-from rawproxy.config.schema import Provider
+from rawproxy.config.schema import ModelRoute, Provider
 from rawproxy.llm.endpoints.paths import is_under
 from rawproxy.llm.endpoints.table import ENDPOINTS
+from rawproxy.llm.patterns import matches
 from rawproxy.net.address import Address
 
 # A key in base64 may start with a slash too, so a path must look like one in some other way.
@@ -123,9 +124,22 @@ def warn_of_model_settings(fields: Mapping[str, Node]) -> None:
             node.warn(f"`{name}` has no effect on a path route; {fix}")
 
 
-def warn_of_loop(node: Node, provider: Provider, listening: Iterable[Address]) -> None:
+def check_for_loop(node: Node, provider: Provider, listening: Iterable[Address], routes: Iterable[ModelRoute]) -> None:
+    """Refuses a provider at our own address, unless nothing uses it or it may be meant to lead to another route."""
+    is_presets = not any(name.lower() == "base_url" for name in node.entries())
+    is_fatal = any(
+        is_presets or target.model is None or matches(route.model, target.model)
+        for route in routes
+        for group in route.targets
+        for target in group
+        if target.provider is provider
+    )
     ports = {each.port for each in listening if each.port and each.host in ("127.0.0.1", "localhost", "0.0.0.0")}
     for dialects in provider.replicas.values() or [provider.dialects]:
         for address in (dialect.origin.address for dialect in dialects.values()):
             if address.host in ("127.0.0.1", "localhost") and address.port in ports:
-                node.warn(f"provider {provider.name} is at {address}, where rawproxy itself listens; move one of them")
+                fix = "give it another `base_url`, or change `listen`"
+                problem = f"provider {provider.name} is at {address}, where rawproxy itself listens; {fix}"
+                if is_fatal:
+                    raise node.error(problem)
+                node.warn(problem)

@@ -144,3 +144,13 @@ class End(Struct):
 
 
 Event = Delta | ToolCall | Signature | Citation | Search | CodeRun | Logprobs | Usage | Finish | Frame | End | Failure
+
+
+def is_output(event: Event) -> bool:
+    """Returns whether the event is part of the answer itself. Anything else can be held back, and forgotten."""
+    if isinstance(event, Frame):
+        return not event.preamble
+    return not isinstance(event, _NOT_OUTPUT)
+
+
+_NOT_OUTPUT = (Usage, Finish, Signature, End, Failure)

@@ -76,7 +76,7 @@ class Lease:
         self.close()
 
     def failed(self, failure: Failure, now: float) -> None:
-        if failure.code in KEY_COOLDOWN_S:
+        if failure.code in KEY_COOLDOWN_S and failure.cools_key:
             self._fleet.keys.refused(self.selection.key_use, failure, now)
         elif failure.code in REPLICA_FAULTS:
             self.replica.failed(now)

@@ -75,12 +75,23 @@ def test_what_is_meant_gets_no_warning(load, meant):
         ("vendor: openai, keys: /run/secrets/SECRET", "{file: PATH}"),
         ("vendor: vllm, headers: {Authorization: Bearer /run/secrets/SECRET}", "{file: PATH}"),
         ("vendor: openai, keys: [SECRET, SECRET]", "same key twice"),
-        ("base_url: 'http://localhost:8080/v1'", "rawproxy itself listens"),
     ],
 )
 def test_a_providers_mistakes_are_named_without_the_secret(load, settings, words):
     (warning,) = load(f"providers: {{p: {{{settings}}}}}\nroutes: {{model: m, to: p}}").warnings
     assert words in warning and "SECRET" not in warning
+
+
+def test_a_provider_at_our_own_address(load, refusal):
+    own = "providers: {p: {base_url: 'http://localhost:8080/v1'}}"
+    for looping in (
+        "providers: {p: {vendor: llamacpp}}\nroutes: {model: m, to: p/x}",
+        own + "\nroutes: {model: m, to: p}",
+    ):
+        assert "rawproxy itself listens" in refusal(looping)
+        assert load(f"{looping}\nlisten: 127.0.0.1:8081").warnings == ()
+    (warning,) = load(own + "\nroutes: {model: m, to: p/another}").warnings
+    assert "rawproxy itself listens" in warning
 
 
 def test_clients_that_guard_nothing(load):

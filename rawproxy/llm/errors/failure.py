@@ -25,6 +25,7 @@ class Code(StrEnum):
     CLIENT_LIMIT = "CLIENT_LIMIT"
     INTERNAL = "INTERNAL"
     SHUTTING_DOWN = "SHUTTING_DOWN"
+    EMPTY_ANSWER = "EMPTY_ANSWER"  # Only an attempt has this code. A client would get the empty answer itself.
 
 
 STATUS = {
@@ -46,6 +47,7 @@ STATUS = {
     Code.CLIENT_LIMIT: 429,
     Code.INTERNAL: 500,
     Code.SHUTTING_DOWN: 503,
+    Code.EMPTY_ANSWER: 502,
 }
 
 

@@ -23,7 +23,7 @@ from rawproxy.llm.stream.reader import MALFORMED, Reader
 MAX_VALUES = 250_000
 
 # The calls whose answer a vendor may stream though it was not asked to, by their path at the vendor.
-_RELAYS: dict[str, Callable[[Reading], Decoder]] = {
+RELAYS: dict[str, Callable[[Reading], Decoder]] = {
     "/chat/completions": ChatRelay,
     "/completions": CompletionsDecoder,
     "/v1/messages": MessagesRelay,
@@ -36,7 +36,7 @@ def read_document(body: bytes, path: str, errors: ErrorTable) -> tuple[bytes, An
     """Returns what the client is to get, and its outline. That is `body` itself, unless it had to be corrected."""
     try:
         document = outline(body, MAX_VALUES)
-        is_one_document = isinstance(document, dict) or path not in _RELAYS  # A list of chunks is a stream too.
+        is_one_document = isinstance(document, dict) or path not in RELAYS  # A list of chunks is a stream too.
     except ValueError:
         is_one_document = False
     if not is_one_document:
@@ -66,8 +66,8 @@ def _recover(body: bytes, path: str, errors: ErrorTable) -> bytes | Failure:
     objects = [part for part in split_frames(body) if part.startswith(b"{")] if is_json else []
     if len(objects) == 1 and _is_json(objects[0]):
         return objects[0]
-    if path in _RELAYS:
-        return _gather(body, _RELAYS[path](Reading(Profile(errors), same_dialect=True)), errors)
+    if path in RELAYS:
+        return _gather(body, RELAYS[path](Reading(Profile(errors), same_dialect=True)), errors)
     if is_json:
         return Failure(Code.TRUNCATED, "answered 200 with JSON that is unfinished or malformed")
     return Failure(Code.UPSTREAM_ERROR, "answered 200 with a body that is not JSON")

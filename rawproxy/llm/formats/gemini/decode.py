@@ -24,7 +24,7 @@ _FILTERED = (
     "ESCALATION",
 )
 # Vertex may send a finish reason as its number.
-_NUMBERED = dict(enumerate(("", "STOP", "MAX_TOKENS", "SAFETY", "RECITATION", "OTHER")))
+NUMBERED_FINISHES = dict(enumerate(("", "STOP", "MAX_TOKENS", "SAFETY", "RECITATION", "OTHER")))
 # Any other reason, such as MALFORMED_FUNCTION_CALL, means that the answer was broken off. Google often adds new ones.
 FINISHES: dict[str, str | Code] = {
     "STOP": "stop",
@@ -62,7 +62,7 @@ class GeminiDecoder(Decoder):
             events[0].path = ("candidates", 0, "content", "parts", 0, "text")
         events += self._usage.events(frame.json)
         reason = candidate.get("finishReason")
-        reason = _NUMBERED.get(reason, "STOP") if type(reason) is int else string(reason)[:MAX_REASON_CHARS]
+        reason = NUMBERED_FINISHES.get(reason, "STOP") if type(reason) is int else string(reason)[:MAX_REASON_CHARS]
         if reason not in ("", "FINISH_REASON_UNSPECIFIED"):
             self.finished = True
             events.append(ending(reason, {reason: FINISHES.get(reason.removeprefix("IMAGE_"), Code.UPSTREAM_ERROR)}))

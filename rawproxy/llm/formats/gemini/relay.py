@@ -14,6 +14,7 @@ from rawproxy.llm.formats.common.decode import (
 )
 from rawproxy.llm.formats.common.usage import GeminiUsage
 from rawproxy.llm.formats.gemini import whole
+from rawproxy.llm.formats.gemini.decode import FINISHES, NUMBERED_FINISHES
 from rawproxy.llm.jsonio import dig
 from rawproxy.llm.request import Json
 
@@ -45,11 +46,11 @@ class GeminiRelay(RelayDecoder):
             return [delta, *usage]
         if self._smooth and ending and (last_words := _split_last_words(frame.json, candidates)):
             return [*last_words, *usage, *ending]
-        frame.preamble = not ending and not any(dig(each, ("content", "parts")) for each in candidates)
+        frame.preamble = not any(map(_has_output, candidates))
         return [frame, *usage, *ending]
 
     def _ending(self, document: Json, candidates: list[Json]) -> list[Event]:
-        ended = bool(dig(document, ("promptFeedback", "blockReason")))
+        ended = blocked = bool(dig(document, ("promptFeedback", "blockReason")))
         for candidate in candidates:
             if candidate.get("finishReason") not in (None, "", 0, "FINISH_REASON_UNSPECIFIED"):
                 self._running.discard(count(candidate, "index"))
@@ -59,7 +60,7 @@ class GeminiRelay(RelayDecoder):
         if not ended or self._running:
             return []
         self.finished = True
-        return [Finish("stop")]
+        return [Finish("content_filter" if blocked else _finish_of(candidates[-1].get("finishReason")))]
 
     def _plain_text(self, document: Json, candidates: list[Json]) -> Delta | None:
         part = _lone_text_part(candidates)
@@ -68,6 +69,19 @@ class GeminiRelay(RelayDecoder):
         if self._is_news(extras_of(document, _KNOWN) + extras_of(candidates[0], ("content", "index"))):
             return None
         return Delta(part["text"], _channel(part), count(candidates[0], "index"), TEXT_PATH)
+
+
+def _has_output(candidate: Json) -> bool:
+    """An empty answer may still have a part, with no text and perhaps a signature."""
+    parts = dig(candidate, ("content", "parts")) or ()
+    return any(part.get("text") or part.keys() - {"text", "thought", "thoughtSignature"} for part in parts)
+
+
+def _finish_of(reason: str | int | None) -> str:
+    """The client sees the vendor's own reason. This one only tells us whether the answer is whole, or was filtered."""
+    name = NUMBERED_FINISHES.get(reason, "") if isinstance(reason, int) else string(reason)
+    meaning = FINISHES.get(name.removeprefix("IMAGE_"))
+    return meaning if meaning in ("stop", "content_filter") else "length"
 
 
 def _lone_text_part(candidates: list[Json]) -> Json | None:

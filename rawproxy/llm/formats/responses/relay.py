@@ -44,9 +44,7 @@ class ResponsesRelay(ResponseEventDecoder):
             opening = self._open_text(event) if kind == "response.output_text.delta" and not self._has_part else []
             return [*opening, frame] if opening else self._read_delta(kind, frame)
         self._follow(kind, frame)
-        item = event.get("item") or event.get("part") or {}
-        opens_text = kind.endswith(".added") and item.get("type") in ("message", "output_text")
-        frame.preamble = kind in _PREAMBLE or (opens_text and not (item.get("content") or item.get("text")))
+        frame.preamble = kind in _PREAMBLE or _is_empty_text(event.get("item") or event.get("part") or event)
         if kind in ENDINGS and not self._has_items and event["response"].get("output"):
             # Codex reads only the events of items, so an answer that is all in the last event would look empty.
             return [*(made_frame(each, each["type"]) for each in whole.item_events(event["response"])), frame]
@@ -108,3 +106,10 @@ def _supply_list(frame: Frame, holder: Json, name: str) -> None:
     if holder.get(name) is None:
         holder[name] = []
         frame.repaired = True
+
+
+def _is_empty_text(holder: Json) -> bool:
+    """Returns whether an item, a part or an event only begins or ends a text that has no characters."""
+    if holder.get("type") == "message":
+        return all(map(_is_empty_text, holder.get("content") or ()))
+    return holder.get("type") in ("output_text", "response.output_text.done") and not holder.get("text")

@@ -1,0 +1,40 @@
+"""Tells why an answer has no output, for routes whose `failover_on` has EMPTY_ANSWER or CONTENT_BLOCKED."""
+
+from collections.abc import Sequence
+
+from rawproxy.llm.errors.classify import ErrorTable
+from rawproxy.llm.errors.failure import Code, Failure
+from rawproxy.llm.events import End, Event, Finish, is_output
+from rawproxy.llm.formats.common.decode import Reading
+from rawproxy.llm.profile import Profile
+from rawproxy.llm.stream.document import RELAYS
+from rawproxy.llm.stream.reader import Reader
+
+CODES = frozenset({Code.EMPTY_ANSWER, Code.CONTENT_BLOCKED})
+MAX_EMPTY_BYTES = 1024 * 1024  # A Response repeats the request's instructions and tools, even if it has no output.
+
+
+def why_empty(events: Sequence[Event]) -> Failure | None:
+    """Judges a whole answer's events, none of which is output.
+
+    Returns None if it ran into its limit, since another target would be given the same one.
+    """
+    reasons = {event.reason for event in events if isinstance(event, Finish)}
+    if "content_filter" in reasons:
+        return Failure(Code.CONTENT_BLOCKED, "a content filter stopped the answer before any output")
+    if "length" in reasons:
+        return None
+    return Failure(Code.EMPTY_ANSWER, "stopped with no output")
+
+
+def why_document_is_empty(document: bytes, path: str, errors: ErrorTable) -> Failure | None:
+    """Judges a document as its stream would be judged. Returns None if it has output, or is not a model's answer."""
+    if path not in RELAYS or len(document) > MAX_EMPTY_BYTES:
+        return None
+    # A relay counts whatever it does not know as output, so an image or a new kind of call is never thrown away.
+    decoder = RELAYS[path](Reading(Profile(errors), same_dialect=True))
+    reader = Reader(decoder, errors, True, 16 * MAX_EMPTY_BYTES)
+    events = reader.parse(document) + reader.close()
+    if not isinstance(events[-1], End) or any(map(is_output, events)):
+        return None
+    return why_empty(events)
