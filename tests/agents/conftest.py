@@ -10,6 +10,7 @@ from tests.agents.targets import TARGETS
 from tests.support import needs
 from tests.support.manual import recipe
 from tests.support.process import serve
+from tests.support.storing_vendor import StoringVendor
 from tests.support.strict import StrictVendor
 
 KEY = "the-vendors-own-key"
@@ -39,7 +40,8 @@ def strict(cleanup):
     vendors = []
 
     def start(dialect, model, repaired=()):
-        vendor = cleanup.enter_context(StrictVendor(dialect, TARGETS[dialect][0], KEY))
+        vendor = StoringVendor(KEY) if dialect == "responses" else StrictVendor(dialect, TARGETS[dialect][0], KEY)
+        cleanup.enter_context(vendor)
         vendors.append((vendor, repaired))
         return vendor.answers(model)
 
@@ -52,8 +54,9 @@ def strict(cleanup):
 def gateway(cleanup, tmp_path):
     """Starts rawproxy with the manual's config, and these vendors in place of its own."""
 
-    def start(*vendors, preset=True, **route):
+    def start(*vendors, preset=True, workers=1, **route):
         config = yaml.safe_load(recipe("A coding agent on another model"))
+        config["workers"] = workers
         config["providers"] = {
             vendor.vendor: {"base_url": vendor.url, "keys": [KEY]}
             | ({"vendor": vendor.vendor} if preset else {"dialect": vendor.dialect})

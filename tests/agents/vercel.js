@@ -1,4 +1,5 @@
-// A tool loop with the Vercel AI SDK, whole and streamed: node vercel.js URL WAY... Prints the answers, or the errors.
+// A conversation with tools in the Vercel AI SDK, whole and streamed: node vercel.js URL WAY...
+// It prints the last answers, or the errors.
 import { createAnthropic } from "@ai-sdk/anthropic";
 import { createGoogleGenerativeAI } from "@ai-sdk/google";
 import { createOpenAI } from "@ai-sdk/openai";
@@ -9,8 +10,7 @@ const at = (path) => ({ baseURL: process.argv[2] + path, apiKey: process.env.RAW
 const openai = createOpenAI(at("/v1"));
 const ways = {
   chat: { model: openai.chat("chat") },
-  responses: { model: openai("gpt-5.6-sol"), providerOptions: { openai: { store: false } } },
-  stored: { model: openai("gpt-5.6-sol") },
+  responses: { model: openai("gpt-5.6-sol") },
   messages: { model: createAnthropic(at("/v1"))("claude-opus-5") },
   gemini: { model: createGoogleGenerativeAI(at("/v1beta"))("gemini-3.5-flash") },
 };
@@ -21,7 +21,8 @@ const read = tool({
 });
 
 async function whole(options) {
-  return (await generateText(options)).text;
+  const result = await generateText(options);
+  return { text: result.text, messages: result.responseMessages };
 }
 
 async function streamed(options) {
@@ -29,12 +30,20 @@ async function streamed(options) {
   for await (const part of result.fullStream) {
     if (part.type === "error") throw part.error;
   }
-  return result.text;
+  return { text: await result.text, messages: await result.responseMessages };
+}
+
+// The user's second turn brings the whole tool loop back as history.
+async function converse(ask, options) {
+  const messages = [{ role: "user", content: "Read both." }];
+  const first = await ask({ ...options, messages });
+  const second = await ask({ ...options, messages: [...messages, ...first.messages, { role: "user", content: "Again." }] });
+  return first.text === second.text ? second.text : `${first.text}, and then ${second.text}`;
 }
 
 const answers = {};
 for (const name of process.argv.slice(3)) {
-  const options = { ...ways[name], prompt: "Read both.", tools: { read }, stopWhen: stepCountIs(5) };
-  answers[name] = await Promise.all([whole, streamed].map((ask) => ask(options).catch((error) => error.message)));
+  const options = { ...ways[name], tools: { read }, stopWhen: stepCountIs(5) };
+  answers[name] = await Promise.all([whole, streamed].map((ask) => converse(ask, options).catch((error) => error.message)));
 }
 console.log(JSON.stringify(answers));
