@@ -37,7 +37,7 @@ tests/agents/node_modules/.ready: tests/agents/package-lock.json
 	cd tests/agents && npm ci --ignore-scripts --no-audit --no-fund --loglevel=error && npm rebuild @anthropic-ai/claude-code
 	@touch $@
 
-$(VENV)/.base: pyproject.toml
+$(VENV)/.base: pyproject.toml setup.py
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable .
 	@touch $@

@@ -9,7 +9,7 @@ from pathlib import Path
 PACKAGE = Path(__file__).parent.parent / "rawproxy"
 LAYERS = [
     *("__main__", "cli", "tools", "process", "admin", "gateway", "routing", "quota", "credentials", "observe"),
-    *("config", "shared_table", "http", "net", "flush", "llm", "wire"),
+    *("config", "shared_table", "http", "net", "flush", "llm", "pump", "wire"),
 ]
 PURE_LAYERS = {"routing", "flush", "llm", "wire"}
 IMPURE_MODULES = {"asyncio", "uvloop", "ssl", "selectors", "time", "datetime", "threading"}

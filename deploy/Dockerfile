@@ -1,10 +1,13 @@
 # From the root of the clone:  docker build -f deploy/Dockerfile -t rawproxy .
 FROM python:3.12-slim AS build
-COPY pyproject.toml README.md /src/
+# The compiler is for the pump, and stays behind in this stage.
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev
+COPY pyproject.toml setup.py README.md /src/
 COPY rawproxy /src/rawproxy
 # For a cloud's identity, add aws, google or azure with --build-arg.
 ARG EXTRAS=otel,prices,redis
 RUN python -m venv /opt/rawproxy && /opt/rawproxy/bin/pip install --no-cache-dir "/src[$EXTRAS]"
+RUN /opt/rawproxy/bin/python -c "import rawproxy.pump.compiled"
 
 FROM python:3.12-slim
 COPY --from=build /opt/rawproxy /opt/rawproxy

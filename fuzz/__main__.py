@@ -51,7 +51,7 @@ def _fuzz(name: str, options: list[str]) -> None:
     with atheris.instrument_imports(include=["rawproxy", "h11"]):
         from fuzz import pump, reader, wire
 
-    check = getattr({"reader": reader, "pump": pump}.get(name, wire), name)
+    check = getattr({"reader": reader, "pump": pump, "lane": pump}.get(name, wire), name)
 
     def check_and_show(data: bytes) -> None:
         try:

@@ -1,23 +1,35 @@
-"""What must hold of the pump for any bytes at all: a client gets the answer that the plain path would give it."""
+"""What must hold for any bytes at all: the compiled pump, its twin and the slow path give a client the same answer."""
 
 import contextlib
 import re
+import socket
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import patch
 
+import rawproxy.pump
 from fuzz.reader import MAX_EVENT_BYTES, PROFILE, REQUEST, gist
 from fuzz.wire import splits
 from rawproxy.config.schema import Flush, Limits
-from rawproxy.gateway import pump as product
+from rawproxy.flush.flusher import merge_into
+from rawproxy.gateway import flow
 from rawproxy.gateway.model.reading import EventReading
 from rawproxy.http.batching import Batcher
 from rawproxy.llm.endpoints.table import ENDPOINTS, GEMINI_ENDPOINTS
 from rawproxy.llm.errors.failure import Refused
-from rawproxy.llm.events import Delta, End
+from rawproxy.llm.events import Delta, End, Usage
 from rawproxy.llm.stream.reader import Reader
+from rawproxy.llm.tags import MARK
+from rawproxy.net import lanes
+from rawproxy.net.heldwrites import HeldWrites
+from rawproxy.pump import StreamStats, twin
 from rawproxy.wire.body import LAST_CHUNK, ChunkedBody, chunk
+from rawproxy.wire.utf8 import BoundaryBuffer
 
-# By the dialect that reads each one's answers.
+# Without the extension, the first is the twin too.
+PUMPS = rawproxy.pump, twin
+KEY = "sk-0123456789abcdefghijklmn"
+# Each client's endpoint, by the dialect that can read its answers.
 CLIENTS = {
     "openai": ENDPOINTS["/v1/chat/completions"],
     "anthropic": ENDPOINTS["/v1/messages"],
@@ -27,81 +39,181 @@ CLIENTS = {
 GEMINI_REQUEST = (
     b'{"contents":[{"parts":[{"text":"Hi"}]}],"generationConfig":{"thinkingConfig":{"includeThoughts":true}}}'
 )
+_RANDOM_ID = re.compile(MARK.encode() + rb"[0-9a-f]{20}")
+TEXT_FRAME = b'data: {"id":"a","created":1,"choices":[{"index":0,"delta":{"content":"%b"}}]}\n\n'
 
 
-class Stream:
-    """Stands in for the sockets and the exchange around a real reading, encoder and flow."""
+class Leg:
+    """Stands in for a Connection, on one end of a pair of sockets."""
 
-    def __init__(self, client, dialect, mode="coalesce"):
-        call = CLIENTS[client].parse(GEMINI_REQUEST if client == "gemini" else REQUEST, {})
-        outbound = call.prepare({dialect: PROFILE}, "m", frozenset(), False)
-        self.reading = EventReading(outbound, PROFILE.errors, Limits(), "", streamed=True)
-        self.encoder = call.encoder("request", 1)
-        self.connection = self
-        self.writes = [self.encoder.begin("target", outbound.same_dialect)]
-        self.pumped = 0
-        self._body, self._client_body, self._over = ChunkedBody(), ChunkedBody(), False
-        batcher = Batcher(SimpleNamespace(now=float), product.pump)
-        self.flow = product.Flow(batcher, self, Flush(mode=mode))
-        self.flow.carry_deltas(self.reading, self)
+    may_be_pumped = reusable = True
+
+    def __init__(self, cleanup):
+        ours, self.peer = map(cleanup.enter_context, socket.socketpair())
+        ours.setblocking(False)
+        self.peer.setblocking(False)
+        self.descriptor = ours.fileno()
+        self.socket_and_tls = ours, None
+
+    def write_held(self):
+        pass
+
+    def crash(self, error):
+        raise error
+
+
+class Harness:
+    """Stands in for the upstream's leg and the client's around a real flow. With no pump, every read is slow."""
+
+    def __init__(self, pump):
+        self.writes = []  # What the client has been sent, without the chunk framing.
+        self.pumped = 0  # How many of the writes the pump made.
+        self._pump = pump
+        self._body = ChunkedBody()
+        self._over = False
+        self._cleanup = contextlib.ExitStack()
+        self.connection = Leg(self._cleanup)
+        self._client = Leg(self._cleanup)
+        with patch.object(lanes, "Pump", (pump or twin).Pump):
+            self.batcher = Batcher(SimpleNamespace(now=float, lanes=lanes.Lanes(HeldWrites())))
 
     @property
     def between_chunks(self):
         return self._body.between_chunks
 
+    def direct_connection(self):
+        return self._client if self._pump and not self._over else None
+
+    def play(self, reads):
+        """Every other read goes through the socket, so that both of the pump's ways in are used."""
+        with self._cleanup, patch.object(flow, "Lane", (self._pump or twin).Lane):
+            for now, read in enumerate(reads):
+                self.now = now
+                if self.flow.lane is not None and now % 2 and 0 < len(read) < 20_000:
+                    self.connection.peer.sendall(read)
+                    assert self.batcher.timers.lanes.run([self.connection.descriptor], now) == []
+                else:
+                    self.flow.on_read(read, now)
+                self._take_write()
+            self.flow.close()
+        return self
+
+    def _take_write(self):
+        with contextlib.suppress(BlockingIOError):
+            body = ChunkedBody()
+            self.writes.append(body.feed(self._client.peer.recv(1 << 20)))
+            self.pumped += 1
+            assert body.between_chunks
+
+
+class Answer(Harness):
+    """A model's answer, through a real reading and encoder."""
+
+    def __init__(self, pump, client, dialect, mode="coalesce", limits=Limits(), wrap=lambda encoder: encoder):  # noqa: B008
+        super().__init__(pump)
+        call = CLIENTS[client].parse(GEMINI_REQUEST if client == "gemini" else REQUEST, {})
+        outbound = call.prepare({dialect: PROFILE}, "m", frozenset(), False)
+        self.relayed = outbound.same_dialect
+        self.reading = EventReading(outbound, PROFILE.errors, limits, KEY, streamed=True)
+        self.reading.max_merged = 0 if pump is None else 1 if mode == "off" else 1000
+        self.encoder = wrap(call.encoder("request", 1))
+        self.writes.append(self.encoder.begin("target", outbound.same_dialect))
+        self.flow = flow.DeltaFlow(self.batcher, self, Flush(mode=mode, tick="never"), self.reading, self)
+        self._client_dialect = client
+        self._merges = mode != "off"
+
+    def direct_connection(self):
+        return super().direct_connection() if self.reading.output_at is not None else None
+
     def read_body(self, data):
         if not self._over:
-            self._write(self.reading.feed(self._body.feed(data), 0))
+            self._write(self.reading.feed(self._body.feed(data), self.now))
 
     def _write(self, events):
+        """Merges the deltas of one read, as a real answer does while its reads are batched."""
+        merged = []
+        for event in sorted(events, key=lambda event: not isinstance(event, Usage)):
+            if isinstance(event, Delta) and self._merges:
+                merge_into(merged, event)
+            else:
+                merged.append(event)
         with contextlib.suppress(Refused):
             self._over = True
-            for event in events:
+            for event in merged:
                 self.writes.append((self.encoder.delta if isinstance(event, Delta) else self.encoder.event)(event))
             self._over = self.reading.ending is not None or self._body.error is not None
             if isinstance(self.reading.ending, End):
                 self.writes.append(self.encoder.end())
 
-    def open_line(self):
-        return self if self.reading.output_at is not None and not self._over else None
-
-    def write_now(self, data):
-        self.writes.append(self._client_body.feed(data))
-        assert self._client_body.between_chunks
-
-    def note_pumped(self, flow, events):
-        self.pumped += flow.writes
-
     def cannot_carry(self, refusal):
         self._over = True
-        self.flow.hand_back()
+        self.flow.close_lane()
 
-    def crash(self, error):
-        raise error
-
-    def outcome(self, client):
-        """What the client can tell, and what the gateway has counted."""
-        self.flow.close()
+    def outcome(self):
+        """Returns the client's bytes, and all that the gateway has counted."""
         if not self._over:
-            self._write(self.reading.close(None, 0))
+            self._write(self.reading.close(None, self.reading.byte_at or 0))
         self.reading.stop()
-        decoder = ENDPOINTS["/v1/stream"].parse(REQUEST, {}).prepare({client: PROFILE}, "m", frozenset(), False).decoder
-        told = gist(Reader(decoder, PROFILE.errors, False, 8 * MAX_EVENT_BYTES).parse(b"".join(self.writes)))
-        return told, type(self.reading.ending), self.reading.usage, self.reading.chars, self.reading.frames
+        stats = self.reading.stats
+        counts = stats.frames, stats.chars, stats.output_at, stats.longest_gap, getattr(self.encoder, "kept_bytes", 0)
+        sent = _RANDOM_ID.sub(b"", b"".join(self.writes))
+        return sent, type(self.reading.ending), self.reading.usage, counts
+
+    def meaning(self, sent):
+        """The slow path writes a relayed frame's JSON afresh, so its blanks and escapes may differ from the pump's."""
+        call = ENDPOINTS["/v1/stream"].parse(REQUEST, {})
+        decoder = call.prepare({self._client_dialect: PROFILE}, "m", frozenset(), False).decoder
+        return gist(Reader(decoder, PROFILE.errors, False, 8 * MAX_EVENT_BYTES).parse(sent))
 
 
-def agrees(client, dialect, reads, mode="coalesce"):
-    """Returns how many writes the pump made."""
-    pumped, plain = Stream(client, dialect, mode), Stream(client, dialect, mode)
-    plain.reading.max_merged = 0  # not even the reader's own fast path
-    for read in reads:
-        pumped.flow.on_arrival(read)
-        plain.read_body(read)
-    assert pumped.outcome(client) == plain.outcome(client), (client, dialect, reads)
-    return pumped.pumped
+class Lines(Harness):
+    """A path route's event stream."""
+
+    def __init__(self, pump):
+        super().__init__(pump)
+        self._boundary = BoundaryBuffer()
+        self.flow = flow.LineFlow(self.batcher, self, StreamStats(), Flush(mode="off"), self, lines_per_event=2)
+
+    def direct_connection(self):
+        return None if self._boundary.held else super().direct_connection()
+
+    def read_body(self, data):
+        payload = b"" if self._body.ended else self._body.feed(data)
+        self.flow.stats.frames += payload.count(b"\n") // 2
+        self.writes.append(self._boundary.feed(payload))
+
+
+def agrees(client, dialect, reads, mode="coalesce", **options):
+    """Checks one answer, and returns how many writes each pump made."""
+    slow = Answer(None, client, dialect, mode, **options).play(reads)
+    expected, *expected_counts = slow.outcome()
+    outputs, pumped = set(), []
+    for each in PUMPS:
+        answer = Answer(each, client, dialect, mode, **options).play(reads)
+        sent, *counts = answer.outcome()
+        assert counts == expected_counts, (each.__name__, client, dialect, reads)
+        same = slow.meaning(sent) == slow.meaning(expected) if slow.relayed else sent == expected
+        assert same, (each.__name__, client, dialect, reads)
+        outputs.add(sent)
+        pumped.append(answer.pumped)
+    # A template is only made when it is seen a second time, so the first run may have pumped less than the second.
+    if len(outputs) > 1:
+        again = Answer(PUMPS[0], client, dialect, mode, **options).play(reads).outcome()[0]
+        assert again == Answer(PUMPS[1], client, dialect, mode, **options).play(reads).outcome()[0], (client, reads)
+    return min(pumped)
+
+
+def lines_agree(reads):
+    """Checks one path route's response, and returns how many writes each pump made."""
+    slow, *others = (Lines(each).play(reads) for each in (None, *PUMPS))
+    for other in others:
+        assert (b"".join(other.writes), other.flow.stats.frames) == (b"".join(slow.writes), slow.flow.stats.frames)
+    assert others[0].pumped == others[1].pumped
+    return others[0].pumped
 
 
 def pump(data: bytes) -> None:
+    """The input is a vendor's whole stream."""
     frames = re.findall(rb"(?s).+?(?:\n\r?\n|\Z)", data)
     chunks = [*map(chunk, frames), LAST_CHUNK]
     pairs = [b"".join(chunks[at : at + 2]) for at in range(0, len(chunks), 2)]
@@ -109,3 +221,12 @@ def pump(data: bytes) -> None:
         for reads in chunks, pairs, splits(b"".join(chunks))[1]:
             agrees(dialect, dialect, reads)
         agrees("anthropic" if dialect == "openai" else "openai", dialect, pairs)
+
+
+def lane(data: bytes) -> None:
+    """The input goes into an open lane: as a frame's text, as a frame, and as a read with its own chunk framing."""
+    opening = [chunk(TEXT_FRAME % b"a")] * 4
+    for read in chunk(TEXT_FRAME % data) * 2, chunk(data or b"\n"), data:
+        lines_agree([*opening, read, *opening])
+        for client, mode in ("openai", "coalesce"), ("responses", "coalesce"), ("anthropic", "off"):
+            agrees(client, "openai", [*opening, read, *opening], mode)

@@ -51,3 +51,8 @@ SEEDS = {
     ],
 }
 SEEDS["pump"] = SEEDS["reader"]
+SEEDS["lane"] = [
+    "a你😀\\n\\/\\u00e9\\ud83d\\ude00\\u0001".encode(),
+    b'data:{"id":"bc","created":20,"choices":[{"index":0,"delta":{"content":"b"}}]}\r\n\r\n',
+    b'4e\r\ndata: {"id":"a","created":1,"choices":[{"index":0,"delta":{"content":"b"}}]}\n\n\r\n' * 2,
+]

@@ -6,6 +6,7 @@ from typing import Protocol
 
 import msgspec
 
+from rawproxy import pump
 from rawproxy.admin.notices import notices
 from rawproxy.config.schema import Config
 from rawproxy.observe.monitor import Monitor
@@ -34,6 +35,7 @@ def status(reloads: ReloadState, monitor: Monitor, now: Overview, state: str) ->
     spent = spending(now)
     document = {
         "pid": os.getpid(),
+        "pump": pump.KIND,
         "config": {
             "hash": config.short_digest,
             "loaded_at": datetime.fromtimestamp(reloads.loaded_at, UTC).replace(microsecond=0),

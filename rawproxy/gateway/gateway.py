@@ -11,7 +11,6 @@ from rawproxy.gateway.access import Access
 from rawproxy.gateway.discovery import Discovery
 from rawproxy.gateway.endpoints.provider_models import ProviderModels
 from rawproxy.gateway.memory import Memory
-from rawproxy.gateway.pump import pump
 from rawproxy.gateway.state.kept_answers import KeptAnswers
 from rawproxy.gateway.state.shared import SharedState
 from rawproxy.gateway.work import Work
@@ -52,7 +51,7 @@ class Gateway(Server):
         self.redactor = redactor or Redactor()
         self.credentials = CredentialCache(self.redactor, wall_clock)
         self.network = Network(timers)
-        self.batcher = Batcher(timers, pump)
+        self.batcher = Batcher(timers)
         self.work = Work(timers)
         instance = instance or Instance()
         self.fleet = Fleet(config, instance.table)

@@ -178,9 +178,9 @@ class Upstream(ConnectionProtocol):
         """Whole chunks may go round the body's decoder now."""
         return isinstance(self.body, ChunkedBody) and self.body.between_chunks
 
-    def note_events(self, count: int, now: float) -> None:
+    def note_events(self, now: float) -> None:
         if self.batching is not None:
-            self.batching.note_events(count, now)
+            self.batching.note_events(now)
 
     def catch_up(self) -> None:
         if self.batching is not None:
@@ -194,7 +194,7 @@ class Upstream(ConnectionProtocol):
 
     def data_received(self, data: bytes) -> None:
         if self.batching is not None:
-            self.batching.on_arrival(data)
+            self.batching.on_read(data, self.network.timers.now())
         elif self.body is None:
             self._read_heads(data)
         else:

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any
 
+from rawproxy.net.lanes import LaneOwner
 from rawproxy.net.options import reset_on_close
 from rawproxy.net.poller import READABLE, WRITABLE
 from rawproxy.net.protocol import NO_PROTOCOL, ConnectionProtocol
@@ -65,6 +66,7 @@ class Connection(asyncio.Transport, Timed):
         "blocked",
         "bulk_bytes",
         "error",
+        "lane_owner",
         "send_timeout",
     )
 
@@ -76,6 +78,7 @@ class Connection(asyncio.Transport, Timed):
         self.bulk_bytes = 0  # How many of the next bytes the protocol will only copy, so that reads may be larger.
         self.blocked = False  # It is true from `pause_writing` until `resume_writing`.
         self.error: Exception | None = None
+        self.lane_owner: LaneOwner | None = None  # It is set while the pump reads or writes the socket itself.
         self._timers = timers
         self._socket = sock
         self._protocol = protocol
@@ -161,6 +164,16 @@ class Connection(asyncio.Transport, Timed):
         ended = self._eof or (self._tls is not None and self._tls.peer_closed)
         return self._sending is _OPEN and not ended and self._queue is None
 
+    @property
+    def may_be_pumped(self) -> bool:
+        """Whether the pump may read it: it is open and idle, and nothing but batching has paused it."""
+        return self.reusable and not self._pauses & ~BATCHING
+
+    @property
+    def socket_and_tls(self) -> tuple[socket.socket, Tls | None]:
+        """These are for a lane, whose owner must be put in `lane_owner`."""
+        return self._socket, self._tls
+
     def is_quiet(self) -> bool:
         """Whether the kernel has nothing for us, not even a close, that the loop has yet to report."""
         try:
@@ -241,6 +254,8 @@ class Connection(asyncio.Transport, Timed):
 
     def queue_unsent(self, data: bytes | memoryview) -> None:
         """Queues the rest of a write that the socket took only part of. Over TLS, it is encrypted already."""
+        if self._sending is _GONE:
+            return
         self._queue = self._queue or SendQueue(self._tls)
         self._queue.add_raw(data)
         self._after_queueing()
@@ -322,6 +337,8 @@ class Connection(asyncio.Transport, Timed):
 
     def _watch(self) -> None:
         """Has the reactor watch for the events that matter now. Every change of state ends in a call to this."""
+        if self.lane_owner is not None:
+            self.lane_owner.close_lane()
         events = WRITABLE if self._queue else 0
         if not self._pauses and self._sending is not _THEN_CLOSE and self._sending is not _GONE:
             events |= READABLE
@@ -371,11 +388,19 @@ class Connection(asyncio.Transport, Timed):
         except BlockingIOError:
             return b""
         except OSError as error:
-            self._fail(error)
+            self.end_reading(error)
             return None
         if self._tls.peer_closed:
-            asyncio.get_running_loop().call_soon(self._on_eof)
+            self.end_reading(ssl.SSLZeroReturnError())
         return data
+
+    def end_reading(self, problem: Exception) -> None:
+        """Takes note of what a batch or the pump met in a read. The protocol hears of it on the loop's next turn."""
+        if isinstance(problem, ssl.SSLZeroReturnError) and self._tls is not None:
+            self._tls.peer_closed = True
+            asyncio.get_running_loop().call_soon(self._on_eof)
+        elif not isinstance(problem, EOFError):  # The next read on arrival finds the socket's end again.
+            self._fail(problem)
 
     def deliver(self, data: bytes) -> None:
         """Gives the protocol bytes that were read earlier, as if they had just come."""

@@ -59,6 +59,6 @@ class Poller(Generic[Watcher]):
         del self.watchers[descriptor]
         self._kernel.unregister(descriptor)
 
-    def ready(self) -> list[tuple[int, int]]:
-        """Descriptors, each with its events. Those that have waited longest come first."""
-        return self._kernel.poll(0, len(self.watchers) + 1)
+    def ready(self, most: int) -> list[tuple[int, int]]:
+        """Returns descriptors, each with its events. Those that have waited longest come first."""
+        return self._kernel.poll(0, most)

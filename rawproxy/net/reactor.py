@@ -1,15 +1,18 @@
 """Tells connections when their sockets are ready. The loop watches one descriptor for all of them.
 
-The loop's own transports take 1.3 KiB and a task each, and read for as long as they like.
+The loop's own transports take 1.3 KiB and a task each, and go on reading for as long as there are bytes.
 """
 
 import asyncio
 import time
+from collections.abc import Callable
 from typing import Protocol
 
+from rawproxy.net.lanes import Lanes
 from rawproxy.net.poller import Poller
 
-TURN_S = 0.002  # then timers get theirs, and with them the batched streams
+TURN_S = 0.002  # After this long the timers get their turn, and with them the batched streams.
+MAX_READY = 256  # The pump serves this many sockets in about a turn. The kernel reports the others next time.
 
 
 class Watcher(Protocol):
@@ -18,19 +21,30 @@ class Watcher(Protocol):
 
 
 class Reactor:
-    __slots__ = ("_waiting", "poller")
+    __slots__ = ("_clock", "_lanes", "_waiting", "poller")
 
-    def __init__(self) -> None:
+    def __init__(self, lanes: Lanes, clock: Callable[[], float]) -> None:
         self.poller: Poller[Watcher] = Poller()
-        self._waiting: list[tuple[int, int]] = []  # what is left of this round, last first
+        self._lanes = lanes
+        self._clock = clock
+        self._waiting: list[tuple[int, int]] = []  # The ready sockets that have yet to be served, with the next last.
         asyncio.get_running_loop().add_reader(self.poller.fileno(), self._take_turn)
 
     def _take_turn(self) -> None:
         """Sockets that are left waiting are still ready, so the loop comes back for them."""
-        waiting, watchers, until = self._waiting, self.poller.watchers, time.monotonic() + TURN_S
+        waiting = self._waiting
         if not waiting:
-            waiting = self._waiting = self.poller.ready()
+            waiting = self.poller.ready(MAX_READY)
+            if self._lanes.count:
+                events_of = dict(waiting)
+                others = self._lanes.run(events_of, self._clock())
+                if not others:
+                    return
+                waiting = [(descriptor, events_of[descriptor]) for descriptor in others]
             waiting.reverse()
+            self._waiting = waiting
+        watchers = self.poller.watchers
+        until = time.monotonic() + TURN_S
         while waiting:
             descriptor, events = waiting.pop()
             if descriptor in watchers:

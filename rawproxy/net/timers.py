@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 
 from rawproxy.net.heldwrites import HeldWrites
+from rawproxy.net.lanes import Lanes
 from rawproxy.net.reactor import Reactor
 from rawproxy.net.turns import Turns
 
@@ -45,7 +46,8 @@ class Timers:
         self.stalled_s = 0.0  # in all
         self.turns = Turns()
         self.held_writes = HeldWrites()
-        self.reactor = Reactor()
+        self.lanes = Lanes(self.held_writes)
+        self.reactor = Reactor(self.lanes, clock)
         self._loop = asyncio.get_running_loop()
         self._steps: dict[int, Group] = {}
         self._order: list[int] = []  # a heap of the keys of _steps

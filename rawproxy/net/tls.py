@@ -72,19 +72,24 @@ def _context_for(pair: Pair, http: bool, client_ca: Path | None) -> ssl.SSLConte
 
 
 class Tls:
-    """One connection's TLS state: ciphertext in and out, and no socket."""
+    """One connection's TLS state: ciphertext in and out, and no socket.
 
-    __slots__ = ("_incoming", "_outgoing", "established", "peer_closed", "ssl_object")
+    The compiled pump calls `engine`, `incoming` and `outgoing` itself, just as `decrypt` and `encrypt` do.
+    """
+
+    __slots__ = ("engine", "established", "incoming", "outgoing", "peer_closed", "ssl_object")
 
     def __init__(
         self, context: ssl.SSLContext, server_name: str | None = None, session: ssl.SSLSession | None = None
     ) -> None:
         """With a `server_name` this is the client's end, which may offer to resume a `session`."""
-        self._incoming = ssl.MemoryBIO()
-        self._outgoing = ssl.MemoryBIO()
-        self.ssl_object = context.wrap_bio(self._incoming, self._outgoing, server_name is None, server_name, session)
+        self.incoming = ssl.MemoryBIO()
+        self.outgoing = ssl.MemoryBIO()
+        self.ssl_object = context.wrap_bio(self.incoming, self.outgoing, server_name is None, server_name, session)
+        # SSLObject's `read` and `write` only call those of this C object, and going round them saves a call each.
+        self.engine: ssl.SSLObject = getattr(self.ssl_object, "_sslobj", self.ssl_object)
         self.established = False
-        self.peer_closed = False  # close_notify came
+        self.peer_closed = False  # The peer has sent close_notify.
 
     @property
     def is_client(self) -> bool:
@@ -95,17 +100,17 @@ class Tls:
         return bool(self.ssl_object.session_reused)
 
     def session(self) -> ssl.SSLSession | None:
-        """One that can be resumed, once the server has sent its ticket. Asking costs a certificate's parse."""
+        """Returns a session that can be resumed, once the server has sent its ticket. This parses a certificate."""
         session = self.ssl_object.session
         return session if session is not None and session.has_ticket else None
 
     def decrypt(self, data: bytes | memoryview) -> bytes:
         """Advances the handshake, and returns the plaintext that `data` completes. Raises ssl.SSLError."""
-        incoming, read = self._incoming, self.ssl_object.read
+        incoming = self.incoming
         pieces = []
         for part in (data,) if len(data) <= BIO_BYTES else _slices(data):
             if self.peer_closed:
-                break  # nothing reads what follows close_notify, so it would pile up
+                break  # Nothing reads what follows close_notify, so it would pile up.
             incoming.write(part)
             try:
                 if not self.established:
@@ -113,7 +118,7 @@ class Tls:
                     self.established = True
                 # Each read takes one whole record. Asking first saves raising SSLWantReadError on every call.
                 while incoming.pending and not self.peer_closed:
-                    pieces.append(read(RECORD_BYTES))
+                    pieces.append(self.engine.read(RECORD_BYTES))
                     self.peer_closed = not pieces[-1]
             except ssl.SSLWantReadError:
                 pass
@@ -124,22 +129,21 @@ class Tls:
     def encrypt(self, data: bytes | memoryview) -> bytes:
         if len(data) > BIO_BYTES:
             return b"".join(self.records(data))
-        self.ssl_object.write(data)
-        return self._outgoing.read()
+        self.engine.write(data)
+        return self.outgoing.read()
 
     def records(self, data: bytes | memoryview) -> list[bytes]:
-        """The same, in pieces."""
-        write, read = self.ssl_object.write, self._outgoing.read
-        return [read() for part in _slices(data) if write(part)]
+        """Encrypts `data`, and returns the ciphertext in pieces."""
+        return [self.outgoing.read() for part in _slices(data) if self.engine.write(part)]
 
     def replies(self) -> bytes:
-        """What the protocol itself has to send: handshake messages and alerts."""
-        return self._outgoing.read()
+        """Returns what the protocol itself has to send: handshake messages and alerts."""
+        return self.outgoing.read()
 
     def close_notify(self) -> bytes:
-        with contextlib.suppress(ssl.SSLError):  # unwrap would go on to wait for the peer's
+        with contextlib.suppress(ssl.SSLError):  # `unwrap` raises because the peer's close_notify has not come.
             self.ssl_object.unwrap()
-        return self._outgoing.read()
+        return self.outgoing.read()
 
 
 def _slices(data: bytes | memoryview) -> list[memoryview]:

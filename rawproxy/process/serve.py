@@ -17,6 +17,7 @@ from functools import partial
 
 import uvloop
 
+from rawproxy import pump
 from rawproxy.admin.listener import Admin
 from rawproxy.config.loader import ConfigError
 from rawproxy.config.schema import Config
@@ -39,6 +40,11 @@ from rawproxy.quota.store import StoreError, open_store
 # While a thread renders /metrics or /status, the loop waits this long for the GIL after each system call. With 3,000
 # clients, a scrape delayed requests by 20 ms at Python's default of 5 ms, and by about 5 ms at this value.
 SWITCH_INTERVAL_S = 0.0001
+
+NO_COMPILED_PUMP = (
+    "the compiled pump is missing, so each token costs more CPU; to get it, install rawproxy again with a C compiler"
+    " and Python's headers at hand (RAWPROXY_NO_EXTENSIONS=1 silences this)"
+)
 
 
 def serve(
@@ -116,6 +122,8 @@ class _Main:
             config = self._reloads.config
             if on_ready is not None:
                 on_ready(self._sockets.urls(config))
+            if pump.KIND == "python" and not pump.TURNED_OFF:
+                self._monitor.say(NO_COMPILED_PUMP)
             self._monitor.say(*config.warnings, *self._sockets.describe(config))
 
         self._loop.add_signal_handler(signal.SIGHUP, self._watcher.ask)

@@ -157,10 +157,10 @@ def test_a_key_that_is_echoed_inside_a_longer_read_is_hidden():
 
 
 def test_frames_that_never_repeat_stop_costing_tries():
-    shape._patterns.clear()
+    shape._templates.clear()
     read(new_reader(), "each", [frame({"content": "a"}, serial=number) for number in range(500)])
-    assert 0 < len(shape._patterns) < 20
-    assert not any(shape._patterns.values())
+    assert 0 < len(shape._templates) < 20
+    assert not any(shape._templates.values())
 
 
 def test_an_event_over_the_limit_fails_after_those_before_it():

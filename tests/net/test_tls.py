@@ -194,7 +194,7 @@ def test_what_follows_a_close_notify_is_not_kept():
     assert server.decrypt(client.encrypt(BLOCK) + client.close_notify()) == BLOCK
     assert server.peer_closed
     assert server.decrypt(BLOCK) == b""
-    assert server._incoming.pending == 0
+    assert server.incoming.pending == 0
 
 
 def test_a_new_connection_to_an_upstream_resumes_the_session_for_a_while(start_proxy, new_vendor, tmp_path):

@@ -183,7 +183,7 @@ class Proxy:
     def pumped_streams(self):
         """The number of answers that the pump is writing now."""
         flows = [attempt.upstream.batching for attempt in self.open_attempts()]
-        return sum(flow is not None and flow.client is not None for flow in flows)
+        return sum(flow is not None and flow.lane is not None for flow in flows)
 
     # Clients.
 

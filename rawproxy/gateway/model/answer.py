@@ -11,7 +11,7 @@ from rawproxy.flush.coalesce import Coalescer
 from rawproxy.flush.flusher import Flusher
 from rawproxy.flush.smooth import Smoother
 from rawproxy.gateway.exchange import OK, Exchange
-from rawproxy.gateway.pump import Flow, Source
+from rawproxy.gateway.flow import DeltaFlow, FrameSource
 from rawproxy.http.batching import Batcher
 from rawproxy.http.upstream import Upstream
 from rawproxy.llm.errors.failure import Failure, Refused
@@ -20,6 +20,7 @@ from rawproxy.llm.stream.codec import Encoder
 from rawproxy.llm.stream.shape import HOLE
 from rawproxy.net.connection import Connection
 from rawproxy.net.timers import Timed, Timers
+from rawproxy.pump import StreamStats
 
 LARGE_BYTES = 1024 * 1024  # as an image is. Each copy of one would hold up other streams.
 
@@ -45,20 +46,20 @@ class Answer(Timed):
         "_mode",
         "_opening",
         "_outlet",
-        "_sent_at",
         "_target",
         "_timers",
         "_usage",
         "before_end",
         "encoder",
-        "writes",
+        "stats",
     )
 
-    def __init__(self, exchange: Exchange, timers: Timers, batcher: Batcher[Flow], encoder: Encoder) -> None:
-        self.writes = 0
+    def __init__(self, exchange: Exchange, timers: Timers, batcher: Batcher, encoder: Encoder) -> None:
+        self.stats = StreamStats()  # Once an attempt streams, this is the one that it shares with the pump.
+        self.stats.written_at = timers.now()
         # It is given the last events of an answer that ends well, which are sent once its future is done.
         self.before_end: Callable[[bytes], asyncio.Future[None]] | None = None
-        self._flow: Flow | None = None  # the pump may be writing to the client too
+        self._flow: DeltaFlow | None = None
         self._exchange = exchange
         self._outlet = exchange.outlet
         self._timers = timers
@@ -71,13 +72,16 @@ class Answer(Timed):
         self._target = ""
         self._usage: Usage | None = None
         self._heartbeat_s = math.inf
-        self._sent_at = self._timers.now()
         self._alarm_at = math.inf
 
     @property
     def held_bytes(self) -> int:
         """The size of what waits to be paid out by `smooth`. The other modes hold only a few characters."""
         return self._flusher.held_bytes if isinstance(self._flusher, Smoother) else 0
+
+    @property
+    def writes(self) -> int:
+        return self.stats.writes
 
     @property
     def is_blocked(self) -> bool:
@@ -87,7 +91,7 @@ class Answer(Timed):
 
     def set_heartbeat(self, seconds: float | None) -> None:
         self._heartbeat_s = seconds or math.inf
-        self._wake_by(self._sent_at + self._heartbeat_s)
+        self._wake_by(self.stats.written_at + self._heartbeat_s)
 
     def begin(self, target: str, same_dialect: bool, flush: Flush) -> None:
         """`add` must follow at once."""
@@ -100,26 +104,24 @@ class Answer(Timed):
             self._flusher.ticking = batched
         elif self._mode == "coalesce":
             self._direct = batched
-            self._flusher.written_at = max(self._flusher.written_at, self._sent_at)
+            self._flusher.written_at = max(self._flusher.written_at, self.stats.written_at)
             self._write(self._flusher.drain(now), now)
 
-    def open_flow(self, upstream: Upstream, flush: Flush, source: Source | None) -> Flow:
-        self._flow = Flow(self._batcher, upstream, flush)
-        if source is not None:
-            self._flow.carry_deltas(source, self)
+    def open_flow(self, upstream: Upstream, flush: Flush, source: FrameSource) -> DeltaFlow:
+        """Lets the pump write this attempt's deltas. Its stats go on from the writes that have been made so far."""
+        source.stats.writes = self.stats.writes
+        source.stats.written_at = self.stats.written_at
+        self.stats = source.stats
+        self._flow = DeltaFlow(self._batcher, upstream, flush, source, self)
         return self._flow
 
-    def open_line(self) -> Connection | None:
+    def direct_connection(self) -> Connection | None:
         return self._outlet.connection if self._direct and self._outlet.chunked else None
 
     def leave_fast_path(self) -> None:
         """Makes the pump ask for the client's connection again, because that has changed."""
         if self._flow is not None:
-            self._flow.hand_back()
-
-    def note_pumped(self, flow: Flow, events: int) -> None:
-        self.writes += flow.writes
-        self._sent_at = max(self._sent_at, flow.written_at)
+            self._flow.close_lane()
 
     def cannot_carry(self, refusal: Refused) -> None:
         self._end(b"", self._blame(refusal))
@@ -144,9 +146,8 @@ class Answer(Timed):
         self._write([*self._flusher.drain(now), failure], now)
 
     def close(self) -> None:
-        if self._flow is not None:
-            self._flow.hand_back()
-            self._flow = None
+        self.leave_fast_path()
+        self._flow = None
         self._timers.clear_alarm(self)
 
     def _defer_usage(self, events: list[Event]) -> list[Event]:
@@ -217,8 +218,8 @@ class Answer(Timed):
 
     def _send(self, payload: bytes, now: float) -> None:
         self._outlet.send(payload, self._head())
-        self._sent_at = now
-        self.writes += 1
+        self.stats.written_at = now
+        self.stats.writes += 1
 
     def _end(self, payload: bytes, failure: Failure | None) -> None:
         before_end, self.before_end = self.before_end, None
@@ -229,7 +230,7 @@ class Answer(Timed):
         if failure is not None:
             self._exchange.note_failure(failure)
             payload += self.encoder.fail(failure)
-        self.writes += 1
+        self.stats.writes += 1
         self._outlet.end(payload, self._head())
         self._exchange.finish(OK if failure is None else failure.code)
 
@@ -244,16 +245,14 @@ class Answer(Timed):
 
     def on_alarm(self, now: float) -> None:
         self._alarm_at = math.inf
-        if self._flow is not None:
-            self._flow.hand_back()
         if now >= self._flusher.due:
             self._write(self._flusher.poll(now), now)
-        if now >= self._sent_at + self._heartbeat_s and not self._exchange.finished:
+        if now >= self.stats.written_at + self._heartbeat_s and not self._exchange.finished:
             if self.is_blocked:
-                self._sent_at = now  # it has plenty to read
+                self.stats.written_at = now  # it has plenty to read
             else:
                 self._send(self.encoder.heartbeat(), now)
-        self._wake_by(min(self._flusher.due, self._sent_at + self._heartbeat_s))
+        self._wake_by(min(self._flusher.due, self.stats.written_at + self._heartbeat_s))
 
     def crash(self, error: Exception) -> None:
         self._exchange.crash(error)

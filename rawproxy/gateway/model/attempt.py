@@ -11,7 +11,6 @@ from rawproxy.gateway.memory import SMALL_BYTES, AnswerShare
 from rawproxy.gateway.model.answer import Answer
 from rawproxy.gateway.model.reading import ErrorBody, EventReading, reading_for
 from rawproxy.gateway.model.recorder import Recorder
-from rawproxy.gateway.pump import Flow
 from rawproxy.http.inflating import Inflating
 from rawproxy.http.upstream import Fault, Network, Receiver, Upstream
 from rawproxy.llm.errors.failure import Code, Failure, Repair
@@ -164,8 +163,9 @@ class Attempt(Receiver):
             and isinstance(self.reading, EventReading)
             and self.reading.ending is None
         ):
-            self._sink, source = answer, None if self._inflating else self.reading
-            self.upstream.batching = answer.open_flow(self.upstream, self.selection.target.settings.flush, source)
+            self._sink = answer
+            self.reading.pumpable = self._inflating is None
+            self.upstream.batching = answer.open_flow(self.upstream, self.selection.target.settings.flush, self.reading)
 
     def pause(self, reason: Pause, paused: bool) -> None:
         """Stops or resumes reading. Time spent paused does not count towards the vendor's timeouts."""
@@ -183,20 +183,15 @@ class Attempt(Receiver):
         self._deadlines.watch()
 
     def silence(self, now: float) -> float:
-        """How long the vendor has given no further output. Asking does not take the stream from the pump."""
+        """How long the vendor has given no further output."""
         if not isinstance(self.reading, EventReading):
             return 0
-        now = self._paused_at if self._pauses else now
-        silence, flow = self.reading.silence(now), self.upstream.batching
-        return min(silence, now - flow.read_at) if isinstance(flow, Flow) and flow.client else silence
+        return self.reading.silence(self._paused_at if self._pauses else now)
 
     @property
     def longest_gap(self) -> float:
-        """The longest wait between two outputs so far. Asking does not take the stream from the pump."""
-        if not isinstance(self.reading, EventReading):
-            return 0
-        flow = self.upstream.batching
-        return max(self.reading.longest_gap, flow.longest_gap if isinstance(flow, Flow) and flow.client else 0)
+        """The longest wait between two outputs so far."""
+        return self.reading.stats.longest_gap if isinstance(self.reading, EventReading) else 0
 
     def complete_record(self, *, streamed: bool) -> None:
         """Fills in a closed attempt's record. `streamed` says whether its output went to the client as it came."""
@@ -204,7 +199,7 @@ class Attempt(Receiver):
         reading = self.reading
         self.recorder.note_end(self._ended_at - self.started_at, reading.usage)
         if streamed and record.first_token_s is not None and isinstance(reading, EventReading):
-            record.longest_gap_s = round(max(reading.longest_gap, self.silence(self._ended_at)), 4)
+            record.longest_gap_s = round(max(self.longest_gap, self.silence(self._ended_at)), 4)
             record.lump = reading.came_in_a_lump(self.started_at + record.first_token_s)
 
     def close(self, *, reuse: bool = False) -> None:
@@ -304,7 +299,7 @@ class Attempt(Receiver):
             self._deadlines.watch()
         self.count_memory()
         if reading.frames > frames:
-            self.upstream.note_events(reading.frames - frames, now)
+            self.upstream.note_events(now)
 
     def count_memory(self) -> None:
         """Counts all that is held of the answer against limits.bodies, and stops reading while there is no room."""

@@ -2,13 +2,13 @@
 
 import contextlib
 import io
+import math
 import sys
 from types import MethodType
 
 from rawproxy.config.schema import Flush, Limits, Timeouts
 from rawproxy.credentials.redactor import Redactor, sign_of_key, without_key
 from rawproxy.gateway.deadlines import Deadline
-from rawproxy.gateway.pump import Flow
 from rawproxy.llm.errors.classify import ErrorTable
 from rawproxy.llm.errors.failure import Code, Failure
 from rawproxy.llm.events import Delta, End, Event, Finish, Frame, Usage
@@ -17,7 +17,6 @@ from rawproxy.llm.outbound import Outbound
 from rawproxy.llm.sizes import MAX_BYTES_PER_CHAR
 from rawproxy.llm.stream.reader import Reader
 from rawproxy.llm.stream.shape import Shape
-from rawproxy.net.connection import READ_BYTES
 
 AFTER_FINISH_S = 1.0  # usage or an error may still follow a finish reason, but some vendors never send an end
 MAX_PREAMBLE_BYTES = 1024 * 1024  # a Responses preamble repeats the request's instructions and tools, twice
@@ -39,19 +38,18 @@ class EventReading:
     """Until the first output it gives nothing out, so that another target can take over without a trace."""
 
     __slots__ = (
+        "_held_at",
         "_partial_bytes",
         "_preamble",
         "_preamble_bytes",
-        "_pumpable",
         "_streamed",
-        "byte_at",
-        "chars",
         "ending",
         "key_sign",
-        "longest_gap",
+        "max_event",
         "max_merged",
-        "output_at",
+        "pumpable",
         "reader",
+        "stats",
         "usage",
     )
 
@@ -63,21 +61,31 @@ class EventReading:
         self.key_sign = sign_of_key(key)
         self.ending: End | Failure | None = None
         self.usage: Usage | None = None
-        self.chars = 0
         self.max_merged = sys.maxsize  # frames, by the fast path
-        self.byte_at: float | None = None
-        self.output_at: float | None = None
-        self.longest_gap = 0.0
+        self.max_event = limits.event
+        self.pumpable = True  # The pump sees the same bytes as `feed`, which it does not if they are compressed.
+        self.stats = self.reader.stats
+        self._held_at = -math.inf  # When the decoder last took output that it is holding back.
         self._streamed = streamed
-        # The pump does not see the size of an event.
-        self._pumpable = limits.event >= 2 * READ_BYTES
         self._preamble: list[Event] = []
         self._preamble_bytes = 0
         self._partial_bytes = 0  # since the last whole frame
 
     @property
     def frames(self) -> int:
-        return self.reader.frames
+        return self.stats.frames
+
+    @property
+    def chars(self) -> int:
+        return self.stats.chars
+
+    @property
+    def byte_at(self) -> float | None:
+        return None if self.stats.byte_at == -math.inf else self.stats.byte_at
+
+    @property
+    def output_at(self) -> float | None:
+        return None if self.stats.output_at == -math.inf else self.stats.output_at
 
     @property
     def finished(self) -> bool:
@@ -86,7 +94,7 @@ class EventReading:
     @property
     def held_bytes(self) -> int:
         gathered = 0 if self._streamed else MAX_BYTES_PER_CHAR * self.chars + DELTA_OVERHEAD_BYTES * self.frames
-        return self._partial_bytes + self._preamble_bytes + gathered
+        return self._partial_bytes + self._preamble_bytes + MAX_BYTES_PER_CHAR * self.reader.held_chars + gathered
 
     def estimate_output(self) -> int:
         """In tokens, for when the vendor does not say."""
@@ -103,16 +111,11 @@ class EventReading:
         return isinstance(self.ending, End) and self.chars >= LUMP_CHARS and spread_s <= LUMP_S
 
     def shape(self) -> Shape | None:
-        return self.reader.shape() if self._pumpable else None
-
-    def note_pumped(self, flow: Flow, events: int) -> None:
-        self.reader.fast_frames += events
-        if flow.last_parts is not None:
-            self.reader.uncounted = b"".join(flow.last_parts[-4:-1])
-        self.chars += flow.chars
-        self.byte_at = self.output_at = flow.read_at
-        self.longest_gap = max(self.longest_gap, flow.longest_gap)
-        self._partial_bytes = 0
+        """Returns the shape of the next frames, for the pump, if nothing of a frame is held."""
+        shape = self.reader.shape() if self.pumpable else None
+        if shape is not None:
+            self._partial_bytes = 0
+        return shape
 
     def stop(self) -> None:
         """It may have been given up between two frames that the decoder did not see."""
@@ -120,9 +123,13 @@ class EventReading:
 
     def feed(self, data: bytes, now: float) -> list[Event]:
         """The events to pass on. An End or a Failure is not among them, but in `ending`."""
-        self.byte_at, before = now, self.frames
+        self.stats.byte_at = now
+        frames = self.stats.frames
+        held_chars = self.reader.held_chars
         events = self.reader.feed(data, self.max_merged)
-        self._partial_bytes = self._partial_bytes + len(data) if self.frames == before else 0
+        self._partial_bytes = self._partial_bytes + len(data) if self.stats.frames == frames else 0
+        if self.reader.held_chars > held_chars:
+            self._held_at = now
         return self._take(events, now)
 
     def close(self, broken: Failure | None, now: float) -> list[Event]:
@@ -142,22 +149,24 @@ class EventReading:
             events.pop()
         for event in events:
             if isinstance(event, Delta):
-                self.chars += len(event.text)
+                self.stats.chars += len(event.text)
             elif isinstance(event, Usage):
                 self.usage = event
             elif isinstance(event, Frame) and not event.preamble and len(event.data) > self.chars:
-                self.chars = max(self.chars, _text_chars(event))  # not their sum, as a closing frame may repeat all
+                # They are not added up, since a closing frame may repeat all the text.
+                self.stats.chars = max(self.chars, _text_chars(event))
         has_output = any(map(is_output, events))
-        if self.output_at is None:
+        stats = self.stats
+        if stats.output_at == -math.inf:
             self._preamble += events
             self._preamble_bytes += sum(map(_size, events))
             if not has_output and self._preamble_bytes <= MAX_PREAMBLE_BYTES:
                 return []
-            self.output_at = now
+            stats.output_at = now
             return self.take_preamble()
         if has_output:
-            self.longest_gap = max(self.longest_gap, now - self.output_at)
-            self.output_at = now
+            stats.longest_gap = max(stats.longest_gap, now - stats.output_at)
+            stats.output_at = now
         return events
 
     def deadline(self, timeouts: Timeouts, sent_at: float) -> Deadline:
@@ -165,9 +174,9 @@ class EventReading:
         if self._streamed:
             soonest = min(
                 (sent_at + timeouts.first_byte, "first_byte") if byte_at is None else (byte_at + timeouts.idle, "idle"),
-                (sent_at + timeouts.first_token, "first_token")
+                (max(sent_at, self._held_at) + timeouts.first_token, "first_token")
                 if output_at is None
-                else (output_at + timeouts.stall, "stall"),
+                else (max(output_at, self._held_at) + timeouts.stall, "stall"),
             )
         else:
             soonest = sent_at + timeouts.response, "response"
@@ -175,9 +184,9 @@ class EventReading:
 
     def excuse(self, seconds: float, now: float) -> None:
         """For so long we did not read, and that is not held against the vendor."""
-        self.byte_at = now
-        if self.output_at is not None:
-            self.output_at += seconds
+        self.stats.byte_at = now
+        self.stats.output_at += seconds
+        self._held_at += seconds
 
 
 def _text_chars(frame: Frame) -> int:

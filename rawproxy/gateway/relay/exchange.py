@@ -3,8 +3,8 @@
 from rawproxy.config.schema import Client, PathRoute
 from rawproxy.gateway.deadlines import FAULT_CODES, Deadline, Deadlines, timed_out
 from rawproxy.gateway.exchange import OK, Exchange
+from rawproxy.gateway.flow import LineFlow
 from rawproxy.gateway.gateway import Gateway
-from rawproxy.gateway.pump import Flow
 from rawproxy.gateway.relay.heads import (
     WEBSOCKET_FIELDS,
     end_to_end,
@@ -94,7 +94,7 @@ class Relay(Receiver):
         self._timers = gateway.timers
         self._settings = route.settings
         self._deadlines = Deadlines(gateway.timers, self)
-        self._active_at = 0.0  # when a byte last moved
+        self._active_at = 0.0  # When we last made progress, other than by reading the response's body.
         self._unsent = bytearray(head)  # until there is a connection
         # A pooled connection may die after the upstream has acted: RFC 9110 §9.2.2.
         self._replay = head if request.method in IDEMPOTENT and not has_body(request) else b""
@@ -109,7 +109,8 @@ class Relay(Receiver):
         self.upstream.close()
         if self.writer is not None:
             self._timers.clear_alarm(self.writer)
-            self._exchange.record.events_in, self._exchange.record.writes_out = self.writer.events, self.writer.writes
+            self._exchange.record.events_in = self.writer.stats.frames
+            self._exchange.record.writes_out = self.writer.stats.writes
 
     # The request.
 
@@ -153,11 +154,14 @@ class Relay(Receiver):
 
     def on_response(self, response: Response) -> None:
         flush = self._settings.flush
-        self.writer = ResponseWriter(self._exchange, response, flush)
-        self._replay, self._active_at = b"", self._timers.now()
-        if self.writer.is_text and flush.mode != "off":
-            flow = self.upstream.batching = Flow(self._exchange.gateway.batcher, self.upstream, flush)
-            flow.carry_lines(self.writer.lines_per_event, self.writer)
+        writer = self.writer = ResponseWriter(self._exchange, response, flush)
+        self._replay = b""
+        self._active_at = self._timers.now()
+        if writer.is_text:
+            batcher = self._exchange.gateway.batcher
+            self.upstream.batching = LineFlow(
+                batcher, self.upstream, writer.stats, flush, writer, writer.lines_per_event
+            )
         self._deadlines.watch()
 
     def after_first_read(self) -> None:
@@ -167,19 +171,17 @@ class Relay(Receiver):
     def on_payload(self, payload: bytes) -> None:
         writer = self.writer
         assert writer is not None
-        self._active_at = now = self._timers.now()
-        if writer.batched:
-            self.upstream.note_events(writer.write_batch(payload, now) or 1, now)
-        elif not writer.is_text:
+        writer.stats.byte_at = now = self._timers.now()
+        if not writer.is_text:
             writer.write(payload, now)
-        else:
-            events = writer.add_text(payload, now)
-            if len(payload) < FULL_READ_BYTES:  # a download would only be slowed by the tick
-                self.upstream.note_events(events or 1, now)
+            return
+        writer.add_text(payload, now)
+        if len(payload) < FULL_READ_BYTES:  # A download would only be slowed by batching.
+            self.upstream.note_events(now)
 
     def on_batching(self, active: bool, now: float) -> None:
         assert self.writer is not None
-        self._active_at, self.writer.batched = max(self._active_at, self.writer.written_at), active
+        self.writer.batched = active
         self.writer.write_held(now)
 
     def on_complete(self, body: Body) -> None:
@@ -210,12 +212,11 @@ class Relay(Receiver):
     def deadline(self) -> Deadline:
         upstream = self.upstream
         setting = "connect" if upstream.connection is None else "response" if upstream.body is None else "idle"
-        return self._active_at + getattr(self._settings.timeouts, setting), setting
+        read_at = self.writer.stats.byte_at if self.writer else self._active_at
+        return max(self._active_at, read_at) + getattr(self._settings.timeouts, setting), setting
 
     def catch_up(self, now: float) -> None:
         self.upstream.catch_up()
-        if self.writer is not None and self.writer.batched:
-            self._active_at = max(self._active_at, self.writer.written_at)
 
     def on_timeout(self, setting: str) -> None:
         self._fail(timed_out(_AWAITED[setting], self._settings.timeouts, setting))

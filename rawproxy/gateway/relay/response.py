@@ -1,13 +1,11 @@
 """A path route's response on its way to the client: the boundary buffer and the flush timer."""
 
-import math
-
 from rawproxy.config.schema import Flush
 from rawproxy.gateway.exchange import Exchange
-from rawproxy.gateway.pump import Flow
 from rawproxy.gateway.relay.heads import EVENT_STREAM, client_fields, is_text_stream, media_type
 from rawproxy.net.connection import Connection
 from rawproxy.net.timers import Timed
+from rawproxy.pump import StreamStats
 from rawproxy.wire.body import Fields
 from rawproxy.wire.heads import Response
 from rawproxy.wire.utf8 import BoundaryBuffer
@@ -24,17 +22,15 @@ class ResponseWriter(Timed):
         "_held",
         "_response",
         "batched",
-        "events",
         "is_text",
         "lines_per_event",
-        "writes",
-        "written_at",
+        "stats",
     )
 
     def __init__(self, exchange: Exchange, response: Response, flush: Flush) -> None:
         self.is_text = is_text_stream(response)
         self.batched = False
-        self.events = self.writes = 0
+        self.stats = StreamStats()
         self._exchange = exchange
         self._downstream = exchange.downstream
         self._flush = flush
@@ -42,60 +38,48 @@ class ResponseWriter(Timed):
         self.lines_per_event = 2 if media_type(response) == EVENT_STREAM else 1
         self._boundary = BoundaryBuffer()
         self._held = bytearray()  # whole characters that wait for the timer
-        self.written_at = -math.inf
 
     def write_head(self) -> None:
         """The head shares a write with the body that came with it, but waits for none."""
         if self._response is not None:
             self._downstream.send(b"", self._head())
 
-    def open_line(self) -> Connection | None:
-        is_clear = self.batched and self._response is None and not self._boundary.held
-        return self._downstream.connection if is_clear and self._downstream.chunked else None
+    def direct_connection(self) -> Connection | None:
+        writes_at_once = self.batched or self._flush.mode == "off"
+        holds_nothing = self._response is None and not self._boundary.held
+        return self._downstream.connection if writes_at_once and holds_nothing and self._downstream.chunked else None
 
-    def note_pumped(self, flow: Flow, events: int) -> None:
-        self.events += events
-        self.writes += flow.writes
-        self.written_at = max(self.written_at, flow.written_at)
-
-    def write_batch(self, payload: bytes, now: float) -> int:
-        """For a batched read that the pump would not take. The text has had its wait, so all of it goes out."""
-        events = payload.count(b"\n") // self.lines_per_event
-        self.written_at = now
-        self.events += events
-        self.writes += 1
-        self._downstream.send(self._boundary.feed(payload))
-        return events
-
-    def add_text(self, payload: bytes, now: float) -> int:
-        """The per-token path on arrival. Returns the events, by a cheap guess that tells fast streams from slow."""
-        events = payload.count(b"\n") // self.lines_per_event
-        self.events += events
-        text, held, due = self._boundary.feed(payload), self._held, self.written_at + self._flush.max_wait
-        if now >= due or len(held) + len(text) > MAX_HELD_BYTES or self._flush.mode == "off":
+    def add_text(self, payload: bytes, now: float) -> None:
+        """Writes text that the pump did not take, or holds it until the window since the last write has passed."""
+        self.stats.frames += payload.count(b"\n") // self.lines_per_event  # This cheap guess is enough for the pace.
+        text = self._boundary.feed(payload)
+        due = self.stats.written_at + self._flush.max_wait
+        is_due = self.batched or self._flush.mode == "off" or now >= due  # A batched read has had its wait.
+        if is_due or len(self._held) + len(text) > MAX_HELD_BYTES:
             self.write(self._take_held() + text, now)
         elif text:
-            if not held:
+            if not self._held:
                 self._exchange.gateway.timers.set_alarm(self, due)
-            held += text
-        return events
+            self._held += text
 
     def write(self, payload: bytes, now: float) -> None:
         if payload:
-            self.written_at = now
-            self.writes += 1
+            self.stats.written_at = now
+            self.stats.writes += 1
             self._downstream.send(payload, self._head())
 
     def write_held(self, now: float) -> None:
         # A timer is always a little late, which must not push the next window back.
-        self.write(self._take_held(), min(now, self.written_at + self._flush.max_wait))
+        self.write(self._take_held(), min(now, self.stats.written_at + self._flush.max_wait))
 
-    on_alarm = write_held
+    def on_alarm(self, now: float) -> None:
+        self.write_held(now)
 
     def write_end(self, trailers: Fields) -> None:
         """A body that ends inside a character is invalid UTF-8, which passes unchanged like any other."""
         payload = self._take_held() + self._boundary.held
-        self.writes += bool(payload)
+        if payload:
+            self.stats.writes += 1
         self._downstream.end(payload, self._head(), trailers)
 
     def _take_held(self) -> bytes:

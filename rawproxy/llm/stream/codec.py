@@ -1,11 +1,16 @@
 """What the gateway asks of a format: a decoder for a vendor's answer, and an encoder for a client's."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec import Struct
+
 from rawproxy.llm.errors.failure import Failure
 from rawproxy.llm.events import Delta, Event, Frame
+from rawproxy.pump import Counter
+from rawproxy.wire.template import Hole
 
 
 class Decoder(ABC):
@@ -41,6 +46,17 @@ class Decoder(ABC):
         raise ValueError("this dialect is never relayed")
 
 
+class ClientTemplate(Struct):
+    """How the pump can write a delta by itself, and keep the encoder's records as the encoder would."""
+
+    parts: tuple[bytes | Hole, ...]  # If there are none, nothing is written.
+    counter: Counter | None = None  # A SEQUENCE or OFFSET hole shows it.
+    chars: Counter | None = None  # The text's characters are added to it.
+    kept: bytearray | None = None  # The text is appended to it, as the inside of a JSON string.
+    kept_bytes: Counter | None = None  # The size of that JSON string is added to it.
+    room: int = sys.maxsize  # After this many bytes have been kept, `delta` must be called again.
+
+
 class Encoder(ABC):
     """Turns events into one client's answer. It sees only the events of the attempt that produced output.
 
@@ -59,6 +75,13 @@ class Encoder(ABC):
     @abstractmethod
     def delta(self, delta: Delta) -> bytes:
         """Encodes more text. This runs for every token that the pump does not carry."""
+
+    def template(self, delta: Delta) -> ClientTemplate | None:
+        """Returns what `delta` would do with more text like this, from now until it or `event` is next called.
+
+        With None, the pump calls `delta` for each write, which costs about a fifth more.
+        """
+        return None
 
     @abstractmethod
     def event(self, event: Event) -> bytes:

@@ -1,7 +1,6 @@
 """Reads one attempt's response body into events: framing, JSON, errors and the end, for every dialect."""
 
 import re
-import sys
 from collections.abc import Callable, Iterable
 
 import msgspec
@@ -17,6 +16,7 @@ from rawproxy.llm.stream import framing, shape
 from rawproxy.llm.stream.codec import Decoder
 from rawproxy.llm.stream.shape import Shape
 from rawproxy.llm.stream.surrogates import SurrogateJoiner
+from rawproxy.pump import StreamStats
 from rawproxy.wire import sse
 
 # Working out a shape costs about three frames. A stream gets a few tries, and earns more as they pay off.
@@ -47,9 +47,8 @@ class Reader:
         "_tries",
         "_unwrapper",
         "ended",
-        "fast_frames",
         "slow_frames",
-        "uncounted",
+        "stats",
     )
 
     def __init__(
@@ -62,9 +61,8 @@ class Reader:
     ) -> None:
         """`redact` takes out the key, which the vendor might echo. It returns the same object if that is not there."""
         self.ended = False
-        self.fast_frames = 0
-        self.slow_frames = 0
-        self.uncounted = b""  # the latest frame that went round the decoder, if it tells the usage
+        self.stats = StreamStats()
+        self.slow_frames = 0  # These are the frames that the decoder has seen.
         self._decoder = decoder
         self._errors = errors
         self._redact = redact
@@ -81,7 +79,12 @@ class Reader:
 
     @property
     def frames(self) -> int:
-        return self.fast_frames + self.slow_frames
+        return self.stats.frames
+
+    @property
+    def fast_frames(self) -> int:
+        """The frames that were matched with a template, here or by the pump."""
+        return self.stats.frames - self.slow_frames
 
     @property
     def finished(self) -> bool:
@@ -118,7 +121,7 @@ class Reader:
         while at < len(data) and not self.ended:
             known, end = self.shape(), at
             frames: list[re.Match[bytes]] = []
-            while known and len(frames) < max_frames and (frame := known.pattern.match(data, end)):
+            while known and len(frames) < max_frames and (frame := known.template.pattern.match(data, end)):
                 frames.append(frame)
                 end = frame.end()
             if known and frames and end - at <= self._max_event and (delta := self._merge(known, frames)):
@@ -136,12 +139,10 @@ class Reader:
             return None
         if len(texts) != len(frames):
             return None
-        self.fast_frames += len(frames)
+        self.stats.frames += len(frames)
         sample, last = known.sample, frames[-1]
-        if known.lead_hash is not None and not hash(frames[0][1]) == hash(last[1]) == known.lead_hash:
-            known.split, known.lead_hash = known.pattern.split, None
-        if known.counts:
-            self.uncounted = last[0]
+        if known.has_usage:
+            self.stats.last_frame = last[0]
         envelope = (sample.envelope or (last[1], last[3])) if known.relayed else None
         return Delta("".join(texts), sample.channel, sample.block, None, envelope)
 
@@ -157,9 +158,10 @@ class Reader:
 
     def late_usage(self) -> Usage | None:
         """What the frames on the fast path have said of usage. Only the latest matters, so it alone is decoded."""
-        if not self.uncounted:
+        skipped = self.stats.last_frame
+        if skipped is None:
             return None
-        skipped, self.uncounted = self.uncounted, b""
+        self.stats.last_frame = None
         ((name, data),) = type(self._parser)(self._max_event).feed(skipped)
         events = self._decoder.decode(self._frame(name, data))
         return next((event for event in events if isinstance(event, Usage)), None)
@@ -205,9 +207,7 @@ class Reader:
 
     def _read(self, name: str, data: bytes) -> list[Event]:
         self._shape = self._plain = None
-        if (cleaned := self._redact(data)) is not data:
-            # The fast path would pass the next echo on unseen, so this stream does without it.
-            data, self._tries = cleaned, sys.maxsize
+        data = self._redact(data)
         try:
             if large := len(data) > sizes.LARGE_EVENT_BYTES:
                 sizes.check_large_event(data, self._max_event)
@@ -275,6 +275,7 @@ class Reader:
 
     def _decode(self, frame: Frame) -> list[Event]:
         self.slow_frames += 1
+        self.stats.frames += 1
         events = self._decoder.decode(frame)
         delta = events[0] if events else None
         if isinstance(delta, Delta) and delta.path is not None:
@@ -285,20 +286,22 @@ class Reader:
         return events
 
     def _shape_of(self, frame: Frame, events: list[Event]) -> Shape | None:
-        delta, counts, relayed = events[0], len(events) > 1, self._same_dialect
+        """`events` are the frame's delta, and perhaps its usage."""
+        delta = events[0]
         assert isinstance(delta, Delta)
+        has_usage = len(events) > 1
+        relayed = self._same_dialect
         # A frame that was repaired, or that says its text twice, is sent in the envelope of this one.
         fixed = delta.envelope if relayed and (frame.repaired or len(delta.envelope or ()) > 2) else None
-        if (fixed and counts) or self._tries == sys.maxsize:
-            return None
-        form = self._decoder.ndjson, self._parser.has_ids and not relayed  # a client is not sent the ids
-        pattern = shape.pattern_for(frame, delta, *form)
-        if pattern is None and self._may_try():
+        if fixed and has_usage:
+            return None  # The client would be told this frame's usage again and again.
+        if self._errors.code and shape.may_be_hole(self._errors.code, delta):
+            return None  # The provider's error code could change unseen.
+        has_ids = self._parser.has_ids and not relayed  # A client must not be sent the ids.
+        template = shape.recent_template(frame, delta, self._decoder.ndjson, has_ids)
+        if template is None and self._may_try():
             self._tries += 1
-            pattern = shape.work_out(frame, delta, *form)
-        if pattern is None or not (match := pattern.match(shape.on_the_wire(frame, self._decoder.ndjson))):
+            template = shape.work_out_template(frame, delta, self._decoder.ndjson, has_ids)
+        if template is None:
             return None
-        lead, sample = match[1], Delta("", delta.channel, delta.block, None, fixed)
-        return Shape(
-            pattern, sample, relayed, counts, shape.split_skipping_lead(pattern, lead[:3], len(lead)), hash(lead)
-        )
+        return Shape(template, Delta("", delta.channel, delta.block, None, fixed), relayed, has_usage)

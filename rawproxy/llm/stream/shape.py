@@ -1,11 +1,10 @@
-"""The shape of a stream's delta frames, as a pattern that cuts the text out of a whole read in one pass.
+"""The shape of a stream's delta frames: a template that cuts the text out of a frame without parsing it.
 
-Nearly every frame of an answer is the one before it with other text. So once the decoder has called a frame plain,
-later ones need neither parsing nor the decoder: they need only be shown to be the same but for the text and for
-fields that mean nothing to us. Whatever else differs fails to match, and takes the full parse.
+Nearly every frame of an answer is the one before it with other text. Once the decoder has read one such frame, later
+ones need only be shown to be the same, but for the text and for fields that mean nothing to us. A frame that differs
+in anything else fails to match, and is parsed.
 """
 
-import functools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -15,47 +14,43 @@ from msgspec import Raw, Struct
 from rawproxy.llm.events import Delta, Frame, JsonPath
 from rawproxy.llm.jsonio import dumps, loads
 from rawproxy.wire import sse
+from rawproxy.wire.template import FrameTemplate, Hole, Maybe, MaybeLine, Part
 
 MAX_FRAME_BYTES = 2048
-MAX_PATTERNS = 256
-MAX_RECENT = 4  # patterns for one path: vendors that share a dialect do not share a shape
-HOLE = b"\0"  # encoded JSON never holds this byte
+MAX_TEMPLATES = 256
+MAX_RECENT = 4  # Vendors that share a dialect do not share a shape, so several are remembered for each path.
+HOLE = b"\0"  # It marks a place in encoded JSON, which never holds this byte.
 
-# Top-level fields that differ between frames or streams, and that no decoder acts on.
+# These top-level fields differ between frames or streams, and no decoder acts on them.
 _VOLATILE = frozenset(
     b'"id" "created" "created_at" "model" "obfuscation" "p" "system_fingerprint" "sequence_number" "item_id" '
     b'"request_id" "responseId" "createTime"'.split()
 )
-_COUNTERS = (b'"usage"', b'"usageMetadata"')  # top-level objects whose numbers may rise with every frame
-_ECHO = b'"text"'  # where OpenRouter and others say the text a second time
+_USAGE = (b'"usage"', b'"usageMetadata"')  # The numbers in these top-level objects may rise with every frame.
+_ECHO = b'"text"'  # OpenRouter and others say the text a second time, in a member of this name.
 _STRING = rb'"[^"\\]*(?:\\.[^"\\]*)*"'
+# It finds a member whose value is a string or number, any other string, a bracket, or the blanks before an end.
 _TOKEN = re.compile(rb"(%b) *: *(%b|[-+.0-9eE]+)|(%b)|[][{}]| +(?=[]}]|$)" % (_STRING, _STRING, _STRING))
-_TEXT = rb')(".+?")('  # far quicker than a JSON string's grammar; decoding it is the check
-_SAME_TEXT = rb"(?:\2)"
-_PLAIN_STRING = rb'"[ !#-\[\]-~]*+"'
-_WHOLE_NUMBER = rb"(?:[1-9][0-9]{0,17}+|0)"
+_LINE_END = (Maybe(b"\r"), b"\n")
 
-# Shared by all streams. None marks a shape seen once: compiling costs a hundred frames, so it waits for a second.
-_patterns: dict[bytes, re.Pattern[bytes] | None] = {}
-# Working a shape out costs three frames, which a short answer feels. Most have the shape of a recent answer.
-_recent: dict[tuple[JsonPath | None, bool], list[re.Pattern[bytes]]] = {}
-
-
-Split = Callable[[bytes], list[bytes]]
+# All streams share these. None marks a template that has been seen once: making one is only worth it from the second.
+_templates: dict[tuple[Part, ...], FrameTemplate | None] = {}
+# Working a shape out costs as much as parsing three frames, which a short answer feels. Most have a recent one's shape.
+_recent: dict[tuple[JsonPath | None, bool], list[FrameTemplate]] = {}
 
 
 class Shape(Struct, gc=False):
-    pattern: re.Pattern[bytes]  # of a whole frame, with three groups: before the text, its JSON string, and after
-    sample: Delta  # what such a frame yields, but for its text. It has an envelope unless the frame's own will do.
-    relayed: bool
-    counts: bool  # such a frame also tells the usage so far
-    split: Split  # by the pattern, or with a `lead_hash` by one that leaves the first group for the caller to check
-    lead_hash: int | None  # of what precedes the text, for as long as that has been the same in every frame
-    rechunk: Callable[[bytes], bytes] | None = None  # what a read of a binary stream must go through first
+    template: FrameTemplate
+    sample: (
+        Delta  # It is what such a frame yields, but for its text. It has an envelope unless the frame's own will do.
+    )
+    relayed: bool  # The client speaks the vendor's dialect.
+    has_usage: bool  # Such a frame also tells the usage so far.
+    rechunk: Callable[[bytes], bytes] | None = None  # It turns a read of a binary stream into chunks of events.
 
 
 def envelope(document: Any, path: JsonPath, name: str) -> tuple[bytes, ...]:
-    """A frame's bytes around the text at `path`, and around any echo of it. It leaves a hole there in `document`."""
+    """Returns a frame's bytes around the text at `path`, and around any echo of it. It leaves a hole in `document`."""
     holder: Any = document
     for step in path[:-1]:
         holder = holder[step]
@@ -67,79 +62,87 @@ def envelope(document: Any, path: JsonPath, name: str) -> tuple[bytes, ...]:
     return tuple(sse.event(data, name).split(HOLE))
 
 
-def on_the_wire(frame: Frame, ndjson: bool) -> bytes:
-    return frame.data + b"\n" if ndjson else sse.event(frame.data, frame.name)
+def may_be_hole(path: JsonPath, delta: Delta) -> bool:
+    """Whether the template of this delta's frame might let the value at `path` vary unseen."""
+    field = dumps(path[0])
+    return path == delta.path or field in _VOLATILE or field in _USAGE
 
 
-def pattern_for(frame: Frame, delta: Delta, ndjson: bool, has_ids: bool) -> re.Pattern[bytes] | None:
-    """For frames like this one, if it is one that has been worked out lately."""
-    wire, text = on_the_wire(frame, ndjson), dumps(delta.text)
-    for pattern in _recent.get((delta.path, has_ids), ()):
-        if (match := pattern.fullmatch(wire)) and match[2] == text:
-            return pattern
+def recent_template(frame: Frame, delta: Delta, ndjson: bool, has_ids: bool) -> FrameTemplate | None:
+    """Returns the template of frames like this one, if it has been worked out lately."""
+    wire = _on_the_wire(frame, ndjson)
+    text = dumps(delta.text)
+    for template in _recent.get((delta.path, has_ids), ()):
+        if (match := template.pattern.fullmatch(wire)) and match[2] == text:
+            return template
     return None
 
 
-def work_out(frame: Frame, delta: Delta, ndjson: bool, has_ids: bool) -> re.Pattern[bytes] | None:
+def work_out_template(frame: Frame, delta: Delta, ndjson: bool, has_ids: bool) -> FrameTemplate | None:
     """With `has_ids`, a frame may have an `id:` line before it and a comment inside, as DashScope's do."""
-    source = _json_source(frame.data, delta)
-    if source is None:
+    json_parts = _json_parts(frame.data, delta)
+    if json_parts is None:
         return None
-    lead = rb"event: ?+%b\r?+\n" % re.escape(frame.name.encode()) if frame.name else b""
+    lead: tuple[Part, ...] = (b"event:", Maybe(b" "), frame.name.encode(), *_LINE_END) if frame.name else ()
     if has_ids:
-        lead = rb"(?:id:[ -~]*+\r?+\n)?+%b(?::[ -~]*+\r?+\n)?+" % lead
-    pattern = _compiled(rb"(%b\r?+\n)" % source if ndjson else rb"(%bdata: ?+%b\r?+\n\r?+\n)" % (lead, source))
-    if pattern is not None:
-        others = [other for other in _recent.get((delta.path, has_ids), ()) if other is not pattern]
-        _recent[delta.path, has_ids] = [pattern, *others][:MAX_RECENT]
-    return pattern
+        lead = (MaybeLine(b"id:"), *lead, MaybeLine(b":"))
+    if ndjson:
+        template = _shared_template((*json_parts, *_LINE_END))
+    else:
+        template = _shared_template((*lead, b"data:", Maybe(b" "), *json_parts, *_LINE_END, *_LINE_END))
+    if template is None or not template.pattern.fullmatch(_on_the_wire(frame, ndjson)):
+        return None
+    others = [other for other in _recent.get((delta.path, has_ids), ()) if other is not template]
+    _recent[delta.path, has_ids] = [template, *others][:MAX_RECENT]
+    return template
 
 
-@functools.lru_cache(maxsize=MAX_PATTERNS)
-def split_skipping_lead(pattern: re.Pattern[bytes], start: bytes, length: int) -> Split:
-    """As `pattern.split`, but the first group takes any `length` bytes that begin with `start`.
+def _on_the_wire(frame: Frame, ndjson: bool) -> bytes:
+    return frame.data + b"\n" if ndjson else sse.event(frame.data, frame.name)
 
-    That is a third quicker, since `re` matches a literal one byte at a time.
+
+def _shared_template(parts: tuple[Part, ...]) -> FrameTemplate | None:
+    if parts not in _templates:
+        if len(_templates) >= MAX_TEMPLATES:
+            del _templates[next(iter(_templates))]
+        _templates[parts] = None
+    elif _templates[parts] is None:
+        _templates[parts] = FrameTemplate(parts)
+    return _templates[parts]
+
+
+def _json_parts(data: bytes, delta: Delta) -> list[Part] | None:
+    """Cuts a frame's JSON into literals and holes.
+
+    We do not know which member the decoder took the text from, only its name. So each member of that name that holds
+    the text becomes a text hole, and later frames must have the same text in all of them.
     """
-    rest = pattern.pattern[pattern.pattern.rindex(_TEXT) :]
-    return re.compile(rb"(%b(?s:.{%d})%b" % (re.escape(start), length - len(start), rest)).split
-
-
-def _compiled(source: bytes) -> re.Pattern[bytes] | None:
-    if source not in _patterns:
-        if len(_patterns) >= MAX_PATTERNS:
-            del _patterns[next(iter(_patterns))]
-        _patterns[source] = None
-    elif _patterns[source] is None:
-        _patterns[source] = re.compile(source)
-    return _patterns[source]
-
-
-def _json_source(data: bytes, delta: Delta) -> bytes | None:
-    """Every member that might be where the decoder found the text has to hold that same text."""
     assert delta.path is not None
     if len(data) > MAX_FRAME_BYTES or b"\n" in data:
         return None
     text_keys = b'"%b"' % str(delta.path[-1]).encode(), _ECHO
-    pieces: list[bytes] = []
+    parts: list[Part] = []
     depth = copied = 0
-    in_counters = False
+    in_usage = False
     for token in _TOKEN.finditer(data):
         key, value, lone_string = token.groups()
         if depth == 1 and (key or lone_string):
-            in_counters = lone_string in _COUNTERS
+            in_usage = lone_string in _USAGE
+        hole = None
         if key is None:
-            lead = token[0][:1]
-            depth += (lead in b"[{") - (lead in b"]}")
-            wildcard = b" *+" if lead == b" " else None  # Anthropic pads its frames with blanks
+            first = token[0][:1]
+            if first in b"[{":
+                depth += 1
+            elif first in b"]}":
+                depth -= 1
+            elif first == b" ":
+                hole = Hole.BLANKS  # Anthropic pads its frames.
         elif key in text_keys and loads(value) == delta.text:
-            wildcard = _SAME_TEXT if _TEXT in pieces else _TEXT
-        elif (key in _VOLATILE and depth == 1) or (in_counters and value.isdigit()):
-            wildcard = _PLAIN_STRING if value.startswith(b'"') else _WHOLE_NUMBER
-        else:
-            wildcard = None
-        if wildcard is not None:
+            hole = Hole.TEXT
+        elif (key in _VOLATILE and depth == 1) or (in_usage and value.isdigit()):
+            hole = Hole.STRING if value.startswith(b'"') else Hole.NUMBER
+        if hole is not None:
             start, end = token.span(2 if key else 0)
-            pieces += [re.escape(data[copied:start]), wildcard]
+            parts += [data[copied:start], hole]
             copied = end
-    return b"".join([*pieces, re.escape(data[copied:])]) if _TEXT in pieces else None
+    return [*parts, data[copied:]] if Hole.TEXT in parts else None

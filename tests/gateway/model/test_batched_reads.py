@@ -220,7 +220,7 @@ def test_a_report_tells_a_pumped_streams_silence_and_leaves_it_with_the_pump(sta
 
     def silence_s():
         paces = proxy.call(lambda: StreamSample(proxy.gateway).paces(proxy.timers.now()))
-        assert exchange.delivery.answer._flow.client is not None
+        assert exchange.delivery.answer._flow.lane is not None
         return max(pace.silence_s for pace in paces.values())
 
     for word in "abcdefgh":

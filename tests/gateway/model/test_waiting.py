@@ -25,9 +25,9 @@ def test_heartbeats_go_on_while_a_tool_call_is_gathered(start, vendor, flush):
     response = proxy.stream()
     attempt, peer = attempt_of(proxy), vendor.requests[0].peer
     for _ in range(4):
-        frames = proxy.call(lambda: attempt.upstream.batching.events)  # the pump counts here too
+        frames = proxy.call(lambda: attempt.reading.frames)
         peer.send(chunk(arguments("y")))
-        wait_until(lambda frames=frames: attempt.upstream.batching.events > frames)
+        wait_until(lambda frames=frames: attempt.reading.frames > frames)
         proxy.skip(5)
     peer.send(chunk(arguments('"}') + finish("tool_calls") + DONE))
     assert b"\n: keep-alive\n" in response.read()

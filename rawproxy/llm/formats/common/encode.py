@@ -26,9 +26,12 @@ from rawproxy.llm.formats.common.decode import MAX_BLOCKS
 from rawproxy.llm.jsonio import dumps, loads
 from rawproxy.llm.node import peek as peek
 from rawproxy.llm.request import Alias, Expected, Json
-from rawproxy.llm.stream.codec import Encoder
+from rawproxy.llm.stream.codec import ClientTemplate, Encoder
+from rawproxy.llm.stream.shape import HOLE
 from rawproxy.llm.tags import new_id
+from rawproxy.pump import Counter
 from rawproxy.wire import sse
+from rawproxy.wire.template import around_text
 
 MAX_KEPT_BYTES = 32 << 20  # of an answer that the API needs whole. This is many times any model's longest.
 GROWTH_STEP_BYTES = 64 * 1024
@@ -62,19 +65,34 @@ class Asked(Struct):
 class Block:
     """A run of one channel's text, a tool call, or a record of a tool that the vendor ran."""
 
-    __slots__ = ("call", "channel", "chars", "citations", "escaped", "index", "kept", "logprobs", "record", "signature")
+    __slots__ = (
+        "call",
+        "channel",
+        "char_counter",
+        "citations",
+        "escaped",
+        "index",
+        "kept",
+        "logprobs",
+        "record",
+        "signature",
+    )
 
     def __init__(self, channel: Channel, index: int, call: ToolCall | None, kept: bool) -> None:
         self.kept = kept  # Its text is needed again after it has streamed.
         self.channel = channel
         self.index = index
-        self.chars = 0
+        self.char_counter = Counter()  # The pump adds to it too.
         self.call = call
         self.signature: str | None = None
         self.escaped = bytearray()  # Its text is kept as the inside of a JSON string, ready to be sent again.
         self.citations: list[Citation] = []  # Their places count from the start of this block.
         self.logprobs: list[Raw] = []
         self.record: Json = {}  # It is already in the form of the client's API.
+
+    @property
+    def chars(self) -> int:
+        return self.char_counter.value
 
     def takes(self, channel: Channel) -> bool:
         """Whether more text of this channel belongs in this block. Signed reasoning must not grow."""
@@ -113,6 +131,8 @@ class BlockEncoder(Encoder):
         "_calls",
         "_finish",
         "_id",
+        "_kept",
+        "_next_growth",
         "_now",
         "_open",
         "_relaying",
@@ -121,7 +141,6 @@ class BlockEncoder(Encoder):
         "_target",
         "_texts",
         "_usage",
-        "kept_bytes",
         "on_growth",
     )
     sends_envelopes = True
@@ -138,11 +157,16 @@ class BlockEncoder(Encoder):
         self._started = 0  # So many blocks have been started for the client. The rest wait.
         self._open: Block | None = None
         self._calls: dict[Hashable, Block] = {}
-        self.kept_bytes = 0
+        self._kept = Counter()  # These are bytes. The pump adds to it too.
+        self._next_growth = GROWTH_STEP_BYTES
         self.on_growth: Callable[[], None] | None = None  # It is called each time that `kept_bytes` grows by a step.
         self._usage: Usage | None = None
         self._finish = "stop"
         self._stop_sequence: str | None = None
+
+    @property
+    def kept_bytes(self) -> int:
+        return self._kept.value
 
     @abstractmethod
     def _opening(self) -> bytes:
@@ -168,6 +192,10 @@ class BlockEncoder(Encoder):
 
     @abstractmethod
     def _error(self, failure: Failure) -> bytes: ...
+
+    def _piece_template(self, block: Block) -> ClientTemplate | None:
+        """Returns what `_piece` writes, for the pump. A subclass whose `_piece` changes any state must override it."""
+        return ClientTemplate(around_text(self._piece(block, HOLE).split(HOLE)))
 
     def _records(self, run: Search | CodeRun) -> list[Json]:
         """Returns the blocks that show a tool which the vendor ran, where the API has any."""
@@ -196,10 +224,26 @@ class BlockEncoder(Encoder):
         block = self._open
         if block is None or block.channel is not delta.channel or block.call is not None:
             return self._place(delta, text)
-        block.chars += len(delta.text)
+        block.char_counter.value += len(delta.text)
         if block.kept:
             self._keep(block, text)
         return self._piece(block, text)
+
+    def template(self, delta: Delta) -> ClientTemplate | None:
+        block = self._open
+        if block is None or block.channel is not delta.channel:
+            return None
+        if block.call is not None and self._calls.get(delta.block) is not block:
+            return None
+        template = self._piece_template(block)
+        if template is None:
+            return None
+        template.chars = block.char_counter
+        if block.kept:
+            template.kept = block.escaped
+            template.kept_bytes = self._kept
+            template.room = MAX_KEPT_BYTES - self._kept.value
+        return template
 
     def event(self, event: Event) -> bytes:
         if isinstance(event, Frame):
@@ -275,7 +319,7 @@ class BlockEncoder(Encoder):
             block = self._blocks[-1]
         else:
             block, out = self._add(delta.channel)
-        block.chars += len(delta.text)
+        block.char_counter.value += len(delta.text)
         if block is not self._open or block.kept:
             self._keep(block, text)
         return out + self._piece(block, text) if block is self._open else out
@@ -376,8 +420,11 @@ class BlockEncoder(Encoder):
         block.escaped += text[1:-1]
 
     def _count(self, size: int) -> None:
-        self.kept_bytes += size
-        if self.kept_bytes % GROWTH_STEP_BYTES < size and self.on_growth is not None:
+        self._kept.value += size
+        if self._kept.value < self._next_growth:
+            return
+        self._next_growth = min(self._kept.value + GROWTH_STEP_BYTES, MAX_KEPT_BYTES)
+        if self.on_growth is not None:
             self.on_growth()
         if self.kept_bytes > MAX_KEPT_BYTES:
             raise Refused(Code.UPSTREAM_ERROR, f"the answer is over {MAX_KEPT_BYTES >> 20} MiB")

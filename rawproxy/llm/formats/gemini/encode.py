@@ -12,7 +12,7 @@ from rawproxy.llm.formats.gemini.grounding import code_parts, grounding_metadata
 from rawproxy.llm.formats.gemini.signatures import pack
 from rawproxy.llm.jsonio import dumps
 from rawproxy.llm.request import Json, Reasoning, present
-from rawproxy.llm.stream.codec import Encoder
+from rawproxy.llm.stream.codec import ClientTemplate, Encoder
 from rawproxy.llm.stream.shape import HOLE
 from rawproxy.wire import sse
 
@@ -167,6 +167,17 @@ class ArrayEncoder(Encoder):
 
     def delta(self, delta: Delta) -> bytes:
         return self._items(self._events.delta(delta))
+
+    def template(self, delta: Delta) -> ClientTemplate | None:
+        template = self._events.template(delta)
+        if template is None or not template.parts:
+            return template
+        if self._separator != b",\r\n":
+            return None  # The next item is the array's first.
+        before, text, after = template.parts
+        assert isinstance(before, bytes) and isinstance(after, bytes)
+        template.parts = self._items(before), text, after.rstrip()
+        return template
 
     def event(self, event: Event) -> bytes:
         return self._items(self._events.event(event))

@@ -14,8 +14,11 @@ from rawproxy.llm.formats.common.openai import error_object, url_citation
 from rawproxy.llm.formats.responses.settings import echoed_settings
 from rawproxy.llm.jsonio import dig, dumps
 from rawproxy.llm.request import Json, present
+from rawproxy.llm.stream.codec import ClientTemplate
 from rawproxy.llm.tags import MARK, new_id, short_id, tag_signature
+from rawproxy.pump import Counter
 from rawproxy.wire import sse
+from rawproxy.wire.template import Hole
 
 # For each channel: the stem of its text events' types, the stem of its part events' types, its parts' type, and the
 # member that holds its whole text.
@@ -42,13 +45,13 @@ class ResponsesEncoder(BlockEncoder):
         self._stem = self._response_id.partition(MARK)[2]
         self._created = False  # The client has been sent `response.created`.
         self._own_id = False  # We wrote that event, so a relayed response must keep our id.
-        self._sequence = 0
+        self._sequence = Counter()  # It has the next event's number. The pump takes numbers from it too.
         self._first_item_id: str | None = None  # This is the vendor's id, in a relayed answer that we resume.
         self._before = b""  # Each delta of the open block begins with these bytes.
         self._summary = bytearray()
 
     def begin(self, target: str, same_dialect: bool) -> bytes:
-        self.kept_bytes += len(self._asked.settings)
+        self._kept.value += len(self._asked.settings)
         return super().begin(target, same_dialect)
 
     def heartbeat(self) -> bytes:
@@ -104,7 +107,7 @@ class ResponsesEncoder(BlockEncoder):
 
     def _relay(self, frame: Frame) -> bytes:
         event = frame.json
-        self._sequence = max(self._sequence, count(event, "sequence_number") + 1)
+        self._sequence.value = max(self._sequence.value, count(event, "sequence_number") + 1)
         response_id = dig(event, ("response", "id"))
         if event.get("type") == "response.created":
             if self._created:
@@ -128,11 +131,11 @@ class ResponsesEncoder(BlockEncoder):
     def _catch_up(self, frames: Sequence[Json]) -> None:
         if any(each.get("type") == "response.output_item.done" for each in frames):
             self._close()
-        self._sequence = max(count(each, "sequence_number") for each in frames) + 1
+        self._sequence.value = max(count(each, "sequence_number") for each in frames) + 1
 
     def _event(self, kind: str, **members: Any) -> bytes:
-        self._sequence += 1
-        return sse.event(dumps({"type": kind, **members, "sequence_number": self._sequence - 1}), kind)
+        self._sequence.value += 1
+        return sse.event(dumps({"type": kind, **members, "sequence_number": self._sequence.value - 1}), kind)
 
     def _response(self, status: str, output: list[Json], **members: Any) -> Raw:
         response = {
@@ -218,8 +221,12 @@ class ResponsesEncoder(BlockEncoder):
     def _piece(self, block: Block, text: bytes) -> bytes:
         if not self._before:
             return b""
-        self._sequence += 1
-        return b'%b%b,"sequence_number":%d}\n\n' % (self._before, text, self._sequence - 1)
+        self._sequence.value += 1
+        return b'%b%b,"sequence_number":%d}\n\n' % (self._before, text, self._sequence.value - 1)
+
+    def _piece_template(self, block: Block) -> ClientTemplate:
+        parts = self._before, Hole.TEXT, b',"sequence_number":', Hole.SEQUENCE, b"}\n\n"
+        return ClientTemplate(parts if self._before else (), self._sequence)
 
     def _logprobs_event(self, block: Block, tokens: list[Raw]) -> bytes:
         return self._event("response.output_text.delta", **self._place_of(block), delta="", logprobs=tokens)

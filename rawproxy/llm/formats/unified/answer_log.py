@@ -20,6 +20,9 @@ from rawproxy.llm.formats.unified.encode import REASONING_EVENT, TEXT_EVENT
 from rawproxy.llm.formats.unified.end_user import EndUserEncoder
 from rawproxy.llm.jsonio import dumps, loads
 from rawproxy.llm.request import Json
+from rawproxy.llm.stream.codec import ClientTemplate
+from rawproxy.pump import Counter
+from rawproxy.wire.template import Hole
 
 TEXT = b"t"
 REASONING = b"r"
@@ -50,6 +53,15 @@ class AnswerLog:
             self.data += b"\n" + kind
         self.data += text[1:-1]
         return _with_id(self.end, _EVENT_FORMS[kind] % text)
+
+    def text_template(self, kind: bytes) -> ClientTemplate | None:
+        """Returns what `add_text` does, for the pump, unless the text would begin a new segment."""
+        if kind != self._last_kind:
+            return None
+        event_id = Counter()
+        event_id.value = self.end
+        before, _, after = _EVENT_FORMS[kind].partition(b"%b")
+        return ClientTemplate((b"id: ", Hole.OFFSET, b"\n" + before, Hole.TEXT, after), event_id, kept=self.data)
 
     def add_event(self, event: bytes) -> bytes:
         """Keeps a whole event, and returns it with its id."""
@@ -143,6 +155,10 @@ class LoggingEncoder(EndUserEncoder):
     def _piece(self, block: Block, text: bytes) -> bytes:
         kind = _KINDS.get(block.channel)
         return self._log.add_text(kind, text) if kind else b""
+
+    def _piece_template(self, block: Block) -> ClientTemplate | None:
+        kind = _KINDS.get(block.channel)
+        return self._log.text_template(kind) if kind else ClientTemplate(())
 
     def _stop(self, block: Block) -> bytes:
         event = super()._stop(block)
