@@ -9,11 +9,10 @@ from msgspec import Struct
 from rawproxy.observe.history import CLIENTS_FAULTS, STEP_S, STEPS, STEPS_PER_MINUTE, Recent
 from rawproxy.observe.overview import Overview
 from rawproxy.observe.record import CANCELLED
-from rawproxy.observe.verdicts import FAILING_SHARE, KEY_TROUBLES, Word, duration, plural
+from rawproxy.observe.verdicts import FAILING_SHARE, KEY_TROUBLES, Word, duration, plural, shortened
 
 MAX_OF_A_KIND = 5  # One fault can affect a thousand replicas or clients, and must not bury the other notices.
 MAX_WARNINGS = 10
-MAX_REASON_CHARS = 400
 MIN_CLIENTS_FAULTS = 3  # Fewer bad requests than this, on one route with one code, are not worth a notice.
 SHORT_OF_CPU_LAG_S = 0.025
 
@@ -24,6 +23,7 @@ _TARGET_TROUBLES: dict[Word, tuple[Level, str]] = {
     Word.FAILING: ("error", "is failing"),
     Word.SILENT: ("error", "is silent"),
     Word.STUTTERING: ("warning", "is stuttering"),
+    Word.LUMPY: ("warning", "answers in one lump, so it or something in front of it buffers"),
 }
 
 
@@ -44,6 +44,9 @@ def notices(status: Mapping[str, Any], now: Overview) -> list[Notice]:
         *_at_most(_about_budgets(status["clients"]), "spent budget"),
         *_about_the_config(status["config"]),
     ]
+    # Some troubles, such as a tunnel's dead upstream, show only in the log. Beside an error, that would be an echo.
+    if not any(notice.level == "error" for notice in found):
+        found += _about_the_log(now, status["config"]["warnings"])
     return sorted(found, key=lambda notice: notice.level != "error")
 
 
@@ -106,13 +109,9 @@ def _failure_notices(recent: Recent, steps: int, period: str) -> dict[tuple[str,
         is_over = age >= STEPS_PER_MINUTE
         when = f", {duration(age * STEP_S)} ago" if is_over else ""
         is_mild = is_over or (is_clients_fault and 2 * count < requests.total())
-        text = f"{what} failed with {code} in the last {period}. The latest{when}: {_shortened(reason)}"
+        text = f"{what} failed with {code} in the last {period}. The latest{when}: {shortened(reason)}"
         found[route, code] = Notice("warning" if is_mild else "error", text)
     return found
-
-
-def _shortened(text: str) -> str:
-    return text if len(text) <= MAX_REASON_CHARS else f"{text[:MAX_REASON_CHARS]}…"
 
 
 def _about_targets(now: Overview) -> Iterator[Notice]:
@@ -155,6 +154,14 @@ def _about_budgets(clients: Mapping[str, Mapping[str, Any]]) -> Iterator[Notice]
             if "resets_at" in quota and (quota["share"] or 0) >= 1:
                 until = f"{quota['resets_at']:%Y-%m-%d %H:%M} UTC"
                 yield Notice("warning", f"Client {name} has spent its {setting}, and is refused until {until}.")
+
+
+def _about_the_log(now: Overview, config_warnings: Sequence[str]) -> Iterator[Notice]:
+    for line in reversed(now.log):
+        is_recent = now.recent.now - line.logged_at < STEPS_PER_MINUTE * STEP_S
+        if is_recent and line.level != "info" and line.message not in config_warnings:
+            yield Notice("warning", f"In the last minute, the log said: {line.message}")
+            return
 
 
 def _about_the_config(config: Mapping[str, Any]) -> Iterator[Notice]:

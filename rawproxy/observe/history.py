@@ -52,6 +52,7 @@ class TargetTrend(Struct, gc=False):
     unanswered_in_a_row: int = 0
     trouble: str | None = None  # What went wrong with its latest attempt, if anything did.
     tried_at: float = 0  # When that attempt ended.
+    last_reason: str = ""  # Why its latest failed attempt failed.
 
 
 class Count(Struct, gc=False):
@@ -172,6 +173,7 @@ class History:
             step.attempts += 1
             step.errors += 1
             step.last_error = trend.trouble = attempt.code
+            trend.last_reason = attempt.reason or ""
             trend.tried_at = now
         elif attempt.first_token_s is not None or (attempt.code or record.code) == OK:
             step.attempts += 1

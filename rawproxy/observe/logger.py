@@ -11,14 +11,29 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 MAX_CHAINED = 5  # A traceback follows so many exceptions that caused one another.
 MAX_FRAMES = 6
+MAX_SHOWN_CHARS = 1000
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 log = logging.getLogger("rawproxy")
+
+
+class LogLine(NamedTuple):
+    """One message of this log, read back for the admin page. It leaves out any traceback."""
+
+    time: str
+    level: str
+    message: str
+    logged_at: float  # This is on the monotonic clock.
+
+    @classmethod
+    def parse(cls, written: bytes) -> "LogLine":
+        when, level, message = written.decode().partition("\n")[0].split(" ", 2)
+        return cls(when, level.removesuffix(":"), message[:MAX_SHOWN_CHARS], time.monotonic())
 
 
 class _Handler(logging.Handler):

@@ -5,17 +5,20 @@ All of those live in the main process. So log lines never interleave, and counts
 
 import os
 import time
+from collections import deque
 
 from rawproxy.observe.access import access_line
 from rawproxy.observe.failures import RecentFailures, why_it_failed
 from rawproxy.observe.history import History
 from rawproxy.observe.log_writer import LogWriter
+from rawproxy.observe.logger import LogLine
 from rawproxy.observe.metrics import Metrics
 from rawproxy.observe.overview import Overview
 from rawproxy.observe.record import Record
 from rawproxy.observe.report import Report, Snapshot
 
 STDOUT, STDERR = 1, 2
+KEPT_LOG_LINES = 50
 LAST_WRITES_S = 1.0  # An exit waits this long for the log's reader to take the last lines.
 
 
@@ -31,6 +34,7 @@ class Monitor:
         self.stdout = LogWriter(STDOUT)
         # After `2>&1`, two threads could cut into each other's lines.
         self.stderr = self.stdout if os.path.sameopenfile(STDOUT, STDERR) else LogWriter(STDERR)
+        self._recent_log: deque[LogLine] = deque(maxlen=KEPT_LOG_LINES)
         self._dropped_by_workers = 0
         self._dropped_counted = 0
 
@@ -38,8 +42,8 @@ class Monitor:
         now = time.monotonic()
         if report.exchanges:
             self.stdout.write(b"".join(access_line(record, ended_at) for record, ended_at in report.exchanges))
-        if report.messages:
-            self.stderr.write(b"".join(report.messages))
+        for message in report.messages:
+            self.write_log(message)
         self._dropped_by_workers += report.dropped
         if report.store_restores:
             self.metrics.store_restores.add(amount=report.store_restores)
@@ -71,6 +75,11 @@ class Monitor:
         self.metrics.worker_exits.add()
         self.history.note_event("worker_exit", how, time.monotonic())
 
+    def write_log(self, message: bytes) -> None:
+        """Writes one message of the operator's log, and keeps it for the admin page. Any thread may call it."""
+        self.stderr.write(message)
+        self._recent_log.append(LogLine.parse(message))
+
     def say(self, *lines: str) -> None:
         """Writes to standard error with no time or level, for the person who has just started rawproxy."""
         self.stderr.write("".join(f"{line}\n" for line in lines).encode(errors="backslashreplace"))
@@ -80,7 +89,8 @@ class Monitor:
         return self._dropped_by_workers + sum(writer.dropped for writer in {self.stdout, self.stderr})
 
     def overview(self) -> Overview:
-        return Overview(self.snapshots, frozenset(self.stuck), self.history.recent(time.monotonic()))
+        recent = self.history.recent(time.monotonic())
+        return Overview(self.snapshots, frozenset(self.stuck), recent, list(self._recent_log))
 
     def count_dropped_lines(self) -> None:
         """Brings the metric up to date. The log's threads keep their own counts."""

@@ -1,9 +1,10 @@
 """Merges the workers' snapshots into one view. Each worker judges health by itself, so the worst judgement shows."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from rawproxy.observe.history import Recent
+from rawproxy.observe.logger import LogLine
 from rawproxy.observe.report import REPLICA_STATES, KeyNow, QueueNow, ReplicaNow, Snapshot, TargetNow
 from rawproxy.observe.verdicts import Verdict, verdicts
 
@@ -11,7 +12,10 @@ from rawproxy.observe.verdicts import Verdict, verdicts
 class Overview:
     """It is cheap to make and never changes, so the work of merging can be left to a thread."""
 
-    def __init__(self, snapshots: Mapping[int, Snapshot], stuck: frozenset[int], recent: Recent) -> None:
+    def __init__(
+        self, snapshots: Mapping[int, Snapshot], stuck: frozenset[int], recent: Recent, log: Sequence[LogLine] = ()
+    ) -> None:
+        self.log = log  # The latest lines of the operator's log, oldest first.
         self.recent = recent
         self.snapshots = list(snapshots.values())
         self.stuck = stuck.intersection(snapshots)  # The pids of the workers that have stopped reporting.

@@ -15,6 +15,8 @@ UNANSWERED_SHARE = 0.25
 UNANSWERED_IN_A_ROW = 3
 LONE_UNANSWERED_S = 1.0  # A single unanswered attempt counts only if it had waited this long.
 
+MAX_QUOTED_CHARS = 400
+
 KEY_TROUBLES = {"RATE_LIMIT": "rate-limited", "AUTH_FAILED": "refused", "QUOTA_EXCEEDED": "out of credit"}
 
 
@@ -47,7 +49,7 @@ def verdicts(targets: Mapping[str, TargetNow], recent: Recent) -> dict[str, Verd
     for label, target in targets.items():
         trend = recent.trends.get(label) or TargetTrend()
         words = _words(target, minutes[label], trend)
-        remarks = list(_remarks(target, minutes[label]))
+        remarks = list(_remarks(target, minutes[label], trend))
         if words[0] is Word.FAILED_WHEN_LAST_TRIED:
             remarks.append(f"{trend.trouble}, {duration(recent.now - trend.tried_at)} ago")
         found[label] = Verdict(words, remarks)
@@ -94,7 +96,7 @@ def _is_silent(target: TargetNow, minute: TargetStep, trend: TargetTrend) -> boo
     return share >= UNANSWERED_SHARE or trend.unanswered_in_a_row >= UNANSWERED_IN_A_ROW
 
 
-def _remarks(target: TargetNow, minute: TargetStep) -> Iterator[str]:
+def _remarks(target: TargetNow, minute: TargetStep, trend: TargetTrend) -> Iterator[str]:
     pace = target.pace
     if target.keys_code:
         scope = "" if target.rests_s else " for some model"
@@ -102,7 +104,8 @@ def _remarks(target: TargetNow, minute: TargetStep) -> Iterator[str]:
     elif target.rests_s:
         yield f"after {plural(target.failures, 'failure')} in a row"
     if minute.errors:
-        yield f"{minute.errors:,} of {plural(minute.attempts, 'attempt')} failed, the last with {minute.last_error}"
+        last = ": ".join(filter(None, (minute.last_error, shortened(trend.last_reason))))
+        yield f"{minute.errors:,} of {plural(minute.attempts, 'attempt')} failed, the last with {last}"
     if minute.unanswered:
         tried = plural(minute.unanswered + minute.attempts, "attempt")
         yield f"{minute.unanswered:,} of {tried} gave no output before the client left or a hedge won"
@@ -116,6 +119,10 @@ def _remarks(target: TargetNow, minute: TargetStep) -> Iterator[str]:
         yield f"{minute.lumps:,} of {plural(minute.lumps + minute.gaps, 'stream')} came whole"
     if minute.refused:
         yield f"{plural(minute.refused, 'bad request')} from clients"
+
+
+def shortened(text: str) -> str:
+    return text if len(text) <= MAX_QUOTED_CHARS else f"{text[:MAX_QUOTED_CHARS]}…"
 
 
 def plural(number: int, noun: str) -> str:

@@ -1,7 +1,7 @@
 """`rawproxy check --live`: one tiny request to each target, at each replica and with each key.
 
-They go through a private gateway in which each of them has a route to itself, so a request is written, signed and
-judged just as in service, and no failover can hide a fault.
+Each such combination is a *trial*. The requests go through a private gateway in which every trial has a route of its
+own. So a request is written, signed and judged just as in service, and no failover can hide a fault.
 """
 
 import asyncio
@@ -28,9 +28,9 @@ from rawproxy.net.listener import bind, bound_address
 from rawproxy.net.timers import Timers
 from rawproxy.observe.record import AttemptRecord, Record
 
-MAX_TOKENS = 16  # the least that every API takes
-PATIENCE_S = 30
-AT_ONCE = 8
+MAX_TOKENS = 16  # This is the lowest limit that every API accepts.
+MAX_TIMEOUT_S = 30
+MAX_PARALLEL = 8
 MADE_UP_NAME = "rawproxy-check"
 
 _FIXES = {
@@ -46,10 +46,10 @@ _FIXES = {
 
 @dataclass(frozen=True, slots=True)
 class Trial:
-    target: Target  # with a model
+    target: Target  # It always names a model.
     replica: str
-    key: int  # its place in the provider's `keys`
-    guessed: bool  # the config names no model here, so a refusal of this one proves nothing
+    key: int  # The key's index in the provider's `keys`.
+    guessed: bool  # The config names no model for this target, so a refusal of our guess proves nothing.
 
     @property
     def label(self) -> str:
@@ -59,22 +59,23 @@ class Trial:
         return f"{self.target.label}{f' at {self.replica}' if self.replica else ''}{key}{identity}"
 
     def route(self, name: str) -> ModelRoute:
-        """Its provider takes that name too, so that no trial's failure cools another's key or replica down."""
-        whole, settings = self.target.provider, self.target.settings
+        """Returns the trial's route. It has a provider of its own, so that one failure cools no other trial down."""
+        whole = self.target.provider
+        settings = self.target.settings
         dialects = {dialect: whole.dialect_at(self.replica, dialect) for dialect in whole.dialects}
         keys = whole.keys[self.key : self.key + 1]
         provider = replace(whole, name=name, dialects=dialects, keys=keys, replicas={}, discover=None)
         waits = ("first_byte", "first_token", "idle", "stall", "response")
-        timeouts = {wait: min(getattr(settings.timeouts, wait), PATIENCE_S) for wait in waits}
+        timeouts = {wait: min(getattr(settings.timeouts, wait), MAX_TIMEOUT_S) for wait in waits}
         settings = replace(settings, timeouts=replace(settings.timeouts, **timeouts))
         settings = replace(settings, retries=0, retry_first=0, heartbeat=None)
-        return ModelRoute(name, ((Target(provider, self.target.model, settings),),))
+        return ModelRoute(name, ((Target(provider, self.target.model, settings),),), same_vectors=True)
 
 
 def run(config: Config, models: Sequence[str]) -> int:
     """`models` are names to try where a route has a wildcard. Returns the exit status."""
     print(f"Sending each target and key a request for {MAX_TOKENS} tokens. Vendors may bill for it.", file=sys.stderr)
-    logging.getLogger("rawproxy").addHandler(logging.NullHandler())  # each result says what the log would
+    logging.getLogger("rawproxy").addHandler(logging.NullHandler())  # The results say all that the log would.
     for name, missing in config.left_out.items():
         print(f"skipped {name}: it has no key\n        fix: set {' or '.join(missing)}")
     unrouted = [name for name in models if "*" in name or config.route_for(name) is None]
@@ -111,15 +112,17 @@ async def _check(config: Config, models: Sequence[str]) -> list[str]:
 
 
 async def _plan(gateway: Gateway, config: Config, models: Sequence[str]) -> list[Trial]:
+    """Lists the trials. A provider that is only behind wildcards gets one model that we have guessed."""
     asked = [*models, *(name for client in config.clients.values() for name in client.models or ())]
-    targets = [(route, target) for route in config.model_routes for equals in route.targets for target in equals]
+    targets = [(route, target) for route in config.model_routes for group in route.targets for target in group]
     named = [
         replace(target, model=target.model_for(name))
         for route, target in targets
         for name in ([route.model] if target.model or "*" not in route.model else _served_by(route, config, asked))
     ]
-    chosen = {target.label: (target, False) for target in reversed(named)}  # the first route's settings apply
-    chosen = {target.label: chosen[target.label] for target in named}
+    chosen: dict[str, tuple[Target, bool]] = {}  # Each target, and whether its model was guessed.
+    for target in named:
+        chosen.setdefault(target.label, (target, False))  # If several routes have it, the first one's settings apply.
     covered = {target.provider.name for target in named}
     for route, target in targets:
         if target.provider.name not in covered:
@@ -142,7 +145,7 @@ def _served_by(route: ModelRoute, config: Config, names: Iterable[str]) -> list[
 
 
 async def _guess_model(gateway: Gateway, route: ModelRoute, target: Target) -> str:
-    """From the provider's own list. Failing that, a name that it will refuse still tries its address and its key."""
+    """Picks a model from the provider's own list. With none, a made-up name still tests the address and the key."""
     (listed,) = await gateway.provider_models.names([target])
     asked = [target.strips.replace("*", name) if target.strips else name for name in listed]
     return target.model_for([*_served_by(route, gateway.config, asked), route.model.replace("*", MADE_UP_NAME)][0])
@@ -151,9 +154,10 @@ async def _guess_model(gateway: Gateway, route: ModelRoute, target: Target) -> s
 async def _send_all(gateway: Gateway, token: str, trials: dict[str, Trial]) -> AsyncIterator[tuple[str, str | None]]:
     """Yields each trial's name and error, in order."""
     sock = bind(Address("127.0.0.1", 0))
-    port, loop = bound_address(sock).port, asyncio.get_running_loop()
+    port = bound_address(sock).port
+    loop = asyncio.get_running_loop()
     gateway.listen(sock, Dispatch(gateway))
-    pool = ThreadPoolExecutor(AT_ONCE)
+    pool = ThreadPoolExecutor(MAX_PARALLEL)
     try:
         sent = {name: loop.run_in_executor(pool, _send, port, token, name, trial) for name, trial in trials.items()}
         for name, error in sent.items():
@@ -163,7 +167,7 @@ async def _send_all(gateway: Gateway, token: str, trials: dict[str, Trial]) -> A
 
 
 def _request(model: str) -> tuple[str, dict[str, Any]]:
-    """Only a model's name says what kind it is."""
+    """Returns a path and a body. Nothing but the model's name says which kind of request it takes."""
     if "rerank" in model.lower():
         return "/v1/rerank", {"query": "Hi", "documents": ["Hi"]}
     if "embed" in model.lower():
@@ -172,7 +176,7 @@ def _request(model: str) -> tuple[str, dict[str, Any]]:
 
 
 def _send(port: int, token: str, name: str, trial: Trial) -> str | None:
-    """The gateway's error message, if there is one."""
+    """Makes the trial's request, and returns the gateway's error message if there is one."""
     path, body = _request(trial.target.model or "")
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
         connection.request("POST", path, json.dumps({"model": name, **body}), {"Authorization": f"Bearer {token}"})
@@ -187,7 +191,7 @@ def _send(port: int, token: str, name: str, trial: Trial) -> str | None:
 
 
 def _judge(trial: Trial, error: str | None, attempt: AttemptRecord) -> tuple[str, str]:
-    """The verdict, and what to say beside it."""
+    """Returns the verdict, and what to say beside it."""
     if error is None:
         return "ok", f"answered in {attempt.duration_s or 0:.2f} s"
     said = " ".join("".join(char if char.isprintable() else " " for char in error).split())

@@ -5,6 +5,7 @@ import pytest
 from rawproxy.admin.notices import notices
 from rawproxy.observe import failures
 from rawproxy.observe.history import History
+from rawproxy.observe.logger import LogLine
 from rawproxy.observe.overview import Overview
 from rawproxy.observe.record import AttemptRecord, Record
 from rawproxy.observe.report import Pace, QueueNow, ReplicaNow, Snapshot, TargetNow
@@ -87,6 +88,21 @@ def test_failures_that_matter_get_a_notice_which_fades():
     assert notices_of(history, 400) == []
     assert notices_of(history_of([fine] * 100 + [overloaded])) == []
     assert notices_of(history_of([request(code="NOT_FOUND")] * 2)) == []
+
+
+def test_a_trouble_that_only_the_log_knows_gets_a_notice():
+    lines = [b"2026-01-05T03:12:09Z warning: a tunnel is down\n", b"2026-01-05T03:12:10Z info: reloaded\n"]
+    log = [LogLine.parse(line)._replace(logged_at=0) for line in lines]
+    for now, expected in (1, ["In the last minute, the log said: a tunnel is down"]), (100, []):
+        found = notices(QUIET, Overview({}, frozenset(), History(0).recent(now), log))
+        assert [notice.text for notice in found] == expected
+
+
+def test_a_failure_that_failover_hides_is_still_explained():
+    hidden = request(AttemptRecord("p/m", "UPSTREAM_ERROR", "connection refused"), answered("other/m"))
+    assert notices_of(history_of([hidden]), targets={"p/m": TargetNow()}) == [
+        "error: p/m is failing: 1 of 1 attempt failed, the last with UPSTREAM_ERROR: connection refused."
+    ]
 
 
 def test_one_kind_of_notice_cannot_bury_the_others():

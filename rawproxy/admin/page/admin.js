@@ -3,7 +3,6 @@
 
 const REFRESH_MS = 1000;
 const TIMEOUT_MS = 3000;
-const NOTICE_TONES = { error: "bad", warning: "warn" };
 const STATE_TONES = { ready: "good", draining: "warn" };
 
 let latest = null; // The last status and history that came, and when they did.
@@ -22,7 +21,7 @@ function drawHeader({ state, workers, config, notices }) {
     `config ${config.hash}, loaded ${new Date(config.loaded_at).toLocaleString()}`,
   ];
   patch($("#facts"), facts.map((fact, index) => element("span", "", index > 0 && " · ", fact)));
-  patch($("#notices"), notices.map(({ level, text }) => element("p", `notice ${NOTICE_TONES[level]}`, text)));
+  patch($("#notices"), notices.map(({ level, text }) => element("p", `notice ${LEVEL_TONES[level]}`, text)));
 }
 
 function drawTables({ status, history }) {
@@ -33,6 +32,7 @@ function drawTables({ status, history }) {
   drawTopUsers(status.clients);
   drawFleet(status, history);
   drawKeys(status.keys);
+  drawLog(status.log);
 }
 
 function drawOffline() {

@@ -1,7 +1,8 @@
-// The table of recent failures. The listener does the searching, since it keeps more rows than the page fetches.
+// Recent failures, and the log. The listener searches the failures, since it keeps more rows than the page fetches.
 "use strict";
 
 const FIRST_FAILURES = 8;
+const LEVEL_TONES = { error: "bad", warning: "warn" };
 const MILD_CODES = /^(CANCELLED|BAD_REQUEST|CONTEXT_TOO_LONG|CONTENT_BLOCKED|(MODEL_)?NOT_FOUND|CLIENT_LIMIT|TOO_LARGE)$/;
 
 function failuresPath() {
@@ -38,6 +39,13 @@ function failureRow(failure) {
     // A path route's exchange has the code OK even when the status that it passes on is an error.
     cell(code !== "OK" && chip(MILD_CODES.test(code) ? "warn" : "bad", code), status && small(`status ${status}`)),
     cell(reason, last.vendor_request_id && small(`vendor's id ${last.vendor_request_id}`), ...attemptLines(failure)),
+  );
+}
+
+function drawLog(lines = []) {
+  const items = lines.toReversed().map((line) => ({ name: line.message, ...line }));
+  drawItems("log", items, ({ time, level, message }) =>
+    element("tr", "", timeCell(time), cell(chip(LEVEL_TONES[level] ?? "quiet", level)), cell(message)),
   );
 }
 

@@ -2,9 +2,10 @@
 "use strict";
 
 const RECENT_S = 60; // The figures cover this much of the history, as the verdicts do.
-// These two only colour the figures. They repeat the thresholds of observe/verdicts.py, which judges the targets.
+// These only colour the figures. The verdicts come from observe/verdicts.py, which has the same thresholds.
 const STUTTER_S = 0.5;
 const FAILING_SHARE = 0.1;
+const SLOW_START_S = 3; // This has no verdict, since a model that thinks in silence is rightly slow to start.
 
 const SVG = "http://www.w3.org/2000/svg";
 const VERDICT_TONES = { resting: "bad", failing: "bad", silent: "bad", steady: "good", "in use": "quiet", idle: "quiet" };
@@ -37,6 +38,7 @@ function timeColumn(name) {
 const FIRST_TOKEN = {
   ...timeColumn("first_token"),
   now: ({ verdict, first_token_wait_s: wait }) => (verdict === "silent" && wait ? [wait, "still waiting"] : null),
+  tone: (wait) => (wait >= SLOW_START_S ? "warn" : ""),
 };
 const GAP = {
   ...timeColumn("gap"),
