@@ -176,6 +176,11 @@ def test_a_sound_document_is_not_copied_and_a_broken_off_one_fails():
     assert failure.code is Code.UPSTREAM_ERROR
 
 
+def test_a_whole_message_with_a_call_says_so():
+    body = json.dumps({"content": [{"type": "tool_use"}], "stop_reason": "end_turn"}).encode()
+    assert json.loads(read_document(body, PATHS["anthropic"], ErrorTable())[0])["stop_reason"] == "tool_use"
+
+
 def test_reasoning_that_comes_twice_is_given_once():
     pairs = [("Let me ", "<think>\nLet me "), ("see", "see"), (None, "\n</think>\n\nHi")]
     body = b"".join(frame({"reasoning_content": thought, "content": said}) for thought, said in pairs) + DONE

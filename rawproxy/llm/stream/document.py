@@ -10,9 +10,9 @@ from rawproxy.llm.formats.chat.decode import CompletionsDecoder
 from rawproxy.llm.formats.chat.relay import ChatRelay, correct_completion
 from rawproxy.llm.formats.common.decode import Reading
 from rawproxy.llm.formats.gemini.relay import GeminiRelay
-from rawproxy.llm.formats.messages.relay import MessagesRelay
+from rawproxy.llm.formats.messages.relay import MessagesRelay, correct_message
 from rawproxy.llm.formats.responses.relay import ResponsesRelay
-from rawproxy.llm.jsonio import dig, dumps, loads, outline
+from rawproxy.llm.jsonio import dumps, loads, outline
 from rawproxy.llm.profile import Profile
 from rawproxy.llm.request import Json
 from rawproxy.llm.stream.codec import Decoder
@@ -30,6 +30,10 @@ RELAYS: dict[str, Callable[[Reading], Decoder]] = {
     "/responses": ResponsesRelay,
     ":generateContent": GeminiRelay,
 }
+_CORRECTIONS: dict[str, Callable[[Json], bool | Failure]] = {
+    "/chat/completions": correct_completion,
+    "/v1/messages": correct_message,
+}
 
 
 def read_document(body: bytes, path: str, errors: ErrorTable) -> tuple[bytes, Any] | Failure:
@@ -44,20 +48,14 @@ def read_document(body: bytes, path: str, errors: ErrorTable) -> tuple[bytes, An
         if isinstance(recovered, Failure):
             return recovered
         body, document = recovered, outline(recovered, MAX_VALUES)
-    if path == "/chat/completions" and isinstance(dig(document, ("choices", 0, "message")), dict):
-        return _corrected(body, document)
-    return body, document
-
-
-def _corrected(body: bytes, completion: Json) -> tuple[bytes, Any] | Failure:
     try:
-        changed = correct_completion(completion)
+        changed = path in _CORRECTIONS and _CORRECTIONS[path](document)
     except MALFORMED:
-        return body, completion  # The client may know a form that we do not.
+        return body, document  # It is an error, or has a form that the client may know though we do not.
     if isinstance(changed, Failure):
-        return changed
+        return errors.find(document) or changed
     # An outline may lack large members, so those are read again.
-    return dumps(loads(body) | completion) if changed else body, completion
+    return dumps(loads(body) | document) if changed else body, document
 
 
 def _recover(body: bytes, path: str, errors: ErrorTable) -> bytes | Failure:

@@ -155,8 +155,7 @@ class MessagesRelay(MessageEventDecoder):
         delta = frame.json["delta"]
         if reason := delta.get("stop_reason"):
             self._has_reason = True
-            standard = _REASONS.get(reason, reason)
-            delta["stop_reason"] = "tool_use" if standard == "end_turn" and self._has_calls else standard
+            delta["stop_reason"] = _standard_reason(reason, self._has_calls)
             frame.repaired |= delta["stop_reason"] != reason
 
     def _open_block(self, vendors_index: int) -> int:
@@ -174,6 +173,19 @@ class MessagesRelay(MessageEventDecoder):
         frame.repaired |= frame.json.get("index") != index
         frame.json["index"] = index
         return index
+
+
+def correct_message(message: Json) -> bool:
+    """Gives a whole message the stop reason that its stream would have had. Returns whether it had another."""
+    reason = message["stop_reason"]
+    has_calls = any(block.get("type") == "tool_use" for block in message["content"])
+    message["stop_reason"] = _standard_reason(reason or "end_turn", has_calls)
+    return bool(message["stop_reason"] != reason)
+
+
+def _standard_reason(reason: str, has_calls: bool) -> str:
+    standard = _REASONS.get(reason, reason)
+    return "tool_use" if standard == "end_turn" and has_calls else standard
 
 
 def _supply(frame: Frame, holder: Json, defaults: Json) -> None:

@@ -25,8 +25,8 @@ class ResponsesRelay(ResponseEventDecoder):
         super().__init__(reading)
         self._finished_items: list[Raw] = []
         self._kept_bytes = 0
-        self._has_item = False  # An item is open.
-        self._has_part = False  # The open item has a part of content.
+        self._has_item = False  # A message has been opened.
+        self._has_part = False  # The latest message has a part of content.
 
     def document_of(self, frames: list[Json]) -> Json:
         return whole.response_of(frames)
@@ -51,16 +51,15 @@ class ResponsesRelay(ResponseEventDecoder):
         return [frame]
 
     def _follow(self, kind: str, frame: Frame) -> None:
-        """Notes which item is open, and gives an event the lists that the SDKs add to."""
+        """Notes whether a message is open, and gives an event the lists that the SDKs add to."""
         event = frame.json
         if kind in _OPENING and isinstance(event.get("response"), dict):
             _supply_list(frame, event["response"], "output")
-        elif kind == "response.output_item.added":
+        elif kind == "response.output_item.added" and event["item"].get("type") == "message":
             self._has_item = True
             self._has_part = bool(event["item"].get("content"))
-            if event["item"].get("type") == "message":
-                _supply_list(frame, event["item"], "content")
-        elif kind == "response.content_part.added":
+            _supply_list(frame, event["item"], "content")
+        elif kind == "response.content_part.added" and self._has_item:
             self._has_part = True
         elif kind == "response.output_item.done":
             self._keep(frame)
@@ -72,7 +71,9 @@ class ResponsesRelay(ResponseEventDecoder):
         self._kept_bytes += len(frame.data)
         if self._kept_bytes > MAX_KEPT_BYTES:
             self._finished_items = []
+            self.held_chars = 0
         elif frame.data:
+            self.held_chars = self._kept_bytes
             self._finished_items.append(Raw(dumps(frame.json["item"])))
 
     def _open_text(self, delta: Json) -> list[Event]:
