@@ -18,10 +18,10 @@ providers:
     flush: {mode: smooth}
 
 routes:
-  - {model: demo-a, to: demo-a/demo-a}
-  - {model: demo-b, to: demo-b/demo-b}
-  - {model: demo-c, to: demo-c/demo-c}
-  - {model: demo-d, to: demo-d/demo-d}
+  - {model: demo-a, to: demo-a/demo-a, reconnect: 30s}
+  - {model: demo-b, to: demo-b/demo-b, reconnect: 30s}
+  - {model: demo-c, to: demo-c/demo-c, reconnect: 30s}
+  - {model: demo-d, to: demo-d/demo-d, reconnect: 30s}
   - {model: demo-failover, to: ["demo-b/demo-b:limit", demo-d/demo-d]}
 
   # A name such as demo-a:cut asks for a fault. These routes have targets of their own, so that a fault never makes an

@@ -103,6 +103,16 @@ def test_a_fault_shows_the_failover_or_the_error(page, demo, fault, label, wordi
     assert lumpy[1] == label and wording in lumpy[2] and page.is_visible("#story")
 
 
+def test_a_dropped_connection_is_taken_up_again(page, demo):
+    reads = []
+    page.on("request", lambda request: "/v1/stream/" in request.url and reads.append(request))
+    page.goto(demo.url)
+    page.click("[data-fault=drop]")
+    assert endings(page) == [(ENGLISH, "Done", "Answered by demo-d/demo-d")] * 2
+    assert sorted(bool(request.headers.get("last-event-id")) for request in reads) == [False, False, True, True]
+    assert page.is_visible("#story")
+
+
 def test_chinese_on_a_narrow_dark_screen(page, demo):
     page.set_viewport_size({"width": 320, "height": 640})
     page.emulate_media(color_scheme="dark")

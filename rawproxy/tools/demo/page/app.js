@@ -1,7 +1,7 @@
 // The controls: which model is asked, which fault is provoked, and with whose token.
 
 import { compare } from "./bytes.js";
-import { listModels, stream, transcript } from "./gateway.js";
+import { droppedStream, listModels, stream, transcript } from "./gateway.js";
 import { Pane } from "./pane.js";
 import { draw } from "./plot.js";
 
@@ -26,13 +26,16 @@ const STORIES = {
   silence: (vendor) =>
     `${vendor} goes quiet partway, and keeps the connection open. After this route’s idle timeout of 3 s, rawproxy ` +
     "gives up and says why.",
+  drop: (vendor) =>
+    "The page drops its connection after the first words, as a phone does when it changes network, and comes back a " +
+    `second later. rawproxy has kept reading ${vendor}, and sends what was missed. Nothing is lost or paid for twice.`,
 };
 
 const $ = (selector) => document.querySelector(selector);
 const panes = { off: new Pane($("#off")), smooth: new Pane($("#smooth")) };
 let token = "";
 let asking = new AbortController();
-let asked = ""; // The model and question of the latest run.
+let asked = ""; // How the latest run was read, with its model and question.
 let listedModels = [];
 let frame = 0;
 
@@ -56,17 +59,17 @@ function redraw() {
   if (running) frame = requestAnimationFrame(redraw);
 }
 
-async function ask(model, story = "") {
+async function ask(model, story = "", read = stream) {
   const question = $("#question").value;
-  const isRepeat = asked === `${model} ${question}` && (panes.off.running || panes.smooth.running);
+  const isRepeat = asked === `${read.name} ${model} ${question}` && (panes.off.running || panes.smooth.running);
   if (isRepeat || !$("#question").reportValidity()) return;
-  asked = `${model} ${question}`;
+  asked = `${read.name} ${model} ${question}`;
   asking.abort();
   const { signal } = (asking = new AbortController());
   say("#about", description(model));
   say("#story", story);
   $("#bytes").hidden = true;
-  const runs = Object.entries(panes).map(([mode, pane]) => pane.show(stream(`${model}@${mode}`, question, token, signal)));
+  const runs = Object.entries(panes).map(([mode, pane]) => pane.show(read(`${model}@${mode}`, question, token, signal)));
   redraw();
   bringIntoView(story ? $("#story") : $(".panes"));
   const [unsmoothed] = await Promise.all(runs);
@@ -104,7 +107,9 @@ function askChosen() {
 
 function provoke(fault) {
   const vendor = isSimulated($("#model").value) ? $("#model").value : "demo-d";
-  ask(fault === "failover" ? FAILOVER : `${vendor}:${fault}`, STORIES[fault](vendor));
+  const story = STORIES[fault](vendor);
+  if (fault === "drop") ask(vendor, story, droppedStream);
+  else ask(fault === "failover" ? FAILOVER : `${vendor}:${fault}`, story);
 }
 
 function describeModel() {
