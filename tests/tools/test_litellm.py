@@ -451,3 +451,44 @@ def test_the_result_serves_a_wildcard_and_its_fallback(imported, start_proxy, ne
     proxy = start_proxy(result.text.replace(":4000", ":0"), {"K": "key"})
     assert text_of(events(proxy.stream("openai/org/m"))) == "Hello"
     assert [each.requests[0].json["model"] for each in (first, second)] == ["org/m", "q"]
+
+
+@pytest.mark.parametrize(
+    ("model", "mode", "served"),
+    [
+        ("gemini/gemini-embedding-001", None, True),
+        ("bedrock/amazon.titan-embed-text-v2:0", "embedding", True),
+        ("bedrock/twelvelabs.marengo-embed-2-7-v1:0", None, False),
+        ("whisper-1", None, True),
+        ("dall-e-3", "image_generation", True),
+        ("openai/gpt-realtime", "realtime", True),
+        ("vertex_ai/imagen-4.0-generate-001", None, False),
+        ("bedrock/cohere.rerank-v3-5:0", None, False),
+        ("openai/sora-2", "video_generation", False),
+    ],
+)
+def test_a_kind_of_call_that_a_provider_cannot_serve_is_named(imported, model, mode, served):
+    params = {"api_key": "os.environ/K"} if not model.startswith("vertex") else {}
+    result = imported(models(deployment("it", model, **params) | {"model_info": {"mode": mode} if mode else {}}))
+    assert [route["model"] for route in result["routes"]] == ["it"]
+    assert ("mode (it)" not in result.comments) == served
+
+
+def test_cohere_reranks_at_its_own_api(imported):
+    result = imported(models(deployment("rank", "cohere/rerank-v3.5")))
+    assert result["providers"]["cohere"]["base_url"] == "https://api.cohere.com/v2"
+
+
+@pytest.mark.parametrize("base_model", ["azure/text-embedding-3-small", "text-embedding-3-large"])
+def test_embeddings_fail_over_only_to_the_same_model(imported, base_model):
+    at_azure = deployment("embed", "azure/mine") | {"model_info": {"mode": "embedding", "base_model": base_model}}
+    result = imported(models(deployment("embed", "text-embedding-3-small"), at_azure))
+    same = base_model.endswith("small")
+    assert result["routes"][0].get("same_vectors", False) == same
+    assert ("set `same_vectors`" in result.comments) != same
+
+
+def test_a_call_that_names_no_model_goes_to_the_one_set_for_it(imported):
+    general = {"moderation_model": "guard"}
+    result = imported(models(deployment("guard", "openai/omni-moderation-2024-09-26"), general_settings=general))
+    assert result["routes"][1] == {"model": "omni-moderation-latest", "to": "openai/omni-moderation-2024-09-26"}

@@ -28,6 +28,8 @@ _IN_REGION = re.compile(r"([a-z]{2}(?:-[a-z]+)+-[0-9])/(.+)")
 _SERVERLESS = re.compile(r"\.(?:models|inference)\.ai\.azure\.com")  # one model each, with a plain chat API
 _AWS_REGION_VARIABLES = ("AWS_REGION_NAME", "AWS_REGION", "AWS_DEFAULT_REGION")
 _AZURE_SECRET_VARIABLES = ("AZURE_OPENAI_API_KEY", "AZURE_API_KEY", "AZURE_AD_TOKEN")
+_WITH_APIS_OF_THEIR_OWN = ("anthropic", "gemini", "bedrock", "vertex")
+_BEDROCK_EMBEDDERS = re.compile(r"amazon\.titan-embed|cohere\.embed")
 _ENTRA_SETTINGS = ("tenant_id", "client_id", "client_secret", "azure_username", "azure_ad_token")
 
 
@@ -40,6 +42,7 @@ class Deployment:
     model_settings: Json  # its `price` and `rate`, which stand under the provider's `models`
     order: float
     shares: dict[str, float]  # its `weight`, `rpm` and `tpm`, by one of which a group shares out its requests
+    embeds_with: str | None  # for embeddings, the model that makes the vectors, whatever the deployment calls it
 
 
 def read_deployment(entry: Section, shared: Section, credentials: dict[str, Any]) -> Deployment:
@@ -51,7 +54,9 @@ def read_deployment(entry: Section, shared: Section, credentials: dict[str, Any]
     params.left = credentials.get(credential or "", {}) | params.left
     prefix, written = _prefix_and_model(params)
     model = _API_CHOICE.sub("", written)
+    mode = _mode_of(info, model)
     known = FACTS["providers"].get(prefix, {})
+    known = known | known.get(mode, {})
     own_address = params.text("api_base", "base_url")
     provider = present(vendor=known.get("vendor"), base_url=own_address or _implied_address(params, shared, known))
     key = params.text("api_key") or (shared.inherited("api_key") if "key" in known else None)
@@ -81,11 +86,13 @@ def read_deployment(entry: Section, shared: Section, credentials: dict[str, Any]
         key = _implied_key(params, known)
     provider |= present(keys=key) | _extras(params, provider) | read_limits(params)
     _check(entry.model, model, provider)
-    _note_other_uses(info, provider, model)
+    _note_if_unserved(info, mode, provider.get("vendor"), model)
+    base_model = str(info.left.get("base_model") or params.left.get("base_model") or model).rpartition("/")[2]
     shares = _shares(params, entry, info)
     price = read_price(params, info, provider.get("vendor"), model)
     order = params.number("order") or 0
-    return Deployment(entry.model, prefix, provider, model, _model_settings(price, shares), order, shares)
+    embeds_with = base_model if mode == "embedding" else None
+    return Deployment(entry.model, prefix, provider, model, _model_settings(price, shares), order, shares, embeds_with)
 
 
 def _implied_address(params: Section, shared: Section, known: Json) -> str | None:
@@ -192,7 +199,7 @@ def _extras(params: Section, provider: Json) -> Json:
     if provider.get("vendor") == "openai":
         organization = organization or params.reading.secret_from(["OPENAI_ORGANIZATION"])
     headers |= present(**{"OpenAI-Organization": organization})
-    speaks_chat = provider.get("vendor") not in ("anthropic", "gemini", "bedrock", "vertex")
+    speaks_chat = provider.get("vendor") not in _WITH_APIS_OF_THEIR_OWN
     return present(headers=headers or None, body=params.take("extra_body", dict) if speaks_chat else None)
 
 
@@ -223,12 +230,22 @@ def _model_settings(price: Json | None, shares: dict[str, float]) -> Json:
     return present(price=price, rate=rate or None)
 
 
-def _note_other_uses(info: Section, provider: Json, model: str) -> None:
-    mode = info.text("mode") or ("embedding" if "embed" in model else "chat")
-    if mode not in ("chat", "completion", "responses", "embedding", "rerank"):
-        info.note("mode", "images, audio, batches and the like are served only by a route with `path`")
-    elif mode in ("embedding", "rerank") and provider.get("vendor") in ("bedrock", "vertex", "gemini"):
-        info.note("mode", "embeddings and reranking need a provider that speaks the openai dialect")
+def _mode_of(info: Section, model: str) -> str:
+    """Returns what the deployment is for. Without a `mode`, LiteLLM knows that from the model's name."""
+    guesses = (mode for mode, pattern in FACTS["modes"].items() if re.search(pattern, model, re.IGNORECASE))
+    return info.text("mode") or next(guesses, "chat")
+
+
+def _note_if_unserved(info: Section, mode: str, vendor: str | None, model: str) -> None:
+    if mode in ("chat", "responses"):
+        return
+    if mode not in FACTS["modes"]:
+        info.note("mode", "this kind of call is served only by a route with `path`")
+    elif mode == "embedding":
+        if vendor == "bedrock" and not _BEDROCK_EMBEDDERS.search(model):
+            info.note("mode", "of Bedrock's embedding models, only Titan's and Cohere's are served")
+    elif vendor in _WITH_APIS_OF_THEIR_OWN:
+        info.note("mode", "this kind of call is not translated, so its provider must speak OpenAI's API")
 
 
 def _check(name: str, model: str, provider: Json) -> None:

@@ -6,6 +6,7 @@
 #   shares_address    whether `litellm_settings.api_base` comes before those
 #   keys              the variables that it reads, in order, for a deployment with no `api_key`
 #   key               the one to ask for if none of them is set, where the vendor needs a key
+#   rerank            what differs for a deployment of that mode
 providers:
   openai:
     vendor: openai
@@ -154,6 +155,7 @@ providers:
     addresses: [COHERE_API_BASE]
     keys: [COHERE_API_KEY, CO_API_KEY]
     key: COHERE_API_KEY
+    rerank: {base_url: "https://api.cohere.com/v2"}
   cohere_chat:
     base_url: https://api.cohere.ai/compatibility/v1
     addresses: [COHERE_API_BASE]
@@ -163,6 +165,11 @@ providers:
     base_url: https://api.deepinfra.com/v1/openai
     addresses: [DEEPINFRA_API_BASE]
     key: DEEPINFRA_API_KEY
+  jina_ai:
+    base_url: https://api.jina.ai/v1
+    addresses: [JINA_AI_API_BASE]
+    keys: [JINA_AI_API_KEY, JINA_AI_TOKEN]
+    key: JINA_AI_API_KEY
   nebius:
     base_url: https://api.studio.nebius.ai/v1
     addresses: [NEBIUS_API_BASE]
@@ -188,10 +195,28 @@ providers:
 
 # The prefix that LiteLLM assumes for a model that has none.
 bare_models:
-  openai: [gpt-*, chatgpt-*, o1*, o3*, o4*, "ft:gpt-*", text-embedding-3*, text-embedding-ada*]
+  openai: [gpt-*, chatgpt-*, o1*, o3*, o4*, "ft:gpt-*", text-embedding-3*, text-embedding-ada*,
+           dall-e-*, whisper-1, tts-1*, omni-moderation-*, text-moderation-*]
   anthropic: [claude-*]
   vertex_ai: [gemini-*]
   bedrock: ["*anthropic.*", "*amazon.*", "*meta.llama*"]
+
+# The modes beside chat that we serve, each with what the name of such a model holds.
+modes:
+  rerank: rerank
+  embedding: embed
+  audio_speech: '\btts\b'
+  audio_transcription: whisper|transcribe
+  image_generation: dall-e|gpt-image|imagen
+  image_edit: image-edit
+  moderation: moderation
+  realtime: realtime
+  completion: turbo-instruct
+
+# The settings that name the model for a call that names none, and the model by which we route such a call.
+default_models:
+  moderation_model: omni-moderation-latest
+  image_generation_model: dall-e-2
 
 # By vendor, how a model's name begins if LiteLLM calls an API for it that we lack: agents, own endpoints and the like.
 other_apis:

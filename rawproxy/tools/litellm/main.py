@@ -60,7 +60,7 @@ def convert(document: dict[Any, Any]) -> tuple[Json, Reading]:
     root = Section(document, "", Reading(environment))
     shared, router, general = map(root.section, ("litellm_settings", "router_settings", "general_settings"))
     defaults = read_limits(shared) | read_limits(router)
-    routes = Routes(_deployments(root, shared), [router, shared], defaults.get("retries"))
+    routes = Routes(_deployments(root, shared), [router, shared, general], defaults.get("retries"))
     built = routes.build()
     config = present(
         listen=f"127.0.0.1:{int(general.number('port', 1, 65535) or LITELLM_PORT)}",

@@ -8,7 +8,7 @@ from typing import Any
 from rawproxy.llm.patterns import matches, wild_part
 from rawproxy.llm.request import Json, present
 from rawproxy.tools.litellm.deployments import SHARE_MEASURES, Deployment
-from rawproxy.tools.litellm.source import Section
+from rawproxy.tools.litellm.source import FACTS, Section
 
 # Each kind of fallback, and the refusal on which ours would not otherwise move on.
 _FALLBACKS = {
@@ -66,6 +66,9 @@ class Routes:
         for setting in "model_group_alias", "model_alias_map":
             for alias, meant in (section.take(setting, dict) or {}).items():
                 self._aliases[alias] = str(meant.get("model") if isinstance(meant, dict) else meant)
+        for setting, default_model in FACTS["default_models"].items():
+            if meant := section.text(setting):
+                self._aliases[default_model] = meant
 
     def _read_fallbacks(self, section: Section) -> None:
         for kind, by_name in self._fallbacks.items():
@@ -116,7 +119,22 @@ class Routes:
             strip_prefix=bool(strips) or None,
             failover_on=failover_on or None,
             retry_first=retry_first or None,
+            same_vectors=self._same_vectors(name, usable) or None,
         )
+
+    def _same_vectors(self, name: str, own: list[Deployment]) -> bool:
+        """Says whether an embedding route has targets that call one model by different names."""
+        fallbacks = [each for other in self._fallback_names("fallbacks", name) for each in self._serving(other)]
+        targets = [*own, *fallbacks]
+        if own[0].embeds_with is None or len({each.model for each in targets}) == 1:
+            return False
+        if len({each.embeds_with for each in targets}) == 1:
+            return True
+        advice = (
+            "embeddings go only to targets with the first one's model name; if all are one model, set `same_vectors`"
+        )
+        self._reading.note("model_list", advice, name)
+        return False
 
     def _pattern(self, name: str, own: list[Deployment]) -> tuple[str, str]:
         """Our pattern for a name, and the model pattern of the deployments for which it strips a prefix, if any."""
@@ -130,10 +148,13 @@ class Routes:
             return f"{name.removesuffix(model)}*", model
         return name, ""
 
-    def _fallback_groups(self, kind: str, name: str) -> list[Any]:
+    def _fallback_names(self, kind: str, name: str) -> list[str]:
         by_name = self._fallbacks[kind]
+        return by_name.get(name) or by_name.get(self._aliases.get(name, "")) or by_name.get("*") or []
+
+    def _fallback_groups(self, kind: str, name: str) -> list[Any]:
         groups = []
-        for other in by_name.get(name) or by_name.get(self._aliases.get(name, "")) or by_name.get("*") or ():
+        for other in self._fallback_names(kind, name):
             serving = [each for each in self._serving(other) if "*" not in each.model]
             if not serving:
                 self._reading.note(kind, "left out, as no deployment here serves this name", other)
