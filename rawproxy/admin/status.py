@@ -58,6 +58,7 @@ def status(reloads: ReloadState, monitor: Monitor, now: Overview, state: str) ->
         "top_targets": spent.top_targets() if spent else [],
         "store_up": now.store_up,
         "log_lines_dropped": monitor.dropped_lines,
+        "log": [{"time": line.time, "level": line.level, "message": line.message} for line in now.log],
     }
     return {"state": state, "notices": notices(document, now), **document}
 

@@ -71,7 +71,7 @@ def serve(
         monitor = cleanup.enter_context(contextlib.closing(Monitor(watched=config.admin is not None)))
 
         async def run() -> None:
-            send_logs_to(monitor.stderr.write, redactor.hide)
+            send_logs_to(monitor.write_log, redactor.hide)
             setup = Setup(bind_all(config, cleanup), pages, redactor, Instance(config.workers))
             await _Main(setup, config, monitor, load, seen, cleanup).run(on_ready)
 

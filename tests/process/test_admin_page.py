@@ -69,6 +69,7 @@ def test_it_points_at_the_vendor_that_stutters(site, page):  # noqa: F811
 
     site.write(model="<b>bold</b>")
     shows(page, "quick/<b>bold</b>")
+    shows(page.locator("#log"), "reloaded, config")
     write_config(site.folder, "<i>: 1")
     shows(page, "The last reload was refused")
     assert page.locator("main i").count() == 0

@@ -42,7 +42,7 @@ function failureRow(failure) {
   );
 }
 
-function drawLog(lines = []) {
+function drawLog(lines) {
   const items = lines.toReversed().map((line) => ({ name: line.message, ...line }));
   drawItems("log", items, ({ time, level, message }) =>
     element("tr", "", timeCell(time), cell(chip(LEVEL_TONES[level] ?? "quiet", level)), cell(message)),

@@ -42,6 +42,8 @@ def last_id_of(request: Request) -> int | None:
 
 def nothing_to_read(exchange: Exchange, code: str = Code.NOT_FOUND) -> None:
     """A 204 is the one answer that stops an EventSource for good."""
+    if code == Code.NOT_FOUND:
+        exchange.record.reason = "the ticket is unknown, used or expired, or its answer is no longer kept"
     exchange.respond(204, [NO_STORE], code=code)
 
 
