@@ -11,6 +11,7 @@ from pathlib import Path
 
 from bench import deployment, page, plots, results, tables
 from bench.checks import (
+    abandoned,
     bounds,
     fastpath,
     fleet,
@@ -38,6 +39,7 @@ CHECKS: dict[str, tuple[str, Callable[[argparse.Namespace], Finding]]] = {
     "growth": ("cost at ten times the size, whole and a byte at a time", lambda _: growth.check()),
     "prompts": ("a stream's memory against the size of its prompt", lambda _: prompts.check()),
     "bounds": ("memory and delay beside the largest legal inputs", lambda args: bounds.check(args.cases)),
+    "abandoned": ("memory beside 5,000 answers that browsers have left", lambda _: abandoned.check()),
     "flood": ("paced streams beside a flooding one", lambda _: flood.check()),
     "smooth": ("what a reader sees of a vendor's lumps", lambda _: smooth.check()),
     "fleet": ("conversations over simulated replicas, beside other balancers", lambda _: fleet.check()),

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.processes import Command, free_ports
-from bench.scenarios import ON_A_PATH, Scenario
+from bench.scenarios import BY_TICKET, ON_A_PATH, WITH_RECONNECT, Scenario
 from bench.tools import RELEASE, BenchError, compiled, make_certificate, output_of, program, release_folder, venv_of
 
 TOKEN = "sk-rig-5f0c1d7e9a3b4c62d8e1f7a0b9c3d4e5"
@@ -221,9 +221,12 @@ def rawproxy_command(config: dict[str, Any], site: Site) -> Command:
 
 
 def rawproxy(scenario: Scenario, site: Site) -> Command:
-    config = rawproxy_config(site, scenario.way.dialect) | {"workers": scenario.workers}
+    config = rawproxy_config(site, scenario.way.dialect)
+    config["workers"] = scenario.workers
     if scenario.flush_off:
         config["defaults"] = {"flush": {"mode": "off"}}
+    if scenario.kept:
+        config["routes"][0] |= {"reconnect": "30s", "heartbeat": "2s"}  # These are the recipe's.
     if scenario.operated:
         quota = {"requests_per_minute": 10**7, "tokens_per_day": 10**12, "streams": 10**5}  # counted, never reached
         config["clients"] = {"rig": {"token": TOKEN, "quota": quota}}
@@ -278,6 +281,8 @@ PEERS = {
     "release": Peer("last release", release, _release_version),
     "rawproxy": Peer("rawproxy", rawproxy, _rawproxy_version, repeated=True),
     ON_A_PATH: Peer("rawproxy: a path route", rawproxy, repeated=True),
+    BY_TICKET: Peer("rawproxy: a ticket", rawproxy, repeated=True),
+    WITH_RECONNECT: Peer("rawproxy: a ticket with `reconnect`", rawproxy, repeated=True),
 }
 
 

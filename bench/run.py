@@ -47,7 +47,7 @@ def client_options(scenario: Scenario, address: Address, folder: Path) -> dict[s
     write_script(scenario, folder, address)
     api = APIS[scenario.way.api]
     numbers = "streams rate seconds burst ramp most_joining probes probe_rate uneven english"
-    numbers += " turn_tokens answer_tokens reconnect"
+    numbers += " turn_tokens answer_tokens reconnect tickets"
     return {name: int(getattr(scenario, name)) for name in numbers.split()} | {
         "proxy_host": address.host,
         "proxy_port": address.port,

@@ -11,6 +11,8 @@ NGINX_AND_US = ("nginx", "release", "rawproxy")
 PROXIES = ("nginx", "haproxy", "release", "rawproxy")
 ROUTERS = ("vllm-router", "smg", "switchyard")
 ON_A_PATH = "rawproxy-path"  # rawproxy, with the load sent to a path route
+BY_TICKET = "rawproxy-ticket"  # rawproxy, with each stream asked for through a ticket
+WITH_RECONNECT = "rawproxy-reconnect"  # The same, on a route with `reconnect`.
 
 
 class Way(NamedTuple):
@@ -52,6 +54,8 @@ class Scenario:
     workers: int = 1
     flush_off: bool = False
     path_route: bool = False
+    tickets: bool = False  # Each client POSTs for a ticket, and then GETs its URL.
+    kept: bool = False  # The route has `reconnect`.
     count_system_calls: bool = False
 
     @property
@@ -67,6 +71,8 @@ class Scenario:
     def as_run_by(self, peer: str) -> "Scenario":
         if peer == ON_A_PATH:
             return replace(self, path_route=True)
+        if peer in (BY_TICKET, WITH_RECONNECT):
+            return replace(self, way=Way("stream"), tickets=True, kept=peer == WITH_RECONNECT)
         _, *way = peer.split("/")
         return replace(self, way=Way(*way)) if way else self
 
@@ -123,6 +129,8 @@ _FEATURED = [
     ),
     Scenario("flush-off", "300 × 80, `flush.mode: off`", 300, peers=(*NGINX_AND_US, *ROUTERS), flush_off=True),
     Scenario("dialects", "500 × 80", 500, peers=("rawproxy", ON_A_PATH, *(way.through() for way in WAYS)), seconds=1),
+    Scenario("browsers-80", "500 browsers × 80", 500, 80, (BY_TICKET, WITH_RECONNECT)),
+    Scenario("browsers-20", "500 browsers × 20", 500, 20, (BY_TICKET, WITH_RECONNECT)),
     Scenario("path", "500 × 80, path route", 500, path_route=True),
     Scenario("operated", "500 × 80, metrics, logs and quotas", 500, operated=True),
     Scenario("workers", "300 × 80, two workers", 300, workers=2),

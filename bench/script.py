@@ -222,7 +222,7 @@ class Address:
 
 
 def _request(scenario: Scenario, address: Address, body: str) -> str:
-    path = address.prefix + APIS[scenario.way.api].path
+    path = address.prefix + ("/v1/tickets" if scenario.tickets else APIS[scenario.way.api].path)
     host = f"[{address.host}]" if ":" in address.host else address.host
     headers = {"Host": f"{host}:{address.port}", "Authorization": f"Bearer {address.token}"}
     headers |= SDK_HEADERS if scenario.unstreamed else {}

@@ -151,7 +151,7 @@ def targets(results: Results, chosen: Iterable[Target] = TARGETS) -> str:
     """Those of the scenarios that were run."""
     rows, previous = [], ""
     for target in chosen:
-        if "rawproxy" in results.scenarios.get(target.scenario, Measured("")).runs:
+        if {"rawproxy", target.peer} & results.scenarios.get(target.scenario, Measured("")).runs.keys():
             title = SCENARIOS[target.scenario].title if target.scenario != previous else ""
             show = percent if target.kind == "whole" else number
             limit = "all" if target.kind == "whole" else f"{'≥' if target.at_least else '≤'} {target.limit:,g}"

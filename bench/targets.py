@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from bench.results import Results
-from bench.scenarios import ON_A_PATH, TRANSLATED, WAYS, Way
+from bench.scenarios import BY_TICKET, ON_A_PATH, TRANSLATED, WAYS, WITH_RECONNECT, Way
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,11 @@ def _request(scenario: str, limit: float, peer: str = "rawproxy") -> Target:
     return Target(scenario, "CPU per request, × nginx", "cpu_us_per_request", limit, "ratio", peer=peer)
 
 
+def _reconnect(scenario: str) -> Target:
+    words = "CPU per token with `reconnect`, × without"
+    return Target(scenario, words, "cpu_us_per_token", 1.25, "ratio", base=BY_TICKET, peer=WITH_RECONNECT)
+
+
 def _across(way: Way) -> Target:
     words = "CPU per token, {} from {}, {}, × chat's text".format(*way)
     return Target("dialects", words, "cpu_us_per_token", 1.15, "ratio", base="rawproxy", peer=way.through())
@@ -90,6 +95,7 @@ TARGETS = [
         "rawproxy",
         ON_A_PATH,
     ),
+    *map(_reconnect, ("browsers-80", "browsers-20")),
     _cpu("operated", 0.6),
     _request("call", 8),
     _request("routed", 4),

@@ -50,6 +50,7 @@ void ask(Stream *stream) {
     FILE *sample = is_sampled(stream) ? open_sample(stream, "http") : NULL;
     stream->exchange = (Exchange){
         .open = true,
+        .awaits_ticket = options.tickets,
         .seed = ++meter.asked,
         .english = options.english,
         .rate = stream->purpose != LOAD ? 1 : options.answer_tokens ? 0 : options.rate,
@@ -159,6 +160,23 @@ static void read_body(Stream *stream, const char *data, const char *end, int64_t
     if (held->length > READ_MAX) stream->exchange.framing = MALFORMED;
 }
 
+/* Opens the URL of the ticket in a response, which is small enough to come in one read. Returns false if it has none. */
+static bool redeem_ticket(Stream *stream, const char *response, int length) {
+    static const char KEY[] = "\"url\":\"";
+    const char *url = memmem(response, length, KEY, strlen(KEY));
+    if (!url) return false;
+    url += strlen(KEY);
+    const char *end = memchr(url, '"', response + length - url);
+    if (!end) return false;
+    char request[512];
+    int size = snprintf(request, sizeof request, "GET %.*s HTTP/1.1\r\nHost: %s\r\n\r\n", (int)(end - url), url,
+                        options.proxy_host);
+    if (size >= (int)sizeof request) return false;
+    stream->exchange.awaits_ticket = false;
+    put(stream->client, request, size);
+    return true;
+}
+
 bool read_response(int fd) {
     static const char NEWLINE[] = "\n";
     static char data[READ_MAX];
@@ -166,6 +184,7 @@ bool read_response(int fd) {
     Exchange *exchange = &stream->exchange;
     int count = get(fd, data, READ_MAX);
     if (count < 0) return false;
+    if (exchange->awaits_ticket && redeem_ticket(stream, data, count)) return false;
     int64_t at = now_us();
     if (exchange->sample) fwrite(data, 1, count, exchange->sample);
     read_body(stream, data, data + strip_framing(exchange, data, count), at);

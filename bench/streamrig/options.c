@@ -29,7 +29,7 @@ static const struct {
     NUMBER(reconnect),  NUMBER(answer_tokens), NUMBER(english),    NUMBER(client_tls), NUMBER(samples),
     TEXT(folder),       TEXT(upstream_pem),    TEXT(only),         TEXT(proxy_host),   TEXT(text_key),
     TEXT(end_marker),   NUMBER(uneven),        NUMBER(arguments),  NUMBER(most_joining),
-    NUMBER(run_tokens), TEXT(upstream_host),   TEXT(probe_end_marker),
+    NUMBER(run_tokens), TEXT(upstream_host),   TEXT(probe_end_marker), NUMBER(tickets),
 };
 
 void die(const char *what) {

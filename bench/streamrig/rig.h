@@ -36,6 +36,7 @@ typedef struct {
     int answer_tokens; /* likewise, but it comes at once */
     int run_tokens;    /* for clients alone: the length of an answer that lasts the whole run */
     int reconnect;     /* ... on a new connection */
+    int tickets;       /* each request is for a ticket, whose URL the client then opens */
     int arguments;     /* the text is a JSON object, as a tool's arguments are */
     int english, client_tls;
     int samples; /* how many responses to save in the folder, each beside the text that it should hold */
@@ -84,7 +85,7 @@ typedef struct {
 
 /* One request and its answer. */
 typedef struct {
-    bool open, under_way, wrong, saw_end_marker, must_close;
+    bool open, under_way, wrong, saw_end_marker, must_close, awaits_ticket;
     int upstream;           /* the socket that the answer goes out on; 0 before the request and after the ending */
     uint32_t seed;          /* picks the text */
     bool english;           /* or else the text is Chinese */
