@@ -51,7 +51,7 @@ def _temperature(node: Node) -> float:
 
 _SWITCHES = [name for name, kind in Traits.__annotations__.items() if kind in (bool, bool | None)]
 _READERS: dict[str, Callable[[Node], Any]] = {
-    **dict.fromkeys(("max_output", "max_budget", "max_stops"), partial(values.integer, most=10**9)),
+    **dict.fromkeys(("max_output", "max_budget", "max_stops", "max_inputs"), partial(values.integer, most=10**9)),
     **dict.fromkeys(("min_output", "min_budget"), partial(values.integer, least=0, most=10**9)),
     **dict.fromkeys(("refuses", "refuses_while_reasoning"), _optional_fields),
     **dict.fromkeys(("tool_keywords", "strict_keywords", "betas"), _names),

@@ -20,6 +20,7 @@
 #   max_temperature          a higher one is clamped
 #   temperature_or_top_p     it refuses the two together
 #   max_stops, blank_stops   how many stop sequences it takes, and whether one may be whitespace alone
+#   max_inputs               how many texts it embeds in one request; a larger batch is split
 #   logprobs                 it can give them; logprobs_without_reasoning: only while it does not reason
 # Reasoning
 #   reasoning                none; or how it is asked for: effort, adaptive, budget or switch
@@ -232,6 +233,7 @@ vendors:
     "*claude*": {schemas: [no_root_union, plain_keys, closed]}
   gemini:
     "*": {reasoning_content: omit}
+    "*embedding*": {max_inputs: 100}
     "*gemma*": {reasoning: none}
     "*gemma-3*": {max_output: 8192, json_output: none, turns: [no_system, user_first]}
   bedrock:
@@ -268,6 +270,7 @@ vendors:
     "deepseek-reasoner": {max_output: 65536, efforts: null}
   dashscope:
     "*": {extra_parts: [video_url], reasoning_switch: enable_thinking, forced_tool: without_reasoning, continuation: partial}
+    "*embedding*": {max_inputs: 10}
     "qwen3.* | qwen4*": {reasons_by_default: true, max_output: 65536}
     "qwen3.8* | qwen4*": {max_output: 131072}
     "qwen-plus* | qwen-flash* | qwen3-vl*": {max_output: 32768}
@@ -289,6 +292,7 @@ vendors:
   minimax:
     "*": {think_tags: true, turns: [no_developer, system_first], server_tools: []}
   mistral:
+    "*-embed*": {max_inputs: 256}
     "*":
       call_id: *nine_characters
       refuses: [seed] # its own is `random_seed`

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
-from rawproxy.gateway.endpoints import responses, tickets
+from rawproxy.gateway.endpoints import embeddings, realtime, relayed, responses, tickets
 from rawproxy.gateway.endpoints.listing import list_models
 from rawproxy.gateway.endpoints.ticket_exchange import TicketExchange
 from rawproxy.gateway.exchange import REDEEM_PATH, TRANSCRIPT_PATH, Exchange, without_ticket
@@ -12,9 +12,9 @@ from rawproxy.gateway.model import forwarder
 from rawproxy.gateway.model.exchange import ModelExchange
 from rawproxy.gateway.relay.paths import serve_path
 from rawproxy.http.downstream import Downstream
-from rawproxy.llm.endpoints.paths import OPENAI, STORED_RESPONSE, find_way, is_under
-from rawproxy.llm.endpoints.table import ENDPOINTS, Endpoint
-from rawproxy.llm.errors.failure import Code, Failure
+from rawproxy.llm.endpoints.paths import GEMINI, OPENAI, STORED_RESPONSE, find_way, is_under, unserved_at
+from rawproxy.llm.endpoints.table import ENDPOINTS, REALTIME, Endpoint
+from rawproxy.llm.errors.failure import Code, Failure, Refused
 from rawproxy.wire.heads import Request
 
 _PAGE_FIELDS = [
@@ -22,22 +22,37 @@ _PAGE_FIELDS = [
     ("X-Content-Type-Options", "nosniff"),
     ("Cache-Control", "no-cache"),
 ]
-_POST, _READ = ("POST",), ("GET", "HEAD")
+_POST = ("POST",)
+_READ = ("GET", "HEAD")
 _CODE_OF_STATUS = {408: Code.TIMEOUT, 413: Code.TOO_LARGE, 431: Code.TOO_LARGE, 503: Code.OVERLOADED}
 
 
 class Service(NamedTuple):
-    methods: tuple[str, ...]
+    methods: tuple[str, ...]  # It is empty if any method will do.
     serve: Callable[[Any, Request], Awaitable[None]]  # It is given an exchange of `exchange_type`.
-    endpoint: Endpoint  # the shape of its body and its errors
+    endpoint: Endpoint  # It says how the request is read, and in which API errors are written.
     exchange_type: type[ModelExchange] = ModelExchange
+    takes_websocket: bool = False
 
 
 async def _preflight(exchange: Exchange, request: Request) -> None:
     exchange.respond(204, exchange.gateway.access.preflight_fields(request))
 
 
-_SERVICES = {path: Service(_POST, forwarder.serve, endpoint) for path, endpoint in ENDPOINTS.items()} | {
+async def _refuse_unserved(exchange: Exchange, request: Request) -> None:
+    remedy = "to pass this path on to a vendor, add a path route for it to the config"
+    raise Refused(Code.NOT_FOUND, f"rawproxy does not serve {unserved_at(request.path)}; {remedy}")
+
+
+def _service_for(endpoint: Endpoint) -> Service:
+    if endpoint.path == REALTIME.path:
+        return Service(("GET",), realtime.serve, endpoint, takes_websocket=True)
+    if endpoint.embeds:
+        return Service(_POST, embeddings.serve, endpoint)
+    return Service(_POST, forwarder.serve if endpoint.relay is None else relayed.serve, endpoint)
+
+
+_SERVICES = {path: _service_for(endpoint) for path, endpoint in ENDPOINTS.items()} | {
     "/v1/models": Service(_READ, list_models, ENDPOINTS["/v1/chat/completions"]),
     "/v1/tickets": Service(_POST, tickets.issue, ENDPOINTS["/v1/stream"]),
     # A HEAD is not taken, since it must not use the ticket up.
@@ -81,10 +96,12 @@ class Dispatch:
         if any(is_under(request.path, route.prefix) for route in config.path_routes):
             return None
         if way := find_way(request.target):
-            methods, serve = (_READ, list_models) if way.lists else (_POST, forwarder.serve)
-            return Service(methods, serve, way.endpoint)
+            return Service(_READ, list_models, way.endpoint) if way.lists else _service_for(way.endpoint)
         if found := STORED_RESPONSE.fullmatch(request.path):
             return Service(_STORED_RESPONSE_METHODS[found["action"]], responses.serve, OPENAI)
+        if unserved_at(request.path):
+            api = GEMINI if "x-goog-api-client" in request.headers else OPENAI
+            return Service((), _refuse_unserved, api, takes_websocket=True)
         return None
 
     def _begin(self, service: Service, downstream: Downstream, request: Request) -> ModelExchange:
@@ -97,10 +114,11 @@ class Dispatch:
 def _serve_with(service: Service, exchange: ModelExchange, request: Request) -> None:
     if request.method == "OPTIONS" and "access-control-request-method" in request.headers:
         exchange.run(_preflight, request)
-    elif "websocket" in request.tokens("upgrade"):  # on this status, and no other, Codex falls back at once
+    elif "websocket" in request.tokens("upgrade") and not service.takes_websocket:
+        # On this status, and on no other, Codex falls back to plain HTTP at once.
         exchange.fields.append(("Upgrade", "HTTP/1.1"))
         exchange.refuse(Failure(Code.BAD_REQUEST, "this endpoint has no WebSocket; send plain HTTP requests"), 426)
-    elif request.method not in service.methods:
+    elif service.methods and request.method not in service.methods:
         exchange.fields.append(("Allow", ", ".join(service.methods)))
         exchange.refuse(Failure(Code.BAD_REQUEST, f"{without_ticket(request.path)} takes {service.methods[0]}"), 405)
     else:

@@ -1,4 +1,4 @@
-"""A request's body, gathered whole and inflated, within limits.body and limits.bodies."""
+"""Reads a request's whole body and inflates it, within limits.body and limits.bodies."""
 
 import asyncio
 import io
@@ -14,7 +14,7 @@ class Upload:
     __slots__ = ("_coding", "_gathered", "_max_bytes", "_share", "received")
 
     def __init__(self, request: Request, max_bytes: int, share: Share) -> None:
-        """Refuses all that it can before the body is read. Raises Refused."""
+        """Raises Refused if the head alone shows that the body is too large, or in an encoding that we lack."""
         self._coding = request.headers.get("content-encoding", "").lower()
         if self._coding not in DECOMPRESSORS and request.tokens("content-encoding") - {"identity"}:
             raise Refused(Code.BAD_REQUEST, "a compressed request's Content-Encoding must be gzip or zstd")
@@ -25,20 +25,21 @@ class Upload:
         self._share = share
 
     def add(self, data: bytes) -> None:
-        """Raises Refused."""
+        """Keeps the next piece of the body. Raises Refused if there is no room for it."""
         check_size(self._gathered.tell() + len(data), self._max_bytes)
         self._share.take(len(data))
         self._gathered.write(data)
 
     async def whole(self, turns: Turns) -> bytes:
-        """Raises Refused."""
+        """Returns the body, once all of it has come. Raises Refused if it cannot be inflated."""
         if self._coding in DECOMPRESSORS:
             await self._inflate(turns)
         return self._gathered.getvalue()
 
     async def _inflate(self, turns: Turns) -> None:
         """Inflates the body a piece at a time, and lets other streams run between the pieces."""
-        compressed, self._gathered = self._gathered.getvalue(), io.BytesIO()
+        compressed = self._gathered.getvalue()
+        self._gathered = io.BytesIO()
         try:
             for step, piece in enumerate(inflate(compressed, self._coding)):
                 self.add(piece)

@@ -54,6 +54,7 @@ class Traits:
     max_temperature: float | None = None
     temperature_or_top_p: bool = False
     max_stops: int | None = None
+    max_inputs: int | None = None
     blank_stops: bool = True
     logprobs: bool = True
     logprobs_without_reasoning: bool = False

@@ -31,6 +31,7 @@ class AttemptRecord(Struct, omit_defaults=True):
     replica: str | None = None
     hedge: bool = False  # It was started beside a slow attempt.
     resume: bool = False  # It was asked to go on with an answer that had been cut.
+    parts: int | None = None  # It stands for this many requests, among which a batch of embeddings was split.
     cost: float | None = None  # In US dollars. It is None if the attempt is not billed or has no price.
 
     @property

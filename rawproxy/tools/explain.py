@@ -9,15 +9,19 @@ from typing import Any
 
 from rawproxy.config.schema import Config, ModelRoute, Target
 from rawproxy.credentials.redactor import REDACTED, Redactor
-from rawproxy.gateway.model.plan import writer_for
+from rawproxy.gateway.model.plan import for_embeddings, writer_for
 from rawproxy.gateway.model.vendor_http import vendor_head
 from rawproxy.llm.call import Call
+from rawproxy.llm.endpoints.embeddings import EmbeddingRequest
+from rawproxy.llm.endpoints.multipart import is_form, read_form
 from rawproxy.llm.endpoints.paths import find_way
-from rawproxy.llm.endpoints.table import ENDPOINTS, Endpoint
+from rawproxy.llm.endpoints.realtime import RealtimeCall
+from rawproxy.llm.endpoints.table import ENDPOINTS, REALTIME, Endpoint
 from rawproxy.llm.errors.failure import Code, Refused
 from rawproxy.routing.lease import Selection
 
 BAD_INPUT = 2
+MAX_SHOWN_PART_BYTES = 1024
 
 Plan = dict[str, Any]
 
@@ -36,14 +40,32 @@ def run(config: Config, path: str, file: str, as_json: bool) -> int:
 
 def explain(config: Config, endpoint: Endpoint, body: bytes) -> list[Plan]:
     """Returns a plan for each target. Raises Refused if the gateway would refuse the request before trying any."""
-    call = endpoint.parse(body, {})
+    call = _parse(endpoint, body)
     route = config.route_for(call.model)
     if route is None:
         raise Refused(Code.MODEL_NOT_FOUND, f"no route matches the model {call.model!r}")
-    plans = [_plan(call, route, target) for group in route.targets for target in group]
+    usable = (for_embeddings(route, call.model) if endpoint.embeds and route.targets else route).targets
+    plans = [
+        _plan(call, route, target) if any(target in each for each in usable) else _another_model(call, target)
+        for group in route.targets
+        for target in group
+    ]
     if route.missing_keys:
         plans.append({"target": "(others)", "skipped": f"they have no key; set {' or '.join(route.missing_keys)}"})
     return plans
+
+
+def _parse(endpoint: Endpoint, body: bytes) -> Call:
+    """A file has no headers, so a form is recognised by its first line, which is its boundary."""
+    if boundary := re.match(rb"--([ -~]+)\r?\n", body):
+        return endpoint.parse(body, {"content-type": f'multipart/form-data; boundary="{boundary[1].decode()}"'})
+    call = endpoint.parse(body, {})
+    return RealtimeCall(endpoint, {"model": call.model}, {}, False) if endpoint.path == REALTIME.path else call
+
+
+def _another_model(call: Call, target: Target) -> Plan:
+    reason = "its vectors would be another model's; if it is the same model, set `same_vectors: true` on the route"
+    return {"target": f"{target.provider.name}/{target.model_for(call.model)}", "skipped": reason}
 
 
 def _plan(call: Call, route: ModelRoute, target: Target) -> Plan:
@@ -61,14 +83,29 @@ def _plan(call: Call, route: ModelRoute, target: Target) -> Plan:
     origin = provider.dialects[outbound.dialect].origin
     scheme = "https" if origin.tls else "http"
     site = f"{origin.address}:" if origin.address.unix else f"{scheme}://{origin.authority}"
-    return {
+    plan = {
         "target": name,
         "dialect": outbound.dialect,
+        "method": request_line.split()[0],
         "url": site + request_line.split()[1],
         "headers": headers,
-        "body": json.loads(outbound.body),
+        "body": _shown_body(outbound.body, headers.get("Content-Type", "")),
         "adapted": outbound.adapted,
     }
+    if isinstance(outbound, EmbeddingRequest) and outbound.sent.later_parts:
+        plan["parts"] = 1 + len(outbound.sent.later_parts)
+    return plan
+
+
+def _shown_body(body: bytes, content_type: str) -> Any:
+    """A form is shown as a list of its parts, with the size of each file in place of its bytes."""
+    if not is_form(content_type):
+        return json.loads(body) if body else None
+    parts = []
+    for name, start, end in read_form(body, content_type).parts:
+        text = body[start:end].decode(errors="replace") if end - start <= MAX_SHOWN_PART_BYTES else "\ufffd"
+        parts.append({name: f"({end - start} bytes)" if "\ufffd" in text else text})
+    return parts
 
 
 def _endpoint(written: str) -> Endpoint:
@@ -95,10 +132,11 @@ def _describe(plan: Plan) -> str:
         [
             f"== {plan['target']} ({plan['dialect']})",
             f"adapted: {', '.join(plan['adapted']) or 'nothing'}",
-            f"POST {plan['url']}",
+            *([f"split into {plan['parts']} requests, of which this is the first"] if "parts" in plan else []),
+            f"{plan['method']} {plan['url']}",
             *(f"{name}: {value}" for name, value in plan["headers"].items()),
             "",
-            _pretty(plan["body"]),
+            "" if plan["body"] is None else _pretty(plan["body"]),
         ]
     )
 

@@ -42,6 +42,7 @@ providers:
         max_output: 1
         max_budget: 1
         max_stops: 1
+        max_inputs: 32
         min_output: 1
         min_budget: 1
         refuses: top_k

@@ -98,7 +98,7 @@ def test_vectors_are_not_output(start, vendor):
     vendor.plays(whole(json.dumps({"data": [{"embedding": [0.123456789] * 1536}]}).encode()))
     proxy = start()
     assert proxy.request("POST", "/v1/embeddings", {"model": "chat", "input": "Hello"}, WEB).status == 200
-    assert (proxy.record().input_tokens, proxy.record().output_tokens) == (8, 0)
+    assert (proxy.record().input_tokens, proxy.record().output_tokens) == (1, 0)
 
 
 def test_counting_tokens_spends_none(start, vendor):

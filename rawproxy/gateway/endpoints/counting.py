@@ -9,20 +9,23 @@ from rawproxy.llm.errors.failure import Code, Failure
 
 NOT_COUNTED = Failure(NO_COUNT, "gave no count")
 
-_NO_SUCH_ENDPOINT = (404, 405, 501)
+NO_SUCH_ENDPOINT = (404, 405, 501)
 
 
 def cannot_count(attempt: Attempt, failure: Failure) -> bool:
-    """Many vendors copy an API without its counting. That says nothing of their health, or of the client's request."""
+    """Returns whether a failure only means that the target has no endpoint for counting.
+
+    Many vendors copy an API without that endpoint. It says nothing of their health, or of the client's request.
+    """
     if not attempt.same_dialect:
-        return attempt.record.status in (200, 400, 422, *_NO_SUCH_ENDPOINT)
+        return attempt.record.status in (200, 400, 422, *NO_SUCH_ENDPOINT)
     vendors_words = failure.message.removeprefix(attempt.selection.name)
     lacks_model = failure.code is Code.MODEL_NOT_FOUND and attempt.selection.model in vendors_words
-    return attempt.record.status in _NO_SUCH_ENDPOINT and not lacks_model
+    return attempt.record.status in NO_SUCH_ENDPOINT and not lacks_model
 
 
-def needs_estimate(endpoint: Endpoint, verdict: Failure) -> bool:
-    return endpoint.counts and verdict.code is NO_COUNT
+def needs_estimate(endpoint: Endpoint, failure: Failure) -> bool:
+    return endpoint.counts and failure.code is NO_COUNT
 
 
 def send_estimate(exchange: Exchange, body: bytes) -> None:

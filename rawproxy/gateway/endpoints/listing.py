@@ -16,10 +16,13 @@ _JSON = [("Content-Type", "application/json")]
 
 
 async def list_models(exchange: Exchange, request: Request) -> None:
-    """Or describes the one that the path names. Any that a route takes is there, as providers do not list aliases."""
+    """Lists the client's models, or describes the one that the path names.
+
+    Any name that a route matches is described, listed or not, since providers do not list their aliases.
+    """
     exchange.authenticate(request)
     model = exchange.endpoint.model
-    # Google's SDKs may ask under /v1 too.
+    # Google's SDKs may ask under /v1 too, so the path alone does not say which API the client speaks.
     form = "gemini" if "x-goog-api-client" in request.headers else exchange.endpoint.api.form
     if model is None:
         exchange.respond(200, _JSON, models_body(await _usable_models(exchange), form))
@@ -31,11 +34,12 @@ async def list_models(exchange: Exchange, request: Request) -> None:
 
 
 async def _usable_models(exchange: Exchange) -> list[str]:
-    """A wildcard is no name. So these are the names that a route, the client's own list or a provider spells out."""
-    config, client = exchange.config, exchange.client
+    """Returns the names that a route, the client's `models` or a provider spells out. A wildcard is never listed."""
+    config = exchange.config
+    client = exchange.client
     spelled_out = [route.model for route in config.model_routes] + list(client.models or () if client else ())
     names = [name for name in spelled_out if "*" not in name and (route := config.route_for(name)) and route.targets]
-    wild = list(_wild_targets(config))
+    wild = list(_wildcard_targets(config))
     lists = await exchange.gateway.provider_models.names([target for _, target in wild])
     for (route, target), listed in zip(wild, lists, strict=True):
         asked = (target.strips.replace("*", name) if target.strips else name for name in listed)
@@ -43,8 +47,8 @@ async def _usable_models(exchange: Exchange) -> list[str]:
     return [name for name in dict.fromkeys(names) if may_use(client, name)]
 
 
-def _wild_targets(config: Config) -> Iterator[tuple[ModelRoute, Target]]:
-    """Those that are sent whichever model was asked for."""
+def _wildcard_targets(config: Config) -> Iterator[tuple[ModelRoute, Target]]:
+    """Yields the targets that have no model of their own, and so are sent the one that the client asked for."""
     for route in config.model_routes:
         if "*" in route.model:
             yield from ((route, target) for group in route.targets for target in group if target.model is None)

@@ -81,7 +81,7 @@ def vendor_head(
     elif selection.key:
         fields.append((dialect.auth.header, dialect.auth.prefix + selection.key))
     query = "&".join(filter(None, queries))
-    target = (dialect.path + path or "/") + (f"?{query}" if query else "")
+    target = (dialect.path.removesuffix(outbound.beside) + path or "/") + (f"?{query}" if query else "")
     last_of_each = {name.lower(): (name, value) for name, value in fields}
     if method != "POST":
         del last_of_each["content-type"], last_of_each["content-length"]

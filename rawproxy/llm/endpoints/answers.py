@@ -1,4 +1,4 @@
-"""What is read from a whole answer that is relayed as it is."""
+"""Reads the usage of a whole answer that passes to the client unchanged."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from rawproxy.llm.jsonio import dig
 
 
 def usage_of(document: Any) -> Usage | None:
-    """The usage in a whole answer of any API that we relay."""
+    """Returns the usage in an answer of any API that we relay. The APIs are told apart by the names of the counts."""
     if isinstance(dig(document, ("usageMetadata",)), dict):
         return gemini_usage(document)
     usage = dig(document, ("usage",))
@@ -19,4 +19,4 @@ def usage_of(document: Any) -> Usage | None:
         return chat_usage(document, usage)
     if "input_tokens" in usage:
         return responses_usage(document) if "total_tokens" in usage else messages_usage(document)
-    return Usage(count(usage, "total_tokens"), 0)  # rerankers give nothing else
+    return Usage(count(usage, "total_tokens"), 0)

@@ -1,6 +1,6 @@
 """Counts a request's tokens at a vendor that has an endpoint for it, in whichever API the client asked.
 
-The request is written as it would be for an answer, less all that only an answer needs.
+The request is written as it would be for an answer, and then the members that only an answer needs are removed.
 """
 
 from collections.abc import Mapping
@@ -19,17 +19,19 @@ from rawproxy.llm.outbound import Outbound
 from rawproxy.llm.profile import Profile
 from rawproxy.llm.request import present
 
-NO_COUNT = Code.NOT_FOUND  # as a refusal: this target cannot count the request, so an estimate will have to do
+# A refusal with this code means that the target cannot count the request. If none can, the client gets an estimate.
+NO_COUNT = Code.NOT_FOUND
 
 
 class Counter(NamedTuple):
+    """One API's endpoint for counting."""
+
     path: str
-    members: tuple[str, ...]  # those of a translated request that it takes
-    total: str  # the answer's member
-    kind: str | None = None  # the answer's `object`
+    members: tuple[str, ...]  # It takes only these members of a translated request.
+    total: str  # This member of the answer has the count.
+    kind: str | None = None  # The value of the answer's `object`, if it has one.
 
 
-# By form.
 COUNTERS = {
     "anthropic": Counter(
         "/v1/messages/count_tokens", ("model", "system", "messages", "tools", "tool_choice", "thinking"), "input_tokens"
@@ -43,7 +45,8 @@ COUNTERS = {
     "gemini": Counter(":countTokens", ("systemInstruction", "contents", "tools"), "totalTokens"),
 }
 _COUNTING_DIALECTS = (*COUNTERS, "vertex-anthropic")
-_WRAPPER = "generateContentRequest"  # Gemini takes anything but `contents` only inside this; Vertex does not know it
+# Gemini's API takes members other than `contents` only inside this one. Vertex takes them at the top level.
+_WRAPPER = "generateContentRequest"
 
 
 class CountingCall(Call):
@@ -70,13 +73,14 @@ class CountingCall(Call):
 
 
 def unchecked(api: Api) -> Api:
-    """For an API that asks more of a request for an answer than of one for a count."""
+    """Returns the API without its checks, which ask for members such as `max_tokens` that a count does not need."""
     return replace(api, check=lambda fields: None)
 
 
 def _only_to_count(outbound: Outbound, model: str) -> Outbound:
     dialect = DIALECTS[outbound.dialect]
-    counter, members = COUNTERS[dialect.form], split_object(outbound.body) | {"model": model}
+    counter = COUNTERS[dialect.form]
+    members = split_object(outbound.body) | {"model": model}
     body = {name: members[name] for name in counter.members if name in members}
     written = dialect.address(Written(counter.path, body, tuple(outbound.headers)), model, False)
     return Outbound(dialect.name, written.path, list(written.headers), dumps(written.body), False, None)
@@ -102,7 +106,7 @@ def count_body(tokens: int, form: str) -> bytes:
 
 
 def reworded(document: bytes, form: str) -> bytes:
-    """Any vendor's count, in a client's form. Empty if the document holds none."""
+    """Rewrites any vendor's count in the client's form. Returns no bytes if the document holds no count."""
     answer = loads(document)
     totals = (dig(answer, (counter.total,)) for counter in COUNTERS.values())
     return next((count_body(total, form) for total in totals if type(total) is int), b"")

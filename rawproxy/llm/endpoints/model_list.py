@@ -10,9 +10,9 @@ from rawproxy.llm.jsonio import dumps
 from rawproxy.llm.outbound import Outbound
 from rawproxy.llm.request import Json
 
-MAX_LISTED = 2000  # of one provider; the longest real lists have a few hundred
+MAX_LISTED = 2000  # This many of one provider's models are kept. The longest real lists have a few hundred.
 
-# By dialect, after its base URL.
+# Where each dialect lists its models, after its base URL.
 _LIST_PATHS = {
     "openai": "/models",
     "responses": "/models",
@@ -26,14 +26,16 @@ def models_body(names: Sequence[str], form: str) -> bytes:
     models = [describe_model(name, form) for name in names]
     if form == "gemini":
         return dumps({"models": models})
-    first, last = (names[0], names[-1]) if names else (None, None)
+    first = names[0] if names else None
+    last = names[-1] if names else None
     return dumps({"object": "list", "data": models, "has_more": False, "first_id": first, "last_id": last})
 
 
 def describe_model(name: str, form: str) -> Json:
-    """One form has the members that OpenAI's SDK reads, and those that Anthropic's does."""
+    """OpenAI's and Anthropic's SDKs ask at the same path, so one object has the members that either reads."""
     if form == "gemini":
-        methods = ["generateContent", "countTokens"]
+        # A route does not say what its model can do, so the name is all there is to go by.
+        methods = ["embedContent"] if "embed" in name.lower() else ["generateContent", "countTokens"]
         return {"name": f"models/{name}", "displayName": name, "supportedGenerationMethods": methods}
     return {
         "id": name,
@@ -47,7 +49,7 @@ def describe_model(name: str, form: str) -> Json:
 
 
 def list_request(dialects: Iterable[str]) -> Outbound | None:
-    """In the first of a provider's dialects that has a list."""
+    """Returns a request for a provider's models, in the first of its dialects that can list them."""
     for name in dialects:
         if name in _LIST_PATHS:
             return Outbound(name, _LIST_PATHS[name], list(DIALECTS[name].passed_headers({})), b"", True, None)
@@ -65,7 +67,7 @@ class _Listing(msgspec.Struct):
 
 
 def read_names(body: bytes) -> list[str]:
-    """The models in a provider's list. Raises ValueError if it is none."""
+    """Returns the models in a provider's list. Raises ValueError if the body is not such a list."""
     listing: _Listing | list[_Entry] = msgspec.json.decode(body, type=_Listing | list[_Entry])
     entries = listing if isinstance(listing, list) else listing.data or listing.models or []
     names = [(entry.id or entry.name or "").removeprefix("models/") for entry in entries[:MAX_LISTED]]

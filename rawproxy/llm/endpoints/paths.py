@@ -1,6 +1,7 @@
-"""The other ways to an endpoint: Gemini's paths, Azure's, and those of a base URL that was typed without `/v1`.
+"""The paths that lead to an endpoint unless a path route takes them, and the well-known paths that we do not serve.
 
-Each of them yields to a path route that matches it.
+These are Gemini's paths, Azure's, those of a base URL that was typed without `/v1`, and those of the endpoints that
+were added after path routes could already be pointed at them.
 """
 
 import re
@@ -8,29 +9,39 @@ from dataclasses import replace
 from typing import NamedTuple
 from urllib.parse import parse_qs, unquote
 
-from rawproxy.llm.endpoints.table import ENDPOINTS, GEMINI_ENDPOINTS, INPUT_TOKENS, Endpoint
+from rawproxy.llm.endpoints.table import (
+    ENDPOINTS,
+    GEMINI_ENDPOINTS,
+    INPUT_TOKENS,
+    REALTIME,
+    RELAYED_ENDPOINTS,
+    Endpoint,
+)
 
 OPENAI = ENDPOINTS["/v1/chat/completions"]
 GEMINI = GEMINI_ENDPOINTS["generateContent"]
+COHERE_RERANK = "/v2/rerank"
 
-_SHARED = ("/chat/completions", "/completions", "/embeddings", "/responses", "/responses/compact")
-_OPENAI_ENDPOINTS = {path: ENDPOINTS[f"/v1{path}"] for path in _SHARED} | {INPUT_TOKENS.path: INPUT_TOKENS}
+_FIXED_UNDER_V1 = ("/chat/completions", "/completions", "/embeddings", "/responses", "/responses/compact", "/rerank")
+_YIELDING = {INPUT_TOKENS.path: INPUT_TOKENS, **RELAYED_ENDPOINTS, REALTIME.path: REALTIME}
+_OPENAI_ENDPOINTS = {path: ENDPOINTS[f"/v1{path}"] for path in _FIXED_UNDER_V1} | _YIELDING
 _OPENAI_BASES = ("/openai/v1", "/openai", "")
-_METHODS = [method for method in GEMINI_ENDPOINTS if "?" not in method]
+_GEMINI_METHODS = [method for method in GEMINI_ENDPOINTS if "?" not in method]
 
 _OPENAI_CALL = re.compile(f"(?:/openai/v1|/openai|/v1||/openai/deployments/(.+?))({'|'.join(_OPENAI_ENDPOINTS)})")
-_GEMINI_CALL = re.compile(
-    r"/v1(?:beta|alpha)?/models/(.+)(?::|%3A)([a-z]{3,}(?:[A-Z][a-z]+)+)"
-)  # a tag, as in qwen:7b, is none
+# A method's name has a capital letter in it, which tells it from the tag of a model such as qwen:7b.
+_GEMINI_CALL = re.compile(r"/v1(?:beta|alpha)?/models/(.+)(?::|%3A)([a-z]{3,}(?:[A-Z][a-z]+)+)")
 _MODELS = re.compile(r"(?:(/v1beta|/v1alpha)|/openai/v1|/openai|/v1|)/models(?:/(.+))?")
-_AS_SHOWN = (
-    *(f"/{version}/models/MODEL:{method}" for version in ("v1beta", "v1") for method in _METHODS),
+# The same paths, as `rawproxy check` shows them.
+_SHOWN_PATHS = (
+    *(f"/{version}/models/MODEL:{method}" for version in ("v1beta", "v1") for method in _GEMINI_METHODS),
     "/v1beta/models",
     "/openai/deployments/MODEL/...",
     *(base + path for base in _OPENAI_BASES for path in (*_OPENAI_ENDPOINTS, "/models")),
     "/v1/models/MODEL",
     "/v1/responses/ID",
-    f"/v1{INPUT_TOKENS.path}",
+    *(f"/v1{path}" for path in _YIELDING),
+    COHERE_RERANK,
 )
 # The id goes into the vendor's URL, so it may hold nothing that could lead to another path there.
 _RESPONSE_ID = "[A-Za-z0-9][-A-Za-z0-9_.:=]{0,511}"
@@ -38,10 +49,32 @@ STORED_RESPONSE = re.compile(
     f"(?:/openai/v1|/openai|/v1|)/responses/(?P<id>{_RESPONSE_ID})(?P<action>/input_items|/cancel|)/?"
 )
 
+_UNDER_OPENAI = "(?:/openai/v1|/openai|/v1)"
+_UNDER_GEMINI = "(?:/upload)?/v1(?:beta|alpha)"
+# By what a 404 calls it, the start of each well-known path that we do not serve.
+_UNSERVED = {
+    "files and uploads": rf"(?:{_UNDER_OPENAI}|{_UNDER_GEMINI})/(?:files|uploads|containers|skills)",
+    "batches": rf"(?:{_UNDER_OPENAI}|{_UNDER_GEMINI}|/v1/messages)/batches",
+    "assistants and vector stores": rf"{_UNDER_OPENAI}/(?:assistants|threads|vector_stores|conversations)",
+    "fine-tuning and evals": rf"{_UNDER_OPENAI}/(?:fine_tuning|evals)|{_UNDER_GEMINI}/tunedModels",
+    "videos": rf"{_UNDER_OPENAI}/videos",
+    "image variations": rf"{_UNDER_OPENAI}/images/variations",
+    "a vendor's voices": rf"{_UNDER_OPENAI}/audio/(?:voices|voice_consents|models)",
+    "Realtime over WebRTC or SIP": rf"{_UNDER_OPENAI}/realtime/\w+",
+    "a vendor's administration": rf"{_UNDER_OPENAI}/organizations?",
+    "OCR": r"/v1/ocr",
+    "this part of Gemini's API": rf"{_UNDER_GEMINI}/\w+|/v1/models/.+:\w+|/ws/google\.[\w.]+",
+    "Vertex's own paths": r"/v1(?:beta1)?/(?:projects|publishers)",
+    "Cohere's API, except for rerank": r"/v[12]/(?:chat|embed|classify|tokenize)",
+    "Ollama's own API": r"/api/(?:chat|generate|embed|embeddings|tags|show|ps|version)",
+    "Bedrock's own API": r"/model/.+/(?:invoke|converse)[a-z-]*",
+}
+_UNSERVED_PATTERNS = {what: re.compile(f"(?:{start})(?:/|$)") for what, start in _UNSERVED.items()}
+
 
 class Way(NamedTuple):
-    endpoint: Endpoint  # with the model, if the path names one
-    lists: bool = False  # it asks about models, and the endpoint only says in whose form
+    endpoint: Endpoint  # It has the model, if the path names one.
+    lists: bool = False  # The request asks about models, and the endpoint only says in which API.
 
 
 def find_way(target: str) -> Way | None:
@@ -49,18 +82,25 @@ def find_way(target: str) -> Way | None:
     path, _, query = target.partition("?")
     path = path.removesuffix("/")
     if found := _GEMINI_CALL.fullmatch(path):
-        as_events = found[2] == "streamGenerateContent" and "sse" in parse_qs(query).get("alt", ())
-        endpoint = GEMINI_ENDPOINTS.get(found[2] + "?alt=sse" * as_events)
+        method = found[2]
+        if method == "streamGenerateContent" and "sse" in parse_qs(query).get("alt", ()):
+            method += "?alt=sse"
+        endpoint = GEMINI_ENDPOINTS.get(method)
         return Way(_for_model(endpoint, found[1])) if endpoint else None
     if found := _MODELS.fullmatch(path):
         return Way(_for_model(GEMINI if found[1] else OPENAI, found[2]), lists=True)
     if found := _OPENAI_CALL.fullmatch(path):
         return Way(_for_model(_OPENAI_ENDPOINTS[found[2]], found[1]))
-    return None
+    return Way(_OPENAI_ENDPOINTS["/rerank"]) if path == COHERE_RERANK else None
 
 
 def _for_model(endpoint: Endpoint, model: str | None) -> Endpoint:
     return endpoint if model is None else replace(endpoint, model=unquote(model))
+
+
+def unserved_at(path: str) -> str | None:
+    """Returns what a well-known path that we do not serve is for, or None for any other path."""
+    return next((what for what, pattern in _UNSERVED_PATTERNS.items() if pattern.match(path)), None)
 
 
 def is_under(path: str, prefix: str) -> bool:
@@ -68,9 +108,9 @@ def is_under(path: str, prefix: str) -> bool:
 
 
 def hidden_by(prefix: str) -> list[str]:
-    """The paths that a path route with this prefix takes for itself, or takes for some models."""
+    """Returns the paths that a path route with this prefix takes from us, for all models or for some."""
     return [
         path
-        for path in _AS_SHOWN
+        for path in _SHOWN_PATHS
         if is_under(path, prefix) or ("/MODEL" in path and is_under(prefix, path.partition("/MODEL")[0]))
     ]

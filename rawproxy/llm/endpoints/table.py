@@ -1,11 +1,14 @@
-"""The endpoints that name a model."""
+"""The endpoints that name a model, each as a row that says how its request is read."""
 
 import copyreg
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from rawproxy.llm.call import Call, Operation
+from rawproxy.llm.endpoints import multipart, relayed
 from rawproxy.llm.endpoints.counting import COUNTERS, CountingCall, unchecked
+from rawproxy.llm.endpoints.embeddings import EmbeddingCall
+from rawproxy.llm.endpoints.relayed import OPENAI_DIALECTS, Relay, RelayedCall
 from rawproxy.llm.errors.failure import Code, Failure, Refused
 from rawproxy.llm.formats.chat.description import CHAT_API
 from rawproxy.llm.formats.chat.write_request import CHAT_PATH
@@ -18,30 +21,46 @@ from rawproxy.llm.formats.responses.write_request import RESPONSES_PATH
 from rawproxy.llm.formats.unified.description import UNIFIED_API
 from rawproxy.llm.jsonio import has_more_values, split_object
 
-# A translation takes time and memory by its values, not by its bytes.
+# The time and memory that a translation takes depend on how many JSON values a body has, more than on its bytes.
 MAX_VALUES = 250_000
-MAX_PLAIN_VALUES = 1_000_000  # where the input may be a list of tokens
+MAX_PLAIN_VALUES = 1_000_000  # This is for an endpoint whose input may be a list of tokens.
 
 
 @dataclass(frozen=True, slots=True)
 class Endpoint(Operation):
-    counts: bool = False  # it asks for a request's tokens, and not for an answer
+    counts: bool = False  # It asks how many tokens a request has, and not for an answer.
     embeds: bool = False  # It asks for vectors, which only one model's targets may give.
+    relay: Relay | None = None  # It is set for audio, images, moderation and reranking.
+
+    def is_form(self, headers: Mapping[str, str]) -> bool:
+        """Returns whether a request's body is to be read as `multipart/form-data`."""
+        return self.relay is not None and self.relay.takes_form and multipart.is_form(headers.get("content-type", ""))
 
     def parse(self, body: bytes, headers: Mapping[str, str]) -> Call:
+        """Reads the top level of a request. Raises Refused."""
+        if self.relay is not None and self.is_form(headers):
+            return relayed.read_form_call(self, self.relay, body, headers)
         most = MAX_VALUES if self.has_history else MAX_PLAIN_VALUES
         if has_more_values(body, most):
             raise Refused(Code.TOO_LARGE, f"the body has over {most} JSON values")
         try:
             fields = split_object(body)
         except ValueError as error:
-            fault = "is nested too deep" if str(error).endswith("nested too deep") else "must be a JSON object"
-            raise Refused(Code.BAD_REQUEST, f"the body {fault}") from None
-        kind = CountingCall if self.counts else Call
+            raise Refused(Code.BAD_REQUEST, f"the body {self._fault(error)}") from None
+        if self.relay is not None:
+            return RelayedCall(self, self.relay, fields, headers, body)
+        kind = CountingCall if self.counts else EmbeddingCall if self.embeds else Call
         return kind(self, fields, headers, self.has_history and self.api.holds_ours(body))
 
+    def _fault(self, error: ValueError) -> str:
+        if str(error).endswith("nested too deep"):
+            return "is nested too deep"
+        if self.relay is not None and self.relay.takes_form:
+            return "must be a JSON object, or a form whose Content-Type is multipart/form-data"
+        return "must be a JSON object"
+
     def error_body(self, failure: Failure) -> tuple[str, bytes]:
-        """The content type and body of a failure that comes before the head."""
+        """Returns the content type and the body of an error response in this endpoint's API."""
         return self.api.error_body(failure)
 
 
@@ -49,7 +68,15 @@ def _counting(api: Api) -> Endpoint:
     return Endpoint(api, COUNTERS[api.form].path, stream=False, counts=True)
 
 
-_OPENAI = ("openai", "responses")
+def _embedding(api: Api, path: str) -> Endpoint:
+    return Endpoint(api, path, (api.form,), has_history=False, stream=False, embeds=True)
+
+
+def _relayed(path: str, relay: Relay | None) -> Endpoint:
+    return Endpoint(CHAT_API, path, OPENAI_DIALECTS, has_history=False, relay=relay)
+
+
+# No path route can take these paths.
 ENDPOINTS = {
     "/v1/stream": Endpoint(UNIFIED_API, CHAT_PATH),
     "/v1/chat/completions": Endpoint(CHAT_API, CHAT_PATH),
@@ -57,17 +84,36 @@ ENDPOINTS = {
     "/v1/responses": Endpoint(RESPONSES_API, RESPONSES_PATH),
     "/v1/messages/count_tokens": _counting(unchecked(MESSAGES_API)),
     "/v1/responses/compact": Endpoint(RESPONSES_API, f"{RESPONSES_PATH}/compact", ("responses",), compacts=True),
-    "/v1/embeddings": Endpoint(CHAT_API, "/embeddings", _OPENAI, has_history=False, embeds=True),
-    "/v1/completions": Endpoint(CHAT_API, "/completions", _OPENAI, has_history=False),
-    "/v1/rerank": Endpoint(CHAT_API, "/rerank", _OPENAI, has_history=False),
+    "/v1/embeddings": _embedding(CHAT_API, "/embeddings"),
+    "/v1/completions": _relayed("/completions", None),
+    "/v1/rerank": _relayed("/rerank", Relay(relayed.estimate_input)),
 }
+
+# All the endpoints below yield to a path route that matches them. `paths.py` says at which paths they are served.
+
 INPUT_TOKENS = _counting(RESPONSES_API)
-# By what follows the model in the URL. Google is always asked for events, whichever form the client wants.
+REALTIME = _relayed("/realtime", None)
+
+# To serve one more of OpenAI's endpoints, add a row. The key is its path after the base URL, ours and the vendor's.
+_RELAYS = {
+    "/audio/speech": Relay(relayed.estimate_speech, answers_with_audio=True),
+    "/audio/transcriptions": Relay(relayed.estimate_transcription, takes_form=True),
+    "/audio/translations": Relay(relayed.estimate_translation, takes_form=True),
+    "/images/generations": Relay(relayed.estimate_images, default_model="dall-e-2"),
+    "/images/edits": Relay(relayed.estimate_images, default_model="dall-e-2", takes_form=True),
+    "/moderations": Relay(relayed.estimate_input, default_model="omni-moderation-latest"),
+    "/fim/completions": None,  # It writes text, so it is streamed and priced like any completion.
+}
+RELAYED_ENDPOINTS = {path: _relayed(path, relay) for path, relay in _RELAYS.items()}
+
+# The key is what follows the model in the URL. Google is always asked for events, whichever form the client wants.
 GEMINI_ENDPOINTS = {
     "generateContent": Endpoint(GEMINI_API, ":generateContent", stream=False),
     "countTokens": _counting(GEMINI_API),
     "streamGenerateContent": Endpoint(GEMINI_ARRAY_API, ":streamGenerateContent?alt=sse", stream=True),
     "streamGenerateContent?alt=sse": Endpoint(GEMINI_API, ":streamGenerateContent?alt=sse", stream=True),
+    "embedContent": _embedding(GEMINI_API, ":embedContent"),
+    "batchEmbedContents": _embedding(GEMINI_API, ":batchEmbedContents"),
 }
 
 _APIS = [endpoint.api for endpoint in (*ENDPOINTS.values(), *GEMINI_ENDPOINTS.values())]
@@ -77,5 +123,5 @@ def _api_at(place: int) -> Api:
     return _APIS[place]
 
 
-# A call may go to a child process and back, and must still name the same object.
+# A call may be pickled to the child process and back. Its API is compared by identity, so it must not be copied.
 copyreg.pickle(Api, lambda api: (_api_at, (_APIS.index(api),)))

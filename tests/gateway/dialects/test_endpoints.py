@@ -28,7 +28,7 @@ def test_routed_by_model_and_otherwise_unchanged(vendor, proxy, path, dialect, t
 
     assert proxy.request("POST", path, body).read() == document
     assert (vendor.requests[0].target, vendor.requests[0].json) == (target, body)
-    refused = proxy.request("POST", path, body | {"model": "gemini"})
+    refused = proxy.request("POST", path, body | {"model": "dashscope"})
     assert (refused.status, len(vendor.requests)) == (400, 1)
     # A compaction is translated, so there it is this body that is refused.
     assert ("input[0]" if path.endswith("/compact") else dialect) in json.load(refused)["error"]["message"]

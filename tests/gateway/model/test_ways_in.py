@@ -59,7 +59,7 @@ def test_a_gemini_model_may_have_a_slash_and_a_tag(serve, vendor):
     proxy = serve('{model: "*", to: v}')
     assert proxy.request("POST", "/v1beta/models/Qwen/qwen3:8b:generateContent", GEMINI, BEARER).status == 200
     assert vendor.requests[0].json["model"] == "Qwen/qwen3:8b"
-    assert proxy.request("POST", "/v1beta/models/m:embedContent", GEMINI, BEARER).status == 404
+    assert proxy.request("POST", "/v1beta/models/m:generateAnswer", GEMINI, BEARER).status == 404
 
 
 @pytest.mark.parametrize(

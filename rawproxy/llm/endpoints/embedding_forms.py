@@ -1,0 +1,295 @@
+"""Each vendor's form of a request for embeddings: how it is written, how much it takes, and how its answer is read.
+
+A writer refuses by name what its vendor cannot do. A reader leaves each vector as the JSON that the vendor wrote.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+import msgspec
+from msgspec import Raw, Struct
+
+from rawproxy.llm.endpoints.relayed import OPENAI_DIALECTS
+from rawproxy.llm.errors.failure import Refused
+from rawproxy.llm.node import bad_field
+from rawproxy.llm.profile import Profile
+from rawproxy.llm.request import Json, present
+
+
+class Options(Struct, frozen=True):
+    """What a client asked of an input's vector."""
+
+    dimensions: int | None = None
+    task: str | None = None  # One of Gemini's task types, such as RETRIEVAL_QUERY.
+    title: str | None = None
+    truncate: bool | None = None  # Whether a text that is too long may be cut. None leaves that to the vendor.
+    # The client's own names for the first three, so that a refusal names the field as the client wrote it.
+    names: tuple[str, str, str] = ("dimensions", "input_type", "title")
+
+    def refuse_dimensions(self, reason: str) -> Refused:
+        return bad_field(self.names[0], reason)
+
+
+class Batch(NamedTuple):
+    """The inputs of one request to a vendor, which all have the same options."""
+
+    model: str
+    texts: list[str]
+    contents: list[Json]  # The same inputs in Google's form, which can hold media too.
+    options: Options
+
+
+class Vectors(NamedTuple):
+    vectors: Sequence[Raw]  # They are in the order of the inputs.
+    usage: Any  # It is in OpenAI's form, and has no tokens if the vendor did not count them.
+    model: Any = None  # The model that answered, if the vendor says.
+
+    @classmethod
+    def counted(cls, vectors: Sequence[Raw], tokens: int) -> "Vectors":
+        return cls(vectors, {"prompt_tokens": tokens})
+
+
+@dataclass(frozen=True, slots=True)
+class EmbeddingForm:
+    write: Callable[[Batch], tuple[str, Json]]  # It returns the path and the body.
+    read: Callable[[bytes], Vectors]  # It raises ValueError for anything but a list of vectors.
+    max_inputs: int
+    max_bytes: int | None = None  # The limit for all the texts together, where the vendor limits their tokens.
+    has_tasks: bool = False
+    has_titles: bool = False
+    has_media: bool = False
+    takes_empty_text: bool = False
+    beside: str = ""  # Its path starts beside this ending of a base URL, and not below it.
+
+
+# OpenAI, and all who copy it.
+
+
+def _write_openai(batch: Batch) -> tuple[str, Json]:
+    return "/embeddings", present(model=batch.model, input=batch.texts, dimensions=batch.options.dimensions)
+
+
+class _OpenAiItem(Struct):
+    embedding: Raw
+    index: int | None = None
+
+
+class _OpenAiAnswer(Struct):
+    data: list[_OpenAiItem]
+    usage: Any = None
+    model: Any = None
+
+
+def _read_openai(body: bytes) -> Vectors:
+    answer = msgspec.json.decode(body, type=_OpenAiAnswer)
+    items = sorted(answer.data, key=lambda item: item.index or 0)  # Google leaves out an index of 0.
+    indexes = [item.index or 0 for item in items]
+    if any(indexes) and indexes != list(range(len(items))):
+        raise ValueError("its indexes do not count from 0")
+    return Vectors([item.embedding for item in items], answer.usage, answer.model)
+
+
+# Google. Its own API and Vertex share a form for Gemini's models. Vertex serves its older models at `:predict`.
+
+
+def google_model(model: str) -> str:
+    return model.removeprefix("publishers/").removeprefix("google/").removeprefix("models/")
+
+
+def google_path(model: str, method: str) -> str:
+    return f"/models/{quote(google_model(model), safe='')}:{method}"
+
+
+def _google_config(options: Options) -> Json:
+    return present(taskType=options.task, title=options.title, outputDimensionality=options.dimensions)
+
+
+def _write_gemini(batch: Batch) -> tuple[str, Json]:
+    shared = {"model": f"models/{google_model(batch.model)}", **_google_config(batch.options)}
+    requests = [{"content": content, **shared} for content in batch.contents]
+    return google_path(batch.model, "batchEmbedContents"), {"requests": requests}
+
+
+def _write_vertex(batch: Batch) -> tuple[str, Json]:
+    config = _google_config(batch.options) | present(autoTruncate=batch.options.truncate)
+    shared = {"embedContentConfig": config} if config else {}
+    requests = [{"content": content, **shared} for content in batch.contents]
+    if len(requests) == 1:
+        return google_path(batch.model, "embedContent"), requests[0]
+    return google_path(batch.model, "batchEmbedContents"), {"requests": requests}
+
+
+def _write_predict(batch: Batch) -> tuple[str, Json]:
+    options = batch.options
+    instances = [present(content=text, task_type=options.task, title=options.title) for text in batch.texts]
+    parameters = present(outputDimensionality=options.dimensions, autoTruncate=options.truncate)
+    return google_path(batch.model, "predict"), {"instances": instances, "parameters": parameters}
+
+
+class _GoogleStatistics(Struct):
+    token_count: float = 0
+
+
+class _GoogleEmbedding(Struct):
+    values: Raw
+    statistics: _GoogleStatistics | None = None
+
+
+class _Prediction(Struct):
+    embeddings: _GoogleEmbedding
+
+
+class _GoogleUsage(Struct, rename="camel"):
+    prompt_token_count: int = 0
+
+
+class _GoogleAnswer(Struct, rename="camel"):
+    embedding: _GoogleEmbedding | None = None
+    embeddings: list[_GoogleEmbedding] = []
+    predictions: list[_Prediction] = []
+    usage_metadata: _GoogleUsage | None = None
+
+
+def _read_google(body: bytes) -> Vectors:
+    answer = msgspec.json.decode(body, type=_GoogleAnswer)
+    items = [answer.embedding] if answer.embedding else answer.embeddings
+    items = items or [prediction.embeddings for prediction in answer.predictions]
+    tokens = answer.usage_metadata.prompt_token_count if answer.usage_metadata else 0
+    tokens = tokens or int(sum(item.statistics.token_count for item in items if item.statistics))
+    return Vectors.counted([item.values for item in items], tokens)
+
+
+# Bedrock. Each maker's models take a body of their own at `invoke`.
+
+COHERE_INPUT_TYPES = {
+    "RETRIEVAL_DOCUMENT": "search_document",
+    "RETRIEVAL_QUERY": "search_query",
+    "CLASSIFICATION": "classification",
+    "CLUSTERING": "clustering",
+    "SEMANTIC_SIMILARITY": "clustering",
+    **dict.fromkeys(("QUESTION_ANSWERING", "FACT_VERIFICATION", "CODE_RETRIEVAL_QUERY"), "search_query"),
+}
+
+
+def _invoke(model: str) -> str:
+    return f"/model/{quote(model, safe='')}/invoke"
+
+
+def _dimensions(options: Options, fixed: int, choices: Sequence[int] = ()) -> int | None:
+    """Returns the size to ask a model for, or None to leave it at its usual size, which is `fixed`."""
+    if options.dimensions in (None, fixed):
+        return None
+    if options.dimensions not in choices:
+        sizes = ", ".join(map(str, (*choices, fixed)))
+        raise options.refuse_dimensions(f"this model has vectors of these sizes only: {sizes}")
+    return options.dimensions
+
+
+def _write_titan(batch: Batch) -> tuple[str, Json]:
+    body: Json = {"inputText": batch.texts[0]}
+    if "titan-embed-image" in batch.model:
+        if size := _dimensions(batch.options, 1024, (256, 384)):
+            body["embeddingConfig"] = {"outputEmbeddingLength": size}
+    elif "titan-embed-text-v1" in batch.model or "titan-embed-g1" in batch.model:
+        _dimensions(batch.options, 1536)
+    else:
+        body |= present(dimensions=_dimensions(batch.options, 1024, (256, 512)))
+    return _invoke(batch.model), body
+
+
+class _TitanAnswer(Struct, rename="camel"):
+    embedding: Raw
+    input_text_token_count: int = 0
+
+
+def _read_titan(body: bytes) -> Vectors:
+    answer = msgspec.json.decode(body, type=_TitanAnswer)
+    return Vectors.counted([answer.embedding], answer.input_text_token_count)
+
+
+def _write_cohere(batch: Batch) -> tuple[str, Json]:
+    options = batch.options
+    is_v3 = "-v3" in batch.model
+    input_type = COHERE_INPUT_TYPES.get(options.task or "RETRIEVAL_DOCUMENT")
+    if input_type is None:
+        raise bad_field(options.names[1], "Cohere's models have no such type of input")
+    body = present(
+        texts=batch.texts,
+        input_type=input_type,
+        output_dimension=_dimensions(options, 1024) if is_v3 else _dimensions(options, 1536, (256, 512, 1024)),
+        truncate={None: None, False: "NONE", True: "END" if is_v3 else "RIGHT"}[options.truncate],
+    )
+    return _invoke(batch.model), body
+
+
+class _CohereAnswer(Struct):
+    embeddings: list[Raw] | dict[str, list[Raw]]  # Version 4 may list them by their type of number.
+
+
+def _read_cohere(body: bytes) -> Vectors:
+    """Cohere's answer has no usage. Bedrock gives the tokens in a header."""
+    body = body.replace(rb"\ud", rb"\u0")  # The answer repeats the texts, and msgspec refuses a lone surrogate in one.
+    embeddings = msgspec.json.decode(body, type=_CohereAnswer).embeddings
+    return Vectors(embeddings if isinstance(embeddings, list) else embeddings.get("float", []), None)
+
+
+# Ollama.
+
+
+def _write_ollama(batch: Batch) -> tuple[str, Json]:
+    options = batch.options
+    body: dict[str, Any] = {"model": batch.model, "input": batch.texts}
+    return "/api/embed", body | present(dimensions=options.dimensions, truncate=options.truncate)
+
+
+class _OllamaAnswer(Struct):
+    embeddings: list[Raw]
+    prompt_eval_count: int = 0
+
+
+def _read_ollama(body: bytes) -> Vectors:
+    answer = msgspec.json.decode(body, type=_OllamaAnswer)
+    return Vectors.counted(answer.embeddings, answer.prompt_eval_count)
+
+
+# Vertex takes 20,000 tokens in one request. Two bytes to a token allows for Chinese, and for code.
+_VERTEX_BYTES = 40_000
+_BEDROCK_CHAT = "/openai/v1"  # Bedrock's copy of OpenAI's API has no embeddings.
+_GOOGLES: dict[str, Any] = {"has_tasks": True, "has_titles": True}
+FORMS = {
+    "openai": EmbeddingForm(_write_openai, _read_openai, 2048),
+    "gemini": EmbeddingForm(_write_gemini, _read_google, 100, **_GOOGLES, has_media=True),
+    "vertex": EmbeddingForm(_write_vertex, _read_google, 100, _VERTEX_BYTES, **_GOOGLES, has_media=True),
+    "vertex-single": EmbeddingForm(_write_vertex, _read_google, 1, **_GOOGLES),
+    "predict": EmbeddingForm(_write_predict, _read_google, 250, _VERTEX_BYTES, **_GOOGLES),
+    "titan": EmbeddingForm(_write_titan, _read_titan, 1, beside=_BEDROCK_CHAT),
+    "cohere": EmbeddingForm(_write_cohere, _read_cohere, 96, has_tasks=True, beside=_BEDROCK_CHAT),
+    "ollama": EmbeddingForm(_write_ollama, _read_ollama, 2048, takes_empty_text=True),
+}
+
+
+def choose_form(profiles: Mapping[str, Profile], model: str, client_form: str) -> tuple[str, str]:
+    """Returns the dialect whose address is used, and the form to write. Raises Refused if the target has none."""
+    name = model.lower()
+    at_bedrock = next(
+        (each for each in profiles if each.startswith("bedrock") or profiles[each].vendor == "bedrock"), None
+    )
+    like_openai = next((dialect for dialect in profiles if dialect in OPENAI_DIALECTS), None)
+    if at_bedrock and "titan-embed" in name:
+        return at_bedrock, "titan"
+    if at_bedrock and "cohere.embed" in name:
+        return at_bedrock, "cohere"
+    if "ollama" in profiles:  # Its copy of OpenAI's endpoint cuts a long text without saying so.
+        return "ollama", "ollama"
+    if "gemini" in profiles and profiles["gemini"].vendor == "vertex":
+        # Google's own SDK chooses among these three by the same words in the model's name.
+        return "gemini", "vertex-single" if "maas" in name else "vertex" if "gemini" in name else "predict"
+    if "gemini" in profiles and (client_form == "gemini" or like_openai is None):
+        return "gemini", "gemini"
+    if like_openai:
+        return like_openai, "openai"
+    if at_bedrock:
+        raise bad_field("model", "of Bedrock's models, only Titan's and Cohere's can give embeddings here")
+    raise bad_field("model", "this endpoint needs a target that speaks openai, responses, gemini, bedrock or ollama")
