@@ -99,7 +99,6 @@ async def _read_from_owner(exchange: TicketExchange, digest: str, note: TicketNo
             return
         exchange.owner_outlives_us = not state.peers.is_in_this_instance(note.owner)
         reader = _open_reader(exchange, note)
-        reader.position = lambda: portion.last_id
         while not portion.is_last:
             reader.send(portion.events)
             await asyncio.sleep(READ_EVERY_S)

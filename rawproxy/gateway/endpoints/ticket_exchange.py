@@ -1,5 +1,6 @@
 """A request to a ticket's URL. It comes from an end user's browser, and has no credential but the ticket's id."""
 
+import math
 import time
 
 from rawproxy.gateway.exchange import Outlet
@@ -80,6 +81,10 @@ class TicketExchange(ModelExchange):
         self.client_has_left = True
         if not self.is_taking_ticket:
             super().on_client_gone()
+
+    def written_at(self) -> float:
+        """Returns when the answer was last written to, by the pump or otherwise."""
+        return self.delivery.answer.stats.written_at if isinstance(self.delivery, StreamDelivery) else -math.inf
 
     def on_reader_gone(self) -> None:
         """The answer goes on into its log, however far behind that reader was."""

@@ -250,8 +250,10 @@ class Answer(Timed):
         if now >= self.stats.written_at + self._heartbeat_s and not self._exchange.finished:
             if self.is_blocked:
                 self.stats.written_at = now  # it has plenty to read
+            elif heartbeat := self.encoder.heartbeat():
+                self._send(heartbeat, now)
             else:
-                self._send(self.encoder.heartbeat(), now)
+                self._heartbeat_s = math.inf  # This encoder's readers get their heartbeats from elsewhere.
         self._wake_by(min(self._flusher.due, self.stats.written_at + self._heartbeat_s))
 
     def crash(self, error: Exception) -> None:

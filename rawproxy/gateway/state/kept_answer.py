@@ -39,6 +39,7 @@ class TicketNote(Struct, frozen=True, array_like=True):
 class VendorCall(Protocol):
     """The exchange that writes the answer. However it ends, it then calls `KeptAnswer.finish`."""
 
+    def written_at(self) -> float: ...
     def on_reader_gone(self) -> None: ...
     def on_client_blocked(self, blocked: bool) -> None: ...
     def fail(self, failure: Failure) -> None: ...
@@ -165,7 +166,7 @@ class KeptAnswer(Timed):
         self._replace_reader()
         self._reader = reader
         self._timers.clear_alarm(self)
-        reader.position = self._position
+        reader.pumped_at = self._call.written_at
         reader.on_blocked = self._call.on_client_blocked
         reader.on_gone = self._on_reader_gone
         reader.send(missed)
@@ -206,10 +207,6 @@ class KeptAnswer(Timed):
             await _wait_among(self._end_waiters)
         return self.log.transcript() if self.has_ended else None
 
-    def _position(self) -> int:
-        self.count_memory()  # The pump adds to the log without telling us, and a reader asks at each heartbeat.
-        return self.log.end
-
     def _portion_after(self, after: int) -> Portion:
         if self.has_ended:
             self.is_awaited = False
@@ -249,6 +246,7 @@ class KeptAnswer(Timed):
     # Memory.
 
     def count_memory(self) -> None:
+        """What the pump adds to the log is counted at the next write that goes through us, 16 KiB later at most."""
         growth = self.log.end - self._counted_to
         self._counted_to = self.log.end
         if growth:

@@ -1,5 +1,6 @@
 """One connection from a browser to an answer that it may take up again."""
 
+import math
 from collections.abc import Callable
 
 from rawproxy.gateway.memory import Memory
@@ -16,7 +17,6 @@ from rawproxy.wire.body import Fields
 FINAL_ID = "end"
 RETRY = b"retry: 500\n\n"  # Left to itself, a browser waits three seconds or more before it reconnects.
 PING = b'event: ping\ndata: {"type":"ping","content":"","code":null}\n\n'
-CHECKS_PER_HEARTBEAT = 2
 
 _FIELDS = [("Content-Type", UnifiedEncoder.content_type), ("Cache-Control", "no-store"), ("X-Accel-Buffering", "no")]
 
@@ -29,21 +29,24 @@ def _do_nothing(*_: object) -> None:
     pass
 
 
+def _never() -> float:
+    return -math.inf
+
+
 class Reader(Handler, Timed):
     """It takes the connection over from its exchange, and sends the response's head at once."""
 
     __slots__ = (
-        "_check_s",
-        "_last_position",
+        "_heartbeat_s",
         "_memory",
-        "_quiet_checks",
+        "_sent_at",
         "_timers",
         "downstream",
         "is_closed",
         "on_blocked",
         "on_closed",
         "on_gone",
-        "position",
+        "pumped_at",
     )
 
     def __init__(
@@ -52,22 +55,22 @@ class Reader(Handler, Timed):
         self.downstream = downstream
         self.is_closed = False
         self.on_closed: Callable[[str], None] = _do_nothing  # It is given the code for the log.
-        # Whoever feeds the reader sets these three. The pump writes text past us, so `position` must say how far the
-        # answer has come.
-        self.position: Callable[[], int] = int
+        # An answer in this process sets these three. The pump writes straight to the connection, so a heartbeat must
+        # ask when it last did.
+        self.pumped_at: Callable[[], float] = _never
         self.on_blocked: Callable[[bool], None] = _do_nothing
         self.on_gone: Callable[[], None] = _do_nothing
         self._timers = timers
         self._memory = memory
-        self._check_s = heartbeat_s / CHECKS_PER_HEARTBEAT
-        self._last_position = 0
-        self._quiet_checks = 0
-        timers.set_alarm(self, timers.now() + self._check_s)
+        self._heartbeat_s = heartbeat_s
+        self._sent_at = timers.now()
+        timers.set_alarm(self, self._sent_at + heartbeat_s)
         downstream.handler = self
         downstream.send(RETRY, downstream.head(200, fields + _FIELDS))
 
     def send(self, events: bytes) -> None:
-        if not self.is_closed:
+        if events and not self.is_closed:
+            self._sent_at = self._timers.now()
             self.downstream.send(events)
 
     def end(self, events: bytes, code: str = OK) -> None:
@@ -92,19 +95,15 @@ class Reader(Handler, Timed):
         on_gone = self.on_gone
         on_closed = self.on_closed
         # These point to objects that point back here, and such a cycle would last until the next collection.
-        self.position = int
+        self.pumped_at = _never
         self.on_blocked = self.on_gone = self.on_closed = _do_nothing
         on_gone()
         on_closed(code)
 
     def on_alarm(self, now: float) -> None:
-        position = self.position()
-        # Text may have come just after the previous check, so a check that sees some counts as a quiet one already.
-        self._quiet_checks = self._quiet_checks + 1 if position == self._last_position else 1
-        self._last_position = position
-        self._timers.set_alarm(self, now + self._check_s)
-        if self._quiet_checks >= CHECKS_PER_HEARTBEAT and not self.downstream.connection.blocked:
-            self._quiet_checks = 0
+        due = max(self._sent_at, self.pumped_at()) + self._heartbeat_s
+        self._timers.set_alarm(self, due if due > now else now + self._heartbeat_s)
+        if due <= now and not self.downstream.connection.blocked:
             self.send(PING)
 
     def on_client_blocked(self, blocked: bool) -> None:

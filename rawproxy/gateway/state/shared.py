@@ -1,4 +1,4 @@
-"""One process's way to all the state that it shares with others."""
+"""Gives a process what it shares with others: the shelves of its instance and of the store, and its peers."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ log = logging.getLogger("rawproxy")
 
 class SharedState:
     def __init__(self, location: str | None, store: Store, ledger: Ledger, instance: str) -> None:
-        """`location` is the `store` setting. Without it, `store` is at most a temporary file, which we leave alone."""
+        """`location` is the `store` setting. If that is unset, `store` may be a temporary file, which is not used."""
         self.peers = Peers(instance)
         self.in_instance = InstanceShelves(ledger.now, self.peers)
         self.in_store = StoreShelves(store, ledger) if location else None
@@ -43,6 +43,7 @@ class SharedState:
         return not self._ledger.store_up
 
     def expect_questions(self) -> None:
+        """Starts listening to other instances, now that this process has something that they may ask about."""
         if self._redis_link is not None:
             self._redis_link.listen()
 

@@ -10,14 +10,12 @@ from typing import Any, cast
 from rawproxy.gateway.state.peers import MAIN_PROCESS, PeerGone, Peers
 from rawproxy.quota.ledger import Ledger
 from rawproxy.quota.store.base import Store, StoreError
-from rawproxy.quota.store.shelves import MemoryShelves, Shelf
+from rawproxy.quota.store.shelves import SWEEP_S, MemoryShelves, Shelf
 from rawproxy.quota.store.thread import PATIENCE_S, StoreThread
-
-SWEEP_S = 1.0
 
 
 class AsyncShelves(ABC):
-    """The methods of `Shelves`, to be awaited. Each may raise StoreError, and none waits over a few seconds."""
+    """The methods of `Shelves`, to be awaited. Each may raise StoreError, and none waits more than a few seconds."""
 
     def __init__(self, wall_clock: Callable[[], float]) -> None:
         self._now = wall_clock
@@ -64,7 +62,7 @@ class ShelfKeeper:
 
 
 class InstanceShelves(AsyncShelves):
-    """A lone process holds them itself. Several workers share those of the main process, which needs no file."""
+    """The shelves of one instance. A lone process holds them itself. Workers share the main process's, with no file."""
 
     def __init__(self, wall_clock: Callable[[], float], peers: Peers) -> None:
         super().__init__(wall_clock)
@@ -81,7 +79,7 @@ class InstanceShelves(AsyncShelves):
 
 
 class StoreShelves(AsyncShelves):
-    """Its calls run in order on a thread of their own, so that they delay neither counts nor tickets."""
+    """The shelves in the operator's store. Calls run in order on their own thread, to delay no count or ticket."""
 
     def __init__(self, store: Store, ledger: Ledger) -> None:
         super().__init__(ledger.now)

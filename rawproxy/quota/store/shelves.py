@@ -15,12 +15,13 @@ from msgspec import Struct
 ENTRY_OVERHEAD_BYTES = 320
 # Entries that are used together expire this far apart, in the order of their use, so that the first is evicted first.
 ORDER_STEP_S = 1e-5
+SWEEP_S = 1.0  # Looking for expired entries takes time for each client, so it is done only this often.
 
 
 class Shelf(Struct, frozen=True):
     name: str
-    keep_s: float  # from an entry's last use
-    max_bytes: int  # past this, the client that holds most loses its oldest entries
+    keep_s: float  # An entry lasts this long after its last use.
+    max_bytes: int  # Past this, the client that holds most loses its oldest entries.
 
 
 class Shelves(Protocol):
@@ -46,12 +47,19 @@ class _Entry:
     expires_at: float
     holders: int
 
+    @property
+    def size(self) -> int:
+        return len(self.value) + ENTRY_OVERHEAD_BYTES
+
 
 class _MemoryShelf:
     def __init__(self) -> None:
         self.entries: dict[str, _Entry] = {}
-        self.keys_by_age: defaultdict[str, OrderedDict[str, None]] = defaultdict(OrderedDict)  # for each client
-        self.sizes: Counter[str] = Counter()  # for each client
+        # These two are by client.
+        self.keys_by_age: defaultdict[str, OrderedDict[str, None]] = defaultdict(OrderedDict)
+        self.sizes: Counter[str] = Counter()
+        self.size = 0
+        self.swept_at = 0.0
 
     def find(self, key: str, now: float) -> _Entry | None:
         entry = self.entries.get(key)
@@ -60,12 +68,14 @@ class _MemoryShelf:
     def add(self, key: str, entry: _Entry) -> None:
         self.entries[key] = entry
         self.keys_by_age[entry.client][key] = None
-        self.sizes[entry.client] += len(entry.value) + ENTRY_OVERHEAD_BYTES
+        self.sizes[entry.client] += entry.size
+        self.size += entry.size
 
     def remove(self, key: str) -> None:
         entry = self.entries.pop(key)
         del self.keys_by_age[entry.client][key]
-        self.sizes[entry.client] -= len(entry.value) + ENTRY_OVERHEAD_BYTES
+        self.sizes[entry.client] -= entry.size
+        self.size -= entry.size
         if not self.keys_by_age[entry.client]:
             del self.keys_by_age[entry.client], self.sizes[entry.client]
 
@@ -73,6 +83,7 @@ class _MemoryShelf:
         return next(iter(self.keys_by_age[client]))
 
     def expire(self, now: float) -> None:
+        self.swept_at = now
         for client in list(self.sizes):
             while client in self.sizes and self.entries[self.oldest_of(client)].expires_at <= now:
                 self.remove(self.oldest_of(client))
@@ -85,18 +96,19 @@ class MemoryShelves:
     @property
     def size(self) -> int:
         """The bytes on all shelves together."""
-        return sum(held.sizes.total() for held in self._shelves.values())
+        return sum(held.size for held in self._shelves.values())
 
     def put(self, shelf: Shelf, now: float, client: str, entries: Mapping[str, bytes]) -> None:
         held = self._shelves[shelf.name]
-        held.expire(now)
+        if abs(now - held.swept_at) >= SWEEP_S:
+            held.expire(now)
         for key, value in entries.items():
-            holders = 1
+            earlier = held.find(key, now)
+            holders = 1 + (earlier.holders if earlier else 0)
             if key in held.entries:
-                holders += held.entries[key].holders
                 held.remove(key)
             held.add(key, _Entry(client, value, now + shelf.keep_s, holders))
-        while held.sizes.total() > shelf.max_bytes:
+        while held.size > shelf.max_bytes:
             [(largest_client, _)] = held.sizes.most_common(1)
             held.remove(held.oldest_of(largest_client))
 

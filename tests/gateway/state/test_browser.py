@@ -9,13 +9,13 @@ from tests.gateway.state.parts import config, ticket, transcript
 from tests.support import manual
 from tests.support.browser import browser, page  # noqa: F401
 from tests.support.link import Link
-from tests.support.vendor import DONE, error, finish, hang, stream, text, wait_until, whole
+from tests.support.vendor import error, hang, stream, text, wait_until, whole
 
 WORDS = ["你好，", "<b>world</b> ", "🌍", '"quoted"\n', "👩‍👩‍👧", "再见。"]
 NEVER_CLOSES = """url => {
     window.seen = [];
     window.source = new EventSource(url);
-    source.onmessage = ({data}) => seen.push(JSON.parse(data).type);
+    source.onmessage = ({data}) => seen.push(JSON.parse(data).content || JSON.parse(data).type);
 }"""
 
 
@@ -73,6 +73,19 @@ def test_a_link_that_is_cut_at_any_byte_loses_and_repeats_nothing(open_tab, vend
     assert (tab.link.cut_after, len(vendor.requests), tab.proxy.spending("web")["tokens_today"]) == ([], 1, 30)
 
 
+def test_an_event_source_reconnects_by_itself(open_tab, vendor, writer):
+    tab = open_tab()
+    tab.page.evaluate(NEVER_CLOSES, tab.link.url + ticket(tab.proxy))
+    writer.says("Half")
+    tab.page.wait_for_function("seen.length")
+    tab.link.cut()
+    writer.says(" more")
+    writer.ends()
+    tab.page.wait_for_function("source.readyState === EventSource.CLOSED")
+    assert tab.page.evaluate("seen") == ["Half", " more", "done"]
+    assert (tab.proxy.records[-1].status, len(vendor.requests)) == (204, 1)
+
+
 def test_a_silent_link_a_reload_and_another_instance(open_tab, vendor, writer, redis_server):
     tab = open_tab(store=redis_server.url, instances=2)
     tab.page.clock.install()
@@ -117,16 +130,18 @@ def test_a_failure_is_shown(open_tab, vendor, script, shown):
     assert len(vendor.requests) == 1
 
 
-@pytest.mark.parametrize("route", ["reconnect: 30s", ""])
-def test_a_page_that_never_closes_its_source_is_stopped(open_tab, vendor, route):
-    """Without `reconnect` the link is cut too, which then ends the answer."""
-    vendor.plays(stream(text("Hello"), *([finish(), DONE] if route else [hang])))
-    tab = open_tab(route)
-    tab.page.evaluate(NEVER_CLOSES, tab.link.url + ticket(tab.proxy))
-    tab.page.wait_for_function("seen.length")
-    if not route:
-        tab.link.cut()
-    tab.page.wait_for_function("source.readyState === EventSource.CLOSED")
-    assert tab.page.evaluate("seen") == (["delta", "done"] if route else ["delta"])
-    wait_until(lambda: tab.proxy.records[-1].status == 204)
-    assert len(vendor.requests) == 1
+def test_without_reconnect_a_cut_ends_the_answer(open_tab, vendor):
+    vendor.plays(stream(text("Half"), hang))
+    tab = open_tab(route="")
+    tab.page.clock.install()
+    tab.ask()
+    tab.shows("Half")
+    tab.link.cut()
+    assert vendor.requests[0].peer.closed.wait(1)
+
+    def has_given_up():
+        tab.page.clock.fast_forward(300)
+        return tab.page.text_content("output") == "Half [connection lost]"
+
+    wait_until(has_given_up)
+    assert (tab.proxy.records[-1].status, len(vendor.requests)) == (204, 1)

@@ -94,8 +94,7 @@ def test_heartbeats_are_events(pair, writer):
     url = ticket(pair[0])
     for proxy in pair:
         reader = Reading(proxy, url)
-        proxy.skip(0.51)
-        proxy.skip(0.51)
+        proxy.skip(1.01)
         assert reader.next()[:2] == (None, "ping")
 
 
