@@ -74,6 +74,12 @@ class SharedTable:
             if worker != self.worker and self._alive_at[worker] > self._now() - SILENT_S:
                 yield 0 if row is None else self._cells_of(row)[worker]
 
+    def of_other_workers(self, name: Name) -> list[int]:
+        """Returns the held number of each other worker, even one that is busy or stuck. One that has ended has 0."""
+        row = self._find(name)
+        cells = [0] * self.workers if row is None else self._cells_of(row).tolist()
+        return cells[: self.worker] + cells[self.worker + 1 :]
+
     def add(self, name: Name, amount: int, keep_s: float | None = None) -> bool:
         """Adds to this worker's number, which is a kept one if `keep_s` is given.
 

@@ -56,6 +56,8 @@ class Prices:
 
     def cost(self, model: str, usage: Usage, now: float) -> Cost | None:
         """Returns the cost of a call that asked for `model`, or None if it is unpriced."""
+        if not self.own and self.seller is None and usage.reported_cost is None and not usage.waived:
+            return None
         model = model.lower()
         if usage.reported_cost is not None and self._own_price(self._names(model, usage)) is None:
             return Cost(round(usage.reported_cost * DOLLAR), exact=True)

@@ -67,7 +67,7 @@ class Access:
         raise Refused(Code.UNAUTHORIZED, f"{problem}; send yours as `Authorization: Bearer` or `x-api-key`")
 
     def without_tokens(self, target: str) -> str:
-        """A request's path and query, less each `key` that is a client's token. Any other may be the upstream's."""
+        """Removes each `key=` that holds a client's token from a request's query. Any other may be the upstream's."""
         path, _, query = target.partition("?")
         parameters = query.split("&")
         kept = [parameter for parameter in parameters if not any(map(self.client_of, _keys_in(parameter)))]
@@ -76,7 +76,7 @@ class Access:
         return f"{path}?{'&'.join(kept)}" if kept else path
 
     def admit(self, request: Request, connection: Connection) -> Client | None:
-        """For a model route. Raises Refused."""
+        """Returns the client of a request to a model route, or None if the gateway has no clients. Raises Refused."""
         if self._config.clients:
             return self.authenticate(request)
         if not self._config.anonymous:
@@ -94,7 +94,10 @@ class Access:
             raise Refused(Code.FORBIDDEN, FOREIGN_PAGE)
 
     def is_foreign(self, request: Request, connection: Connection) -> bool:
-        """Whether a page sent it that may not read the answer. For an image or a link, a browser names no origin."""
+        """Whether the request comes from another site's page that `cors` does not allow.
+
+        A browser names no origin when it follows a link or loads an image, so Sec-Fetch-Site decides then.
+        """
         headers = request.headers
         origin, site = headers.get("origin"), headers.get("sec-fetch-site")
         if origin is None:
@@ -114,13 +117,13 @@ class Access:
             (
                 "Access-Control-Expose-Headers",
                 "X-Request-Id, X-Rawproxy-Target, Retry-After, X-Should-Retry, X-Rawproxy-Adapted, "
-                "X-Rawproxy-Estimated",
+                "X-Rawproxy-Estimated, X-Rawproxy-Cost",
             ),
             ("Vary", "Origin"),
         ]
 
     def preflight_fields(self, request: Request) -> Fields:
-        """Raises Refused."""
+        """Returns the headers that answer a browser's CORS preflight. Raises Refused."""
         if not self._allows(request.headers.get("origin", "")):
             raise Refused(Code.FORBIDDEN, "this page's origin may not call the gateway: add it to `cors`")
         return [
@@ -131,12 +134,12 @@ class Access:
 
 
 def _keys_in(parameter: str) -> set[str]:
-    """What a query's `key=...` may stand for: people paste a token that has a `+` without escaping it."""
+    """Returns the tokens that a query's `key=...` may mean. People paste one that has a `+` without escaping it."""
     name, _, value = parameter.partition("=")
     return {unquote(value), unquote_plus(value)} if value and unquote(name).lower() == "key" else set()
 
 
-@functools.lru_cache(maxsize=8)  # parsing an address would be a twentieth of the wait for a first token
+@functools.lru_cache(maxsize=8)  # Parsing an address each time would add a twentieth to a request's delay.
 def _is_local(host_header: str) -> bool:
     try:
         return is_local_host(urlsplit(f"//{host_header}").hostname or "")

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
-from rawproxy.gateway.endpoints import embeddings, realtime, relayed, responses, tickets
+from rawproxy.gateway.endpoints import embeddings, realtime, relayed, responses, tickets, usage
 from rawproxy.gateway.endpoints.listing import list_models
 from rawproxy.gateway.endpoints.ticket_exchange import TicketExchange
 from rawproxy.gateway.exchange import REDEEM_PATH, TRANSCRIPT_PATH, Exchange, without_ticket
@@ -95,6 +95,8 @@ class Dispatch:
             return service
         if any(is_under(request.path, route.prefix) for route in config.path_routes):
             return None
+        if request.path.removesuffix("/") == "/v1/usage":
+            return Service(_READ, usage.serve, OPENAI)
         if way := find_way(request.target):
             return Service(_READ, list_models, way.endpoint) if way.lists else _service_for(way.endpoint)
         if found := STORED_RESPONSE.fullmatch(request.path):

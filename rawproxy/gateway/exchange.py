@@ -21,7 +21,7 @@ from rawproxy.llm.stream.codec import Encoder
 from rawproxy.net.connection import Connection
 from rawproxy.observe.record import MAX_LOGGED_CHARS, MAX_REASON_CHARS, Record
 from rawproxy.observe.trace import parent_of
-from rawproxy.quota.ledger import Admission
+from rawproxy.quota.admission import Admission
 from rawproxy.quota.store.base import WINDOW_S
 from rawproxy.wire.body import Fields
 from rawproxy.wire.heads import Request
@@ -161,6 +161,15 @@ class Exchange(Handler):
 
     def authenticate(self, request: Request) -> None:
         self.set_client(self.gateway.access.admit(request, self.downstream.connection))
+        if self.client is not None and self.client.users is not None:
+            self.read_user_header(self.client, request)
+
+    def read_user_header(self, client: Client, request: Request) -> None:
+        """Notes the user that a client names in a header. A name in the body is noted when that is parsed."""
+        if client.users is not None and client.users.header in request.headers:
+            # Heads are read as Latin-1, but applications write names in UTF-8.
+            written = request.headers[client.users.header].encode("latin-1").decode(errors="backslashreplace")
+            self.record.user = self.gateway.ledger.user_name(client, written)
 
     def set_client(self, client: Client | None) -> None:
         self.client = client
@@ -172,7 +181,8 @@ class Exchange(Handler):
         early_body, self._early_body = self._early_body, b""
         self._upload = upload = Upload(request, self.config.limits.body, self.share)
         try:
-            self.gateway.ledger.check(self.client)
+            if not self._body_ended:
+                self.gateway.ledger.check(self.client)  # A client that is past its quota is spared the upload.
             if "100-continue" in request.tokens("expect"):
                 self.downstream.send_interim(100, [])
             upload.add(early_body)

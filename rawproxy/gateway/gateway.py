@@ -28,6 +28,7 @@ from rawproxy.quota.store import Store, open_store
 from rawproxy.quota.tickets import Tickets
 from rawproxy.routing.fleet import Fleet
 from rawproxy.routing.repairs import LearnedRepairs
+from rawproxy.routing.slots import Lines
 
 
 class Running(Protocol):
@@ -62,7 +63,8 @@ class Gateway(Server):
         self.tunnels: set[Counted] = set()  # These are TCP tunnels and upgraded connections.
         self.pages: Mapping[str, tuple[str, bytes]] = {}  # The content type and body of each path.
         store = store or open_store(None)
-        self.ledger = Ledger(timers, store, wall_clock, self.redactor, instance)
+        self.budget_lines = Lines(instance.table)  # Requests wait here for room in a budget.
+        self.ledger = Ledger(timers, config, store, wall_clock, self.redactor, instance, self.budget_lines.wake_first)
         self.tickets = Tickets(store, self.ledger)
         self.state = SharedState(config.store, store, self.ledger, instance.name)
         self.kept_answers = KeptAnswers(timers, self.memory, self.state)
@@ -74,6 +76,7 @@ class Gateway(Server):
         for removed in self.config.clients.keys() - config.clients.keys():
             self.tickets.drop(removed)
         self.fleet.configure(config)
+        self.ledger.configure(config)
         self.network.dialler.sessions.clear()
         self.network.pool.drop_tls_connections()
         self.tracer.configure(config.tracing)

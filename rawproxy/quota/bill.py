@@ -1,60 +1,81 @@
 """What a vendor bills for one attempt, and how an exchange's bills show in its record."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from rawproxy.config.schema import Target
 from rawproxy.llm.events import Usage
-from rawproxy.llm.price import DOLLAR, Cost
+from rawproxy.llm.price import DOLLAR
 from rawproxy.observe.record import Record
 from rawproxy.quota.spent import Spent
 
-# In one attempt: whatever a vendor claims, totals must fit a store's integers.
-MAX_TOKENS, MAX_COST = 2**32, 10**6 * DOLLAR
-MAX_MODELS = 500  # that clients chose, and that are told apart in the history
+# The most that one attempt counts for. Whatever a vendor claims, totals must fit a store's integers.
+MAX_TOKENS = 2**32
+MAX_COST = 10**6 * DOLLAR
+MAX_MODELS = 500  # How many of the model names that clients chose are told apart in the history.
 
 
-@dataclass(frozen=True, slots=True)
-class Bill:
-    target: str
+class Bill(Struct, frozen=True):
+    target: str  # Its name in the history.
     usage: Usage
-    estimated: bool  # the usage is ours, not the vendor's
-    cost: int | None  # None if the model is unpriced
-    exact: bool  # the usage is the vendor's, and every part of it has a price
+    estimated: bool  # The usage is our estimate, and not the vendor's count.
+    cost: int | None  # In picodollars. It is None if the model is unpriced.
+    exact: bool  # The cost is the vendor's own, as far as we can tell.
+    spent: Spent  # What it adds to the counts.
 
-    @classmethod
-    def priced(cls, target: str, usage: Usage, estimated: bool, priced: Cost | None) -> "Bill":
-        cost, complete = priced or (None, False)
-        return cls(target, usage, estimated, cost, complete and not estimated)
 
-    @property
-    def spent(self) -> Spent:
-        tokens = min(self.usage.input, MAX_TOKENS), min(self.usage.output, MAX_TOKENS)
-        return Spent(0, *tokens, cost=min(self.cost or 0, MAX_COST))
+class Provisional(Struct, frozen=True, array_like=True):
+    """A charge that stands in for a background response's usage. It is stored with the response, to be corrected."""
+
+    day: str
+    client: str
+    user: str | None
+    provider: str
+    model: str
+    target: str  # Its name in the history.
+    spent: Spent  # It includes whether the request was counted as unpriced or as an estimate.
+
+
+def spent_on(usage: Usage, cost: int | None) -> Spent:
+    return Spent(0, min(usage.input, MAX_TOKENS), min(usage.output, MAX_TOKENS), 0, 0, min(cost or 0, MAX_COST))
 
 
 def note_bills(record: Record, bills: Sequence[Bill]) -> None:
-    usages = [bill.usage for bill in bills]
-    record.input_tokens = sum(usage.input for usage in usages)
-    record.output_tokens = sum(usage.output for usage in usages)
-    record.cache_read_tokens = sum(usage.cached for usage in usages)
-    record.cache_write_tokens = sum(usage.cache_write for usage in usages)
-    record.reasoning_tokens = sum(usage.reasoning for usage in usages)
-    record.usage_estimated = any(bill.estimated for bill in bills)
-    if costs := [bill.cost for bill in bills if bill.cost is not None]:
-        record.cost = sum(costs) / DOLLAR
-        record.cost_estimated = not all(bill.exact for bill in bills)
+    input_tokens = output_tokens = 0
+    cost = None
+    exact = True
+    for bill in bills:
+        usage = bill.usage
+        input_tokens += usage.input
+        output_tokens += usage.output
+        record.cache_read_tokens += usage.cached
+        record.cache_write_tokens += usage.cache_write
+        record.reasoning_tokens += usage.reasoning
+        record.usage_estimated |= bill.estimated
+        exact &= bill.exact
+        if bill.cost is not None:
+            cost = (cost or 0) + bill.cost
+    record.input_tokens = input_tokens
+    record.output_tokens = output_tokens
+    if cost is not None:
+        record.cost = cost / DOLLAR
+        record.cost_estimated = not exact
 
 
 class TargetNames:
-    """Names in the history. Behind a wildcard the model is the client's own words, so only some are taken."""
+    """Names targets in the history.
+
+    Behind a wildcard, the model's name is whatever the client sent. Such a name is only taken once a vendor has counted
+    tokens for it, and only so many are, so that a client cannot fill the store with them.
+    """
 
     def __init__(self, hide: Callable[[str], str]) -> None:
         self._hide = hide
         self._models: set[str] = set()
 
     def of(self, target: Target, model: str, confirmed: bool) -> str:
-        """A name is `confirmed` once a vendor has counted tokens for it."""
+        """`confirmed` says that the vendor has counted this call's tokens."""
         if target.model is not None:
             return target.label
         if model not in self._models:

@@ -1,42 +1,73 @@
-"""The quotas that limit what is spent in a day or a month."""
+"""Budgets, which are the quotas that limit what is spent in a day or a month, and the payers that they apply to."""
 
 import functools
-from dataclasses import dataclass
+from typing import NamedTuple
+
+from msgspec import Struct
 
 from rawproxy.config.schema import Quota
 from rawproxy.llm.price import DOLLAR, dollars
+from rawproxy.quota.activity import COST, TOKENS
 from rawproxy.quota.spent import Spent, month_of
 
 _SETTINGS = ("tokens_per_day", "tokens_per_month", "cost_per_day", "cost_per_month")
 
 
-@dataclass(frozen=True, slots=True)
-class Budget:
+class Budget(Struct, frozen=True):
     setting: str
-    most: int  # tokens or picodollars
-
-    @property
-    def is_cost(self) -> bool:
-        return self.setting.startswith("cost")
-
-    @property
-    def counts_running(self) -> bool:
-        """`tokens_per_day` was released as counting only exchanges that have ended."""
-        return self.setting != "tokens_per_day"
+    most: int  # In tokens or picodollars.
+    unit: str  # It is TOKENS or COST.
+    is_monthly: bool
 
     def period(self, day: str) -> str:
-        return day if self.setting.endswith("day") else month_of(day)
+        return month_of(day) if self.is_monthly else day
 
     def used(self, spent: Spent) -> int:
-        return spent.cost if self.is_cost else spent.tokens
+        return spent.cost if self.unit == COST else spent.tokens
 
     def __str__(self) -> str:
-        return f"quota.{self.setting} of " + (f"${dollars(self.most):f}" if self.is_cost else str(self.most))
+        amount = f"${dollars(self.most):f}" if self.unit == COST else self.most
+        return f"{self.setting} of {amount}"
+
+
+class Limits(NamedTuple):
+    """A quota in the form in which requests are judged by it."""
+
+    quota: Quota
+    budgets: tuple[Budget, ...]
+    units: tuple[str, ...]  # What a request must reserve: TOKENS, COST, both or neither.
+
+
+class Payer(Struct, frozen=True):
+    """Somebody whose quota a request counts against: its client, or one of that client's users."""
+
+    name: str  # Its name among the activities.
+    client: str
+    user: str | None  # It is None for the client itself, and empty for the requests that name nobody.
+    limits: Limits
+
+    @property
+    def line(self) -> str:
+        """The name of the line in which requests wait for room in its budgets. It belongs to no provider."""
+        return f"/budget of {self.name}"
+
+    def describe(self, setting: object) -> tuple[str, str]:
+        """Returns the words for the payer and for one of its settings, for a message to the client."""
+        if self.user is None:
+            return f"client {self.client!r}", f"quota.{setting}"
+        who = f"user {self.user!r}" if self.user else "the unnamed user"
+        return f"{who} of client {self.client!r}", f"users.quota.{setting}"
 
 
 @functools.lru_cache(maxsize=4096)
-def budgets(quota: Quota) -> tuple[Budget, ...]:
-    written = {setting: most for setting in _SETTINGS if (most := getattr(quota, setting)) is not None}
-    return tuple(
-        Budget(name, int(most * DOLLAR) if name.startswith("cost") else most) for name, most in written.items()
-    )
+def limits_of(quota: Quota) -> Limits | None:
+    """Returns None for a quota that limits nothing."""
+    if quota == Quota():
+        return None
+    budgets = []
+    for setting in _SETTINGS:
+        if (most := getattr(quota, setting)) is not None:
+            unit = COST if setting.startswith("cost") else TOKENS
+            amount = int(most * DOLLAR) if unit == COST else most
+            budgets.append(Budget(setting, amount, unit, is_monthly=setting.endswith("month")))
+    return Limits(quota, tuple(budgets), tuple(dict.fromkeys(budget.unit for budget in budgets)))

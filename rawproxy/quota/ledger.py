@@ -1,218 +1,340 @@
-"""Whether a client's quotas allow a request, and what the request is charged.
+"""Admits requests against their quotas, and charges them.
 
-Every decision is made at once from memory: this process's own counts, plus the other processes' as the store last
-gave them. Nothing here runs for a token.
+An exchange is admitted once and released once. In between, each of its attempts reserves what it may spend, and is then
+charged or freed. Every decision is made at once from memory, and nothing here runs for a token.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable
 
-from rawproxy.config.schema import Client, Target
+from msgspec.structs import replace
+
+from rawproxy.config.schema import Client, Config, Rate
 from rawproxy.credentials.redactor import Redactor
 from rawproxy.llm.errors.failure import Code, Refused
 from rawproxy.llm.events import Usage
-from rawproxy.llm.price import DOLLAR
 from rawproxy.net.timers import Timers
 from rawproxy.observe.record import Record
-from rawproxy.quota.bill import Bill, TargetNames, note_bills
-from rawproxy.quota.budgets import Budget, budgets
+from rawproxy.quota import rates
+from rawproxy.quota.accounts import LATE_DAYS
+from rawproxy.quota.activity import COST, REQUESTS, TOKENS, user_name
+from rawproxy.quota.admission import Admission, Reservation, TokenCount
+from rawproxy.quota.bill import MAX_COST, MAX_TOKENS, Bill, Provisional, TargetNames, note_bills, spent_on
+from rawproxy.quota.budgets import Payer, limits_of
 from rawproxy.quota.instance import Instance
-from rawproxy.quota.spent import NO_TARGET, NOTHING, Spent, day_of, end_of, month_of
-from rawproxy.quota.status import Spending
-from rawproxy.quota.store.base import Store
+from rawproxy.quota.progress import Progress
+from rawproxy.quota.quotas import Quotas
+from rawproxy.quota.spent import NO_TARGET, Spent, day_of, days_before
+from rawproxy.quota.status import Spending, take_spending
+from rawproxy.quota.store.base import NOBODY, WINDOW_S, Store
 from rawproxy.quota.tally import Tally
+from rawproxy.quota.users import clean_name
 
-RETRY_S = 1  # nobody knows when a running request will end
-MAX_RESERVED_OUTPUT = 4096  # tokens; few answers are longer, and agents ask for ten times that
-MAX_RESERVED_COST = 1000 * DOLLAR  # so that their sum fits 64 bits
+OUTPUT_STEP = 16_384  # A request that states no limit reserves this much output, and as much again each time it passes.
 ANONYMOUS = Client("", ())
 
-
-@dataclass(slots=True, eq=False)
-class Reservation:
-    """What one attempt is expected to spend."""
-
-    target: Target
-    model: str
-    tokens: int = 0
-    cost: int = 0
-
-
-@dataclass(slots=True)
-class Admission:
-    """What one exchange holds of its client's quota, and what it has been billed."""
-
-    client: Client
-    second: int | None  # in which its request was counted
-    stream: bool  # it holds a slot
-    reservations: list[Reservation] = field(default_factory=list)
-    bills: list[Bill] = field(default_factory=list)
+_ONE_REQUEST = Spent(requests=1)
+_ONE_REQUEST_LESS = Spent(requests=-1)
 
 
 class Ledger:
     def __init__(
         self,
         timers: Timers,
+        config: Config,
         store: Store,
         wall_clock: Callable[[], float],
         redactor: Redactor,
-        instance: Instance | None,
+        instance: Instance,
+        wake_line: Callable[[str], None],
     ) -> None:
+        """`wake_line` is called with the name of a line whose first request may now find room."""
         self.now = wall_clock
-        self._instance = instance or Instance()
-        self.tally = Tally(timers, store, wall_clock, self._instance)
+        self.tally = Tally(timers, store, wall_clock, instance)
+        self.progress = Progress(timers)
         self._activities = self.tally.activities
+        self._users = self.tally.users
+        self._quotas = Quotas(self.tally)
+        self._rates = rates.Rates(self._activities)
+        self._table = instance.table
+        self._hide = redactor.hide
         self._names = TargetNames(redactor.hide)
+        self._wake_line = wake_line
+        self._config = config
+        self.configure(config)
+        self.tally.start()
+
+    def configure(self, config: Config) -> None:
+        self._config = config
+        self._rates.configure(config)
+        self._users.is_in_use = any(client.users for client in config.clients.values())
 
     @property
     def store_up(self) -> bool:
         return self.tally.store_up
 
+    def spending(self, client: str | None = None) -> Spending:
+        """Naming one client saves the work of setting out what all the others are doing."""
+        self.progress.catch_up()
+        return take_spending(self.tally, self.now(), client)
+
     async def close(self) -> None:
+        self.progress.close()
         await self.tally.close()
 
     # Exchanges.
 
-    def admit(self, client: Client | None, *, request: bool = True, stream: bool = True) -> Admission:
-        """Counts a request and takes a stream's slot, or raises Refused and costs nothing.
-
-        Call it just before the upstream is, and `release` however the exchange ends. A ticket's POST is only a
-        `request`, and its GET only a `stream`.
-        """
-        if client is None:
-            return Admission(ANONYMOUS, None, False)
-        now = self.now()
-        self._check(client, now, request)
-        activity, second = self._activities.own[client.name], int(now)
-        activity.streams += stream
-        if request:
-            activity.requests[second] = activity.requests.get(second, 0) + 1
-            self.tally.charge(day_of(now), client.name, NO_TARGET, Spent(requests=1))
-        return Admission(client, second if request else None, stream)
+    def user_name(self, client: Client, written: str) -> str | None:
+        """Returns the name that a client has given for its user, made safe to log and store. It is None if empty."""
+        if self._users.is_known(day_of(self.now()), client.name, written):
+            return written or None  # It has been made safe before, which takes longer than this.
+        return clean_name(written, self._hide) or None
 
     def check(self, client: Client | None) -> None:
-        """Raises Refused if `admit` would."""
-        if client is not None:
-            self._check(client, self.now(), True)
+        """Raises Refused if the client's own quota would keep `admit` from taking a request."""
+        if client is not None and (limits := limits_of(client.quota)):
+            self._quotas.check([Payer(client.name, client.name, None, limits)], self.now(), counts_request=True)
+
+    def admit(
+        self, client: Client | None, user: str | None = None, *, request: bool = True, stream: bool = True
+    ) -> Admission:
+        """Counts a request and takes a stream's slot, or raises Refused and costs nothing.
+
+        Call it just before the upstream is called, and `release` however the exchange ends. A ticket's POST is only a
+        `request`, and its GET only a `stream`. `user` is from `user_name`.
+        """
+        if client is None:
+            return Admission(ANONYMOUS)
+        now = self.now()
+        day = day_of(now)
+        admission = Admission(client, has_slot=stream)
+        if limits := limits_of(client.quota):
+            self._add_payer(admission, Payer(client.name, client.name, None, limits))
+        if client.users is not None:
+            admission.user = user = self._users.name_to_charge(day, client.name, user or NOBODY)
+            if limits := limits_of(client.users.quota):
+                self._add_payer(admission, Payer(user_name(client.name, user), client.name, user, limits))
+        if admission.payers:
+            if admission.counts:
+                self.progress.catch_up()
+            self._quotas.check(admission.payers, now, request)
+        if admission.user is not None:
+            self._users.add_user(day, client.name, admission.user)
+        if stream:
+            self._activities.own_streams[client.name] += 1
+        if request:
+            admission.second = int(now)
+            self._count_request(client, admission.second, _ONE_REQUEST)
+        return admission
+
+    def _add_payer(self, admission: Admission, payer: Payer) -> None:
+        admission.payers += (payer,)
+        admission.units += payer.limits.units
+        if most := payer.limits.quota.tokens_per_minute:
+            admission.counts += ((TokenCount(self._activities, payer.name, WINDOW_S), most),)
+
+    def _count_request(self, client: Client, second: int, change: Spent) -> None:
+        is_limited = client.quota.requests_per_minute is not None
+        self._activities.window(client.name, REQUESTS).add(second, change.requests, shared=is_limited)
+        self.tally.count(day_of(second), client.name, NO_TARGET, change)
+
+    def count_input(self, admission: Admission, tokens: int) -> None:
+        """Counts a request's estimated input against `tokens_per_minute`. Call it as soon as it has been admitted."""
+        for count, _ in admission.counts:
+            count.set(max(tokens, count.total), self.now())
 
     def refund(self, admission: Admission | None) -> None:
         """Takes back the request of an exchange that was admitted, and then refused with no upstream called."""
-        if admission is not None and (second := admission.second) is not None:
+        if admission is not None and admission.second is not None:
+            self._count_request(admission.client, admission.second, _ONE_REQUEST_LESS)
             admission.second = None
-            self.tally.charge(day_of(second), admission.client.name, NO_TARGET, Spent(requests=-1))
-            if second in (requests := self._activities.own[admission.client.name].requests):
-                requests[second] -= 1
 
     def release(self, admission: Admission, record: Record) -> None:
-        """Frees all that it holds, and writes in the record what it was billed."""
-        name = admission.client.name
-        if admission.stream:
-            self._activities.own[name].streams -= 1
-        for reservation in list(admission.reservations):
-            self.free(admission, reservation)
-        if not admission.bills:
+        """Frees all that an exchange holds, and writes in the record what it was billed."""
+        client = admission.client
+        bills = admission.bills
+        if admission.has_slot:
+            self._activities.own_streams[client.name] -= 1
+        while admission.reservations:
+            self.free(admission, admission.reservations[-1])
+        if admission.counts:
+            self._correct_counts(admission)
+        if not bills:
+            if admission.user is not None and admission.second is not None:
+                self._users.charge(day_of(admission.second), client.name, admission.user, NO_TARGET, _ONE_REQUEST)
             return
-        note_bills(record, admission.bills)
-        # It counts as one request, on the day of its admission, under the last target that billed for it.
+        note_bills(record, bills)
+        # It counts as one request, on the day of its admission, under the last target that billed for it. Until now it
+        # has been under no target.
         day = day_of(admission.second or self.now())
-        if admission.client is not ANONYMOUS:
-            self.tally.charge(day, name, NO_TARGET, Spent(requests=-1))
-        unpriced = any(bill.cost is None for bill in admission.bills)
-        request = Spent(1, unpriced_requests=int(unpriced), estimated_requests=int(record.cost_estimated))
-        self.tally.charge(day, name, admission.bills[-1].target, request)
+        is_unpriced = None in [bill.cost for bill in bills]
+        request = Spent(1, 0, 0, int(is_unpriced), int(record.cost_estimated))
+        self.tally.count(day, client.name, bills[-1].target, request)
+        if client is not ANONYMOUS:
+            self.tally.count(day, client.name, NO_TARGET, _ONE_REQUEST_LESS)
+        if admission.user is not None:
+            self._users.charge(day, client.name, admission.user, bills[-1].target, request)
+            if admission.second is None:  # A user's request is counted when it ends, and this ticket's POST has ended.
+                self._users.charge(day, client.name, admission.user, NO_TARGET, _ONE_REQUEST_LESS)
+
+    def _correct_counts(self, admission: Admission) -> None:
+        now = self.now()
+        tokens = _billed_tokens(admission)
+        for count, most in admission.counts:
+            count.set(tokens, now)
+            if tokens:
+                self._activities.window(count.name, TOKENS).carry_excess(most, tokens, now)
 
     # Attempts.
 
-    def reserve(self, admission: Admission, target: Target, model: str, expected: Usage) -> Reservation:
-        """Call it before an attempt is sent, and `free` when that ends. Raises Refused, to skip this target."""
-        client, now = admission.client, self.now()
-        reservation = Reservation(target, model)
-        limits = [budget for budget in budgets(client.quota) if budget.counts_running]
-        if not limits:
-            return reservation
-        _refuse_if_any(client, self._budgets_spent(client, limits, now))  # it may have queued since its admission
-        expected = Usage(expected.input, min(expected.output, MAX_RESERVED_OUTPUT))
-        reservation.tokens = expected.input + expected.output
-        if client.quota.limits_cost:
-            price = target.provider.prices.cost(model, expected, now)
-            if price is None:
-                message = f"{target.label}: this model has no price, and client {client.name!r} has a quota of cost"
-                raise Refused(Code.FORBIDDEN, f"{message}; set its `price` under the provider's `models`")
-            reservation.cost = min(price.amount, MAX_RESERVED_COST)
-        # Taken first and judged after, so that two workers cannot both take the last room.
-        admission.reservations.append(reservation)
-        self._hold(client, reservation, 1)
-        if full := self._without_room(client, limits, reservation, now):
-            self.free(admission, reservation)
-            message = f"client {client.name!r} has running requests that may use up its {full}; retry in a second"
-            raise Refused(Code.CLIENT_LIMIT, message, retry_after_s=RETRY_S)
-        return reservation
+    def fits_rate(self, client: Client, provider: str, key: str, rate: Rate, input_tokens: int) -> bool:
+        """Returns whether a call with this key would stay under the vendor's limit."""
+        self.progress.catch_up()
+        name = rates.name_of(provider, key, rate.name)
+        return self._rates.has_room(name, rate, input_tokens, client.priority, self.now())
 
-    def charge(self, admission: Admission, reservation: Reservation, usage: Usage, estimated: bool) -> Bill:
-        """For what the vendor will bill."""
-        now, target, model = self.now(), reservation.target, reservation.model
-        name = self._names.of(target, model, confirmed=not estimated)
-        bill = Bill.priced(name, usage, estimated, target.provider.prices.cost(model, usage, now))
+    def check_room(self, admission: Admission) -> None:
+        """Raises Refused or Crowded if `reserve` would, for lack of room in a budget."""
+        self.progress.catch_up()
+        self._quotas.check_room(admission.payers, self.now())
+
+    def reserve(self, admission: Admission, reservation: Reservation, key: str, is_provided_for: bool = False) -> None:
+        """Holds what an attempt may spend. Call it before the attempt is sent, and `charge` or `free` when it ends.
+
+        It raises Refused if this target must be skipped, and Crowded if the request must wait. `is_provided_for` says
+        that another of the exchange's reservations includes this attempt, so that only its price is checked.
+        """
+        provider = reservation.target.provider
+        if admission.units:
+            tokens, cost = self._amounts(admission, reservation)
+            if not is_provided_for:
+                self.progress.catch_up()
+                with self._table.locked():  # Two workers must not both take the last room.
+                    self._quotas.check_room(admission.payers, self.now())
+                    self._hold(admission, reservation, tokens, cost)
+        if provider.rates and (rate := provider.rate_for(reservation.model)):
+            name = rates.name_of(provider.name, key, rate.name)
+            reservation.rate = self._rates.count(name, rate, reservation.expected.input, self.now())
+        admission.reservations.append(reservation)
+
+    def _amounts(self, admission: Admission, reservation: Reservation) -> tuple[int, int]:
+        """Returns the tokens and the cost to hold. Raises Refused if the cost matters, and cannot be known."""
+        expected = reservation.expected
+        tokens = min(expected.input + expected.output, MAX_TOKENS)
+        if COST not in admission.units:
+            return tokens, 0
+        target = reservation.target
+        price = target.provider.prices.cost(reservation.model, expected, self.now())
+        if price is None:
+            problem = f"this model has no price, and client {admission.client.name!r} has a quota of cost"
+            fix = "set its `price` under the provider's `models`, with both `input` and `output` if it writes text"
+            raise Refused(Code.FORBIDDEN, f"{target.label}: {problem}; {fix}")
+        return tokens, min(price.amount, MAX_COST)
+
+    def _hold(
+        self, admission: Admission, reservation: Reservation, tokens: int, cost: int, spent: Spent | None = None
+    ) -> None:
+        """Changes what a reservation holds. `spent` is what has been charged in its place."""
+        for payer in admission.payers:
+            for unit in payer.limits.units:
+                if unit == COST:
+                    self._activities.reserve(payer.name, COST, cost - reservation.cost, spent.cost if spent else 0)
+                else:
+                    change = tokens - reservation.tokens
+                    self._activities.reserve(payer.name, TOKENS, change, spent.tokens if spent else 0)
+        reservation.tokens = tokens
+        reservation.cost = cost
+
+    def note_output(self, admission: Admission, reservation: Reservation, output: int) -> None:
+        """Takes an estimate of the tokens that a running attempt has written so far."""
+        if output <= reservation.output_seen:
+            return
+        now = self.now()
+        reservation.output_seen = output
+        expected = reservation.expected
+        if output > expected.output and reservation.tokens:
+            reservation.expected = replace(expected, output=(output // OUTPUT_STEP + 1) * OUTPUT_STEP)
+            price = reservation.target.provider.prices.cost(reservation.model, reservation.expected, now)
+            cost = min(price.amount, MAX_COST) if price else reservation.cost
+            self._hold(admission, reservation, expected.input + reservation.expected.output, cost)
+        if reservation.rate is not None and (rate_count := reservation.rate.tokens) is not None:
+            rate_count.set(max(expected.input + output, rate_count.total), now)
+        if admission.counts:
+            running = sum([each.expected.input + each.output_seen for each in admission.reservations])
+            for count, _ in admission.counts:
+                count.set(_billed_tokens(admission) + running, now)
+
+    def charge(
+        self, admission: Admission, reservation: Reservation, usage: Usage, estimated: bool, is_cost_exact: bool = False
+    ) -> Bill:
+        """Ends a reservation, and charges what the vendor will bill in its place.
+
+        `is_cost_exact` says that the usage is an estimate only in parts that the price does not depend on.
+        """
+        now = self.now()
+        day = day_of(now)
+        target = reservation.target
+        price = target.provider.prices.cost(reservation.model, usage, now)
+        cost = None if price is None else price.amount
+        exact = price is not None and price.exact and (is_cost_exact or not estimated)
+        if cost is None and reservation.cost:
+            cost = reservation.cost  # The answer has a part that we cannot price, and a cost quota must not miss it.
+        spent = spent_on(usage, cost)
+        name = self._names.of(target, reservation.model, confirmed=not estimated)
+        bill = Bill(name, usage, estimated, cost, exact, spent)
         admission.bills.append(bill)
-        self.tally.charge(day_of(now), admission.client.name, name, bill.spent)
+        self.tally.charge(day, admission.client.name, name, spent)
+        if admission.user is not None:
+            self._users.charge(day, admission.client.name, admission.user, name, spent)
+        if reservation.rate is not None:
+            self._rates.correct(reservation.rate, reservation.expected.input, spent.tokens, now)
+        self._end(admission, reservation, spent)
         return bill
 
-    def _without_room(self, client: Client, limits: list[Budget], own: Reservation, now: float) -> Budget | None:
-        """A lone request always has room, or the end of a budget could never be spent."""
-        tokens, cost = self._activities.reserved(client.name, now)
-        table, ours = self._instance.table, self._activities.own[client.name]
-        reserved = Spent(
-            input_tokens=tokens - ours.reserved_tokens + table.total(("reserved tokens", client.name)),
-            cost=cost - ours.reserved_cost + table.total(("reserved cost", client.name)),
-        )
-        if reserved.tokens == own.tokens:
-            return None
-        return next((each for each in limits if each.used(self._spent(client, each, now) + reserved) > each.most), None)
+    def free(self, admission: Admission, reservation: Reservation, was_sent: bool = True) -> None:
+        """Ends the reservation of an attempt that the vendor will not bill."""
+        if reservation not in admission.reservations:
+            return
+        if reservation.rate is not None:
+            if was_sent:
+                self._rates.correct(reservation.rate, reservation.expected.input, 0, self.now())
+            else:
+                self._rates.take_back(reservation.rate, self.now())
+        self._end(admission, reservation, None)
 
-    def _hold(self, client: Client, reservation: Reservation, sign: int) -> None:
-        activity = self._activities.own[client.name]
-        activity.reserved_tokens += sign * reservation.tokens
-        activity.reserved_cost += sign * reservation.cost
-        self._instance.table.add(("reserved tokens", client.name), sign * reservation.tokens)
-        self._instance.table.add(("reserved cost", client.name), sign * reservation.cost)
-
-    def free(self, admission: Admission, reservation: Reservation) -> None:
+    def _end(self, admission: Admission, reservation: Reservation, spent: Spent | None) -> None:
         if reservation in admission.reservations:
             admission.reservations.remove(reservation)
-            self._hold(admission.client, reservation, -1)
+        if admission.units:
+            self._hold(admission, reservation, 0, 0, spent)
+            for payer in admission.payers:
+                self._wake_line(payer.line)
 
-    # Quotas, over all processes.
+    # Background responses, which are charged their reservation until their usage is seen.
 
-    def _check(self, client: Client, now: float, request: bool) -> None:
-        _refuse_if_any(client, self._limits_reached(client, now, request))
+    def provisional(self, admission: Admission, reservation: Reservation, bill: Bill) -> Provisional:
+        """Returns what `correct` will need to know of a bill that has just been charged."""
+        is_priced = bill.cost is not None
+        spent = replace(bill.spent, unpriced_requests=int(not is_priced), estimated_requests=int(is_priced))
+        provider = reservation.target.provider.name
+        day = day_of(self.now())
+        return Provisional(day, admission.client.name, admission.user, provider, reservation.model, bill.target, spent)
 
-    def _limits_reached(self, client: Client, now: float, request: bool) -> Iterator[tuple[float, str]]:
-        """Each with the time until it lifts."""
-        name, quota = client.name, client.quota
-        if quota.streams is not None and self._activities.streams(name, now) >= quota.streams:
-            yield RETRY_S, f"quota.streams of {quota.streams}"
-        yield from self._budgets_spent(client, budgets(quota), now)
-        per_minute = quota.requests_per_minute if request else None
-        if per_minute and (wait_s := self._activities.wait_for_room(name, per_minute, now)):
-            yield wait_s, f"quota.requests_per_minute of {per_minute}"
-
-    def _budgets_spent(self, client: Client, limits: Iterable[Budget], now: float) -> Iterator[tuple[float, str]]:
-        for budget in limits:
-            if budget.used(self._spent(client, budget, now)) >= budget.most:
-                end = end_of(budget.period(day_of(now)))
-                yield end.timestamp() - now, f"{budget}, which resets at {end:%Y-%m-%d %H:%M} UTC"
-
-    def _spent(self, client: Client, budget: Budget, now: float) -> Spent:
-        return self.tally.totals("client", budget.period(day_of(now))).get(client.name, NOTHING)
-
-    def spending(self) -> Spending:
+    def correct(self, charged: Provisional, usage: Usage) -> None:
+        """Replaces a provisional charge with the vendor's count, on the day that it was made. Call it only once."""
         now = self.now()
-        day, totals = day_of(now), self.tally.totals
-        periods = [totals(view, period) for view in ("client", "target") for period in (day, month_of(day))]
-        return Spending(day, self._activities.summary(now), *periods)
+        provider = self._config.providers.get(charged.provider)
+        if provider is None or charged.day < days_before(day_of(now), LATE_DAYS):
+            return  # We hold no account of such an old day, and so cannot change one.
+        price = provider.prices.cost(charged.model, usage, now)
+        if price is None:
+            spent = replace(charged.spent, input_tokens=usage.input, output_tokens=usage.output)
+        else:
+            spent = replace(spent_on(usage, price.amount), estimated_requests=int(not price.exact))
+        change = spent - charged.spent
+        self.tally.charge(charged.day, charged.client, charged.target, change)
+        if charged.user is not None:
+            self._users.charge(charged.day, charged.client, charged.user, charged.target, change)
 
 
-def _refuse_if_any(client: Client, reached: Iterable[tuple[float, str]]) -> None:
-    if longest := max(reached, default=None):
-        wait_s, limit = longest
-        raise Refused(Code.CLIENT_LIMIT, f"client {client.name!r} has reached its {limit}", retry_after_s=wait_s)
+def _billed_tokens(admission: Admission) -> int:
+    return sum([bill.spent.tokens for bill in admission.bills])

@@ -8,9 +8,9 @@ from datetime import date, timedelta
 from rawproxy.quota.history import spent_of
 from rawproxy.quota.migration import Migration
 from rawproxy.quota.spent import NOTHING, Spent, end_of, month_of
-from rawproxy.quota.store.base import Counts
+from rawproxy.quota.store.base import NOBODY, Counts
 
-GROUPINGS = ("client", "target", "day", "month")
+GROUPINGS = ("client", "user", "target", "day", "month")
 _PERIOD_CHARS = {"day": len("YYYY-MM-DD"), "month": len("YYYY-MM")}
 
 Report = dict[tuple[str, ...], Spent]
@@ -41,10 +41,18 @@ def _history(store: Counts, days: Sequence[str], by: Sequence[str], today: str) 
     view = "target"  # Any view gives the totals, and this one has the fewest rows.
     if "client" in by:
         view = "both" if "target" in by else "client"
-    periods = days if "day" in by else _fewest_periods(days, today)
+    needs_days = "day" in by or ("user" in by and "target" in by)
+    periods = days if needs_days else _fewest_periods(days, today)
     for when, together in _by_time(periods, by):
+        month = month_of(when)
+        # All spending starts out under no user, and each user's part is moved from there. So the rows add up to the
+        # clients' totals even where users were not counted. Users are read first, because they are written last.
+        for client, user, target, *columns in store.users.history(together, "target" in by) if "user" in by else ():
+            spent = spent_of(columns)
+            yield (client, user, target, when, month), spent
+            yield (client, NOBODY, target, when, month), NOTHING - spent
         for client, target, *columns in store.history(view, together):
-            yield (client, target, when, month_of(when)), spent_of(columns)
+            yield (client, NOBODY, target, when, month), spent_of(columns)
 
 
 def _by_time(periods: Iterable[str], by: Sequence[str]) -> Iterator[tuple[str, list[str]]]:

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from datetime import UTC, date, datetime, timedelta
 
 from msgspec import Struct
@@ -45,6 +45,11 @@ class Spent(Struct, frozen=True, array_like=True, gc=False):
         return Spent(*map(operator.sub, astuple(self), astuple(other)))
 
 
+def total_of(parts: Sequence[Spent]) -> Spent:
+    """Adds up one or more. Summing columns is several times quicker than adding them one by one."""
+    return parts[0] if len(parts) == 1 else Spent(*map(sum, zip(*map(astuple, parts), strict=True)))
+
+
 NOTHING = Spent()
 NO_TARGET = ""  # The target of a request that no vendor billed, and of all that release 0.1 counted.
 
@@ -75,6 +80,12 @@ def trusted_day(days_with_spending: Collection[str], today: str) -> str | None:
     """
     past = sorted(day for day in days_with_spending if day <= today)
     return past[-DOUBTED_DAYS - 1] if len(past) > DOUBTED_DAYS else None
+
+
+def periods_to_forget(periods: Collection[str], today: str) -> list[str]:
+    """Returns those of these days and months that are surely over, so that no quota depends on them any more."""
+    day = trusted_day([period for period in periods if period != month_of(period)], today)
+    return [period for period in periods if period < day and period != month_of(day)] if day else []
 
 
 @functools.lru_cache(maxsize=32)

@@ -10,9 +10,11 @@ from msgspec import Struct
 
 from rawproxy.quota import history
 from rawproxy.quota.accounts import EMPTY, Account, AccountKey
+from rawproxy.quota.activity import Others, add_up
 from rawproxy.quota.migration import Migration
 from rawproxy.quota.spent import Spent, day_of, month_of
-from rawproxy.quota.store.base import Counts, Presence
+from rawproxy.quota.store.base import PROCESS_SUFFIX_CHARS, Counts, Presence
+from rawproxy.quota.users import UserChanges, UserRound
 
 MIGRATION_S = 0.2  # How long a round may spend on earlier months, so that a large old store does not slow a start.
 
@@ -22,10 +24,11 @@ Totals = dict[tuple[str, str], dict[str, Spent]]  # The keys are a view and a pe
 class Synced(Struct):
     """What a round has learned from the store."""
 
-    presences: dict[str, Presence]  # What each of the other processes is doing.
+    others: Others  # What the other processes are doing.
     accounts: dict[AccountKey, Account]
     totals: Totals  # They include the accounts that were sent. It is empty if no other process has spent anything new.
     restored: bool  # The store had lost counts, and they were written back.
+    users: UserChanges | None
 
 
 class Sync:
@@ -39,12 +42,14 @@ class Sync:
         self._restored = False
         self._pruned_on = ""
 
-    def run(self, accounts: Mapping[AccountKey, Account], presence: Presence) -> Synced:
+    def run(self, accounts: Mapping[AccountKey, Account], presence: Presence, users: UserRound | None = None) -> Synced:
         """Counts are written before presence and read after it, so a request that ends is never in neither."""
         today = day_of(presence.at)
         months = {month_of(today), *(month_of(day) for day, _ in accounts)}
         self._fetch(months)
         self._send(accounts)
+        if users is not None:
+            users.write(self._store.users, self._process)
         presences = self._store.exchange_presence(self._process, presence)
         self._migration.run(today, MIGRATION_S)
         if self._migration.is_done and today != self._pruned_on:
@@ -52,9 +57,11 @@ class Sync:
             self._pruned_on = today
         self._fetch(months)
         totals = self._totals(today, accounts)
+        user_changes = None if users is None else users.read(self._store.users)
+        others = add_up(presences, presence.at, self._process[:-PROCESS_SUFFIX_CHARS])
         restored = self._restored
         self._restored = False
-        return Synced(presences, dict(self._stored), totals, restored)
+        return Synced(others, dict(self._stored), totals, restored, user_changes)
 
     def _fetch(self, months: Collection[str]) -> None:
         """Reads those of these months' accounts that have changed since they were last read."""

@@ -1,18 +1,18 @@
 """The order in which a route's targets, replicas and keys get their try, until one gives output."""
 
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from msgspec import Struct
 
-from rawproxy.config.schema import ModelRoute, Target
+from rawproxy.config.schema import ModelRoute, Rate, Target
 from rawproxy.llm.errors.failure import Code, Failure
 from rawproxy.routing.balance import by_weight, by_weight_for
 from rawproxy.routing.fleet import Fleet
 from rawproxy.routing.health import KEY_COOLDOWN_S, KeyCooldown, KeyUse, ReplicaHealth
 from rawproxy.routing.lease import Lease, Selection
 from rawproxy.routing.rendezvous import score
-from rawproxy.routing.slots import QueuePosition, line_for, slot_at
+from rawproxy.routing.slots import QueuePosition, line_for, rate_line_for, slot_at
 
 WORTH_REPEATING = frozenset({Code.OVERLOADED, Code.UPSTREAM_ERROR, Code.TRUNCATED})
 PASSING = WORTH_REPEATING | {Code.RATE_LIMIT, Code.TIMEOUT}  # Failures that waiting may cure.
@@ -31,10 +31,11 @@ class Backoff(Struct, frozen=True):
 
 
 class Full(Struct, frozen=True):
-    """Tells the caller to queue in these lines and ask again: every replica that could serve is at `max_streams`."""
+    """Tells the caller to queue in these lines and ask again: every choice is at `max_streams` or its `rate`."""
 
     lines: frozenset[str]
     timeout_s: float
+    at_rate: bool = False  # Some key is at its `rate`.
 
 
 class Failover:
@@ -45,10 +46,12 @@ class Failover:
     """
 
     __slots__ = (
+        "_at_rate",
         "_backoff",
         "_conversation",
         "_cooling",
         "_early_repeats",
+        "_fits_rate",
         "_fleet",
         "_full",
         "_given_up",
@@ -80,8 +83,12 @@ class Failover:
         pinned: bool = False,
         conversation: int | None = None,
         home: Selection | None = None,
+        fits_rate: Callable[[Selection, Rate], bool] = lambda selection, rate: True,
     ) -> None:
-        """`home` is the account that holds the request's stored state. It is tried first, or alone if `pinned`."""
+        """`home` is the account that holds the request's stored state. It is tried first, or alone if `pinned`.
+
+        `fits_rate` says whether this request would now stay under a key's `rate`.
+        """
         self.position = position
         # Of the key cooldowns that kept a target from being tried, this is the one that ends first.
         self.soonest_cooldown: tuple[KeyCooldown, Target] | None = None
@@ -91,6 +98,7 @@ class Failover:
         self._pinned = pinned  # The request names stored state, which only one target, replica and key have.
         self._conversation = conversation
         self._home = home
+        self._fits_rate = fits_rate
         self._lacking_state: set[KeyUse] = set()  # These accounts have said that they do not hold the stored state.
         self._tiers: list[list[dict[str, Target]]] = []  # One list for each priority group reached so far.
         self._tried: dict[ReplicaHealth, bool] = {}  # The value says whether another key may be tried there.
@@ -98,6 +106,7 @@ class Failover:
         self._ruled_out: set[str] = set()  # The labels of targets that must not be tried again.
         self._cooling: list[tuple[Target, ReplicaHealth]] = []  # What `ready` last passed over as cooling down.
         self._full: list[Selection] = []  # What the last stage passed over as being at `max_streams`.
+        self._at_rate: dict[str, Target] = {}  # What it passed over as being at its `rate`, by the line to wait in.
         self._had_last_resort = False
         self._repeatable: list[tuple[Lease, float]] = []  # Each has the time at which its Retry-After ends.
         self._repeats = 0
@@ -119,11 +128,13 @@ class Failover:
             backoff, self._backoff = self._backoff, None
             return backoff
         self._full = []
+        self._at_rate = {}
         for stage in [self._repeat] if self._repeating else [self.ready, self._last_resort, self._repeat]:
             if step := stage(now):
                 return step
-            if self._full:
-                return Full(self._lines(), self._full[0].target.settings.timeouts.queue)
+            if self._full or self._at_rate:
+                target = self._full[0].target if self._full else next(iter(self._at_rate.values()))
+                return Full(self._lines().union(self._at_rate), target.settings.timeouts.queue, bool(self._at_rate))
         return None
 
     def _obvious_choice(self, now: float) -> Lease | None:
@@ -205,17 +216,20 @@ class Failover:
         self._used_keys.discard(lease.selection.key_use)
 
     def ready(self, now: float) -> Lease | None:
-        """Leases the best selection that is healthy, has a free slot, and has not been tried."""
+        """Leases the best selection that is healthy, has a free slot, is under its rate, and has not been tried."""
         self._cooling = []
         self._full = []
+        self._at_rate = {}
         for target, replica in self._candidates(now):
             if replica.target.label in self._ruled_out or not self._tried.get(replica, True):
                 continue
-            selection = self._with_ready_key(target, replica, now) if replica.is_ready(now) else None
-            if selection is None:
+            selections = self._with_ready_keys(target, replica, now) if replica.is_ready(now) else []
+            if not selections:
                 self._cooling.append((target, replica))
-            elif self._may_spread_to(replica) and (lease := self._lease(selection, replica, now)):
-                return lease
+            elif self._may_spread_to(replica):
+                for selection in selections:
+                    if lease := self._lease(selection, replica, now):
+                        return lease
         return None
 
     def _candidates(self, now: float) -> Iterator[tuple[Target, ReplicaHealth]]:
@@ -267,12 +281,16 @@ class Failover:
             return (selection for selection in selections if selection.key_use not in self._lacking_state)
         return selections
 
-    def _with_ready_key(self, target: Target, replica: ReplicaHealth, now: float) -> Selection | None:
+    def _with_ready_keys(self, target: Target, replica: ReplicaHealth, now: float) -> list[Selection]:
+        """Returns the first key that is ready, or all of them if there is a `rate`, which each has for itself."""
+        ready = []
         for selection in self._selections(target, replica):
             use = selection.key_use
             if use not in self._used_keys and self._fleet.keys.cooldown(use, now) is None:
-                return selection
-        return None
+                ready.append(selection)
+                if self._pinned or not target.provider.rates:
+                    break
+        return ready
 
     def _may_spread_to(self, replica: ReplicaHealth) -> bool:
         count = self._siblings_tried(replica) if self._tried else 0
@@ -283,6 +301,11 @@ class Failover:
 
     def _lease(self, selection: Selection, replica: ReplicaHealth, now: float) -> Lease | None:
         provider = selection.target.provider
+        if provider.rates and (rate := provider.rate_for(selection.model)):
+            line = rate_line_for(provider, selection.key, rate)
+            if self._fleet.slots.has_ahead(line, self.position) or not self._fits_rate(selection, rate):
+                self._at_rate[line] = selection.target
+                return None
         slot = None
         if most := self._fleet.max_streams(provider):
             slot = slot_at(provider, selection.replica)

@@ -1,4 +1,4 @@
-"""`max_streams`: each replica's slots, and the queue of requests that wait for one."""
+"""The lines in which requests wait, and each replica's slots under `max_streams`."""
 
 import bisect
 import itertools
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from rawproxy.config.schema import MAX_PRIORITY, Provider
+from rawproxy.config.schema import MAX_PRIORITY, Provider, Rate
 from rawproxy.shared_table import SharedTable
 
 MAX_QUEUED = 4096
@@ -58,26 +58,28 @@ def line_for(provider: str, replica: str = "") -> str:
     return f"{provider}/{replica}" if replica else provider
 
 
+def rate_line_for(provider: Provider, key: str, rate: Rate) -> str:
+    """Returns the name of the line for one key's `rate`. The key goes by its place in the list, as it is a secret."""
+    return f"{provider.name}/rate {provider.keys.index(key) if key else 0} {rate.name}"
+
+
 def provider_of(line: str) -> str:
     return line.partition("/")[0]
 
 
-class Slots:
-    """A slot is never handed to a waiter, which might leave with it. The first in line is woken, and takes its own."""
+class Lines:
+    """Requests that wait, in named lines. One may stand in several.
+
+    Nothing is ever handed to a waiter, which might leave with it. The first in line is woken, and takes its own.
+    """
 
     def __init__(self, table: SharedTable) -> None:
         self.table = table
         self.lines: dict[str, list[QueuePosition]] = {}  # Each line is sorted, and is removed once it is empty.
         self._waiters: dict[QueuePosition, _Waiter] = {}
 
-    def take(self, slot: Slot, most: int, position: QueuePosition) -> bool:
-        """Takes a slot, unless `most` are taken or a request that waits for this replica goes first."""
-        provider, replica, address = slot
-        if self._has_ahead(provider, position) or (replica and self._has_ahead(line_for(provider, replica), position)):
-            return False
-        return self.table.take(("slots", provider, address), most)
-
-    def _has_ahead(self, name: str, position: QueuePosition) -> bool:
+    def has_ahead(self, name: str, position: QueuePosition) -> bool:
+        """Returns whether a request that waits in this line, at any worker, goes before this position."""
         line = self.lines.get(name)
         if line and line[0] < position:
             return True
@@ -87,16 +89,6 @@ class Slots:
     def _show_first(self, name: str, line: list[QueuePosition]) -> None:
         """Shows the other workers the rank of our first waiter in this line, or 0 if it is empty."""
         self.table.put(("first in line", name), round(line[0].rank * 1000) if line else 0)
-
-    def take_regardless(self, slot: Slot) -> bool:
-        """Takes a slot for a stream that is already running, ignoring the limit and the queue."""
-        return self.table.add(("slots", slot.provider, slot.address), 1)
-
-    def give_back(self, slot: Slot) -> None:
-        provider, replica, address = slot
-        self.table.add(("slots", provider, address), -1)
-        for name in {provider, line_for(provider, replica)} & self.lines.keys():
-            self._waiters[self.lines[name][0]].wake()
 
     def join(self, position: QueuePosition, lines: Collection[str], wake: Callable[[], None]) -> None:
         """Queues a request. If that makes too many, the one that stands last is removed and woken, even this one."""
@@ -117,7 +109,12 @@ class Slots:
         return position in self._waiters
 
     def is_first(self, position: QueuePosition) -> bool:
-        return any(line[0] is position for line in self.lines.values())
+        waiter = self._waiters.get(position)
+        return waiter is not None and any(self.lines[name][0] is position for name in waiter.lines)
+
+    def wake_first(self, name: str) -> None:
+        if name in self.lines:
+            self._waiters[self.lines[name][0]].wake()
 
     def leave(self, position: QueuePosition) -> None:
         waiter = self._waiters.pop(position, None)
@@ -130,3 +127,24 @@ class Slots:
                 del self.lines[name]
             elif at == 0:
                 self._waiters[line[0]].wake()
+
+
+class Slots(Lines):
+    """The queue for `max_streams` and for `rate`, with the slots that `max_streams` allows."""
+
+    def take(self, slot: Slot, most: int, position: QueuePosition) -> bool:
+        """Takes a slot, unless `most` are taken or a request that waits for this replica goes first."""
+        provider, replica, address = slot
+        if self.has_ahead(provider, position) or (replica and self.has_ahead(line_for(provider, replica), position)):
+            return False
+        return self.table.take(("slots", provider, address), most)
+
+    def take_regardless(self, slot: Slot) -> bool:
+        """Takes a slot for a stream that is already running, ignoring the limit and the queue."""
+        return self.table.add(("slots", slot.provider, slot.address), 1)
+
+    def give_back(self, slot: Slot) -> None:
+        provider, replica, address = slot
+        self.table.add(("slots", provider, address), -1)
+        for name in {provider, line_for(provider, replica)} & self.lines.keys():
+            self.wake_first(name)

@@ -67,7 +67,7 @@ def run(arguments: argparse.Namespace, location: str | None) -> int:
     except StoreError as error:
         return _fail(1, f"cannot read the store: {error}")
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")  # a client can choose a model's name that the locale cannot write
+        sys.stdout.reconfigure(encoding="utf-8")  # A client can choose a name that the locale cannot write.
     if arguments.json:
         _write_json(report, arguments.by)
     elif arguments.csv:
@@ -83,9 +83,10 @@ def _fail(status: int, problem: str) -> int:
 
 
 def _read(location: str, days: Sequence[str], by: Sequence[str], today: str) -> Report:
-    if os.path.isabs(location) and not os.path.exists(location):  # made here, it could be the wrong user's
+    # Opening a missing file would create it, and perhaps as another user than the one that the proxy runs as.
+    if os.path.isabs(location) and not os.path.exists(location):
         raise StoreError(f"{location} does not exist; `rawproxy serve` makes it")
-    gc.disable()  # looking for cycles among a year's rows would double the time
+    gc.disable()  # Looking for cycles among a year's rows would double the time.
     with closing(open_store(location)) as store, ExitStack() as after:
         after.callback(gc.enable)
         assert store.counts is not None
@@ -93,7 +94,7 @@ def _read(location: str, days: Sequence[str], by: Sequence[str], today: str) -> 
 
 
 def _rows(report: Report) -> Iterator[tuple[Sequence[str], tuple[Any, ...]]]:
-    """Each row's names, and its _FIGURES."""
+    """Yields each row's names, and its values for the _FIGURES."""
     for names, spent in report.items():
         cost = None if spent.known_cost is None else dollars(spent.cost)
         yield names, (spent.requests, spent.input_tokens, spent.output_tokens, cost, spent.unpriced_requests)
@@ -109,16 +110,20 @@ def _write_json(report: Report, by: Sequence[str]) -> None:
 
 
 def _write_csv(report: Report, by: Sequence[str]) -> None:
-    writer, cell = csv.writer(sys.stdout), functools.cache(_never_a_formula)
+    writer = csv.writer(sys.stdout)
+    cell = functools.cache(_never_a_formula)
     writer.writerow([*by, *_FIGURES])
     for names, (*counts, cost, unpriced) in _rows(report):
         writer.writerow([*map(cell, names), *counts, "" if cost is None else f"{cost:f}", unpriced])
 
 
 def _never_a_formula(name: str) -> str:
-    """A spreadsheet runs what starts like a formula. Some start a new cell at a semicolon, even within a name."""
+    """Puts a quote before what starts like a formula, or a spreadsheet would run it.
+
+    Some spreadsheets start a new cell at a semicolon, even within a name, so each part after one is treated alike.
+    """
     parts = _printable(name).split(";")
-    return ";".join("'" * part.lstrip(' "').startswith(_FORMULA_STARTS) + part for part in parts)
+    return ";".join(f"'{part}" if part.lstrip(' "').startswith(_FORMULA_STARTS) else part for part in parts)
 
 
 def _printable(name: str) -> str:
@@ -134,7 +139,8 @@ def _table(report: Report, by: Sequence[str]) -> Iterator[str]:
     rows += ([*(_printable(name) or "(none)" for name in names), *_figures(spent)] for names, spent in report.items())
     rows.append(["total", *[""] * (len(by) - 1), *_figures(total)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    line = "  ".join(f"{{:{'<' if place < len(by) else '>'}{width}}}" for place, width in enumerate(widths))
+    alignments = ["<"] * len(by) + [">"] * len(_FIGURES)
+    line = "  ".join(f"{{:{alignment}{width}}}" for alignment, width in zip(alignments, widths, strict=True))
     yield from (line.format(*row).rstrip() for row in rows)
     if total.estimated_requests:
         yield f"\n~ The cost of {total.estimated_requests:,} of these requests is an estimate."
@@ -152,4 +158,4 @@ def _shown_cost(spent: Spent) -> str:
         return "unpriced"
     cents = (spent.cost + _CENT // 2) // _CENT
     shown = "<0.01" if 0 < spent.cost < _CENT else f"{cents // 100:,}.{cents % 100:02}"
-    return "~" * bool(spent.estimated_requests) + shown
+    return f"~{shown}" if spent.estimated_requests else shown

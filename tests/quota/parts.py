@@ -6,10 +6,13 @@ import json
 import sqlite3
 from datetime import UTC, datetime
 
+from rawproxy.llm.events import Usage
+from rawproxy.observe.record import Record
+from rawproxy.quota.admission import Reservation
 from rawproxy.quota.report import read_report
 from rawproxy.quota.store import open_store
 from tests.support.harness import HELLO, events
-from tests.support.vendor import DONE, finish, hang, stream, text, usage
+from tests.support.vendor import DONE, finish, hang, stream, text, usage, wait_until
 
 NOON = datetime(2030, 1, 1, 12, tzinfo=UTC).timestamp()
 WEB, APP = ({"Authorization": f"Bearer {name}-token"} for name in ("web", "app"))
@@ -82,3 +85,36 @@ VERSION_1 = f"""
 def run_sql(path, script):
     with contextlib.closing(sqlite3.connect(path)) as db:
         db.executescript(script)
+
+
+class Simulated:
+    """Drives a gateway's ledger without sockets, so that minutes of traffic take a moment.
+
+    Its rounds with the store run only when `sync` is called.
+    """
+
+    def __init__(self, proxy):
+        self.proxy = proxy
+        self.ledger = proxy.ledger
+        self.target = proxy.config.model_routes[0].targets[0][0]
+        proxy.call(lambda: proxy.timers.clear_alarm(self.ledger.tally))
+        wait_until(lambda: self.ledger.tally._round_began is None)
+
+    def sync(self):
+        self.ledger.tally.run_round()
+
+    def begin(self, client="web", user=None, input_tokens=10):
+        """Raises Refused. Returns what `write` and `end` take."""
+        client = self.proxy.config.clients[client]
+        admission = self.ledger.admit(client, user and self.ledger.user_name(client, user))
+        self.ledger.count_input(admission, input_tokens)
+        reservation = Reservation(self.target, "chat", Usage(input_tokens, 0))
+        self.ledger.reserve(admission, reservation, "")
+        return admission, reservation
+
+    def write(self, running, output):
+        self.ledger.note_output(*running, output)
+
+    def end(self, running, input_tokens=10, output=20):
+        self.ledger.charge(*running, Usage(input_tokens, output), estimated=False)
+        self.ledger.release(running[0], Record("", "", ""))

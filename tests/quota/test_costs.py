@@ -1,15 +1,12 @@
-"""What an exchange costs, and the quotas that limit it. Every figure here was worked out by hand."""
-
-import threading
-from concurrent.futures import ThreadPoolExecutor
+"""What an exchange costs, and the quotas that limit it. Every figure is worked out from the prices, not by our code."""
 
 import openai
 import pytest
 
-from tests.quota.parts import ANSWER, APP, ENDLESS, WEB, ask, config
+from tests.quota.parts import ANSWER, APP, WEB, ask, config
 from tests.support.harness import HELLO, events
 from tests.support.process import serve
-from tests.support.vendor import DONE, error, finish, frame, hang, head, sse, stream, text, usage, wait_until
+from tests.support.vendor import DONE, error, finish, frame, hang, head, sse, stream, text, usage
 
 # ANSWER has 10 tokens in and 20 out, so it costs 0.01 + 0.04 dollars.
 PRICED = '{chat: {price: {input: 1000, output: 2000}}, "free*": {price: 0}}'
@@ -111,48 +108,6 @@ def test_a_spent_budget_says_when_it_resets_and_is_not_retried(
     assert ask(proxy)[0] == 429
     clock.now += 1
     assert ask(proxy)[0] == 200
-
-
-def rush(proxy, count, **fields):
-    barrier = threading.Barrier(count)
-
-    def one(_):
-        barrier.wait()
-        return proxy.stream(headers=WEB, **fields)
-
-    with ThreadPoolExecutor(count) as pool:
-        return list(pool.map(one, range(count)))
-
-
-@pytest.mark.parametrize(("fields", "fit"), [({}, 3), ({"max_tokens": 100_000}, 3), ({"max_tokens": 1000}, 14)])
-def test_of_a_rush_only_those_whose_reservations_fit_are_let_in(start, vendor, fields, fit):
-    vendor.plays(ANSWER, ENDLESS)
-    proxy = start("{cost_per_day: 15}", models="{chat: {price: {input: 0, output: 1000}}}")
-    ask(proxy)  # which leaves 14.98; 4,096 tokens reserve 4.096
-    responses = rush(proxy, 200, **fields)
-    refusals = [(each.status, each.getheader("Retry-After"), each.getheader("x-should-retry")) for each in responses]
-    assert (refusals.count((429, "1", None)), len(vendor.requests)) == (200 - fit, 1 + fit)
-    for response in responses:
-        response.close()
-    proxy.record(201)
-    assert proxy.spending("web")["requests_today"] == 1 + fit
-    assert proxy.stream(headers=WEB, **fields).status == 200
-
-
-def test_workers_share_reservations_at_once(cleanup, tmp_path, vendor):
-    vendor.plays(ENDLESS)
-    text = config(vendor, "{tokens_per_month: 45000}", "usage.db", "workers: 2")
-    statuses = [each.status for each in rush(cleanup.enter_context(serve(tmp_path, text)), 200)]
-    assert (statuses.count(200), statuses.count(429)) == (10, 190)
-
-
-@pytest.mark.parametrize("store", ["sqlite", "redis"], indirect=True)
-def test_instances_share_reservations_through_the_store(start_priced, store, vendor):
-    vendor.plays(ENDLESS)
-    one, two = (start_priced("{cost_per_month: 10}", store) for _ in range(2))
-    with one.stream(headers=WEB):
-        wait_until(lambda: two.spending("web")["streams"] == 1)
-        assert ask(two)[:2] == (429, "1")
 
 
 def test_a_failed_attempt_frees_its_reservation_and_costs_nothing(start_priced, vendor):

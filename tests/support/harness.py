@@ -145,6 +145,10 @@ class Proxy:
         lines = dict(self.gateway.fleet.slots.lines)
         return len(lines.get(provider, ())) if provider else sum(map(len, lines.values()))
 
+    @property
+    def waiting_for_budget(self):
+        return sum(map(len, list(self.gateway.budget_lines.lines.values())))
+
     def open_attempts(self):
         deliveries = [exchange.delivery for exchange in self.exchanges]
         return [attempt for delivery in deliveries if delivery for attempt in list(delivery._attempts)]

@@ -1,17 +1,15 @@
 """Reserves and charges for calls that hold no conversation: audio, images, embeddings, reranking and the like."""
 
-import dataclasses
-
 from msgspec.structs import replace
 
-from rawproxy.gateway.exchange import CANCELLED
 from rawproxy.gateway.model.attempt import Attempt
 from rawproxy.gateway.model.usage import Meter
 from rawproxy.llm.endpoints.relayed import with_estimated_tokens
-from rawproxy.llm.errors.failure import Code, Refused
 from rawproxy.llm.events import Usage
-from rawproxy.llm.price import DOLLAR, Cost
-from rawproxy.quota.ledger import Admission, Ledger, Reservation
+from rawproxy.llm.price import Cost
+from rawproxy.quota.admission import Admission, Reservation
+from rawproxy.quota.bill import Bill
+from rawproxy.quota.ledger import Ledger
 from rawproxy.routing.lease import Lease, Selection
 
 
@@ -24,28 +22,20 @@ class CallMeter(Meter):
     __slots__ = ("estimate",)
 
     def __init__(self, ledger: Ledger, admission: Admission, estimate: Usage) -> None:
-        super().__init__(ledger, admission, "", b"", None)
+        super().__init__(ledger, admission, estimate.input)
         self.estimate = estimate
 
-    def reserve(self, lease: Lease) -> None:
-        selection = lease.selection
-        self._reservations[lease] = self._ledger.reserve(
-            self._admission, selection.target, selection.model, self.estimate
-        )
+    def _expected(self, selection: Selection) -> Usage:
+        return self.estimate
 
-    def settle(self, attempt: Attempt) -> None:
-        reservation = self.free(attempt.lease)
-        record = attempt.record
-        # A vendor bills for a request that we walked away from, but not for one that it failed with nothing to show.
-        is_billed = attempt.billable and (record.first_token_s is not None or record.code in (None, CANCELLED))
-        if reservation is None or not is_billed:
-            return
+    def _charge(self, attempt: Attempt, reservation: Reservation) -> Bill:
         usage, is_estimate = self.usage(attempt)
-        bill = self._ledger.charge(self._admission, reservation, usage, is_estimate)
-        record.cost = None if bill.cost is None else bill.cost / DOLLAR
-        measured = attempt.reading.usage or replace(usage, unreported=True)
-        if is_estimate and self._cost(attempt.selection, measured) == Cost(bill.cost or 0, exact=True):
-            self._admission.bills[-1] = dataclasses.replace(bill, exact=True)  # No estimated token was priced.
+        is_cost_exact = False
+        if is_estimate:
+            # The cost is no estimate if it comes out the same without the estimated tokens.
+            measured = attempt.reading.usage or replace(usage, unreported=True)
+            is_cost_exact = self._cost(attempt.selection, measured) == self._cost(attempt.selection, usage)
+        return self._ledger.charge(self._admission, reservation, usage, is_estimate, is_cost_exact)
 
     def usage(self, attempt: Attempt) -> tuple[Usage, bool]:
         reported = attempt.reading.usage
@@ -71,9 +61,9 @@ class LaterPartMeter(CallMeter):
 
     def reserve(self, lease: Lease) -> None:
         selection = lease.selection
-        if self._admission.client.quota.limits_cost and not self._cost(selection, self.estimate):
-            raise Refused(Code.FORBIDDEN, f"{selection.name}: this model has no price, and the client has a cost quota")
-        self._reservations[lease] = Reservation(selection.target, selection.model)
+        reservation = Reservation(selection.target, selection.model, self.estimate)
+        self._ledger.reserve(self._admission, reservation, selection.key, is_provided_for=True)
+        self._reservations[lease] = reservation
 
 
 class FirstPartMeter(CallMeter):
@@ -85,5 +75,10 @@ class FirstPartMeter(CallMeter):
         super().__init__(ledger, admission, estimate)
         self.keeps_reservation = False
 
-    def free(self, lease: Lease) -> Reservation | None:
-        return self._reservations.pop(lease, None) if self.keeps_reservation else super().free(lease)
+    def _charge(self, attempt: Attempt, reservation: Reservation) -> Bill:
+        if not self.keeps_reservation:
+            return super()._charge(attempt, reservation)
+        # A charge ends its reservation, so it is made against a stand-in that holds nothing in any budget.
+        stand_in = replace(reservation, tokens=0, cost=0)
+        reservation.rate = None
+        return super()._charge(attempt, stand_in)

@@ -12,6 +12,7 @@ from rawproxy.gateway.model.reading import ErrorBody
 from rawproxy.gateway.model.recorder import Recorder
 from rawproxy.gateway.model.stored_state import find_origins_for
 from rawproxy.gateway.model.vendor_http import signer_for, trace_fields, vendor_head
+from rawproxy.gateway.state.charges import correct_charge
 from rawproxy.gateway.state.responses import not_found
 from rawproxy.http.pulled import PulledResponse
 from rawproxy.llm.errors.failure import Code, Failure, Refused
@@ -35,7 +36,7 @@ async def ask_vendor(exchange: Exchange, request: Request, response_id: str, act
     refusal = Refused(Code.NOT_FOUND, not_found(response_id))
     for selection in await _accounts_to_ask(exchange, response_id):
         try:
-            if await _ask(exchange, request, selection, outbound):
+            if await _ask(exchange, request, selection, outbound, response_id):
                 return
         except Refused as other:
             if exchange.downstream.status is not None:
@@ -66,7 +67,9 @@ async def _accounts_to_ask(exchange: Exchange, response_id: str) -> list[Selecti
     return list(itertools.islice(each_account(gateway.fleet, targets, ""), MAX_ACCOUNTS))
 
 
-async def _ask(exchange: Exchange, request: Request, selection: Selection, outbound: Outbound) -> bool:
+async def _ask(
+    exchange: Exchange, request: Request, selection: Selection, outbound: Outbound, response_id: str
+) -> bool:
     """Returns True once the client has the vendor's answer, and False if this account does not have the response."""
     gateway = exchange.gateway
     timeouts = selection.target.settings.timeouts
@@ -91,10 +94,11 @@ async def _ask(exchange: Exchange, request: Request, selection: Selection, outbo
                 is_whole = error.feed(await _read_whole(exchange, pulled, timeouts.idle))
                 failure = error.failure(dialect.profile.errors, gateway.redactor, whole=is_whole)
             elif response.headers.get("content-type", "").startswith("text/event-stream"):
-                await _relay_events(exchange, pulled, secret, timeouts.stall)
+                await _relay_events(exchange, pulled, secret, timeouts.stall, response_id)
                 return True
             else:
                 document = without_key(secret, await _read_whole(exchange, pulled, timeouts.idle))
+                await correct_charge(gateway, response_id, document)
                 exchange.respond(response.status, [("Content-Type", "application/json")], document)
                 return True
     except TimeoutError:
@@ -114,7 +118,9 @@ async def _read_whole(exchange: Exchange, pulled: PulledResponse, idle_s: float)
     return bytes(body)
 
 
-async def _relay_events(exchange: Exchange, pulled: PulledResponse, secret: str, stall_s: float) -> None:
+async def _relay_events(
+    exchange: Exchange, pulled: PulledResponse, secret: str, stall_s: float, response_id: str
+) -> None:
     """Relays the stream of a background response. It goes by whole lines, so that no key is split between two."""
     downstream = exchange.downstream
     downstream.send(b"", downstream.head(200, exchange.fields + STREAM_FIELDS))
@@ -123,8 +129,11 @@ async def _relay_events(exchange: Exchange, pulled: PulledResponse, secret: str,
     while data := await asyncio.wait_for(pulled.read(), stall_s):
         lines, line_break, rest = data.rpartition(b"\n")
         if line_break:
-            downstream.send(without_key(secret, bytes(unfinished) + lines + line_break))
+            lines = bytes(unfinished) + lines + line_break
             unfinished.clear()
+            for line in lines.splitlines() if b'"usage"' in lines else ():
+                await correct_charge(exchange.gateway, response_id, line.removeprefix(b"data:"))
+            downstream.send(without_key(secret, lines))
         unfinished += rest
         if len(unfinished) > exchange.config.limits.event:
             raise Refused(Code.UPSTREAM_ERROR, "the vendor sent an event that is larger than limits.event")

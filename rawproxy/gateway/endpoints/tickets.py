@@ -37,6 +37,7 @@ RECONNECT_MARK = "r"
 _REQUEST_ID = ":request-id"
 _RECONNECT = ":reconnect"
 _HEARTBEAT = ":heartbeat"
+_USER = ":user"
 
 _JSON = ("Content-Type", "application/json")
 
@@ -59,11 +60,13 @@ async def issue(exchange: Exchange, request: Request) -> None:
     if route.reconnect:
         ticket_id = RECONNECT_MARK + ticket_id
         headers |= {_RECONNECT: str(route.reconnect), _HEARTBEAT: str(_shortest_heartbeat(route))}
+    if exchange.record.user:
+        headers[_USER] = exchange.record.user
     ticket = Ticket(exchange.record.client or "", gateway.ledger.now() + TICKET_LIFETIME_S, headers, body)
     if ticket.size > gateway.tickets.for_client.size:
         raise Refused(Code.TOO_LARGE, f"a ticket can hold at most {gateway.tickets.for_client.size} bytes")
 
-    exchange.admission = gateway.ledger.admit(exchange.client, stream=False)
+    exchange.admission = gateway.ledger.admit(exchange.client, exchange.record.user, stream=False)
     put = await _ask_store(exchange, lambda: gateway.tickets.put(_digest(ticket_id), ticket))
     if put is Put.CLIENT_FULL:
         raise Refused(Code.CLIENT_LIMIT, "this client has too many unused tickets", retry_after_s=TICKET_LIFETIME_S)
@@ -190,6 +193,7 @@ async def _take(exchange: TicketExchange, digest: str) -> Ticket | None:
     if ticket is None or not ticket.is_good(gateway.ledger.now()) or not _has_access(exchange, ticket.client):
         return None
     _act_for(exchange, ticket.client, ticket.headers.get(_REQUEST_ID, exchange.record.request_id))
+    exchange.record.user = ticket.headers.get(_USER)
     return ticket
 
 

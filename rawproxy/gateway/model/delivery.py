@@ -95,6 +95,12 @@ class Delivery(Listener):
         attempt.lease.abandoned(self._timers.now())  # This does nothing if it has already succeeded or failed.
         self.meter.settle(attempt)
 
+    def cost(self) -> str | None:
+        """Returns the exchange's cost in US dollars, if it has one. Call it only once the answer is whole."""
+        for attempt in self._attempts:
+            self.meter.settle(attempt)
+        return self.meter.cost()
+
     def close(self) -> None:
         if self.response_keeper is not None:
             self.response_keeper.close()

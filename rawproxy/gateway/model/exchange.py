@@ -2,13 +2,16 @@
 
 from msgspec.structs import replace
 
-from rawproxy.gateway.exchange import Exchange
+from rawproxy.gateway.exchange import OK, Exchange
 from rawproxy.gateway.gateway import Gateway
 from rawproxy.gateway.model.attempt import Attempt, Pause
 from rawproxy.gateway.model.delivery import Delivery, StreamDelivery
 from rawproxy.gateway.model.retry_advice import ignores_retry_advice
+from rawproxy.gateway.model.usage import TextMeter
+from rawproxy.gateway.state.charges import note_charge
 from rawproxy.http.downstream import Downstream
 from rawproxy.llm.errors.failure import Failure
+from rawproxy.wire.body import Fields
 from rawproxy.wire.heads import Request
 
 
@@ -30,6 +33,11 @@ class ModelExchange(Exchange):
         if attempt := self.answering:
             attempt.pause(Pause.CLIENT, blocked)
 
+    def respond(self, status: int, fields: Fields, body: bytes = b"", code: str = OK) -> None:
+        if self.delivery is not None and code == OK and (cost := self.delivery.cost()):
+            fields = [*fields, ("X-Rawproxy-Cost", cost)]
+        super().respond(status, fields, body, code)
+
     def fail(self, failure: Failure) -> None:
         failure = replace(failure, unadvised=self.ignores_retry_advice)
         if isinstance(self.delivery, StreamDelivery) and self.outlet.status is not None:
@@ -46,3 +54,7 @@ class ModelExchange(Exchange):
             # The end of an answer may be large, and may have been written when the client was behind already.
             self.gateway.memory.count_send_buffer(self.downstream.connection)
             delivery.close()
+            meter = delivery.meter
+            keeper = delivery.response_keeper
+            if keeper is not None and keeper.vendor_id and isinstance(meter, TextMeter) and meter.provisional:
+                note_charge(self.gateway, keeper.vendor_id, meter.provisional)

@@ -20,21 +20,22 @@ from rawproxy.gateway.model.delivery import Delivery, DocumentDelivery, StreamDe
 from rawproxy.gateway.model.exchange import ModelExchange
 from rawproxy.gateway.model.hedge import has_server_tools, may_hedge
 from rawproxy.gateway.model.plan import find_route, for_embeddings
-from rawproxy.gateway.model.queue import wait_for_slot
+from rawproxy.gateway.model.queue import wait_for_budget, wait_for_slot
 from rawproxy.gateway.model.repair import RequestWriter
 from rawproxy.gateway.model.response_keeper import keeper_for
 from rawproxy.gateway.model.resume import Resume, may_resume
 from rawproxy.gateway.model.retry_advice import failure_to_report
 from rawproxy.gateway.model.stored_state import NOTHING_STORED, Resolved, is_unknown_id, resolve
-from rawproxy.gateway.model.usage import Meter
+from rawproxy.gateway.model.usage import meter_for
 from rawproxy.gateway.model.vendor_http import Signer, signer_for, trace_fields, vendor_head
 from rawproxy.gateway.waiting import sleep, wait_for
 from rawproxy.gateway.work import MAX_INLINE_BYTES, Work
 from rawproxy.llm.call import Call
+from rawproxy.llm.demand import user_in
 from rawproxy.llm.errors.failure import Code, Failure, Refused
 from rawproxy.llm.outbound import Outbound
 from rawproxy.observe.record import MAX_LOGGED_CHARS
-from rawproxy.quota.ledger import Admission
+from rawproxy.quota.admission import Admission, Crowded
 from rawproxy.routing.conversation import conversation_of
 from rawproxy.routing.failover import Backoff, Failover, Full
 from rawproxy.routing.lease import Lease, Selection
@@ -59,7 +60,7 @@ async def forward(gateway: Gateway, exchange: ModelExchange, body: bytes, header
     if stored.body is not None:
         body = stored.body
         call, route = await parse_call(gateway.work, exchange, body, headers)
-    meter = Meter(gateway.ledger, admit(gateway, exchange), exchange.endpoint.path, body, call.max_output)
+    meter = meter_for(gateway.ledger, admit(gateway, exchange), exchange.endpoint, call, body)
     kind = StreamDelivery if call.stream else DocumentDelivery
     exchange.delivery = kind(gateway, exchange, call, route, meter)
     if call.form == "responses":
@@ -73,7 +74,9 @@ async def forward(gateway: Gateway, exchange: ModelExchange, body: bytes, header
 def admit(gateway: Gateway, exchange: ModelExchange) -> Admission:
     """Counts the request against its client's quota. Raises Refused."""
     # A ticket's request was counted when the ticket was issued.
-    exchange.admission = gateway.ledger.admit(exchange.client, request=not exchange.for_event_source)
+    exchange.admission = gateway.ledger.admit(
+        exchange.client, exchange.record.user, request=not exchange.for_event_source
+    )
     return exchange.admission
 
 
@@ -101,7 +104,16 @@ async def find_answer(
     # Ids whose account is unknown are offered to each account in turn. Other stored state is sought only at the first.
     sought_ids = stored.vendor_ids if home is None else ()
     pinned = home is not None if stored.vendor_ids else call.pinned
-    failover = Failover(gateway.fleet, route, call.model, position, pinned=pinned, conversation=conversation, home=home)
+    failover = Failover(
+        gateway.fleet,
+        route,
+        call.model,
+        position,
+        pinned=pinned,
+        conversation=conversation,
+        home=home,
+        fits_rate=delivery.meter.fits_rate,
+    )
     await Forwarder(gateway, delivery, failover, route, call, body, headers, size, sought_ids).run()
 
 
@@ -112,6 +124,9 @@ async def parse_call(
     if len(body) > MAX_INLINE_BYTES:
         exchange.share.take(len(body))  # A second copy comes back from the child process.
     call = await work.run(len(body), exchange.endpoint.parse, body, headers)
+    client = exchange.client
+    if client is not None and client.users is not None and client.users.header is None:
+        exchange.record.user = exchange.gateway.ledger.user_name(client, user_in(call.fields))
     route = find_route(exchange.config, exchange.client, call.model, exchange.record)
     return call, for_embeddings(route, call.model) if exchange.endpoint.embeds else route
 
@@ -176,7 +191,11 @@ class Forwarder:
     async def _find_answer(self) -> bool:
         """Returns True once the client has its answer or the start of it, and False when nothing is left to try."""
         while lease := await self._next_lease():
-            attempt = await self._send(lease)
+            try:
+                attempt = await self._send(lease)
+            except Crowded as crowded:
+                await self._wait_for_budget(lease, crowded)
+                continue
             if attempt is None:
                 continue
             if may_hedge(self._route, self._call):
@@ -200,8 +219,18 @@ class Forwarder:
                 return step
             await sleep(self._timers, step.seconds)
 
+    async def _wait_for_budget(self, unused: Lease, crowded: Crowded) -> None:
+        """Waits for room in a budget, after which the same target may be tried. Raises Refused."""
+        self._failover.offer_again(unused)
+        self._delivery.hold_head()
+        timeout_s = unused.selection.target.settings.timeouts.queue
+        await wait_for_budget(self._exchange, self._delivery.meter, self._failover.position, crowded, timeout_s)
+
     async def _send(self, lease: Lease) -> Attempt | None:
-        """Reserves the cost, writes the request, signs it and starts an attempt. Returns None if nothing was sent."""
+        """Reserves the cost, writes the request, signs it and starts an attempt. Returns None if nothing was sent.
+
+        Raises Crowded if other requests have reserved the rest of a budget.
+        """
         attempt = None
         selection = lease.selection
         try:
@@ -252,6 +281,7 @@ class Forwarder:
         )
         attempt.recorder.log_vendor_errors = self._exchange.config.log_vendor_errors
         self._delivery.add(attempt)
+        self._delivery.meter.watch(attempt)
         trace = self._trace_fields(attempt)
         if isinstance(signer, Failure):
             attempt.fail(signer)
@@ -365,7 +395,7 @@ class Forwarder:
                 if second := await self._send(lease):
                     unsent.pop()
                     return second
-        except Refused:
+        except (Refused, Crowded):
             pass
         finally:
             for lease in unsent:

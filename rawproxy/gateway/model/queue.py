@@ -1,17 +1,20 @@
-"""A request's wait for a slot, while every replica that could serve it is at `max_streams`."""
+"""A request's waits: for a slot under `max_streams` or room under a `rate`, and for room in a budget."""
 
 import asyncio
 
 from rawproxy.gateway.exchange import Exchange
+from rawproxy.gateway.model.usage import Meter
 from rawproxy.gateway.waiting import wait_for
 from rawproxy.llm.errors.failure import Code, Refused
 from rawproxy.net.timers import Timers
+from rawproxy.quota.admission import Crowded
 from rawproxy.routing.failover import Backoff, Failover, Full
 from rawproxy.routing.lease import Lease
-from rawproxy.routing.slots import MAX_QUEUED, Slots, provider_of
+from rawproxy.routing.slots import MAX_QUEUED, QueuePosition, Slots, provider_of
 
 # Nothing announces a slot that another worker frees, a new replica or a higher limit. So the first in line polls.
 POLL_S = 0.01
+POLL_S_PER_LINE = 0.001  # Each user may have a line for their budget. If there are many, each polls less often.
 RETRY_AFTER_S = 1
 
 
@@ -32,7 +35,7 @@ async def wait_for_slot(
         while isinstance(step, Full):
             left_s = began + step.timeout_s - timers.now()
             if left_s <= 0:
-                raise _overloaded(step, f"none came free within {step.timeout_s:g} s (timeouts.queue)")
+                raise _overloaded(step, f"no room came free within {step.timeout_s:g} s (timeouts.queue)")
             woken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
             slots.join(position, step.lines, wake)
             await wait_for(timers, min(left_s, POLL_S) if slots.is_first(position) else left_s, woken)
@@ -45,7 +48,43 @@ async def wait_for_slot(
         exchange.end_queueing()
 
 
+async def wait_for_budget(
+    exchange: Exchange, meter: Meter, position: QueuePosition, crowded: Crowded, timeout_s: float
+) -> None:
+    """Waits until running requests no longer reserve all that is left of a budget. Raises Refused.
+
+    The request holds no slot meanwhile, so other clients lose nothing by its wait.
+    """
+    timers = exchange.gateway.timers
+    lines = exchange.gateway.budget_lines
+    ends_at = timers.now() - (exchange.record.queued_s or 0) + timeout_s
+
+    def wake() -> None:
+        if not woken.done():
+            woken.set_result(None)
+
+    exchange.begin_queueing()
+    try:
+        while (left_s := ends_at - timers.now()) > 0:
+            woken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+            lines.join(position, (crowded.line,), wake)
+            poll_s = max(POLL_S, len(lines.lines) * POLL_S_PER_LINE)
+            await wait_for(timers, min(left_s, poll_s) if lines.is_first(position) else left_s, woken)
+            if not lines.is_waiting(position):
+                break
+            try:
+                meter.check_room()
+                return
+            except Crowded as still_crowded:
+                crowded = still_crowded
+        raise Refused.of(crowded.failure)
+    finally:
+        lines.leave(position)
+        exchange.end_queueing()
+
+
 def _overloaded(full: Full, why: str) -> Refused:
     providers = ", ".join(sorted(set(map(provider_of, full.lines))))
-    message = f"{providers}: every slot is taken (max_streams), and {why}"
+    limit = "the vendor's limit is reached (rate)" if full.at_rate else "every slot is taken (max_streams)"
+    message = f"{providers}: {limit}, and {why}"
     return Refused(Code.OVERLOADED, message, retry_after_s=RETRY_AFTER_S)

@@ -43,6 +43,7 @@ def keeper_for(exchange: Exchange, call: Call, body: bytes, resolved: Resolved) 
 class ResponseKeeper:
     def __init__(self, exchange: Exchange, body: bytes | None, earlier_keys: Sequence[str]) -> None:
         """`body` is the request with nothing left to fill in. It is None if a translated answer is not to be stored."""
+        self.vendor_id = ""  # The id of a relayed response, once it is known.
         self._gateway = exchange.gateway
         self._client = exchange.record.client or ""
         self._responses = StoredResponses(exchange.gateway.state, exchange.config, self._client)
@@ -60,6 +61,7 @@ class ResponseKeeper:
     async def keep_document(self, selection: Selection, document: bytes) -> None:
         ids = await self._gateway.work.run(len(document), stored.ids_in, document)
         if ids and not is_ours(ids[0]):
+            self.vendor_id = ids[0]
             origin = Origin(self._client, Account.of(selection))
             await self._wait_for(note_origin(self._gateway.state, ids[:MAX_ITEM_IDS], origin))
         elif ids and self._start_storing_input():
@@ -86,6 +88,7 @@ class ResponseKeeper:
     def _note_id(self, vendor_id: object) -> None:
         if isinstance(vendor_id, str) and self._ids_left > 0:
             self._ids_left -= 1
+            self.vendor_id = self.vendor_id or vendor_id  # The response's own id comes before those of its items.
             if not self._ids:
                 self._gateway.state.start(self._note_origins())
             self._ids.append(vendor_id)

@@ -1,93 +1,237 @@
-"""What each attempt is charged: the vendor's count, or an estimate where that is missing or unfinished."""
+"""What each attempt reserves, and what it is charged: the vendor's count, or an estimate where that is missing."""
 
 import re
+from abc import ABC, abstractmethod
+from functools import partial
 
-import msgspec
+from msgspec.structs import replace
 
-from rawproxy.gateway.exchange import CANCELLED
+from rawproxy.config.schema import Rate
 from rawproxy.gateway.model.attempt import Attempt
 from rawproxy.gateway.model.reading import CHARS_PER_TOKEN, DocumentReading, EventReading
+from rawproxy.llm.call import Call
+from rawproxy.llm.demand import read_demand
+from rawproxy.llm.endpoints.table import Endpoint
+from rawproxy.llm.errors.failure import Code
 from rawproxy.llm.events import End, Usage
 from rawproxy.llm.price import DOLLAR
-from rawproxy.llm.sizes import media_bytes
-from rawproxy.quota.ledger import MAX_RESERVED_OUTPUT, Admission, Ledger, Reservation
+from rawproxy.llm.sizes import MIN_SAMPLE_STEP, media_bytes
+from rawproxy.llm.traits import Traits
+from rawproxy.observe.record import CANCELLED
+from rawproxy.quota.admission import Admission, Reservation
+from rawproxy.quota.bill import Bill, Provisional
+from rawproxy.quota.ledger import OUTPUT_STEP, Ledger
 from rawproxy.routing.lease import Lease, Selection
 
-MEDIA_BYTES_PER_TOKEN = 512  # vendors count a photograph by its size in pixels: a few thousand tokens at most
+MEDIA_BYTES_PER_TOKEN = 512  # Vendors count a photograph by its size in pixels, at a few thousand tokens at most.
+UNSEEN_TOKENS_PER_S = 50  # A model is taken to write this fast while we cannot see its output.
+MIN_THINKING_S = 1  # A shorter silence in a stream that has output is ordinary delay, and not hidden reasoning.
 MAX_EMPTY_ANSWER_BYTES = 64 * 1024
 
-_FREE = ("/count_tokens", ":countTokens", "/input_tokens")
-_INPUT_ONLY = ("/embeddings", "/rerank")
 _TEXT_OR_CALL = re.compile(rb'"(?:text|content|reasoning|reasoning_content|thinking|name|data)": *"[^"]')
 
 
 def estimate_input(body: bytes) -> int:
-    media = media_bytes(body)
+    media = media_bytes(body) if len(body) > MIN_SAMPLE_STEP else 0
     return (len(body) - media) // CHARS_PER_TOKEN + media // MEDIA_BYTES_PER_TOKEN
 
 
-class Meter:
-    __slots__ = ("_admission", "_input", "_ledger", "_output", "_path", "_reservations")
+class Meter(ABC):
+    """Keeps one exchange's attempts in step with the ledger. A subclass says what an attempt may use, and has used."""
 
-    def __init__(self, ledger: Ledger, admission: Admission, path: str, body: bytes, max_output: int | None) -> None:
-        """`path` is the endpoint's, at the vendor."""
+    __slots__ = ("_admission", "_input", "_ledger", "_reservations")
+
+    def __init__(self, ledger: Ledger, admission: Admission, input_tokens: int) -> None:
         self._ledger = ledger
         self._admission = admission
-        self._path = path
-        self._output = 0 if path.endswith(_INPUT_ONLY) else max_output or MAX_RESERVED_OUTPUT
-        self._input = estimate_input(body)
+        self._input = input_tokens  # This is an estimate.
         self._reservations: dict[Lease, Reservation] = {}
+        if admission.counts:
+            ledger.count_input(admission, input_tokens)
+
+    @abstractmethod
+    def _expected(self, selection: Selection) -> Usage:
+        """Returns what an attempt is to reserve."""
+
+    @abstractmethod
+    def usage(self, attempt: Attempt) -> tuple[Usage, bool]:
+        """Returns what an attempt that has ended is to be charged, and whether that is an estimate."""
+
+    def fits_rate(self, selection: Selection, rate: Rate) -> bool:
+        """Returns whether an attempt there would stay under the vendor's own limit."""
+        provider = selection.target.provider.name
+        return self._ledger.fits_rate(self._admission.client, provider, selection.key, rate, self._input)
+
+    def check_room(self) -> None:
+        """Raises Crowded while the request must wait for room in a budget, and Refused once that is spent."""
+        self._ledger.check_room(self._admission)
 
     def reserve(self, lease: Lease) -> None:
-        """Raises Refused if the client's quota rules this target out."""
-        if not self._path.endswith(_FREE):
-            selection, expected = lease.selection, Usage(self._input, self._output)
-            self._reservations[lease] = self._ledger.reserve(
-                self._admission, selection.target, selection.model, expected
-            )
+        """Raises Refused if a quota rules this target out, and Crowded if the request must wait."""
+        selection = lease.selection
+        reservation = Reservation(selection.target, selection.model, self._expected(selection))
+        self._ledger.reserve(self._admission, reservation, selection.key)
+        self._reservations[lease] = reservation
 
-    def free(self, lease: Lease) -> Reservation | None:
+    def free(self, lease: Lease) -> None:
+        """Ends the reservation of a request that was not sent after all."""
         if reservation := self._reservations.pop(lease, None):
-            self._ledger.free(self._admission, reservation)
-        return reservation
+            self._ledger.free(self._admission, reservation, was_sent=False)
+
+    def watch(self, attempt: Attempt) -> None:
+        """Has a stream's output counted as it comes, if any limit depends on that."""
+        reservation = self._reservations.get(attempt.lease)
+        if reservation is None or not isinstance(attempt.reading, EventReading):
+            return
+        if reservation.tokens or reservation.rate or self._admission.counts:
+            self._ledger.progress.watch(reservation, partial(self._note_output, reservation, attempt.reading))
+
+    def _note_output(self, reservation: Reservation, reading: EventReading) -> None:
+        self._ledger.note_output(self._admission, reservation, reading.estimate_output())
 
     def settle(self, attempt: Attempt) -> None:
-        reservation = self.free(attempt.lease)
-        if reservation is not None and _is_billed(attempt):
-            cost = self._ledger.charge(self._admission, reservation, *self.usage(attempt)).cost
+        """Charges an attempt that has ended, if the vendor will bill for it. A second call does nothing."""
+        reservation = self._reservations.pop(attempt.lease, None)
+        if reservation is None:
+            return
+        self._ledger.progress.forget(reservation)
+        if self._is_billed(attempt):
+            cost = self._charge(attempt, reservation).cost
             attempt.record.cost = None if cost is None else cost / DOLLAR
+        else:
+            self._ledger.free(self._admission, reservation, was_sent=attempt.billable)
+
+    def cost(self) -> str | None:
+        """Returns what the exchange has been charged so far, in US dollars. It is None if nothing had a price."""
+        costs = [bill.cost for bill in self._admission.bills if bill.cost is not None]
+        if not costs:
+            return None
+        whole, fraction = divmod(sum(costs), DOLLAR)
+        return f"{whole}.{fraction:012}".rstrip("0").rstrip(".")
+
+    def _charge(self, attempt: Attempt, reservation: Reservation) -> Bill:
+        return self._ledger.charge(self._admission, reservation, *self.usage(attempt))
+
+    def _is_billed(self, attempt: Attempt) -> bool:
+        """A vendor bills for a request that we walked away from, but not for one that it failed with no output."""
+        record = attempt.record
+        reading = attempt.reading
+        if not attempt.billable or (record.status or 0) >= 300:
+            return False
+        if record.first_token_s is not None or record.code in (None, CANCELLED):
+            return True
+        if record.timeout is not None:
+            return record.status is not None  # It had accepted the request, and it was we who gave up.
+        if isinstance(reading, EventReading):
+            return reading.finished and reading.usage is not None
+        # A document is only sent once it has all been written, so one that was cut on its way has been billed.
+        return reading.usage is not None or (record.code == Code.TRUNCATED and reading.held_bytes > 0)
+
+
+class CountingMeter(Meter):
+    """For a request to count tokens, which vendors neither bill nor hold against their limits."""
+
+    __slots__ = ()
+
+    def _expected(self, selection: Selection) -> Usage:
+        return Usage(0, 0)
 
     def usage(self, attempt: Attempt) -> tuple[Usage, bool]:
-        """Also whether it is an estimate."""
+        return Usage(0, 0), False
+
+    def fits_rate(self, selection: Selection, rate: Rate) -> bool:
+        return True
+
+    def reserve(self, lease: Lease) -> None:
+        pass
+
+
+class TextMeter(Meter):
+    """For a call to a model that writes text."""
+
+    __slots__ = ("_demand", "_may_echo", "provisional")
+
+    def __init__(self, ledger: Ledger, admission: Admission, endpoint: Endpoint, call: Call, body: bytes) -> None:
+        super().__init__(ledger, admission, estimate_input(body))
+        self._demand = read_demand(call.fields, call.form)
+        self._may_echo = endpoint.path == "/completions"  # Its answer's text may be only the prompt.
+        self.provisional: Provisional | None = None  # It is set if a background response was charged its reservation.
+
+    def _expected(self, selection: Selection) -> Usage:
+        return Usage(self._input, self._reserved_output(selection) if self._admission.units else 0)
+
+    def _reserved_output(self, selection: Selection) -> int:
+        return self._most_output(selection, self._demand.output_limit or OUTPUT_STEP)
+
+    def _most_output(self, selection: Selection, limit: int) -> int:
+        """Returns the most that all the choices together can have, if each has this limit or else the model's own."""
+        return min(limit, _traits_of(selection).max_output or limit) * self._demand.choices
+
+    def _is_billed(self, attempt: Attempt) -> bool:
+        return super()._is_billed(attempt) or (self._goes_on(attempt) and attempt.record.code == Code.TRUNCATED)
+
+    def _charge(self, attempt: Attempt, reservation: Reservation) -> Bill:
+        bill = self._ledger.charge(self._admission, reservation, *self.usage(attempt))
+        if bill.estimated and self._goes_on(attempt):
+            self.provisional = self._ledger.provisional(self._admission, reservation, bill)
+        return bill
+
+    def _goes_on(self, attempt: Attempt) -> bool:
+        """Whether the vendor goes on writing this answer in the background, where we will not see its usage."""
+        return self._demand.in_background and attempt.same_dialect and not attempt.reading.finished
+
+    def usage(self, attempt: Attempt) -> tuple[Usage, bool]:
         reading = attempt.reading
         usage = reading.usage or Usage(0, 0)
-        if usage.searches > 1 and _bills_one_search(attempt.selection):
-            usage = msgspec.structs.replace(usage, searches=1)
+        if usage.searches > 1 and _traits_of(attempt.selection).one_search_billed:
+            usage = replace(usage, searches=1)
         is_final = isinstance(reading, DocumentReading) or reading.finished or isinstance(reading.ending, End)
         # Some vendors send zeros in place of nothing, and a negative or absurd count is read as zero too.
         has_output_count = is_final and bool(usage.output or (usage.input and not self._has_output(reading)))
         if has_output_count and usage.input:
             return usage, False
-        output = usage.output
-        if not has_output_count:
-            output = max(reading.estimate_output(), output) if self._output else 0
-        return msgspec.structs.replace(usage, input=usage.input or self._input, output=output), True
+        output = usage.output if has_output_count else max(self._estimate_output(attempt), usage.output)
+        return replace(usage, input=usage.input or self._input, output=output), True
 
     def _has_output(self, reading: DocumentReading | EventReading) -> bool:
         if isinstance(reading, EventReading):
             return reading.chars > 0
-        if not self._output or self._path == "/completions":  # whose text may be only the prompt, echoed
+        if self._may_echo:
             return False
         return reading.held_bytes > MAX_EMPTY_ANSWER_BYTES or bool(_TEXT_OR_CALL.search(reading.document.getvalue()))
 
+    def _estimate_output(self, attempt: Attempt) -> int:
+        record = attempt.record
+        reading = attempt.reading
+        seen = reading.estimate_output()
+        if self._goes_on(attempt):
+            return max(seen, self._reserved_output(attempt.selection))
+        if record.timeout is not None and record.first_token_s is None:
+            return 0
+        if record.code not in (None, CANCELLED) or reading.ending is not None or reading.finished:
+            return seen
+        with_unseen = seen + round(_seconds_unseen(attempt)) * UNSEEN_TOKENS_PER_S
+        return max(
+            seen, min(with_unseen, self._most_output(attempt.selection, self._demand.output_limit or with_unseen))
+        )
 
-def _bills_one_search(selection: Selection) -> bool:
-    dialects = selection.target.provider.dialects.values()
-    return any(dialect.profile.models.traits(selection.model).one_search_billed for dialect in dialects)
+
+def meter_for(ledger: Ledger, admission: Admission, endpoint: Endpoint, call: Call, body: bytes) -> Meter:
+    return (
+        CountingMeter(ledger, admission, 0) if endpoint.counts else TextMeter(ledger, admission, endpoint, call, body)
+    )
 
 
-def _is_billed(attempt: Attempt) -> bool:
-    """A vendor bills for a request that we walked away from, but not for one that it failed with nothing to show."""
-    record, reading = attempt.record, attempt.reading
-    answered = record.first_token_s is not None or (reading.finished and reading.usage is not None)
-    return attempt.billable and (answered or record.code in (None, CANCELLED))
+def _seconds_unseen(attempt: Attempt) -> float:
+    """Returns for how long the model of an abandoned attempt may have been writing where we could not see it."""
+    record = attempt.record
+    duration_s = record.duration_s or 0
+    if record.first_token_s is None:
+        return duration_s
+    silences = record.first_token_s, attempt.longest_gap, attempt.silence(attempt.started_at + duration_s)
+    return sum(silence for silence in silences if silence >= MIN_THINKING_S)
+
+
+def _traits_of(selection: Selection) -> Traits:
+    """The traits that matter here belong to the model, so any of the provider's dialects will do."""
+    return next(iter(selection.target.provider.dialects.values())).profile.models.traits(selection.model)

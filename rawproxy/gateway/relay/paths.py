@@ -26,6 +26,8 @@ def serve_path(gateway: Gateway, downstream: Downstream, request: Request) -> No
         route = find_route(gateway.config.path_routes, request.path)
         exchange.record.route = f"{route.prefix}/"
         client = _admit(gateway.access, request, route)
+        if client is not None:
+            exchange.read_user_header(client, request)
         if hops_left(request) == 0:
             _answer_as_last_hop(exchange, request)
         else:

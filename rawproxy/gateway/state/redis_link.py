@@ -13,7 +13,7 @@ from redis.backoff import NoBackoff
 from rawproxy.gateway.state.peers import Message
 from rawproxy.quota.store.base import StoreError
 from rawproxy.quota.store.redis import TIMEOUT_S
-from rawproxy.quota.store.redis_counts import errors
+from rawproxy.quota.store.redis_hashes import errors
 from rawproxy.quota.store.redis_shelves import V3
 
 RESUBSCRIBE_S = 0.25

@@ -17,6 +17,7 @@ from rawproxy.quota.store.shelves import Shelves
 
 KEEP_DAYS = 400  # How long the history is kept.
 PROCESS_PREFIX = "v2-"  # Every process's id starts with this. In a store, an id without it is one of release 0.1.
+PROCESS_SUFFIX_CHARS = 8  # A process's id is its instance's name, followed by so many random characters.
 WINDOW_S = 60  # The length of the sliding window of a limit per minute.
 SLOT_LIFETIME_S = 10  # A process that has been silent for so long is taken to have no streams.
 PRESENCE_LIFETIME_S = 2 * WINDOW_S
@@ -24,17 +25,23 @@ TICKET_LIFETIME_S = 60
 TICKET_HORIZON_S = 2 * TICKET_LIFETIME_S  # A ticket that expires later still was made before the clock was set back.
 
 
+MAX_USERS = 10_000  # How many of a client's users are told apart in one day.
+OTHER_USERS = "(others)"  # The name under which the rest are counted together.
+NOBODY = ""  # The user of a request that names none.
+
+
 class StoreError(Exception):
     """Its message is fit for a log: it holds no password and no prompt."""
 
 
 class Activity(Struct, omit_defaults=True):
-    """What one client is doing now."""
+    """What one client or user is doing now, or what is being sent with one key of a vendor."""
 
     streams: int = 0
     requests: dict[int, int] = field(default_factory=dict)  # How many began in each second of Unix time.
     reserved_tokens: int = 0
     reserved_cost: int = 0
+    tokens: dict[int, int] = field(default_factory=dict)  # How many were counted in each second.
 
 
 class Presence(Struct):
@@ -43,12 +50,13 @@ class Presence(Struct):
     at: float
     clients: dict[str, Activity]
 
-    def holds_slots(self, now: float) -> bool:
-        """Whether it is recent enough to be believed.
+    @staticmethod
+    def is_recent(at: float, now: float) -> bool:
+        """Whether the streams and reservations of a presence from this time are still to be believed.
 
         One from far ahead is not, or a clock that was set back would keep a dead process's slots taken.
         """
-        return abs(now - self.at) < SLOT_LIFETIME_S
+        return abs(now - at) < SLOT_LIFETIME_S
 
 
 # Client, target, requests, input and output tokens, unpriced and estimated requests, microdollars, picodollars.
@@ -82,8 +90,42 @@ def v1_spent(requests: int, input_tokens: int, output_tokens: int) -> Spent:
     return Spent(requests, input_tokens, output_tokens, unpriced_requests=requests)
 
 
+class UserBatch(Struct):
+    """What one process has charged to users since its last batch."""
+
+    process: str
+    number: int  # It rises with each of the process's batches.
+    at: float
+    rows: list[Row]  # A day, a client, a user and a target, and then the counts.
+
+
+class UserCounts(Protocol):
+    """The part of a store that holds what each user spent. Each method may raise StoreError.
+
+    It has each user's total for every day and month. A write gives the totals that it changes a higher version.
+    """
+
+    def add(self, batch: UserBatch) -> None:
+        """Adds a batch, unless that has been done before. A day's users after the first MAX_USERS are OTHER_USERS."""
+
+    def write_back(self, rows: Sequence[Row], at: float) -> None:
+        """Replaces each total that has fewer requests than its row: a period, a client, a user and the counts."""
+
+    def changed(self, period: str, since: int) -> tuple[int, list[Row]]:
+        """Returns a period's newest version, and the client, user and counts of each total newer than `since`."""
+
+    def history(self, periods: Sequence[str], by_target: bool) -> list[Row]:
+        """Returns a client, user, target and counts in each row, added up over the periods.
+
+        Targets are only kept by day. Without `by_target`, the target is empty and a period may also be a month.
+        """
+
+
 class Counts(Protocol):
     """The part of a store that holds what was spent. Each method may raise StoreError."""
+
+    @property
+    def users(self) -> UserCounts: ...
 
     def revisions(self, month: str) -> dict[AccountKey, int]:
         """Returns the revision of each account of this month."""

@@ -8,7 +8,8 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from rawproxy.quota.store.base import TICKET_HORIZON_S, Put, Room, StoreError, Ticket
-from rawproxy.quota.store.redis_counts import V1, RedisCounts, errors
+from rawproxy.quota.store.redis_counts import V1, RedisCounts
+from rawproxy.quota.store.redis_hashes import errors
 from rawproxy.quota.store.redis_shelves import RedisShelves
 
 TIMEOUT_S = 2

@@ -1,11 +1,9 @@
 """Counts in Redis."""
 
-import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import msgspec
-import redis
 
 from rawproxy.quota.accounts import Account, AccountKey
 from rawproxy.quota.spent import DAY_S, Spent, days_before, month_of
@@ -14,11 +12,12 @@ from rawproxy.quota.store.base import (
     PRESENCE_LIFETIME_S,
     Presence,
     Row,
-    StoreError,
     Write,
     add_rows,
     v1_spent,
 )
+from rawproxy.quota.store.redis_hashes import ADD_COUNTS, errors, read_rows
+from rawproxy.quota.store.redis_users import RedisUsers
 
 # A key is named for the format that introduced it.
 V1 = "rawproxy:v1:"
@@ -28,8 +27,7 @@ ACCOUNT_DAYS = 45  # An account must outlive its month, and also the counts of r
 
 _PRESENCE = V1 + "presence"
 
-# Lua's own JSON would round large numbers, so counts are text with commas between them.
-_WRITE = f"""
+_WRITE = f"""{ADD_COUNTS}
 local revisions, accounts = unpack(KEYS)
 local day, process, replaces, revision, document, sums = unpack(ARGV)
 local account = day .. ' ' .. process
@@ -38,24 +36,12 @@ redis.call('HSET', revisions, account, revision)
 redis.call('HSET', accounts, account, document)
 for _, key in ipairs(KEYS) do redis.call('EXPIRE', key, {ACCOUNT_DAYS * DAY_S}) end
 for key, rows in pairs(cjson.decode(sums)) do
-    for names, more in pairs(rows) do
-        local stored = string.gmatch(redis.call('HGET', key, names) or '', '[^,]+')
-        for i, count in ipairs(more) do more[i] = string.format('%.0f', count + (stored() or 0)) end
-        redis.call('HSET', key, names, table.concat(more, ','))
-    end
+    for names, more in pairs(rows) do add_counts(key, names, more) end
     redis.call('EXPIRE', key, {(KEEP_DAYS + 1) * DAY_S})
 end
 return 1
 """
-# A hash comes back as one text, since the client takes microseconds over each part of an answer.
-_ROWS = """
-local stored, rows = redis.call('HGETALL', KEYS[1]), {}
-for i = 2, #stored, 2 do rows[i / 2] = '[' .. stored[i - 1] .. ',' .. stored[i] .. ']' end
-return '[' .. table.concat(rows, ',') .. ']'
-"""
 _PAIRS = "return cjson.encode(redis.call('HGETALL', KEYS[1]))"
-
-_read_rows = msgspec.json.Decoder(list[Row]).decode
 
 
 class _V1Spent(msgspec.Struct):
@@ -68,17 +54,9 @@ class _V1Account(msgspec.Struct):
     clients: dict[str, _V1Spent]
 
 
-@contextlib.contextmanager
-def errors() -> Iterator[None]:
-    """Raises a StoreError that names only the kind of error, since Redis's messages quote passwords and prompts."""
-    try:
-        yield
-    except (redis.RedisError, OSError, ValueError) as error:
-        raise StoreError(f"Redis: {type(error).__name__}") from None
-
-
 class RedisCounts:
     def __init__(self, client: Any) -> None:
+        self.users = RedisUsers(client)
         self._redis = client
 
     @errors()
@@ -109,8 +87,7 @@ class RedisCounts:
 
     @errors()
     def history(self, view: str, periods: Sequence[str]) -> list[Row]:
-        texts = (self._redis.eval(_ROWS, 1, _history_key(view, period)) for period in periods)
-        return add_rows(row for text in texts for row in _read_rows(text))
+        return add_rows(row for period in periods for row in read_rows(self._redis, _history_key(view, period)))
 
     @errors()
     def v1_days(self, today: str) -> list[str]:

@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
 
-from rawproxy.quota.store.redis_counts import errors
+from rawproxy.quota.store.redis_hashes import errors
 from rawproxy.quota.store.shelves import ENTRY_OVERHEAD_BYTES, ORDER_STEP_S, Shelf
 
 V3 = "rawproxy:v3:"

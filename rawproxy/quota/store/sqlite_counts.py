@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 import msgspec
 
 from rawproxy.quota.accounts import Account, AccountKey
-from rawproxy.quota.spent import Spent, days_before, month_of, trusted_day
+from rawproxy.quota.spent import Spent, days_before, end_of, month_of, trusted_day
 from rawproxy.quota.store.base import (
     KEEP_DAYS,
     PRESENCE_LIFETIME_S,
@@ -16,24 +16,15 @@ from rawproxy.quota.store.base import (
     Write,
     v1_spent,
 )
-from rawproxy.quota.store.sqlite_file import SqliteFile, delete
+from rawproxy.quota.store.sqlite_file import ADD_COUNTS, COUNT_COLUMNS, SUM_COUNTS, SqliteFile, delete
+from rawproxy.quota.store.sqlite_users import SqliteUsers
 
 ACCOUNT_DAYS = 91  # How long accounts are kept.
 
-_COUNTS = (
-    "requests",
-    "input_tokens",
-    "output_tokens",
-    "unpriced_requests",
-    "estimated_requests",
-    "microdollars",
-    "picodollars",
-)
-_HISTORY = f"""SELECT client, target, {", ".join(f"sum({name})" for name in _COUNTS)} FROM history_v2
+_HISTORY = f"""SELECT client, target, {SUM_COUNTS} FROM history_v2
     WHERE view = ? AND period IN (SELECT value FROM json_each(?)) GROUP BY client, target"""
-_ADD_TO_HISTORY = f"""INSERT INTO history_v2 VALUES (?, ?, ?, ?, {", ".join("?" * len(_COUNTS))})
-    ON CONFLICT (view, period, client, target)
-    DO UPDATE SET {", ".join(f"{name} = {name} + excluded.{name}" for name in _COUNTS)}"""
+_ADD_TO_HISTORY = f"""INSERT INTO history_v2 VALUES (?, ?, ?, ?, {", ".join("?" * len(COUNT_COLUMNS))})
+    ON CONFLICT (view, period, client, target) DO UPDATE SET {ADD_COUNTS}"""
 _V1_SPENDING = """SELECT process, client, requests, input_tokens, output_tokens FROM spending
     WHERE day = ? AND process NOT IN (SELECT value FROM json_each(?))"""
 
@@ -42,6 +33,7 @@ _read_activity = msgspec.json.Decoder(dict[str, Activity]).decode
 
 class SqliteCounts:
     def __init__(self, file: SqliteFile) -> None:
+        self.users = SqliteUsers(file)
         self._file = file
         self._present = False  # Whether the last presence that we wrote had any activity in it.
 
@@ -107,5 +99,8 @@ class SqliteCounts:
                 delete(db, "spending", "day <= ?", days_before(day, ACCOUNT_DAYS))
             delete(db, "accounts_v2", "day < ?", days_before(day, ACCOUNT_DAYS))
             oldest = days_before(day, KEEP_DAYS)
-            condition = f"view IN ('client', 'target', 'both') AND period < ? AND period != '{month_of(oldest)}'"
-            delete(db, "history_v2", condition, oldest)
+            is_old = f"period < ? AND period != '{month_of(oldest)}'"
+            delete(db, "history_v2", f"view IN ('client', 'target', 'both') AND {is_old}", oldest)
+            delete(db, "users_v3", is_old, oldest)
+            delete(db, "user_targets_v3", "day < ?", oldest)
+            delete(db, "user_batches_v3", "version < ?", end_of(days_before(day, ACCOUNT_DAYS)).timestamp() * 1000)

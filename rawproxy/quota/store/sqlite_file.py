@@ -18,6 +18,19 @@ USER_VERSION = 1  # Adding a table leaves this as it is. Raise it only for a cha
 BUSY_MS = 2000
 MAX_CHECKED_BYTES = 64 * 2**20  # Checking a larger file would hold up the start. Its damage shows as an outage.
 
+COUNT_COLUMNS = (
+    "requests",
+    "input_tokens",
+    "output_tokens",
+    "unpriced_requests",
+    "estimated_requests",
+    "microdollars",
+    "picodollars",
+)
+SUM_COUNTS = ", ".join(f"sum({name})" for name in COUNT_COLUMNS)
+ADD_COUNTS = ", ".join(f"{name} = {name} + excluded.{name}" for name in COUNT_COLUMNS)
+
+_COUNT_DEFINITIONS = ", ".join(f"{name} INTEGER NOT NULL" for name in COUNT_COLUMNS)
 _ADD_SIZE = """INSERT INTO shelf_sizes_v3 VALUES (new.shelf, new.client, new.size)
     ON CONFLICT (shelf, client) DO UPDATE SET size = size + new.size;"""
 _SUBTRACT_SIZE = "UPDATE shelf_sizes_v3 SET size = size - old.size WHERE shelf = old.shelf AND client = old.client;"
@@ -55,6 +68,18 @@ _TABLES = [
     f"CREATE TRIGGER IF NOT EXISTS shelves_v3_delete AFTER DELETE ON shelves_v3 BEGIN {_SUBTRACT_SIZE} END",
     f"""CREATE TRIGGER IF NOT EXISTS shelves_v3_update AFTER UPDATE OF client, size ON shelves_v3
         BEGIN {_SUBTRACT_SIZE} {_ADD_SIZE} END""",
+    f"""CREATE TABLE IF NOT EXISTS users_v3 (
+        period TEXT NOT NULL, client TEXT NOT NULL, user TEXT NOT NULL, version INTEGER NOT NULL, {_COUNT_DEFINITIONS},
+        PRIMARY KEY (period, client, user)
+    ) WITHOUT ROWID""",
+    "CREATE INDEX IF NOT EXISTS users_v3_by_version ON users_v3 (period, version)",
+    f"""CREATE TABLE IF NOT EXISTS user_targets_v3 (
+        day TEXT NOT NULL, client TEXT NOT NULL, user TEXT NOT NULL, target TEXT NOT NULL, {_COUNT_DEFINITIONS},
+        PRIMARY KEY (day, client, user, target)
+    ) WITHOUT ROWID""",
+    """CREATE TABLE IF NOT EXISTS user_batches_v3 (
+        process TEXT PRIMARY KEY, number INTEGER NOT NULL, version INTEGER NOT NULL
+    ) WITHOUT ROWID""",
 ]
 _FIX = "move it away, or point `store` at another file"
 _FIX_RIGHTS = "it and its folder must be writable by this user"

@@ -1,0 +1,243 @@
+"""Spending by user at its limits: that it adds up, that it stays bounded, and what it costs.
+
+Real gateways are sent real requests, and a mock vendor bills 30 tokens for each.
+"""
+
+import asyncio
+import contextlib
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from bench.checks.wire import (
+    LAST_CHUNK,
+    OPENING,
+    Connection,
+    chat_request,
+    chunk,
+    connect,
+    frame,
+    rawproxy_at,
+    run_load,
+    upstream,
+)
+from bench.peers import Site, rawproxy_config
+from bench.processes import Command, Meter, free_ports, serving
+from bench.results import Finding
+from bench.run import scratch_site
+from bench.tools import program
+
+USERS = 10_000
+TOKENS = 30
+CALLERS = 16
+SHARED_S = 1.5  # By then every process has written its counts and read the others'.
+PEOPLE = 200
+COST_ROUNDS = 7
+REQUESTS_A_ROUND = 3000
+MOST_ADDED = 1.10
+MOST_GROWTH_MIB = 8
+
+_USAGE = {"prompt_tokens": 10, "completion_tokens": TOKENS - 10}
+_ANSWER = (
+    OPENING + chunk(frame({"content": "Hello"}) + frame({}, "stop", usage=_USAGE) + b"data: [DONE]\n\n") + LAST_CHUNK
+)
+_NEVER = 10**14  # A limit that is counted against, and never reached.
+
+
+@contextlib.contextmanager
+def redis_server(site: Site) -> Iterator[str]:
+    (port,) = free_ports(1)
+    command = Command([program("redis-server"), "--port", str(port), "--bind", "127.0.0.1", "--save", ""])
+    with serving(command, port, site.folder / "redis.log"):
+        yield f"redis://127.0.0.1:{port}/0"
+
+
+def config_for(site: Site, vendor: Site, clients: dict[str, Any], model: dict[str, Any], **more: Any) -> dict[str, Any]:
+    """Returns the config of a gateway at `site`, whose one model is served at `vendor`'s upstream."""
+    provider = {"base_url": f"{vendor.upstream}/v1", "models": {"rig": model}}
+    routes = [{"model": "rig", "to": "rig/rig"}]
+    clients = {name: {"token": f"{name}-token", **settings} for name, settings in clients.items()}
+    return rawproxy_config(site) | {"providers": {"rig": provider}, "routes": routes, "clients": clients, **more}
+
+
+async def call(connection: Connection, client: str, user: str = "", prompt: str = "Hello") -> bytes:
+    """Returns the response's head."""
+    headers = f"Authorization: Bearer {client}-token\r\nX-User: {user}\r\n"
+    await connection.send(chat_request("/v1/chat/completions", prompt, headers))
+    head = await connection.read_head()
+    await connection.read_whole_body(head)
+    return head
+
+
+def status_of(head: bytes) -> int:
+    return int(head.split()[1])
+
+
+async def _answer(connection: Connection, head: bytes) -> None:
+    await connection.read_whole_body(head)
+    await connection.send(_ANSWER)
+
+
+async def _send_all(sites: Sequence[Site], users: Iterable[str]) -> Counter[int]:
+    """Sends one request for each user, over all the gateways, and counts the statuses."""
+    statuses: Counter[int] = Counter()
+    waiting = iter(users)
+
+    async def caller(site: Site) -> None:
+        connection = await connect(site)
+        for user in waiting:
+            status = status_of(await call(connection, "ui", user))
+            statuses[status] += 1
+            if status != 200:  # A refusal may close the connection.
+                connection.abort()
+                connection = await connect(site)
+        connection.abort()
+
+    await asyncio.gather(*(caller(sites[number % len(sites)]) for number in range(CALLERS)))
+    return statuses
+
+
+def _send(vendor: Site, sites: Sequence[Site], users: Iterable[str]) -> Counter[int]:
+    async def load() -> Counter[int]:
+        async with upstream(vendor, _answer):
+            return await _send_all(sites, users)
+
+    statuses = run_load(load())
+    time.sleep(SHARED_S)
+    return statuses
+
+
+def _report(site: Site, by: str) -> list[dict[str, Any]]:
+    config = str(site.folder / "rawproxy.yaml")
+    command = [sys.executable, "-m", "rawproxy", "usage", "--json", "--by", by, "-c", config]
+    return list(json.loads(subprocess.run(command, capture_output=True, check=True).stdout))
+
+
+def _totals(rows: list[dict[str, Any]]) -> list[int]:
+    return [sum(row[name] for row in rows) for name in ("requests", "input_tokens", "output_tokens")]
+
+
+def _sums(on_redis: bool) -> Iterator[str]:
+    """Every user asks once, and one in ten asks again, which spends their quota. Then the gateways are killed."""
+    everyone = [f"user-{number}" for number in range(USERS)]
+    spenders = everyone[::10]
+    clients = {"ui": {"users": {"header": "X-User", "quota": {"tokens_per_day": 2 * TOKENS}}}}
+    with contextlib.ExitStack() as stack:
+        sites = [stack.enter_context(scratch_site()) for _ in range(2 if on_redis else 1)]
+        first = sites[0]
+        more = {"store": stack.enter_context(redis_server(first))} if on_redis else {"store": "usage.db", "workers": 2}
+        statuses: Counter[int] = Counter()
+        for rounds in [everyone + spenders, spenders[::2]], [spenders[1::2], everyone[1::10]]:
+            with contextlib.ExitStack() as running:
+                for site in sites:
+                    running.enter_context(rawproxy_at(site, config_for(site, first, clients, {}, **more)))
+                for users in rounds:
+                    statuses += _send(first, sites, users)
+        by_user = _report(first, "user")
+        served = USERS + 2 * len(spenders)
+        where = "on Redis" if on_redis else "with two workers"
+        if statuses != {200: served, 429: len(spenders)}:
+            yield f"{where}, the statuses were {dict(statuses)}"
+        if len(by_user) != USERS or not _totals(by_user) == _totals(_report(first, "client")) == [
+            served,
+            served * 10,
+            served * 20,
+        ]:
+            yield f"{where}, {len(by_user)} users spent {_totals(by_user)}, in {served} requests"
+
+
+def _names(count: int) -> tuple[str, list[str]]:
+    """A flood in which every request names another user, beside one of the same size from a single user."""
+
+    async def flood(site: Site, users: Iterable[str]) -> float:
+        """Returns the 99th percentile of another client's waits meanwhile, in milliseconds."""
+        async with upstream(site, _answer):
+            flooding = asyncio.create_task(_send_all([site], users))
+            connection = await connect(site)
+            waits = []
+            while not flooding.done():
+                began = time.monotonic()
+                await call(connection, "other")
+                waits.append(time.monotonic() - began)
+                await asyncio.sleep(0.005)
+            connection.abort()
+        return statistics.quantiles(waits, n=100)[-1] * 1000
+
+    def sizes_mib() -> tuple[float, float]:
+        time.sleep(SHARED_S)
+        return proxy.resident_kib() / 1024, (site.folder / "usage.db").stat().st_size / 2**20
+
+    warm = 2 * USERS
+    clients = {"ui": {"users": {"header": "X-User", "quota": {"tokens_per_day": _NEVER}}}, "other": {}}
+    with scratch_site() as site, rawproxy_at(site, config_for(site, site, clients, {}, store="usage.db")) as proxy:
+        beside_one = run_load(flood(site, ["one"] * warm))
+        run_load(flood(site, (f"name-{number}" for number in range(warm))))
+        before = sizes_mib()
+        beside_many = run_load(flood(site, (f"name-{number}" for number in range(warm, count))))
+        after = sizes_mib()
+        rows = len(_report(site, "client,user"))
+    summary = (
+        f"from {warm:,} names to {count:,}, memory {before[0]:.1f} to {after[0]:.1f} MiB and the store"
+        f" {before[1]:.1f} to {after[1]:.1f} MiB, with {rows:,} rows;"
+        f" another client's p99 {beside_many:.1f} ms, against"
+        f" {beside_one:.1f} beside one name"
+    )
+    grew = any(now > then + MOST_GROWTH_MIB for then, now in zip(before, after, strict=True))
+    return summary, ["memory or the store grew with the names"] if grew or rows > USERS + 2 else []
+
+
+def _added_cost() -> tuple[str, list[str]]:
+    """Two gateways take turns. Both have a store, a price and a client, and one has all that this release adds."""
+    price = {"price": {"input": 1.25, "output": 10}}
+    rate = {"rate": {"requests_per_minute": _NEVER, "tokens_per_minute": _NEVER}}
+    all_on = {
+        "expires": "2999-01-01",
+        "quota": {"tokens_per_minute": _NEVER},
+        "users": {"header": "X-User", "quota": {"cost_per_day": 10**8}},
+    }
+    users = [f"person-{number % PEOPLE}@example.com" for number in range(REQUESTS_A_ROUND)]
+
+    async def load(proxies: dict[Site, Meter]) -> list[list[float]]:
+        rounds = []
+        async with upstream(plain, _answer):
+            for _ in range(COST_ROUNDS):
+                before = [proxy.cpu_seconds() for proxy in proxies.values()]
+                await asyncio.gather(*(_send_all([site], users) for site in proxies))
+                used = [proxy.cpu_seconds() - then for proxy, then in zip(proxies.values(), before, strict=True)]
+                rounds.append([seconds / len(users) * 1e6 for seconds in used])
+        return rounds
+
+    with (
+        scratch_site() as plain,
+        scratch_site() as full,
+        rawproxy_at(plain, config_for(plain, plain, {"ui": {}}, price, store="usage.db")) as plain_proxy,
+        rawproxy_at(full, config_for(full, plain, {"ui": all_on}, price | rate, store="usage.db")) as full_proxy,
+    ):
+        rounds = run_load(load({plain: plain_proxy, full: full_proxy}))
+    without, with_all = map(statistics.median, zip(*rounds, strict=True))
+    summary = (
+        f"a request takes {without:.0f} µs of CPU, and {with_all:.0f} with users, their budgets and limits a minute"
+    )
+    return summary, [f"they add {with_all / without - 1:.0%} to a request"] if with_all > without * MOST_ADDED else []
+
+
+def check(names: int, parts: Sequence[str] = ()) -> Finding:
+    summaries, faults = [], []
+    if not parts or "sums" in parts:
+        faults += [*_sums(on_redis=False), *_sums(on_redis=True)]
+        summaries.append(f"{USERS:,} users with two workers and on Redis, through a restart: {len(faults)} faults")
+    measures: dict[str, Callable[[], tuple[str, list[str]]]] = {
+        "names": lambda: _names(max(names, 3 * USERS)),
+        "cost": _added_cost,
+    }
+    for name, part in measures.items():
+        if not parts or name in parts:
+            summary, more = part()
+            summaries.append(summary)
+            faults += more
+    return Finding("; ".join(summaries), faults)

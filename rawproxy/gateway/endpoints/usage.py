@@ -1,0 +1,17 @@
+"""GET /v1/usage, which tells a client what it has spent and how much of its quotas is left."""
+
+import msgspec
+
+from rawproxy.gateway.exchange import Exchange
+from rawproxy.quota.ledger import ANONYMOUS
+from rawproxy.wire.heads import Request
+
+_FIELDS = [("Content-Type", "application/json"), ("Cache-Control", "no-store")]
+
+
+async def serve(exchange: Exchange, request: Request) -> None:
+    """It counts against no quota, since it is most needed when one has been reached."""
+    exchange.authenticate(request)
+    client = exchange.client or ANONYMOUS
+    document = exchange.gateway.ledger.spending(client.name).of_client(client)
+    exchange.respond(200, _FIELDS, msgspec.json.encode(document))

@@ -1,0 +1,95 @@
+"""What one exchange holds of its client's quotas, and what each of its attempts holds."""
+
+from msgspec import Struct, field
+
+from rawproxy.config.schema import Client, Target
+from rawproxy.llm.errors.failure import Code, Failure
+from rawproxy.llm.events import Usage
+from rawproxy.quota.activity import TOKENS, Activities
+from rawproxy.quota.bill import Bill
+from rawproxy.quota.budgets import Budget, Payer
+
+RETRY_S = 1  # This is the Retry-After where a running request must end first, since nobody knows when one will.
+
+
+class TokenCount:
+    """The tokens that one request has put in a window. They start as an estimate, and are corrected as it runs."""
+
+    __slots__ = ("_activities", "_by_second", "_span", "name", "total")
+
+    def __init__(self, activities: Activities, name: str, span: int) -> None:
+        self.name = name
+        self.total = 0
+        self._activities = activities
+        self._span = span
+        self._by_second: dict[int, int] = {}
+
+    def set(self, total: int, now: float) -> None:
+        """Counts any more tokens now. Any fewer are taken off the earliest seconds, where the estimated input is."""
+        change = total - self.total
+        if not change:
+            return
+        self.total = total
+        window = self._activities.window(self.name, TOKENS, self._span)
+        if change > 0:
+            second = int(now)
+            self._by_second[second] = self._by_second.get(second, 0) + change
+            window.add(second, change)
+            return
+        for second, count in self._by_second.items():
+            taken = min(count, -change)
+            self._by_second[second] -= taken
+            if taken and abs(now - second) < self._span:
+                window.add(second, -taken)
+            change += taken
+
+
+class RateUse(Struct):
+    """What one attempt has counted against a vendor's `rate`."""
+
+    name: str
+    second: int | None  # When its request was counted. It is None if the rate does not limit requests.
+    tokens: TokenCount | None
+
+
+class Reservation(Struct, eq=False):
+    """What one attempt is expected to spend, and holds until it ends."""
+
+    target: Target
+    model: str
+    expected: Usage  # The estimated input, and the most output that is provided for.
+    tokens: int = 0  # What it holds in budgets of tokens.
+    cost: int = 0  # What it holds in budgets of cost.
+    output_seen: int = 0
+    rate: RateUse | None = None
+
+
+class Admission(Struct):
+    """What one exchange holds of its quotas, and what it has been billed."""
+
+    client: Client
+    user: str | None = None  # The name that it is charged under. It is None if the client has no `users`.
+    second: int | None = None  # When its request was counted. It is None if the request was not, or was taken back.
+    has_slot: bool = False  # It counts as one of the client's `streams`.
+    payers: tuple[Payer, ...] = ()  # Only those that have a quota.
+    units: tuple[str, ...] = ()  # What its attempts must reserve: TOKENS, COST, both or neither.
+    counts: tuple[tuple[TokenCount, int], ...] = ()  # For each `tokens_per_minute`: our count, and the limit.
+    reservations: list[Reservation] = field(default_factory=list)
+    bills: list[Bill] = field(default_factory=list)
+
+
+class Crowded(Exception):
+    """A budget is not spent, but running requests have reserved all that is left of it. The request may wait."""
+
+    def __init__(self, payer: Payer, budget: Budget) -> None:
+        super().__init__()
+        self.line = payer.line
+        self._payer = payer
+        self._budget = budget
+
+    @property
+    def failure(self) -> Failure:
+        """What the client is told if the request can wait no longer."""
+        who, setting = self._payer.describe(self._budget)
+        message = f"{who} has running requests that may use up its {setting}; retry in a second"
+        return Failure(Code.CLIENT_LIMIT, message, retry_after_s=RETRY_S)

@@ -1,0 +1,51 @@
+"""Looks now and then at how much running streams have written, so that nothing has to be counted for each token."""
+
+import math
+from collections.abc import Callable
+
+from rawproxy.net.timers import Timed, Timers
+
+LOOK_EVERY_S = 1.0
+# A look at one stream takes a few microseconds. Looking no more often than this for each keeps that to a trifle.
+LEAST_S_PER_STREAM = 0.002
+
+
+class Progress(Timed):
+    def __init__(self, timers: Timers) -> None:
+        self._timers = timers
+        self._streams: dict[object, Callable[[], None]] = {}
+        self._looked_at = -math.inf
+        self._is_alarmed = False
+
+    def watch(self, stream: object, look: Callable[[], None]) -> None:
+        self._streams[stream] = look
+        if not self._is_alarmed:
+            self._set_alarm(self._timers.now())
+
+    def forget(self, stream: object) -> None:
+        self._streams.pop(stream, None)
+
+    def catch_up(self) -> None:
+        """Looks at once, unless that was done a moment ago. Call it before judging a request by the counts."""
+        if self._streams:
+            now = self._timers.now()
+            if now - self._looked_at >= min(len(self._streams) * LEAST_S_PER_STREAM, LOOK_EVERY_S):
+                self._look(now)
+
+    def on_alarm(self, now: float) -> None:
+        self._is_alarmed = False
+        if self._streams:
+            self._set_alarm(now)
+            self.catch_up()
+
+    def _set_alarm(self, now: float) -> None:
+        self._is_alarmed = True
+        self._timers.set_alarm(self, now + LOOK_EVERY_S)
+
+    def _look(self, now: float) -> None:
+        self._looked_at = now
+        for look in list(self._streams.values()):
+            look()
+
+    def close(self) -> None:
+        self._timers.clear_alarm(self)

@@ -1,0 +1,73 @@
+"""Judges whether a payer's quota allows a request now, over all processes. It changes nothing."""
+
+from collections.abc import Iterable, Iterator
+
+from rawproxy.llm.errors.failure import Code, Refused
+from rawproxy.quota.activity import REQUESTS, TOKENS
+from rawproxy.quota.admission import RETRY_S, Crowded
+from rawproxy.quota.budgets import Budget, Payer
+from rawproxy.quota.spent import day_of, end_of
+from rawproxy.quota.tally import Tally
+
+_Reached = tuple[float, Payer, str]  # How long until a limit lifts, whose it is, and the words for it.
+
+
+class Quotas:
+    def __init__(self, tally: Tally) -> None:
+        self._tally = tally
+        self._activities = tally.activities
+
+    def check(self, payers: Iterable[Payer], now: float, counts_request: bool) -> None:
+        """Raises Refused if any quota has been reached. Of several, it names the one that lifts last."""
+        reached = [each for payer in payers for each in self._reached(payer, now, counts_request)]
+        if reached:
+            raise _refusal(*max(reached, key=lambda each: each[0]))
+
+    def _reached(self, payer: Payer, now: float, counts_request: bool) -> Iterator[_Reached]:
+        quota = payer.limits.quota
+        if quota.streams and self._activities.streams(payer.name, now) >= quota.streams:
+            yield RETRY_S, payer, f"streams of {quota.streams}"
+        for budget in payer.limits.budgets:
+            if self._left(payer, budget, now) <= 0:
+                yield _spent(payer, budget, now)
+        if counts_request and quota.requests_per_minute:
+            window = self._activities.window(payer.name, REQUESTS)
+            if wait_s := window.wait_until_under(quota.requests_per_minute, now):
+                yield wait_s, payer, f"requests_per_minute of {quota.requests_per_minute}"
+        if quota.tokens_per_minute:
+            window = self._activities.window(payer.name, TOKENS)
+            if wait_s := window.wait_until_under(quota.tokens_per_minute, now):
+                yield wait_s, payer, f"tokens_per_minute of {quota.tokens_per_minute}"
+
+    def check_room(self, payers: Iterable[Payer], now: float) -> None:
+        """Raises Refused if a budget is spent, or else Crowded if running requests have reserved the rest of one.
+
+        The request's own size does not matter. So a budget can be spent to its end, and is overrun by one at most.
+        """
+        crowded = None
+        for payer in payers:
+            for budget in payer.limits.budgets:
+                left = self._left(payer, budget, now)
+                if left <= 0:
+                    raise _refusal(*_spent(payer, budget, now))
+                if self._activities.reserved(payer.name, budget.unit, now) >= left:
+                    crowded = payer, budget  # A user comes after its client, so it waits in its own line if it can.
+        if crowded is not None:
+            raise Crowded(*crowded)
+
+    def _left(self, payer: Payer, budget: Budget, now: float) -> int:
+        today = day_of(now)
+        period = budget.period(today)
+        if payer.user is None:
+            return budget.most - budget.used(self._tally.used(payer.client, period, today))
+        return budget.most - budget.used(self._tally.users.spent(period, payer.client, payer.user))
+
+
+def _spent(payer: Payer, budget: Budget, now: float) -> _Reached:
+    end = end_of(budget.period(day_of(now)))
+    return end.timestamp() - now, payer, f"{budget}, which resets at {end:%Y-%m-%d %H:%M} UTC"
+
+
+def _refusal(wait_s: float, payer: Payer, limit: str) -> Refused:
+    who, setting = payer.describe(limit)
+    return Refused(Code.CLIENT_LIMIT, f"{who} has reached its {setting}", retry_after_s=wait_s)

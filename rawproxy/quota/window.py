@@ -1,0 +1,106 @@
+"""Sliding windows, which count the requests or the tokens of the last minute over all processes.
+
+A window keeps one count for each second of Unix time. The workers of an instance see each other's counts at once,
+through the shared table. Other instances' counts come through the store, and so are up to a second late.
+"""
+
+from collections.abc import Mapping
+
+from rawproxy.shared_table import Name, SharedTable
+
+MOST_CARRIED = 0.9  # The share of a limit that may be carried into the next minute. The rest keeps that minute open.
+
+
+class Window:
+    __slots__ = ("_elsewhere", "_here", "_name", "_second", "_span", "_table", "_total", "own")
+
+    def __init__(self, name: Name, span: int, table: SharedTable | None) -> None:
+        """`span` is the window's length in seconds. `table` is None where the instance has only one worker."""
+        self.own: dict[int, int] = {}  # This process's counts.
+        self._here: dict[int, int] = {}  # This instance's counts, which include `own`.
+        self._elsewhere: Mapping[int, int] = {}  # The other instances' counts.
+        self._name = name
+        self._span = span
+        self._table = table
+        self._second = 0  # The second in which `_here` and `_total` were worked out.
+        self._total = 0
+
+    def add(self, second: int, amount: int, shared: bool = True) -> None:
+        """Counts an amount in a second. Other workers need not be told at once of counts that no limit applies to."""
+        self.own[second] = self.own.get(second, 0) + amount
+        self._here[second] = self._here.get(second, 0) + amount
+        if self._second - self._span < second <= self._second:
+            self._total += amount
+        if shared and self._table is not None:
+            self._table.add((*self._name, second), amount, keep_s=2 * self._span)
+
+    def used(self, now: float) -> int:
+        """Returns the window's total. Earlier seconds hardly change, so they are only added up once a second."""
+        second = int(now)
+        if second != self._second:
+            self._read(second)
+        elif self._table is not None:
+            more = self._table.total((*self._name, second)) - self._here.get(second, 0)
+            if more > 0:
+                self._here[second] = self._here.get(second, 0) + more
+                self._total += more
+        return self._total
+
+    def latest(self, seconds: int, only_here: bool = False) -> int:
+        """Returns the part of the total that `used` has just given which lies in the last few seconds."""
+        counts = (self._here,) if only_here else (self._here, self._elsewhere)
+        return sum(each.get(self._second - age, 0) for each in counts for age in range(seconds))
+
+    def wait_until_under(self, most: int, now: float) -> float:
+        """Returns how long it will be until the total is under `most`, if nothing more is counted. It may be 0."""
+        total = self.used(now)
+        second = self._second
+        while total >= most and second < self._second + 2 * self._span:
+            second += 1
+            total += self._count_in(second) - self._count_in(second - self._span)
+        return max(second - now, 0)
+
+    def carry_excess(self, most: int, amount: int, now: float) -> None:
+        """Counts what the total is over `most`, up to `amount`, a second time in the next minute.
+
+        Requests are admitted before their output is known, so a flood overshoots the limit. Without this it would do so
+        in every minute.
+        """
+        if self.used(now) <= most:
+            return
+        second = self._second
+        self._read(second)  # Another worker may have carried the same excess a moment ago.
+        carried = sum(self._count_in(second + ahead) for ahead in range(1, self._span + 1))
+        excess = min(self._total - most, int(most * MOST_CARRIED)) - carried
+        if excess > 0:
+            self.add(second + self._span, min(excess, amount))
+
+    def set_elsewhere(self, counts: Mapping[int, int]) -> None:
+        if counts or self._elsewhere:
+            self._elsewhere = counts
+            self._add_up()
+
+    def forget_old(self, now: float) -> None:
+        """Drops our counts that have left the window, and any that a clock which was set back has left far ahead."""
+        second = int(now)
+        self.own = {at: count for at, count in self.own.items() if count and -self._span < at - second <= self._span}
+        if self._second != second:
+            self._here = {}  # It would be read again before its next use anyway.
+            self._second = 0
+
+    def _count_in(self, second: int) -> int:
+        return self._here.get(second, 0) + self._elsewhere.get(second, 0)
+
+    def _read(self, second: int) -> None:
+        self._second = second
+        self._here = dict(self.own)
+        if self._table is not None:
+            for at in range(second - self._span + 1, second + self._span + 1):
+                if count := self._table.total((*self._name, at)):
+                    self._here[at] = max(count, self.own.get(at, 0))
+        self._add_up()
+
+    def _add_up(self) -> None:
+        first = self._second - self._span + 1
+        counts = (*self._here.items(), *self._elsewhere.items())
+        self._total = sum([count for at, count in counts if first <= at <= self._second])

@@ -1,0 +1,165 @@
+"""A client's `tokens_per_minute`, and a vendor's `rate`."""
+
+import random
+
+import pytest
+
+from rawproxy.llm.errors.failure import Refused
+from rawproxy.quota.window import Window
+from rawproxy.shared_table import SharedTable
+from tests.quota.parts import ANSWER, APP, ENDLESS, NOON, WEB, Simulated, ask, config
+from tests.support.harness import HELLO, events
+from tests.support.vendor import DONE, error, finish, hang, stream, text, usage, wait_until
+
+PRIORITIES = "{web: {token: web-token}, app: {token: app-token, priority: -1}}"
+STEP_S = 0.2
+
+
+def test_input_counts_at_admission_and_output_as_it_comes_but_none_is_reserved(start, vendor):
+    vendor.plays(*[ENDLESS] * 12, stream(text("word" * 1000), hang))
+    proxy = start("{tokens_per_minute: 1000}")
+    running = [proxy.stream(headers=WEB, max_tokens=30_000) for _ in range(13)]
+    assert [each.status for each in running] == [200] * 13
+    next(events(running[-1]))
+    proxy.skip(1)
+    status, retry_after, event = ask(proxy)
+    assert (status, retry_after, "quota.tokens_per_minute of 1000" in event["content"]) == (429, "60", True)
+
+
+def test_the_vendors_count_replaces_the_estimate_and_a_failure_counts_nothing(start, vendor):
+    vendor.plays(ANSWER, error(500))
+    proxy = start("{tokens_per_minute: 1000}")
+    long_prompt = [{"role": "user", "content": "word " * 2000}]
+    assert [ask(proxy, messages=long_prompt)[0] for _ in range(3)] == [200, 502, 502]
+    assert proxy.spending("web")["quotas"]["tokens_per_minute"]["used"] == 30
+
+
+@pytest.mark.parametrize(("callers", "output"), [(1, 100), (20, 400), (40, 500)])
+def test_a_steady_flood_gets_its_limit_and_a_true_retry_after(start, clock, callers, output):
+    limit, minutes, steps_to_answer = 30_000, 6, 10 if callers > 1 else 1
+    proxy = Simulated(start(f"{{tokens_per_minute: {limit}}}"))
+    running, served, opens_at = [], 0, None
+    for step in range(round(minutes * 60 / STEP_S)):
+        clock.now = NOON + step * STEP_S
+        for began, each in list(running):
+            proxy.write(each, output * (step - began) // steps_to_answer)
+            if step - began == steps_to_answer:
+                proxy.end(each, 100, output)
+                running.remove((began, each))
+                served += 100 + output
+                opens_at = None
+        try:
+            while len(running) < callers:
+                running.append((step, proxy.begin(input_tokens=100)))
+                assert opens_at is None or clock.now >= opens_at - 1e-3
+                opens_at = None
+        except Refused as refusal:
+            assert opens_at is None or clock.now < opens_at
+            assert refusal.failure.retry_after_s <= 60
+            opens_at = None if running else clock.now + refusal.failure.retry_after_s
+    assert served == pytest.approx(limit * minutes, rel=0.1)
+
+
+def test_workers_see_each_others_counts_at_once():
+    table = SharedTable(2)
+    one, two = (Window(("web", "tokens"), 60, table) for _ in range(2))
+    assert two.used(NOON) == 0
+    one.add(int(NOON), 7)
+    table.worker = 1
+    two.add(int(NOON), 1)
+    assert [two.used(NOON + later) for later in (0, 59, 60)] == [8, 8, 0]
+
+
+def with_rate(vendor, rate, keys="[]", **options):
+    text = config(vendor, models=f"{{'chat*': {{rate: {rate}}}}}", **options)
+    return text.replace("dialect:", f"keys: {keys}, dialect:")
+
+
+@pytest.mark.parametrize("rate", ["{requests_per_minute: 2}", "{tokens_per_minute: 60}"])
+def test_a_request_that_does_not_fit_takes_another_key_and_then_another_target(start, vendor, rate):
+    proxy = start()
+    proxy.reload(with_rate(vendor, rate, "[key-one, key-two]", routes="[{model: chat, to: [mock/chat, mock/other]}]"))
+    for _ in range(5):
+        ask(proxy)
+    sent = [(each.headers["authorization"][-3:], each.json["model"]) for each in vendor.requests]
+    assert sent == [("one", "chat")] * 2 + [("two", "chat")] * 2 + [("one", "other")]
+
+
+def test_else_it_queues_by_priority_and_holds_up_no_other_model(start, vendor, clock):
+    proxy = start()
+    proxy.reload(with_rate(vendor, "{requests_per_minute: 1}", clients=PRIORITIES))
+    ask(proxy)
+    waiting = []
+    for headers in APP, WEB:
+        waiting.append(proxy.send("POST", "/v1/stream", {"model": "chat", "messages": HELLO}, headers))
+        wait_until(lambda: proxy.queued() == len(waiting))
+    assert ask(proxy, APP, model="other")[0] == 200
+    clock.now += 62
+    assert waiting[1].getresponse().status == 200
+    proxy.skip(30)
+    response = waiting[0].getresponse()
+    assert (response.status, "(rate)" in next(events(response))["content"], len(vendor.requests)) == (503, True, 3)
+
+
+def test_a_request_that_is_never_sent_uses_none_of_the_rate(start, vendor):
+    vendor.plays(stream(text("Hi"), finish(), usage(1, 1), DONE))
+    proxy = start()
+    proxy.reload(with_rate(vendor, "{requests_per_minute: 1}", more="defaults: {timeouts: {queue: 0}}"))
+    assert proxy.request("POST", "/v1/messages", {"model": "chat", "messages": [7], "max_tokens": 9}, WEB).status == 400
+    assert [ask(proxy)[0] for _ in range(2)] == [200, 503]
+
+
+class StrictLimit:
+    """A vendor that counts a call's whole usage as it arrives, in a window that slides."""
+
+    def __init__(self, limit):
+        self.limit = limit
+        self.calls = []
+        self.refused = 0
+
+    def takes(self, amount, now):
+        fits = sum(each for at, each in self.calls if at > now - 60) + amount <= self.limit
+        if fits:
+            self.calls.append((now, amount))
+        self.refused += not fits
+        return fits
+
+
+@pytest.mark.parametrize("instances", [1, 2])
+@pytest.mark.parametrize(("unit", "limit"), [("requests", 120), ("tokens", 60_000)])
+def test_a_flood_uses_the_vendors_limit_and_a_trickle_goes_first(
+    start, vendor, clock, tmp_path, instances, unit, limit
+):
+    chance, minutes = random.Random(1), 4
+    rate = f"{{chat: {{rate: {{{unit}_per_minute: {limit}}}}}}}"
+    store = tmp_path / "usage.db" if instances > 1 else "off"
+    proxies = [Simulated(start(store=store, clients=PRIORITIES, models=rate)) for _ in range(instances)]
+    strict, running, trickle, longest_wait_s = StrictLimit(limit), [], [], 0
+
+    def send(proxy, client):
+        rate = proxy.target.provider.rate_for("chat")
+        if not proxy.ledger.fits_rate(proxy.proxy.config.clients[client], "mock", "", rate, 100):
+            return False
+        output = chance.randrange(200, 600)
+        taken = strict.takes(1 if unit == "requests" else 100 + output, clock.now)
+        running.append((clock.now + 2 * taken, proxy, proxy.begin(client, input_tokens=100), output * taken))
+        return True
+
+    for step in range(round(minutes * 60 / STEP_S)):
+        clock.now = NOON + step * STEP_S
+        for call in [call for call in running if call[0] <= clock.now]:
+            running.remove(call)
+            call[1].end(call[2], 100, call[3])
+        if step % 20 == 0:
+            trickle.append(clock.now)
+        while trickle and send(proxies[0], "web"):
+            longest_wait_s = max(longest_wait_s, clock.now - trickle.pop(0))
+        for proxy in proxies:
+            while sum(call[1] is proxy for call in running) < 8 and send(proxy, "app"):
+                pass
+        if step % 4 == 0:
+            for proxy in proxies:
+                proxy.sync()
+    assert strict.refused < 0.01 * len(strict.calls)
+    assert sum(amount for _, amount in strict.calls) >= 0.85 * limit * minutes
+    assert longest_wait_s < 10
