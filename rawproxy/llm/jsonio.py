@@ -92,10 +92,13 @@ def raw_object(text: str) -> msgspec.Raw:
 
 def is_object(text: str) -> bool:
     try:
-        raw_object(text)
+        return text.lstrip().startswith("{") and bool(_skip(text))
+    except (ValueError, RecursionError):
+        pass  # It may only hold a lone surrogate, which the slower check allows.
+    try:
+        return bool(raw_object(text))
     except (ValueError, RecursionError):
         return False
-    return True
 
 
 def outline(data: bytes, most_values: int) -> Any:

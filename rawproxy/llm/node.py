@@ -1,6 +1,7 @@
 """Reads a client's JSON with its path at hand, so that a refusal names the field and quotes none of the prompt."""
 
 from collections.abc import Collection, Mapping
+from itertools import count, repeat
 from typing import Any, TypeVar
 
 from msgspec import Raw, Struct
@@ -57,7 +58,7 @@ class JsonNode(Struct, gc=False):
         return bool(self.value.get(name) if type(self.value) is dict else self[name].value)
 
     def get(self, kind: type[T]) -> T | None:
-        return None if self.value is None else self.need(kind)
+        return self.value if self.value is None or type(self.value) is kind else self.need(kind)
 
     def need(self, kind: type[T]) -> T:
         if type(self.value) is not kind and (kind, type(self.value)) != (float, int):
@@ -76,7 +77,8 @@ class JsonNode(Struct, gc=False):
         return name
 
     def each(self) -> list["JsonNode"]:
-        return [JsonNode(item, at, self) for at, item in enumerate(self.get(list) or ())]
+        items = self.value if type(self.value) is list else self.get(list) or ()
+        return list(map(JsonNode, items, count(), repeat(self)))
 
     def bad(self, fault: str) -> Refused:
         return bad_field(self.path, fault)

@@ -212,12 +212,14 @@ class ModelRequest(Struct, dict=True):
         """The messages that follow the opening system prompt."""
         return self.messages[1:] if self.system() else self.messages
 
+    @cached_property
     def calls(self) -> list[ToolUse]:
+        """All that the history holds, in order. `adapt` may mend one, but never adds or drops one."""
         return [part for message in self.messages for part in message.parts if type(part) is ToolUse]
 
     def tool_names(self) -> set[str]:
         """Every name that stands for one of the client's tools, in the list, the history or the choice."""
-        names = {tool.name for tool in self.tools} | {call.name for call in self.calls()}
+        names = {tool.name for tool in self.tools} | {call.name for call in self.calls}
         return names | {self.forced_tool} if self.forced_tool else names
 
     def has_marks(self) -> bool:
@@ -231,7 +233,7 @@ class ModelRequest(Struct, dict=True):
         return [part for part in parts if type(part) is Media]
 
     def expected(self) -> Expected:
-        ids = {call.id for call in self.calls()[-MAX_REMEMBERED_IDS:] if len(call.id) <= 64}
+        ids = {call.id for call in self.calls[-MAX_REMEMBERED_IDS:] if len(call.id) <= 64}
         return Expected(self.aliases, ids, self.compacts, self.legacy_calls)
 
     def cannot(self, what: str, dialect: str, detail: str = "it") -> Refused:

@@ -11,7 +11,7 @@ def settle_tools(request: ModelRequest, target: Target) -> None:
     """Converse has no way to forbid calls, and refuses a history of calls unless some tool is declared."""
     if target.form != "bedrock":
         return
-    called = dict.fromkeys(call.name for call in request.calls())
+    called = dict.fromkeys(call.name for call in request.calls)
     may_call = request.tool_choice != "none" and bool(request.tools or request.server_tools)
     if not may_call:
         request.server_tools = []

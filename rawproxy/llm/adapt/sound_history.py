@@ -20,6 +20,8 @@ UNNAMED_TOOL = "unnamed_tool"
 
 def make_sound(messages: list[Message]) -> bool:
     """Changes `messages` in place. Returns whether a turn, a call or a result had to be mended."""
+    if _is_plainly_sound(messages):
+        return False
     calls = [part for message in messages for part in message.parts if isinstance(part, ToolUse)]
     ids = {call.id for call in calls}
     if len(ids) < len(calls) or "" in ids:
@@ -29,6 +31,33 @@ def make_sound(messages: list[Message]) -> bool:
     is_reordered = sound != messages
     messages[:] = sound
     return is_reordered or bool(mended_calls)
+
+
+def _is_plainly_sound(messages: list[Message]) -> bool:
+    """One quick pass that spares nearly every history the mending. On any doubt it returns False."""
+    used_ids = {""}
+    waiting: set[str] = set()  # the latest turn's calls that have no result yet
+    for message in messages:
+        is_reply = message.role != "assistant"
+        last = None
+        for part in message.parts:
+            if isinstance(part, ToolUse):
+                if part.id in used_ids or not part.name or not is_object(part.arguments):
+                    return False
+                used_ids.add(part.id)
+                waiting.add(part.id)
+            elif isinstance(part, ToolResult):
+                if part.id not in waiting:
+                    return False
+                waiting.remove(part.id)
+            elif type(part) is CacheMark:
+                continue
+            elif is_reply and waiting:
+                return False
+            last = part
+        if last is None or (is_reply and waiting) or not _says_something(last):
+            return False
+    return not waiting
 
 
 def _give_calls_their_own_ids(messages: list[Message]) -> None:
@@ -63,8 +92,6 @@ def _mend_call(call: ToolUse) -> bool:
 
 def _without_empty_turns(messages: list[Message]) -> list[Message]:
     """Leaves out the turns that say nothing. Their neighbours then become one turn, if they have the same role."""
-    if all(_says_something(message.parts[-1]) for message in messages):
-        return messages
     kept: list[Message] = []
     for message in messages:
         if any(map(_says_something, message.parts)):
@@ -109,8 +136,6 @@ def _with_one_result_for_each_call(messages: list[Message]) -> list[Message]:
 
 def _with_results_first(call_ids: list[str], replies: list[Message]) -> list[Message]:
     """The turns between two of the assistant's, opening with one result for each call and holding no other."""
-    if len(replies) == 1 and _is_plain_reply(call_ids, replies[0].parts):
-        return replies
     waiting = dict.fromkeys(call_ids)
     results: list[Part] = []
     others = [Message(reply.role, []) for reply in replies]
@@ -131,12 +156,6 @@ def _with_results_first(call_ids: list[str], replies: list[Message]) -> list[Mes
     for message in Message("user", results), *others:
         add_turn(ordered, message.role, message.parts)
     return ordered
-
-
-def _is_plain_reply(call_ids: list[str], parts: list[Part]) -> bool:
-    """Whether a turn opens with the calls' results in their order, and has no others. Nearly every turn does."""
-    answered = [part.id for part in parts if isinstance(part, ToolResult)]
-    return answered == call_ids and (len(parts) == len(answered) or not only(ToolResult, parts[len(answered) :]))
 
 
 def _as_user_text(result: ToolResult) -> list[Part]:

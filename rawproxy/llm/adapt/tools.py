@@ -34,7 +34,7 @@ def respell_ids(draft: Draft) -> None:
     if not draft.traits.call_id:
         return
     pattern = re.compile(draft.traits.call_id)
-    if draft.request and all(pattern.fullmatch(call.id) for call in draft.request.calls()):
+    if draft.request and all(pattern.fullmatch(call.id) for call in draft.request.calls):
         return  # This is much quicker than a walk through the JSON.
     for holder, key in slots(draft.body, draft.layout.ids):
         if isinstance(holder[key], str) and not pattern.fullmatch(holder[key]):

@@ -132,3 +132,21 @@ def test_no_damage_to_a_request_makes_a_repair_fail(api):
             assert json.loads(plainest(api, body, EVERY_TRAIT).body)
         with contextlib.suppress(Refused):
             assert json.loads(plainest(api, body, EVERY_TRAIT, rng.choice(TARGETS)).body)
+
+
+@pytest.mark.parametrize("api", WAYS_IN)
+def test_the_shortcuts_for_plain_turns_and_sound_histories_change_nothing(api, monkeypatch):
+    def outcome(body):
+        try:
+            outbound = plainest(api, body, Repair(()), TARGETS[-4])
+        except Refused as refused:
+            return refused.failure
+        return outbound.body, outbound.adapted
+
+    rng = random.Random(api)
+    bodies = [request_in(api, rng.choice((worn, lambda each, _: each))(sound(rng, 2), rng)) for _ in range(SEEDS * 10)]
+    bodies += [mutated(json.loads(json.dumps(body)), rng) for body in bodies]
+    quick = list(map(outcome, bodies))
+    monkeypatch.setattr("rawproxy.llm.adapt.sound_history._is_plainly_sound", lambda messages: False)
+    monkeypatch.setattr("rawproxy.llm.formats.messages.read_request._plain_parts", lambda blocks, role: None)
+    assert quick == list(map(outcome, bodies))

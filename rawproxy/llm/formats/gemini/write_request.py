@@ -24,7 +24,7 @@ _MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
 
 
 def write(request: ModelRequest, model: str, profile: Profile) -> Written:
-    calls = {call.id: (at, call.name) for at, call in enumerate(request.calls())}
+    calls = {call.id: (at, call.name) for at, call in enumerate(request.calls)}
     contents = [
         {"role": "model", "parts": _model_parts(turn, profile.vendor)}
         if turn.role == "assistant"

@@ -1,6 +1,7 @@
 """Reads a request to Anthropic's Messages API into the common one."""
 
 import re
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -21,9 +22,10 @@ from rawproxy.llm.formats.common.read_request import (
     unknown,
     web_tool,
 )
+from rawproxy.llm.jsonio import dumps
 from rawproxy.llm.media import Media
-from rawproxy.llm.node import JsonNode, Members, need_array, peek
-from rawproxy.llm.request import JsonOutput, ModelRequest, Part, Reasoning, ServerTool
+from rawproxy.llm.node import MAX_NAME_CHARS, JsonNode, Members, need_array, peek
+from rawproxy.llm.request import JsonOutput, ModelRequest, Part, Reasoning, ServerTool, ToolResult, ToolUse
 from rawproxy.llm.tags import is_ours, unescape_id
 
 _NAMES = {"stop": "stop_sequences", "output": "output_config.format"}
@@ -74,12 +76,13 @@ def read(body: JsonNode) -> ModelRequest:
     for message in body["messages"].each():
         if (role := message.string("role")) not in _ROLES:
             message["role"].one_of(_ROLES)
-        if role == "system" and message["output_config"]["effort"].value:
+        if plain := _plain_parts(message.value.get("content"), role):
+            request.add(role, plain)
+        elif role == "system" and message["output_config"]["effort"].value:
             effort = message["output_config"]["effort"]
-            content = message["content"]
+            request.add(role, _read_content(request, message["content"], role))
         else:
-            content = message_content(message, role)
-        request.add(role, _read_content(request, content, role))
+            request.add(role, _read_content(request, message_content(message, role), role))
     request.add("user", marked([], body))
     request.merge_tools()
     _read_tool_choice(request, body["tool_choice"], body["tools"])
@@ -145,6 +148,35 @@ def _read_thinking(request: ModelRequest, thinking: JsonNode, effort: JsonNode) 
         request.set_budget(thinking["budget_tokens"].need(int))
     if request.think and (level := effort.get(str)):
         request.effort = level if level in ("low", "medium") else "high"  # Few other vendors go higher.
+
+
+def _plain_parts(blocks: Any, role: str) -> list[Part] | None:
+    """Reads a turn that has only bare texts, calls and text results, as nearly all of an agent's history does.
+
+    It gives what `_read_content` would in under half the time. For any other turn it gives None, and refuses nothing.
+    """
+    if type(blocks) is not list or role == "system":
+        return None
+    parts: list[Part] = []
+    for block in blocks:
+        if type(block) is not dict:
+            return None
+        kind = block.get("type")
+        if kind == "text" and len(block) == 2 and type(text := block.get("text")) is str:
+            parts.append(text)
+        elif kind == "tool_use" and role == "assistant" and len(block) == 4:
+            call_id, name, arguments = block.get("id"), block.get("name"), block.get("input")
+            if not (type(call_id) is type(name) is str and type(arguments) is dict and len(name) <= MAX_NAME_CHARS):
+                return None
+            parts.append(ToolUse(unescape_id(call_id), name, dumps(arguments).decode()))
+        elif kind == "tool_result" and role == "user" and len(block) == 3 + (block.get("is_error") is False):
+            call_id, text = block.get("tool_use_id"), block.get("content")
+            if not type(call_id) is type(text) is str:
+                return None
+            parts.append(ToolResult(unescape_id(call_id), [text]))
+        else:
+            return None
+    return parts
 
 
 def _read_content(request: ModelRequest, content: JsonNode, place: str) -> list[Part]:

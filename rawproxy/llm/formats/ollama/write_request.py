@@ -13,7 +13,7 @@ def write(request: ModelRequest, model: str, profile: Profile) -> Written:
             raise media.refused("ollama")
     if request.tool_choice == "required":
         raise request.cannot("tool_choice", "ollama", "a demand for a tool")
-    calls = {call.id: call for call in request.calls()}
+    calls = {call.id: call for call in request.calls}
     options = present(num_predict=request.max_tokens, stop=request.stop or None, top_k=request.top_k)
     body = present(
         model=model,
