@@ -68,8 +68,8 @@ class Memory(Timed):
         for name, client in clients.items():
             self._holders.setdefault(name, _Holder()).priority = client.priority
 
-    def holder_of(self, client: Client | None) -> _Holder:
-        return self._holders.get(client.name, self.anonymous) if client else self.anonymous
+    def holder_of(self, client: Client) -> _Holder:
+        return self._holders.get(client.name, self.anonymous)
 
     # Requests.
 
@@ -169,14 +169,15 @@ class Share:
         self._on_drop: Callable[[], None] | None = None  # It is set while the share is spare, or a waiter's.
 
     def belongs_to(self, client: Client | None) -> None:
-        self.holder.size -= self.size
-        self.holder = self._memory.holder_of(client)
-        self.holder.size += self.size
+        if client is not None:
+            self.holder.size -= self.size
+            self.holder = self._memory.holder_of(client)
+            self.holder.size += self.size
 
     def take(self, size: int) -> None:
         """Raises Refused if there is no room. A request that is alone always fits."""
         memory = self._memory
-        if not memory.fits(size, self.holder):
+        if 2 * (memory.used + size) > memory.limit and not memory.fits(size, self.holder):
             made_room = self._on_drop is None and memory.make_room(size, self.holder)
             if not made_room and memory.used > self.size:
                 raise Refused.of(NO_ROOM)

@@ -1,5 +1,6 @@
 """What large JSON is made of, found by sampling: reading all of it would hold up every other stream."""
 
+import itertools
 import re
 
 from rawproxy.llm.errors.failure import Code, Refused
@@ -20,8 +21,11 @@ _BASE64 = re.compile(rb"[A-Za-z0-9+/\\]{64}")  # Some JSON encoders put a backsl
 
 def media_bytes(data: bytes) -> int:
     """Estimates how much of the data is base64."""
+    if len(data) <= MIN_SAMPLE_STEP:
+        return 0
     step = max(MIN_SAMPLE_STEP, len(data) // MAX_SAMPLES)
-    return step * sum(1 for at in range(step, len(data), step) if _BASE64.match(data, at))
+    matches = map(_BASE64.match, itertools.repeat(data), range(step, len(data), step))
+    return step * sum(map(bool, matches))
 
 
 def _longest_wide_string(data: bytes) -> int:

@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 
 from rawproxy.llm.jsonio import dumps
 
-# In every id and signature that we make, so that one search of a request shows whether it holds any.
+# Every id and signature that we make contains this, so one search of a request shows whether it holds any.
 MARK = "rawproxy_"
 FEW_UNDERSCORES = 32
 _ESCAPED = "toolu_x_"
@@ -34,7 +34,7 @@ def short_id(call_id: str, most: int) -> str:
 
 
 def escape_id(call_id: str) -> str:
-    """A call's id in the characters that Anthropic takes. Kimi wants its own back, so `unescape_id` undoes it."""
+    """Spells a call's id in the characters that Anthropic takes. It can be undone, since Kimi wants its own back."""
     if re.fullmatch(r"[A-Za-z0-9_-]++", call_id):
         return call_id
     escaped = re.sub(rb"[^A-Za-z0-9_]", lambda found: b"-%02x" % found[0][0], call_id.encode(errors="replace"))
@@ -53,7 +53,7 @@ def tag_signature(kind: str, state: str, vendor: str = "") -> str:
 
 
 def untag_signature(kind: str, signature: str | None, vendor: str = "") -> str | None:
-    """The state, if it is this vendor's. One whose label names no vendor goes to any that knows its kind."""
+    """Returns the state inside a signature, if it has this kind and its label names this vendor or none."""
     if signature:
         for label in tag_signature(kind, "", vendor), tag_signature(kind, ""):
             if signature.startswith(label):
@@ -62,12 +62,12 @@ def untag_signature(kind: str, signature: str | None, vendor: str = "") -> str |
 
 
 def tag_tool_run(kind: str, call: Any, result: Any, vendor: str) -> str:
-    """A call to a vendor's own tool, and its result. No client's API can hold them, and the vendor wants them back."""
+    """Packs a server tool's call and result into a signature. The vendor wants them back, and other APIs lack them."""
     return tag_signature(kind, dumps([call, result]).decode(), vendor)
 
 
 def untag_tool_run(kind: str, signature: str | None, vendor: str) -> list[dict[str, Any]]:
-    """Only their top level is parsed, since a client may have put anything there."""
+    """Unpacks the call and the result. Only their top level is parsed, since a client may have put anything there."""
     state = untag_signature(kind, signature, vendor)
     try:
         parts = _decode_pair(state.encode()) if state else ()
@@ -83,15 +83,19 @@ def holds_tool_run(signature: str | None) -> bool:
 
 
 def is_ours(value: Any) -> bool:
-    """Whether it is an id or a signature that we made."""
+    """Returns whether this is an id or a signature that we made."""
     return isinstance(value, str) and MARK in value[:24]
 
 
 def holds_mark(body: bytes) -> bool:
-    """Seeking one byte is thirty times as quick as seeking a word, so it goes by underscores while they are few."""
-    mark, end = MARK.encode(), 0
+    """Returns whether the body contains MARK.
+
+    Finding one byte is thirty times as quick as finding a word, so the first few underscores are checked one by one.
+    """
+    mark = MARK.encode()
+    end = 0
     for _ in range(FEW_UNDERSCORES):
         end = body.find(b"_", end) + 1
         if not end or body.endswith(mark, 0, end):
             return bool(end)
-    return body.rfind(mark, end) >= 0  # for so short a word, twice as quick as `find`
+    return body.rfind(mark, end) >= 0  # For so short a word, this is twice as quick as `find`.

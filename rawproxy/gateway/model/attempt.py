@@ -50,7 +50,7 @@ class Pause(Flag):
 
 
 class Listener(Protocol):
-    """Exactly one of `on_end` and `on_failure` comes, unless the attempt is closed first."""
+    """What an attempt reports to. It gets either `on_end` or `on_failure`, unless the attempt is closed first."""
 
     __slots__ = ()
 
@@ -157,7 +157,7 @@ class Attempt(Receiver):
         self._connect(fresh=False)
 
     def stream_to(self, answer: Answer) -> None:
-        """Opens the way to the pump: plain deltas may now go straight to the client, and not to the listener."""
+        """Lets the pump send this attempt's plain deltas straight to the client, and not by way of the listener."""
         if (
             self.upstream.connection is not None
             and isinstance(self.reading, EventReading)
@@ -183,7 +183,7 @@ class Attempt(Receiver):
         self._deadlines.watch()
 
     def silence(self, now: float) -> float:
-        """How long the vendor has given no further output."""
+        """Returns the seconds since the vendor's last output."""
         if not isinstance(self.reading, EventReading):
             return 0
         return self.reading.silence(self._paused_at if self._pauses else now)
@@ -203,8 +203,12 @@ class Attempt(Receiver):
             record.lump = reading.came_in_a_lump(self.started_at + record.first_token_s)
 
     def close(self, *, reuse: bool = False) -> None:
-        self._ended_at = self._ended_at or self._timers.now()
-        self.phase, self._inflating, self._sink = Phase.OVER, None, None
+        if self.phase is Phase.OVER:
+            return
+        self.phase = Phase.OVER
+        self._ended_at = self._timers.now()
+        self._inflating = None
+        self._sink = None
         self._deadlines.close()
         self.upstream.close(reuse=reuse)
         self.reading.stop()
@@ -232,8 +236,10 @@ class Attempt(Receiver):
         self.billable = True
         connection.write_gathered(self._request[0], memoryview(self._request[1]))
         self._since = self._timers.now()
-        self._unsent = connection.unsent_bytes
-        self.on_blocked(connection.blocked)
+        if connection.blocked:
+            self._unsent = connection.unsent_bytes
+        elif not self.upstream.stale:
+            self._drop_request()  # A pooled connection may turn out to be dead, and then the request is sent again.
         self._deadlines.watch()
 
     def on_blocked(self, blocked: bool) -> None:
@@ -259,8 +265,8 @@ class Attempt(Receiver):
             self._drop_request()
         self.recorder.note_head(response)
         self._listener.on_head(self, response)
-        codings = response.tokens("content-encoding") - {"identity"}
-        if codings in ({"gzip"}, {"x-gzip"}, {"deflate"}):
+        codings = response.tokens("content-encoding") - {"identity"} if "content-encoding" in response.headers else None
+        if codings and codings in ({"gzip"}, {"x-gzip"}, {"deflate"}):
             self._inflating = Inflating(self.upstream)
         if response.status >= 300:
             self.phase = Phase.REFUSED
@@ -291,12 +297,12 @@ class Attempt(Receiver):
         events = reading.feed(payload, now)
         if events and reading.ending is not None:
             self._report_in_one_write(events, now)
-        else:
+        elif events or reading.ending is not None:
             self._report(events, now)
         if self.phase is Phase.OVER:
             return
-        if waiting or reading.finished:
-            self._deadlines.watch()
+        if (waiting and isinstance(reading, EventReading)) or reading.finished:
+            self._deadlines.watch()  # A stream's next deadline may now be nearer. A document has only one.
         self.count_memory()
         if reading.frames > frames:
             self.upstream.note_events(now)

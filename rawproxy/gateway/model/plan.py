@@ -52,7 +52,7 @@ def writer_for(call: Call, route: ModelRoute, target: Target, repairs: Sequence[
 
     The function can be pickled, so that a large request can be written in the child process.
     """
-    served = frozenset[str]()
+    served: frozenset[str] = frozenset()
     if call.form not in target.provider.dialects or repairs:
         everywhere = [(_profiles(each), each.model_for(call.model)) for group in route.targets for each in group]
         served = served_by(everywhere, call.form)

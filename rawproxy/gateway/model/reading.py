@@ -11,31 +11,29 @@ from rawproxy.credentials.redactor import Redactor, sign_of_key, without_key
 from rawproxy.gateway.deadlines import Deadline
 from rawproxy.llm.errors.classify import ErrorTable
 from rawproxy.llm.errors.failure import Code, Failure
-from rawproxy.llm.events import Delta, End, Event, Finish, Frame, Usage
+from rawproxy.llm.events import Delta, End, Event, Frame, Usage, is_output
 from rawproxy.llm.jsonio import loads
 from rawproxy.llm.outbound import Outbound
 from rawproxy.llm.sizes import MAX_BYTES_PER_CHAR
 from rawproxy.llm.stream.reader import Reader
 from rawproxy.llm.stream.shape import Shape
 
-AFTER_FINISH_S = 1.0  # usage or an error may still follow a finish reason, but some vendors never send an end
-MAX_PREAMBLE_BYTES = 1024 * 1024  # a Responses preamble repeats the request's instructions and tools, twice
-EVENT_OVERHEAD_BYTES = 1024  # roughly what a parsed frame takes besides its text
-DELTA_OVERHEAD_BYTES = 64  # and a piece of text that an encoder has gathered
+AFTER_FINISH_S = 1.0  # Usage or an error may still follow a finish reason, but some vendors never send an end.
+MAX_PREAMBLE_BYTES = 1024 * 1024  # A Responses preamble repeats the request's instructions and tools, twice.
+EVENT_OVERHEAD_BYTES = 1024  # A parsed frame takes about this much besides its text.
+DELTA_OVERHEAD_BYTES = 64  # So does each piece of text that an encoder has gathered.
 CHARS_PER_TOKEN = 4
-LUMP_CHARS, LUMP_S = 40, 0.01  # a shorter answer may fairly come at once
+# An answer of at least this length that came within this time was buffered by the vendor, and not really streamed.
+LUMP_CHARS = 40
+LUMP_S = 0.01
 MAX_ERROR_BYTES = 64 * 1024
 
 _TEXT_FIELDS = frozenset(("content", "text", "reasoning", "reasoning_content", "arguments"))
 _WORD_BYTES = bytes(range(0x21, 0x7F)).translate(None, b'<>{}"')
 
 
-def is_output(event: Event) -> bool:
-    return not event.preamble if isinstance(event, Frame) else not isinstance(event, Usage | Finish | End | Failure)
-
-
 class EventReading:
-    """Until the first output it gives nothing out, so that another target can take over without a trace."""
+    """Reads a stream. It holds all events back until the first output, so that another target can still take over."""
 
     __slots__ = (
         "_held_at",
@@ -54,14 +52,14 @@ class EventReading:
     )
 
     def __init__(self, outbound: Outbound, errors: ErrorTable, limits: Limits, key: str, streamed: bool) -> None:
-        """`streamed` is about the client. If it is not, the events are gathered into a document."""
+        """`streamed` says whether the client asked for a stream. If not, the events are gathered into a document."""
         assert outbound.decoder is not None
-        redact = MethodType(without_key, key)  # a quarter the size of a `partial`
+        redact = MethodType(without_key, key)  # This does what `partial` would, in a quarter of the memory.
         self.reader = Reader(outbound.decoder, errors, outbound.same_dialect, limits.event, redact)
         self.key_sign = sign_of_key(key)
         self.ending: End | Failure | None = None
         self.usage: Usage | None = None
-        self.max_merged = sys.maxsize  # frames, by the fast path
+        self.max_merged = sys.maxsize  # The reader may join this many frames into one delta.
         self.max_event = limits.event
         self.pumpable = True  # The pump sees the same bytes as `feed`, which it does not if they are compressed.
         self.stats = self.reader.stats
@@ -69,7 +67,7 @@ class EventReading:
         self._streamed = streamed
         self._preamble: list[Event] = []
         self._preamble_bytes = 0
-        self._partial_bytes = 0  # since the last whole frame
+        self._partial_bytes = 0  # These bytes have come since the last whole frame.
 
     @property
     def frames(self) -> int:
@@ -97,11 +95,11 @@ class EventReading:
         return self._partial_bytes + self._preamble_bytes + MAX_BYTES_PER_CHAR * self.reader.held_chars + gathered
 
     def estimate_output(self) -> int:
-        """In tokens, for when the vendor does not say."""
+        """Estimates the output's tokens, for when the vendor does not report them."""
         return 0 if self.output_at is None else max(self.chars // CHARS_PER_TOKEN, self.frames)
 
     def silence(self, now: float) -> float:
-        """Since the last output. Once the vendor has finished, our wait for what may follow is not its silence."""
+        """Returns the seconds since the last output. Our wait for what may follow a finish reason does not count."""
         if self.output_at is None:
             return 0
         return max(((self.finished and self.byte_at) or now) - self.output_at, 0)
@@ -118,11 +116,11 @@ class EventReading:
         return shape
 
     def stop(self) -> None:
-        """It may have been given up between two frames that the decoder did not see."""
+        """Takes the usage from the last frame on the fast path, which the decoder has not seen."""
         self.usage = self.reader.late_usage() or self.usage
 
     def feed(self, data: bytes, now: float) -> list[Event]:
-        """The events to pass on. An End or a Failure is not among them, but in `ending`."""
+        """Returns the events to pass on. An End or a Failure is not among them, but is put in `ending`."""
         self.stats.byte_at = now
         frames = self.stats.frames
         held_chars = self.reader.held_chars
@@ -136,11 +134,13 @@ class EventReading:
         """The body has ended, or with `broken` been cut off. There is an `ending` after this."""
         events = self.reader.close()
         if broken is not None and isinstance(events[-1], Failure) and events[-1].code is Code.TRUNCATED:
-            events[-1] = broken  # it says how
+            events[-1] = broken  # It says how the connection broke.
         return self._take(events, now)
 
     def take_preamble(self) -> list[Event]:
-        events, self._preamble, self._preamble_bytes = self._preamble, [], 0
+        events = self._preamble
+        self._preamble = []
+        self._preamble_bytes = 0
         return events
 
     def _take(self, events: list[Event], now: float) -> list[Event]:
@@ -152,16 +152,17 @@ class EventReading:
                 self.stats.chars += len(event.text)
             elif isinstance(event, Usage):
                 self.usage = event
-            elif isinstance(event, Frame) and not event.preamble and len(event.data) > self.chars:
+            elif isinstance(event, Frame) and not event.preamble and len(event.data) > self.stats.chars:
                 # They are not added up, since a closing frame may repeat all the text.
                 self.stats.chars = max(self.chars, _text_chars(event))
         has_output = any(map(is_output, events))
         stats = self.stats
         if stats.output_at == -math.inf:
             self._preamble += events
-            self._preamble_bytes += sum(map(_size, events))
-            if not has_output and self._preamble_bytes <= MAX_PREAMBLE_BYTES:
-                return []
+            if not has_output:
+                self._preamble_bytes += sum(map(_size, events))
+                if self._preamble_bytes <= MAX_PREAMBLE_BYTES:
+                    return []
             stats.output_at = now
             return self.take_preamble()
         if has_output:
@@ -183,15 +184,16 @@ class EventReading:
         return min(soonest, (byte_at + AFTER_FINISH_S, "idle")) if byte_at and self.finished else soonest
 
     def excuse(self, seconds: float, now: float) -> None:
-        """For so long we did not read, and that is not held against the vendor."""
+        """Moves the deadlines on by a time in which we were not reading."""
         self.stats.byte_at = now
         self.stats.output_at += seconds
         self._held_at += seconds
 
 
 def _text_chars(frame: Frame) -> int:
-    """Of a frame that passes whole, in any dialect. One that has the answer and its finish reason does."""
-    chars, holders = 0, [frame.json]
+    """Counts the text in a frame of any dialect that is relayed whole, as one with both text and a finish reason is."""
+    chars = 0
+    holders = [frame.json]
     while holders:
         holder = holders.pop()
         if isinstance(holder, list):
@@ -210,14 +212,14 @@ def _size(event: Event) -> int:
 
 
 class DocumentReading:
-    """For an answer that passes unchanged. It has the same methods, and no events."""
+    """Gathers an answer that is relayed as one document. It has the methods of EventReading, but gives no events."""
 
     __slots__ = ("_max_bytes", "document", "ending", "usage")
     frames = 0
     finished = False
 
     def __init__(self, limits: Limits) -> None:
-        self.document = io.BytesIO()  # it hands over its bytes without a copy
+        self.document = io.BytesIO()  # Unlike a bytearray, it hands over its bytes without a copy.
         self.ending: End | Failure | None = None
         self.usage: Usage | None = None
         self._max_bytes = limits.body
@@ -255,7 +257,7 @@ class DocumentReading:
 def reading_for(
     outbound: Outbound, errors: ErrorTable, limits: Limits, key: str, streamed: bool, flush: Flush
 ) -> EventReading | DocumentReading:
-    """For a good response."""
+    """Returns what reads the response's body, if that turns out not to be an error."""
     if outbound.decoder is None:
         return DocumentReading(limits)
     reading = EventReading(outbound, errors, limits, key, streamed)
@@ -272,7 +274,7 @@ class ErrorBody:
         self._body = b""
 
     def feed(self, data: bytes) -> bool:
-        """Whether more is wanted."""
+        """Returns whether more of the body is wanted."""
         self._body += data[:MAX_ERROR_BYTES]
         return len(self._body) < MAX_ERROR_BYTES
 
@@ -283,5 +285,6 @@ class ErrorBody:
         with contextlib.suppress(ValueError):
             document = loads(body)
         if not whole:
-            body = body.rstrip(_WORD_BYTES)  # so could the cut
+            # A truncated body may end inside a key, so its last word is dropped.
+            body = body.rstrip(_WORD_BYTES)
         return errors.classify(self._status, document, body)

@@ -24,7 +24,8 @@ class Recorder:
 
     def note_head(self, response: Response) -> None:
         self.record.status = response.status
-        self.record.vendor_request_id = self._loggable(vendor_request_id(response.headers))
+        if request_id := vendor_request_id(response.headers):
+            self.record.vendor_request_id = self._loggable(request_id)
         self._retry_after_s = retry_after_s(response.headers)
 
     def note_end(self, duration_s: float, usage: Usage | None) -> None:

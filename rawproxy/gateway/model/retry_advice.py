@@ -51,5 +51,7 @@ def has_one_account(route: ModelRoute) -> bool:
 
 def with_rate_limits(fields: Fields, headers: Mapping[str, str], hide: Callable[[str], str]) -> Fields:
     """Returns `fields` with the rate-limit headers of a vendor's response in place of any earlier ones."""
+    if len(fields) == 1 and "ratelimit" not in "".join(headers):
+        return fields  # There is nothing to add, and only the request's id so far.
     latest = [(name, hide(value)) for name, value in headers.items() if name.startswith(RATE_LIMIT_HEADERS)]
     return [field for field in fields if not field[0].startswith(RATE_LIMIT_HEADERS)] + latest[:MAX_RATE_LIMIT_HEADERS]

@@ -109,7 +109,7 @@ def count(holder: Any, *path: str | int) -> int:
     """Returns the count at a path in a vendor's JSON. Anything but a sane number counts as 0."""
     if holder is None:
         return 0
-    value = dig(holder, path)
+    value = dig(holder, path) if path else holder
     return int(value) if type(value) in (int, float) and 0 <= value < 1e12 else 0
 
 

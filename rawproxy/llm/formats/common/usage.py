@@ -299,5 +299,5 @@ def _list(holder: Any, *path: str | int) -> list[Any]:
 
 
 def _name(holder: Any, *path: str) -> str:
-    value = dig(holder, path)
+    value = holder.get(path[0]) if len(path) == 1 and isinstance(holder, dict) else dig(holder, path)
     return value[:MAX_NAME_CHARS] if isinstance(value, str) else ""
