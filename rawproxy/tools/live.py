@@ -10,6 +10,7 @@ import http.client
 import itertools
 import json
 import logging
+import re
 import secrets
 import sys
 from collections.abc import AsyncIterator, Iterable, Sequence
@@ -32,6 +33,12 @@ MAX_TOKENS = 16  # This is the lowest limit that every API accepts.
 MAX_TIMEOUT_S = 30
 MAX_PARALLEL = 8
 MADE_UP_NAME = "rawproxy-check"
+
+# An image is too dear for a check, and audio needs a voice or a recording that each vendor would accept.
+_HAS_NO_TINY_REQUEST = re.compile(
+    r"\b(?:tts|speech|kokoro|orpheus|whisper|transcribe|asr|realtime|dall-e|(?:chat)?gpt-image|flux|stable-diffusion)\b",
+    re.IGNORECASE,
+)
 
 _FIXES = {
     Code.AUTH_FAILED: "replace this key, or give it access to the model",
@@ -95,11 +102,15 @@ async def _check(config: Config, models: Sequence[str]) -> list[str]:
     private = replace(config, clients={"check": Client("check", (token,))}, path_routes=(), store=None, tracing=None)
     gateway = Gateway(Timers(), private, records.append)
     try:
-        trials = {f"trial-{number}": each for number, each in enumerate(await _plan(gateway, config, models))}
+        planned = await _plan(gateway, config, models)
+        skipped = [each for each in planned if _HAS_NO_TINY_REQUEST.search(each.target.model or "")]
+        for trial in skipped:
+            print(gateway.redactor.hide(f"skipped {trial.label}: models for audio and images are not tried"))
+        trials = {f"trial-{number}": each for number, each in enumerate(planned) if each not in skipped}
         routes = tuple(trial.route(name) for name, trial in trials.items())
         providers = {route.model: route.targets[0][0].provider for route in routes}
         gateway.configure(replace(private, model_routes=routes, providers=providers))
-        verdicts = []
+        verdicts = ["skipped"] * len(skipped)
         async for name, error in _send_all(gateway, token, trials):
             attempts = [attempt for record in records if record.route == name for attempt in record.attempts]
             verdict, words = _judge(trials[name], error, attempts[-1] if attempts else AttemptRecord(name))
@@ -170,6 +181,8 @@ def _request(model: str) -> tuple[str, dict[str, Any]]:
     """Returns a path and a body. Nothing but the model's name says which kind of request it takes."""
     if "rerank" in model.lower():
         return "/v1/rerank", {"query": "Hi", "documents": ["Hi"]}
+    if "moderation" in model.lower():
+        return "/v1/moderations", {"input": "Hi"}
     if "embed" in model.lower():
         return "/v1/embeddings", {"input": "Hi"}
     return "/v1/stream", {"messages": [{"role": "user", "content": "Say OK."}], "max_tokens": MAX_TOKENS}

@@ -79,6 +79,15 @@ def test_a_server_that_is_down_a_discovered_one_and_an_embedding_model(check, ne
     assert "that the server is running" in result.stdout and vectors.requests[0].target == "/embeddings"
 
 
+def test_moderation_is_tried_and_audio_and_images_are_not(check, vendor):
+    vendor.plays(whole({"results": []}))
+    models = ["gpt-4o-mini-tts", "whisper-1", "gpt-image-2", "gpt-realtime", "omni-moderation-latest"]
+    routes = ", ".join(f"{{model: {model}, to: p}}" for model in models)
+    result = check(f"providers: {{p: {{base_url: '{vendor.url}'}}}}\nroutes: [{routes}]")
+    assert verdicts(result) == [*(f"skipped p/{model}" for model in models[:-1]), f"ok p/{models[-1]}"]
+    assert (result.returncode, [request.target for request in vendor.requests]) == (0, ["/moderations"])
+
+
 def test_behind_a_wildcard_a_model_is_named_or_listed_or_else_made_up(check, vendor):
     config = f"providers: {{v: {{base_url: '{vendor.url}'}}}}\nroutes: {{model: 'v/*', to: v, strip_prefix: true}}"
     assert verdicts(check(config, "--model", "v/mine")) == ["ok v/mine"]
