@@ -104,7 +104,7 @@ def _version() -> str:
 def _serve(arguments: argparse.Namespace) -> int:
     from rawproxy.process.serve import serve
 
-    return serve(lambda: load(arguments.config or DEFAULT_CONFIG))
+    return serve(lambda contents: load(arguments.config or DEFAULT_CONFIG, contents=contents))
 
 
 def _check(arguments: argparse.Namespace) -> int:

@@ -13,7 +13,7 @@ from rawproxy.config.outline import read_outline
 from rawproxy.config.providers import Presets, ProviderEntry, read_provider
 from rawproxy.config.quotas import check_quotas, read_quota, read_users
 from rawproxy.config.routes import Routes
-from rawproxy.config.schema import Client, Config, Provider, Quota, Tunnel
+from rawproxy.config.schema import Client, Config, FileContents, Provider, Quota, Tunnel
 from rawproxy.config.settings import (
     SETTING_KEYS,
     Overrides,
@@ -35,12 +35,20 @@ __all__ = ["ConfigError", "load", "load_store"]
 _SECTIONS = ("listen", "admin", "providers", "routes", "tunnels", "defaults", "clients")
 
 
-def load(path: Path, environ: Mapping[str, str] = os.environ, *, first: str = "", optional: bool = False) -> Config:
+def load(
+    path: Path,
+    environ: Mapping[str, str] = os.environ,
+    *,
+    first: str = "",
+    optional: bool = False,
+    contents: FileContents | None = None,
+) -> Config:
     """Raises ConfigError. With `optional`, a missing file counts as an empty one.
 
     `first` is YAML whose `providers` and `routes` go before those of the file. The demo adds its own in that way.
+    With the `contents` of an earlier load, this one makes the same config, whatever the files hold by now.
     """
-    source = Source(path, environ)
+    source = Source(path, environ, contents)
     root = read_document(path, source, optional=optional)
     absent = Node(None, False, "", root.place, source)
     written = root.fields([*_SECTIONS, *_STANDALONE])
@@ -92,6 +100,7 @@ def load(path: Path, environ: Mapping[str, str] = os.environ, *, first: str = ""
         secrets=tuple(sorted(source.secrets, key=lambda secret: (-len(secret), secret))),
         files=source.files,
         token_files=source.token_files,
+        contents=source.contents,
         digest=source.digest,
         outline=read_outline(written, source.inodes.get(path, 0)),
         warnings=tuple(dict.fromkeys(source.warnings)),

@@ -18,6 +18,8 @@ KIB = 1024
 MIB = 1024 * KIB
 MAX_PRIORITY = 1000
 
+FileContents = Mapping[Path, bytes]
+
 
 @dataclass(frozen=True, slots=True)
 class Timeouts:
@@ -298,6 +300,7 @@ class Config:
     files: tuple[Path, ...] = ()  # The config and each file that it names. A change in one causes a reload.
     token_files: Mapping[Path, str] = field(default_factory=dict, repr=False)  # The value is the token in that file.
     revoked_files: frozenset[Path] = frozenset()  # The token files that have gone since this was loaded.
+    contents: FileContents = field(default_factory=dict, repr=False)  # What those files held, for workers to load.
     digest: str = ""  # A hash of the contents of `files`.
     outline: Outline = field(default_factory=Outline, compare=False)
     warnings: tuple[str, ...] = ()

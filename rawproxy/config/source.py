@@ -1,5 +1,6 @@
 """What one load reads from outside (files and the environment), and the error that ends a bad one."""
 
+import errno
 import hashlib
 import os
 import threading
@@ -7,7 +8,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from rawproxy.config.schema import MIB
+from rawproxy.config.schema import MIB, FileContents
 
 MAX_FILE = 4 * MIB
 SLICE_S = 0.002
@@ -28,13 +29,16 @@ class MissingFile(ConfigError):
 class Source:
     """The state of one load. Loads share none, so a reload can run in a thread beside the loop."""
 
-    def __init__(self, path: Path, environ: Mapping[str, str]) -> None:
+    def __init__(self, path: Path, environ: Mapping[str, str], contents: FileContents | None = None) -> None:
+        """If `contents` is given, files are taken from it and not from the disk."""
         self.folder = path.absolute().parent
         self.environ = environ
         self.secrets: set[str] = set()
         self.token_files: dict[Path, str] = {}
         self.inodes: dict[Path, int] = {}
         self.warnings: list[str] = []
+        self.contents: dict[Path, bytes] = {}  # What each file held when it was read.
+        self._given_contents = contents
         self._files: dict[Path, None] = {}
         self._hash = hashlib.sha256()
         self._slice_ends = 0.0
@@ -60,11 +64,17 @@ class Source:
     def read(self, path: Path) -> bytes:
         """Raises OSError. Links are left unresolved in `files`, since a Kubernetes update swaps one."""
         self._files[path.absolute()] = None
-        with path.open("rb") as file:
-            self.inodes[path] = os.fstat(file.fileno()).st_ino
-            data = file.read(MAX_FILE + 1)
+        if self._given_contents is None:
+            with path.open("rb") as file:
+                self.inodes[path] = os.fstat(file.fileno()).st_ino
+                data = file.read(MAX_FILE + 1)
+        elif path in self._given_contents:
+            data = self._given_contents[path]
+        else:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
         if len(data) > MAX_FILE:
             raise OSError(0, f"It is over {MAX_FILE // MIB} MiB")
+        self.contents[path] = data
         self._hash.update(hashlib.sha256(data).digest())
         return data
 

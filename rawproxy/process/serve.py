@@ -30,7 +30,7 @@ from rawproxy.process.reload.reloads import Reloads
 from rawproxy.process.reload.revocation import missing_token_files
 from rawproxy.process.reload.watcher import Stamps, Watcher, stamps_as_read
 from rawproxy.process.sockets import StartError, bind_all
-from rawproxy.process.workers.child import Inheritance
+from rawproxy.process.workers.child import Inheritance, Load
 from rawproxy.process.workers.supervisor import Supervisor
 from rawproxy.process.workers.watchdog import OwnWatchdog
 from rawproxy.process.workers.worker import Setup, Worker
@@ -48,20 +48,21 @@ NO_COMPILED_PUMP = (
 
 
 def serve(
-    load: Callable[[], Config],
+    load: Load,
     *,
     pages: Mapping[str, tuple[str, bytes]] = {},
     on_ready: Callable[[list[str]], None] | None = None,
 ) -> int:
     """Runs until drained. Call it from the main thread. Raises ConfigError if the first load does.
 
-    `load` is called again for each reload, from another thread, and in each worker.
+    `load` is called with None to read the files, at the start and from another thread for each reload. Each forked
+    worker then calls it with the contents that were read.
     `pages` maps a path to a content type and a body. `on_ready` is given the listeners' URLs.
     """
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # By default it would end the process while it starts.
     _fill_standard_descriptors()
     began = time.time()
-    config = by_socket(load())
+    config = by_socket(load(None))
     seen = stamps_as_read(config.files, began)
     raise_descriptor_limit()
     sys.setswitchinterval(SWITCH_INTERVAL_S)
@@ -98,7 +99,7 @@ class _Main:
         setup: Setup,
         config: Config,
         monitor: Monitor,
-        load: Callable[[], Config],
+        load: Load,
         seen: Stamps,
         cleanup: contextlib.ExitStack,
     ) -> None:
@@ -106,7 +107,7 @@ class _Main:
         self._sockets = setup.sockets
         self._monitor = monitor
         self._reloads = Reloads(config, setup.redactor, monitor.metrics)
-        self._watcher = Watcher(load, seen, self._on_loaded)
+        self._watcher = Watcher(partial(load, None), seen, self._on_loaded)
         cleanup.callback(self._watcher.close)
         self._workers: Worker | Supervisor
         if config.workers == 1:

@@ -9,7 +9,7 @@ import pytest
 
 from rawproxy.process.workers.supervisor import LONGEST_WAIT_S, next_wait
 from tests.support import needs
-from tests.support.process import ROOT
+from tests.support.process import ROOT, write_config
 from tests.support.streams import Streams, ask
 from tests.support.vendor import wait_until
 
@@ -161,3 +161,19 @@ def test_a_quota_covers_all_workers(site, store):
     assert streams.end() == ["whole"] * 10
     wait_until(lambda: proxy.status()["clients"]["web"]["output_tokens_today"] >= 70)
     wait_until(lambda: ask(proxy, headers=WEB)["type"] == "done")
+
+
+def test_a_worker_gets_the_accepted_config_even_if_the_file_has_been_spoiled_since(site):
+    clients = "workers: 2\nclients:\n  stays: {token: token-of-stays}\n"
+    proxy = site.serve(clients + "  leaves: {token: token-of-leaves}")
+    late = proxy.workers()[0]
+    os.kill(late, signal.SIGSTOP)
+    try:
+        site.write(clients)
+        proxy.signal(signal.SIGHUP)
+        proxy.said("reloaded")
+        write_config(site.folder, "spoiled: [")
+    finally:
+        os.kill(late, signal.SIGCONT)
+    proxy.reloaded(1)
+    assert late in proxy.workers()

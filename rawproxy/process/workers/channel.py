@@ -13,6 +13,7 @@ from typing import TypeVar
 
 import msgspec
 
+from rawproxy.config.schema import FileContents
 from rawproxy.net.listener import Socket
 
 LENGTH_BYTES = 4
@@ -24,7 +25,7 @@ Message = TypeVar("Message")
 class Order(msgspec.Struct):
     """What the main process tells a worker to do."""
 
-    reload: str | None = None  # The digest of a config that the main process has accepted.
+    reload: FileContents | None = None  # The files of a config that the main process has accepted.
     drain_s: float | None = None  # Drain, and end within this time.
     revoked_files: frozenset[Path] = frozenset()  # The tokens from these files are no longer valid.
 

@@ -9,11 +9,12 @@ import signal
 import stat
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, NoReturn
 
 import uvloop
 
-from rawproxy.config.schema import Config
+from rawproxy.config.schema import Config, FileContents
 from rawproxy.net.listener import Socket
 from rawproxy.observe.logger import log, send_logs_to
 from rawproxy.observe.report import Report
@@ -28,6 +29,8 @@ from rawproxy.quota.store import open_store
 LAST_REPORT_S = 2.0
 ORPHAN_S = 5  # If the main process dies, a worker ends its streams at once. An alarm kills it if that takes this long.
 
+Load = Callable[[FileContents | None], Config]
+
 _SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 
 
@@ -36,7 +39,7 @@ class Inheritance:
     """What every forked worker takes over from the main process."""
 
     setup: Setup
-    load: Callable[[], Config]
+    load: Load
     store: str
     scratch: str | None  # The store's folder, if that is a temporary one.
 
@@ -109,7 +112,7 @@ class _Child:
         self._inheritance = inheritance
         self._channel = channel
         self._dropped = 0
-        self._digests: asyncio.Queue[str] = asyncio.Queue()
+        self._reloads: asyncio.Queue[Order] = asyncio.Queue()
         self._loop = asyncio.get_running_loop()
         send_logs_to(self._log, inheritance.setup.redactor.hide)
 
@@ -142,21 +145,30 @@ class _Child:
             if order.revoked_files:
                 worker.configure(revoke(worker.gateway.config, order.revoked_files))
             if order.reload is not None:
-                self._digests.put_nowait(order.reload)
+                self._reloads.put_nowait(order)
             if order.drain_s is not None:
                 worker.drain(order.drain_s)
         signal.alarm(ORPHAN_S)
         worker.drain(0)
 
     async def _reload(self, worker: Worker) -> None:
-        """A config holds TLS contexts, which cannot be sent. So the worker loads it too, and compares the digests."""
+        """A config holds TLS contexts, which cannot be sent. So the worker builds it again from the same bytes.
+
+        It does not read the files, since they may have changed again into something that the main process refuses.
+        """
         while True:
-            digest = await self._digests.get()
-            if not self._digests.empty():
+            order = await self._reloads.get()
+            if not self._reloads.empty():
                 continue  # A newer config is waiting already.
-            loaded = await asyncio.to_thread(try_load, self._inheritance.load)
-            if isinstance(loaded, Config) and loaded.digest == digest:
-                self._inheritance.setup.redactor.learn(loaded.secrets)
-                worker.configure(match_to_sockets(worker.gateway.config, loaded))
-            elif digest != worker.gateway.config.digest:
-                log.warning("worker %d keeps its config for now: the files changed again as it loaded", os.getpid())
+            loaded = await asyncio.to_thread(try_load, partial(self._inheritance.load, order.reload))
+            if not isinstance(loaded, Config):
+                # OpenSSL reads a certificate only from the disk, so one that is being replaced can still cause this.
+                log.warning("worker %d keeps its config until the next reload: %s", os.getpid(), loaded)
+                continue
+            revoked_files = order.revoked_files
+            if not self._reloads.empty():
+                revoked_files |= (
+                    worker.gateway.config.revoked_files
+                )  # An order that came meanwhile may have added some.
+            self._inheritance.setup.redactor.learn(loaded.secrets)
+            worker.configure(revoke(match_to_sockets(worker.gateway.config, loaded), revoked_files))

@@ -44,7 +44,7 @@ class Supervisor:
 
     def configure(self, config: Config) -> None:
         self._config = config
-        self._tell(Order(config.digest, revoked_files=config.revoked_files))
+        self._tell(Order(config.contents, revoked_files=config.revoked_files))
 
     def report(self) -> None:
         """Does nothing, since a forked worker sends a snapshot twice a second without being asked."""
@@ -110,7 +110,7 @@ class Supervisor:
         serving = asyncio.create_task(self._hub.serve(pid, links.hub))
         channel = self._channels[pid] = await Channel.open(links.orders)
         # The worker has missed any order that was given while its channel was opening.
-        reload = None if self._config is config else self._config.digest
+        reload = None if self._config is config else self._config.contents
         drain_s = self._deadline - time.monotonic() if self._draining.is_set() else None
         channel.send(Order(reload, drain_s, self._config.revoked_files))
         await self._follow(pid, number, channel)

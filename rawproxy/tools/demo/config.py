@@ -12,7 +12,7 @@ from pathlib import Path
 from rawproxy.config import addresses
 from rawproxy.config.loader import load
 from rawproxy.config.node import Node
-from rawproxy.config.schema import Client, Config, Listener, ModelRoute, Target
+from rawproxy.config.schema import Client, Config, FileContents, Listener, ModelRoute, Target
 from rawproxy.config.source import Source
 from rawproxy.gateway.access import may_use
 from rawproxy.net.address import Address
@@ -29,12 +29,13 @@ def load_demo(
     vendors: Mapping[str, Address],
     token: str,
     environ: Mapping[str, str] = os.environ,
+    contents: FileContents | None = None,
 ) -> Config:
     """Raises ConfigError. If the file has `clients`, `token` is made to open the simulated vendors and nothing else."""
     first = Path(__file__).with_name("routes.yaml").read_text("utf-8")
     for name, address in vendors.items():
         first = first.replace(f"${{{name}}}", str(address))
-    config = load(path, environ, first=first, optional=not required)
+    config = load(path, environ, first=first, optional=not required, contents=contents)
     # A newcomer has few keys or none, so the greeting mentions all the missing ones in one line.
     warnings = tuple(warning for warning in config.warnings if "is left out, as it has no key" not in warning)
     config = replace(config, warnings=warnings)

@@ -6,7 +6,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from rawproxy.config.schema import Config
+from rawproxy.config.schema import Config, FileContents
 from rawproxy.process.serve import serve
 from rawproxy.tools.demo.config import load_demo
 from rawproxy.tools.demo.habits import VENDORS
@@ -23,10 +23,10 @@ def run(config_path: Path, required: bool, listen: str | None) -> int:
     latest = Config()
     greeted_urls: list[str] = []
 
-    def load() -> Config:
+    def load(contents: FileContents | None) -> Config:
         nonlocal latest
         earlier = latest
-        latest = load_demo(config_path, required, listen, vendors, token)
+        latest = load_demo(config_path, required, listen, vendors, token, contents=contents)
         if greeted_urls and latest.clients and not earlier.clients:
             greet(greeted_urls)  # A reload has added clients, and the link that was printed has no token.
         return latest
