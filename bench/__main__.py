@@ -19,7 +19,9 @@ from bench.checks import (
     growth,
     history,
     metering,
+    people,
     prompts,
+    rates,
     sidecars,
     smooth,
     soak,
@@ -46,6 +48,8 @@ CHECKS: dict[str, tuple[str, Callable[[argparse.Namespace], Finding]]] = {
     "sidecars": ("how even the load stays when many processes share nothing", lambda _: sidecars.check()),
     "history": ("a start and a report, with a year in the store", lambda _: history.check()),
     "metering": ("what prices, quotas and tracing add", lambda _: metering.check()),
+    "people": ("10,000 users, a flood of names, and their cost", lambda args: people.check(args.names, args.parts)),
+    "rates": ("limits a minute under a flood, in real time", lambda args: rates.check(args.minutes)),
     "fast-path": ("the share of recorded deltas on the fast path", lambda args: fastpath.check(args.recordings)),
 }
 
@@ -99,6 +103,9 @@ def _parser() -> argparse.ArgumentParser:
     checks["soak"].add_argument("--exchanges", type=_count, default=100_000)
     checks["soak"].add_argument("--seed", type=int, default=1)
     checks["bounds"].add_argument("cases", nargs="*", help="only those whose name holds one of these")
+    checks["people"].add_argument("parts", nargs="*", help="only these, of sums, names and cost")
+    checks["people"].add_argument("--names", type=_count, default=1_000_000)
+    checks["rates"].add_argument("--minutes", type=_count, default=4)
     checks["transfer"].add_argument("--mib", type=_count, default=1024)
     checks["fast-path"].add_argument("recordings", type=Path, help="a folder of NAME.body files, each with NAME.json")
     for name, words in (("report", "print saved results"), ("docs", "refresh docs/performance.md from saved results")):

@@ -18,7 +18,9 @@ REPEATS = 5
 ALLOWED = 1.05  # for a token
 TOKENS = Scenario("tokens", "", streams=200, seconds=5), "cpu_us_per_token"
 REQUESTS = Scenario("requests", "", streams=16, rate=0, answer_tokens=20, seconds=5), "cpu_us_per_request"
-QUOTA = {"requests_per_minute": 10**7, "tokens_per_month": 10**14, "cost_per_day": 10**8}  # counted, never reached
+# These limits are counted against, and never reached.
+RATE = {"requests_per_minute": 10**7, "tokens_per_minute": 10**14}
+QUOTA = RATE | {"tokens_per_month": 10**14, "cost_per_day": 10**8}
 
 
 class _Collector(BaseHTTPRequestHandler):
@@ -43,7 +45,8 @@ def _measure(scenario: Scenario, figure: str, money: bool, collector: str | None
         config = rawproxy_config(site) | {"clients": {"rig": {"token": TOKEN, "quota": QUOTA if money else {}}}}
         if money:
             config["store"] = "usage.db"
-            config["providers"]["rig"]["models"] = {"rig": {"price": {"input": 1.25, "output": 10}}}
+            config["providers"]["rig"]["models"] = {"rig": {"price": {"input": 1.25, "output": 10}, "rate": RATE}}
+            config["clients"]["rig"]["users"] = {"quota": {"cost_per_day": 10**8}}
         if collector:
             config["tracing"] = {"endpoint": collector}
         with serving(rawproxy_command(config, site), site.port, site.folder / "log") as proxy:
@@ -62,7 +65,7 @@ def check() -> Finding:
     with _collector() as collector:
         token, request = _medians(*TOKENS, collector), _medians(*REQUESTS, collector)
     summary = (
-        "CPU in µs with none; with prices, quotas and a store; and with tracing too: "
+        "CPU in µs with none; with prices, quotas, users, a rate and a store; and with tracing too: "
         "a token {:.2f}, {:.2f} and {:.2f}; a request {:.0f}, {:.0f} and {:.0f}".format(*token, *request)
     )
     return Finding(summary, ["together they add over 5% to a token"] if token[-1] > token[0] * ALLOWED else [])

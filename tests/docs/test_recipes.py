@@ -122,6 +122,21 @@ def test_team_budgets(start, strict, tmp_path):
     assert {row["client"]: row["cost"] for row in rows} == {"search": 20, "support": 20}
 
 
+@pytest.mark.usefixtures("real_day")
+def test_a_company_chat_ui(start, strict, tmp_path):
+    openai = strict("openai").answers(Answer("Hello", usage=Usage(8, 199_999)))
+    proxy = start("A company chat UI", openai=f"{openai.url}/v1")
+
+    def last_event(person):
+        return list(events(proxy.stream(headers=bearer("webui_token") | {"X-OpenWebUI-User-Email": person})))[-1]
+
+    answers = [last_event(f"{name}@example.com") for name in ("ann", "ann", "bob")]
+    assert [answer["code"] for answer in answers] == [None, "CLIENT_LIMIT", None]
+    proxy.close()
+    rows = json.loads(run("usage", "--json", "--by", "user", cwd=tmp_path).stdout)
+    assert {row["user"]: row["cost"] for row in rows} == {"ann@example.com": 2, "bob@example.com": 2}
+
+
 def test_a_browser_app(start, strict):
     """tests/quota/test_browser.py runs the page's lines in Chromium."""
     proxy = start("A browser app", openai=f"{strict('openai').url}/v1")

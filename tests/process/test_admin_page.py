@@ -209,6 +209,24 @@ def test_it_tells_the_truth_and_can_be_read(troubled, page):  # noqa: F811
     assert page.evaluate("getSelection().toString()") == selected != ""
 
 
+def test_it_shows_top_users_and_their_names_stay_text(tmp_path, vendor, page, real_day):  # noqa: F811
+    vendor.plays(LUMP)
+    name = "<img src=x onerror=alert(1)>"
+    config = f"""
+        admin: 127.0.0.1:0
+        clients: {{web: {{token: token-of-web, users: {{header: X-User, quota: {{tokens_per_day: 1000}}}}}}}}
+        providers: {{p: {{base_url: '{vendor.url}'}}}}
+        routes: [{{model: quick, to: p/m}}]
+    """
+    with serve(tmp_path, config) as proxy:
+        for user in name, "x" * 10_000, "":
+            ask(proxy, headers=WEB | {"X-User": user})
+        page.set_viewport_size({"width": 360, "height": 800})
+        page.goto(proxy.admin_url)
+        shows(page.locator("#users"), name, "(no user named)", "xxx…", "spent; resets")
+        assert (page.locator("#users img").count(), page.evaluate(FLAWS)) == (0, [])
+
+
 def test_a_thousand_clients_and_replicas_stay_usable(tmp_path, vendor, page):  # noqa: F811
     vendor.plays(LUMP)
     config = {

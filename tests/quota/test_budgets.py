@@ -12,7 +12,7 @@ from rawproxy.llm.jsonio import split_object
 from tests.quota.parts import ANSWER, APP, ENDLESS, WEB, ask, config
 from tests.support.harness import HELLO, events
 from tests.support.process import serve, write_config
-from tests.support.vendor import DONE, Gate, finish, hang, head, role, stream, text, usage, wait_until, whole
+from tests.support.vendor import DONE, Gate, finish, hang, head, role, sse, stream, text, usage, wait_until, whole
 
 PRICE = "{'*': {price: {input: 2, output: 10}}}"
 NO_WAIT = "defaults: {timeouts: {queue: 0}}"
@@ -162,6 +162,26 @@ def test_a_background_response_is_charged_its_reservation(start, vendor):
     body = {"model": "chat", "input": "Hi", "background": True, "max_output_tokens": 50_000}
     assert [proxy.request("POST", "/v1/responses", body, WEB).status for _ in range(3)] == [200, 200, 429]
     assert (proxy.record().output_tokens, proxy.record().cost_estimated) == (50_000, True)
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("store", ["memory", "sqlite", "redis"], indirect=True)
+def test_that_is_corrected_once_when_the_finished_response_is_fetched(start, vendor, store, streamed):
+    queued = {"id": "resp_1", "object": "response", "status": "queued", "output": [], "usage": None}
+    done = queued | {"status": "completed", "usage": {"input_tokens": 500, "output_tokens": 100, "total_tokens": 600}}
+    finished = stream(sse({"type": "response.completed", "response": done})) if streamed else whole(done)
+    vendor.plays(whole(queued), whole(queued), finished)
+    proxy = start(store=store)
+    clients = "{web: {token: web-token, users: true}}"
+    proxy.reload(config(vendor, store=store, models=PRICE, clients=clients).replace("t: openai", "t: responses"))
+    proxy.request("POST", "/v1/responses", {"model": "chat", "input": "Hi", "background": True, "user": "ann"}, WEB)
+    proxy.record()
+    outputs = []
+    for _ in range(3):
+        proxy.request("GET", "/v1/responses/resp_1", headers=WEB).read()
+        outputs.append(proxy.spending("web")["output_tokens_today"])
+    assert outputs == [16_384, 100, 100]
+    assert proxy.spending("web")["cost_today"] == proxy.spending("web")["top_users"][0]["cost_today"] == 0.002
 
 
 @pytest.mark.parametrize(

@@ -128,8 +128,8 @@ for step in itertools.count():
         for _ in range(2):
             sync.run({}, Presence(1893499200, {}))
         os._exit(0)
-    if not os.wait()[1]:
-        break
+    if (status := os.wait()[1]) != signal.SIGKILL:
+        sys.exit(status != 0)
 """
 
 
