@@ -54,6 +54,7 @@ _READERS: dict[str, Callable[[Node], Any]] = {
     **dict.fromkeys(("max_output", "max_budget", "max_stops", "max_inputs"), partial(values.integer, most=10**9)),
     **dict.fromkeys(("min_output", "min_budget"), partial(values.integer, least=0, most=10**9)),
     **dict.fromkeys(("refuses", "refuses_while_reasoning"), _optional_fields),
+    "extra_members": _names,
     **dict.fromkeys(("tool_keywords", "strict_keywords", "betas"), _names),
     **dict.fromkeys(("tool_name", "call_id"), regex),
     **dict.fromkeys(("prefers", "prefers_for_tools"), _word(*DIALECTS)),

@@ -51,6 +51,9 @@
 #                            alternate, results_apart (in Gemini's form, a turn with results may hold nothing else),
 #                            user_last, trimmed_prefill (a last turn of the assistant's may not end in whitespace)
 #   system_turns             in Anthropic's form, it takes a system turn after the start
+#   extra_members            members of turns, blocks, calls and tools that it refuses, and that say nothing to the model
+#   needs_defaults           in chat, it wants `content` on every turn; in Responses, `instructions`, a list as `input`,
+#                            and each message's type and status
 #   cuts_prompt              Ollama silently cuts one that is over `num_ctx`, so requests go in its own dialect, which
 #                            can ask for a refusal instead
 #   media                    of image, document, audio and video

@@ -8,6 +8,7 @@
 # A named group takes a trait's value from the message:
 #   refuses                        optional fields; only sampling hints and the like count
 #   tool_keywords, strict_keywords schema keywords; only those that a description can stand in for count
+#   extra_members                  a member of a turn, block, call or tool; one that the model hears does not count
 #   efforts, max_output, max_stops, min_budget, max_budget, max_temperature
 #   below_output                   one more than the output limit
 #   name_length, id_length         the longest name of a tool, and id of a call
@@ -122,6 +123,8 @@
     - 'expected \W?thinking\W? or \W?redacted_thinking|thinking\W? blocks in the latest assistant message cannot be modified'
     - '(corrupted|invalid) thought.signature|thought.signature is (not |in)valid'
     - 'encrypted.content.{0,200}could not be (verified|decrypted)|could not decrypt the provided encrypted.content'
+    - 'input\[\d+\]\.(id|content|encrypted_content)\W.{0,200}(expected an id|maximum length (0|64)\b)|duplicate item found with id'
+    - 'item with id \W(rs|msg|fc)_.{0,120}not found|was provided without its required'
   set: {signatures: false}
 - when: 'tool_calls\W{1,2}\d+\W{1,2}extra_content'
   set: {signed_calls: false}
@@ -153,6 +156,21 @@
     - 'invalid (?P<refuses>\w{1,40}): only [\d.]+ is allowed'
     - 'unknown name "(?P<refuses>\w{1,40})": cannot find field'
 
+# Members that say nothing to the model.
+- when:
+    - '\b(messages|input|tools|system)\W{1,3}\d[\w.\[\]]{0,80}?\b(?P<extra_members>[a-z_]\w{0,40})\W{0,4}(extra inputs|is (not |un)(supported|allowed|permitted|expected))'
+    - '(unknown|unsupported|unexpected|unrecognized|permitted,) (parameter|field|property|key)\W{1,4}(messages|input|tools)\W[\w.\[\]]{0,80}\.(?P<extra_members>[a-z_]\w{0,40})'
+    - 'unknown name \W{1,2}(?P<extra_members>\w{1,40})\W{1,2} at \W[\w.]{0,10}(contents|tools|messages)'
+    - '(messages|input|tools).{0,120}(unknown field|unrecognized keys?( in object)?|additional propert\w+ are not allowed)\W{1,4}(?P<extra_members>\w{1,40})'
+    - '(messages|input|tools).{0,120}property \W(?P<extra_members>\w{1,40})\W is (not |un)(supported|allowed)'
+- when:
+    - 'input must be a list|instructions (are|is) required|missing\W{1,3}input\.(status|type)'
+    - 'invalid value\W{1,3}(input_|output_)?text\W.{0,60}(input|output)_text'
+    - 'messages\W.{0,40}content\W{0,3}(field required|is required|.{0,40}\b(null|none)\b)|missing field\W{1,2}content'
+  set: {needs_defaults: true}
+- when: "unrecognized chat message"
+  set: {needs_defaults: true, reasoning_content: omit}
+
 # Tools' names and calls' ids.
 - when: '(tool_use|call|tool_calls\W\d+\W?)[._]id\W{1,3}string (should|does not) match pattern|toolUseId.{0,80}satisfy'
   set: {call_id: "[A-Za-z0-9_-]{1,64}"}
@@ -171,7 +189,7 @@
 # Schemas and JSON answers.
 - when: "invalid schema for response_format.{0,120}(must be a JSON Schema of|must have type) .{0,9}object"
   set: {schemas: [object_answer]}
-- when: "(oneOf|anyOf).{0,60}at the top level|schema must be a JSON Schema of 'type: \"object\"', got 'type: \"None"
+- when: "(oneOf|anyOf).{0,60}at the top level|schema must be a JSON Schema of 'type: \"object\"', got"
   set: {schemas: [no_root_union, complete]}
 - when: 'array schema missing items|input_schema.type: field required|\.items: missing field'
   set: {schemas: [no_root_union, complete]}
@@ -259,6 +277,11 @@
 - when: 'content\W{0,3}must be a string'
   set: {turns: [plain_text]}
   move_on: true
+- when:
+    - 'only text.{0,30}tool.result|tool.(result|message)s?.{0,60}(only (supports?|contain) text|must be (a string|text))'
+    - 'image.{0,60}only allowed for messages with role .user|image.{0,40}not (allowed|supported) in tool'
+  set: {media_in_results: false}
+  move_on: true
 
 # What the model lacks, and no adaptation may take out of a request.
 - when:
@@ -271,6 +294,7 @@
     - '(search( as tool| grounding)?|code execution|multiturn chat) is not (supported|enabled)'
     - "tools.{0,30}type\\W{1,3}(must be one of|input should be 'function')|tool '\\w+' is not supported with"
     - "invalid 'tools': array too long"
+    - 'unsupported parameter\W{1,3}(max_output_tokens|previous_response_id)'
     - 'requires --enable-auto-tool-choice|tool use with function calling is unsupported'
   move_on: true
 

@@ -217,6 +217,8 @@ class Call:
 
         undo = None
         if traits := relay.traits_to_fit(fields, profile, model, repairs, is_relayed):
+            if not traits.media_in_results:
+                return None  # Only a translation moves a result's media into a turn of the user's.
             written.body = _parsed(fields)
             undo = fit(written, dialect.form, traits)
             if traits.streaming == "always" and not self.stream:

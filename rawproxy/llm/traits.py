@@ -85,6 +85,8 @@ class Traits:
 
     turns: tuple[str, ...] = ()
     system_turns: bool = False
+    extra_members: tuple[str, ...] = ()
+    needs_defaults: bool = False
     cuts_prompt: bool = False
     media: tuple[str, ...] | None = None
     media_in_results: bool = True

@@ -66,6 +66,8 @@ providers:
         think_tags: true
         streams_tools: true
         text_tool_calls: true
+        extra_members: [index]
+        needs_defaults: true
         server_tools_alone: true
         one_search_billed: true
         system_turns: true

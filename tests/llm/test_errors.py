@@ -287,3 +287,16 @@ def test_any_json_gives_a_sound_failure():
         document = value(4)
         for failure in filter(None, (table.find(document), table.classify(500, document))):
             assert 0 < len(failure.message.encode()) <= MAX_MESSAGE + 100
+
+
+@pytest.mark.parametrize(
+    ("words", "code"),
+    [
+        ("Subscription quota exceeded.", Code.QUOTA_EXCEEDED),
+        ("You have reached your weekly usage limit", Code.QUOTA_EXCEEDED),
+        ("已达到 5 小时的使用上限", Code.QUOTA_EXCEEDED),
+        ("Quota exceeded for requests per minute. Please check your plan.", Code.RATE_LIMIT),
+    ],
+)
+def test_a_429_for_a_long_allowance_is_a_spent_quota(words, code):
+    assert COMMON.classify(429, error(words)).code is code

@@ -117,6 +117,11 @@ READ = [("read", '{"a":1}')]
         ([piece("read", '{"a"', call_id="c"), piece("read", ":1}", call_id="d")], READ),
         ([piece("read", '{"a"', call_id="c"), piece(None, ":1}", index=1)], READ),
         ([piece("read", {"a": 1})], READ),
+        ([piece("read", call_id="c"), *(piece(None, '{"a":1}'[:end]) for end in (1, 2, 3, 4, 5, 6, 7, 7))], READ),
+        ([piece("read", '{"a":', call_id="c"), piece(None, '{"a":1}'), piece(None, "}")], [("read", '{"a":{"a":1}}')]),
+        ([piece("read", call_id="c"), piece(None, '{"a"'), piece(None, ":1}")] * 2, READ * 2),
+        ([piece("read", call_id="c"), piece(None, '{"a"'), piece(None, ":1}"), piece("read", "", call_id="c")], READ),
+        ([piece("read", '{"a":1}', call_id="c"), piece(None, '{"a":2}')], [*READ, ("read", '{"a":2}')]),
         ([piece("read", '{"a":1}'), piece("", "", index=1, call_id="d")], READ),
         ([piece("read", '{"a":1}'), piece("read", '{"a":2}')], [*READ, ("read", '{"a":2}')]),
         ([piece("ls", call_id="c"), piece("read", '{"a":1}', 1, "d")], [("ls", "{}"), *READ]),
@@ -221,3 +226,10 @@ def test_a_sparse_responses_stream_is_completed():
         *["output_text.delta", "output_item.done", "completed"],
     ]
     assert (events[0]["response"]["output"], events[-1]["response"]["output"]) == ([], [item])
+
+
+def test_a_whole_response_is_added_up_from_deltas_if_it_must_be():
+    body = b"".join(named("response.output_text.delta", output_index=0, delta=word) for word in ("Hel", "lo"))
+    body += named("response.completed", response={"output": []})
+    (item,) = json.loads(read_document(body, PATHS["responses"], ErrorTable())[0])["output"]
+    assert item["content"][0]["text"] == "Hello"

@@ -39,6 +39,8 @@ MARKUP = {
     "gemma": '<|tool_call>call:read{path:<|"|>12<|"|>,lines:3}<tool_call|>',
     "gpt-oss": f"<|channel|>commentary to=functions.read <|constrain|>json<|message|>{JSON}<|call|>",
 }
+MARKUP["deepseek 4 with doubled bars"] = MARKUP["deepseek 4"].replace("｜", "｜｜")
+MARKUP["deepseek 4 in ASCII"] = MARKUP["deepseek 4"].replace("｜", "|")
 
 
 def scan(*pieces):
@@ -149,3 +151,13 @@ def test_other_streams_pay_nothing_and_reasoning_stays_on_the_fast_path():
     reader = Reader(outbound(call_to(CHAT, TOOLS), "openai", "qwen3-coder").decoder, ErrorTable(), True, 1 << 20)
     reader.feed(frame({"reasoning_content": "Hm"}) * 50)
     assert reader.fast_frames > 40
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_json_with_no_tag_is_a_call_only_as_the_whole_answer(indent):
+    bare = json.dumps({"name": "read", "arguments": ARGUMENTS}, indent=indent)
+    for pieces in cuts(bare):
+        assert scan(*pieces) == ("", [("read", ARGUMENTS)])
+    assert scan(*f"<think>Hm</think>{bare}</tool_call>") == ("<think>Hm</think>", [("read", ARGUMENTS)])
+    for whole in f"For example:\n{bare}", f"{bare}\nis an example.", json.dumps({"name": "read", "age": 3}):
+        assert scan(*whole) == (whole, [])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from rawproxy.llm.adapt import betas, limits, plain_form, reasoning, schemas, signatures, tools, turns
+from rawproxy.llm.adapt import betas, limits, members, plain_form, reasoning, schemas, signatures, tools, turns
 from rawproxy.llm.adapt.draft import Draft
 from rawproxy.llm.adapt.undo import Undo
 from rawproxy.llm.formats.common.write_request import Written
@@ -31,6 +31,9 @@ PASSES: tuple[Callable[[Draft], None], ...] = (
     reasoning.switch_reasoning,
     reasoning.clamp_budget,
     signatures.drop_signatures,
+    members.drop_item_ids,
+    members.drop_extra_members,
+    members.spell_out_defaults,
     signatures.sign_calls,
     schemas.wrap_roots,
     schemas.make_portable,

@@ -15,6 +15,84 @@ HINTS = (
     *("metadata", "safety_identifier", "prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
     *("client_metadata", "context_management", "parallel_tool_calls", "enable_thinking", "chat_template_kwargs"),
     *("cache_control", "scope", "prompt_cache_breakpoint", "strict", "defer_loading", "eager_input_streaming"),
+    *("safeguards", "diagnostics", "speed", "truncation", "include", "reasoning_split", "promptCacheKey"),
+)
+# The members of turns and tools that the model hears, or that the next turn needs. No refusal can have us drop these.
+ESSENTIAL = frozenset(
+    [
+        "role",
+        "content",
+        "text",
+        "type",
+        "parts",
+        "source",
+        "data",
+        "url",
+        "image_url",
+        "input_audio",
+        "file",
+        "file_id",
+        "file_data",
+        "file_url",
+        "filename",
+        "video_url",
+        "audio_url",
+        "document_url",
+        "inlineData",
+        "inline_data",
+        "fileData",
+        "file_data",
+        "audio",
+        "refusal",
+        "title",
+        "context",
+        "summary",
+        "tool_calls",
+        "tool_call_id",
+        "tool_use_id",
+        "call_id",
+        "function",
+        "custom",
+        "function_call",
+        "functionCall",
+        "functionResponse",
+        "function_response",
+        "arguments",
+        "args",
+        "input",
+        "output",
+        "response",
+        "is_error",
+        "action",
+        "namespace",
+        "tool_name",
+        "author",
+        "recipient",
+        "thinking",
+        "signature",
+        "thought",
+        "thoughtSignature",
+        "thought_signature",
+        "encrypted_content",
+        "prefix",
+        "partial",
+        "description",
+        "parameters",
+        "input_schema",
+        "parametersJsonSchema",
+        "format",
+        "tools",
+        "functionDeclarations",
+        "function_declarations",
+        "allowed_domains",
+        "blocked_domains",
+        "filters",
+        "allowed_tools",
+        "allowed_callers",
+        "require_approval",
+        "max_uses",
+        "server_url",
+    ]
 )
 # The only schema keywords that a vendor's words can have us move into a description. None gives a schema its shape.
 KEYWORDS = (
@@ -25,14 +103,18 @@ KEYWORDS = (
 GROUPS = (
     *("refuses", "efforts", "max_output", "below_output", "max_stops", "min_budget", "max_budget", "max_temperature"),
     *("name_length", "id_length", "context", "input", "too_many", "tool_keywords", "strict_keywords"),
+    "extra_members",
 )
 MAX_SEARCHED = 800  # Characters of a message. Every rule passes over them while other streams wait.
 MIN_ROOM = 256  # With fewer tokens left for an answer, the client had better shorten its history.
 
 # A rule with one of these groups or traits has learned about one request, and nothing about the model.
-_OF_ONE_REQUEST = {"context", "too_many", "signatures"}
+_OF_ONE_REQUEST = {"context", "too_many", "signatures", "media_in_results"}
 # A repair adds to these lists, where it replaces any other trait.
-_ADDED_TO = ("refuses", "refuses_while_reasoning", "turns", "schemas", "tool_keywords", "strict_keywords", "plain_form")
+_ADDED_TO = (
+    *("refuses", "refuses_while_reasoning", "turns", "schemas", "tool_keywords", "strict_keywords"),
+    *("plain_form", "extra_members"),
+)
 
 
 def _letters(word: str) -> str:
@@ -91,6 +173,8 @@ def _revealed(groups: dict[str, str]) -> dict[str, Any]:
     traits = _limits({name: int(text) for name, text in digits.items() if re.fullmatch("[1-9][0-9]{0,8}", text)})
     if most := re.match(r"[0-9]{1,2}(?:\.[0-9])?", groups.get("max_temperature", "")):
         traits["max_temperature"] = float(most[0])
+    if (member := groups.get("extra_members")) and member not in ESSENTIAL:
+        traits["extra_members"] = (member,)
     for name, known in _WORDS.items():
         said = {_letters(word) for word in re.findall(r"\w+", groups.get(name, ""))}
         if found := tuple(dict.fromkeys(word for letters, word in known.items() if letters in said)):

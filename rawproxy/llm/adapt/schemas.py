@@ -30,7 +30,8 @@ def wrap_roots(draft: Draft) -> None:
         schema = holder[key]
         is_union = "no_root_union" in rules and not _NOT_AT_ROOT.isdisjoint(schema)
         has_odd_keys = "plain_keys" in rules and not all(map(_PLAIN_KEY.fullmatch, _properties(schema)))
-        if (is_union or has_odd_keys) and isinstance(tool.get("name"), str):
+        is_no_object = "no_root_union" in rules and schema.get("type") in ("string", "number", "integer", "array")
+        if (is_union or has_odd_keys or is_no_object) and isinstance(tool.get("name"), str):
             holder[key] = _wrapped(schema)
             draft.undo.wrapped.add(tool["name"])
             draft.note("root_union" if is_union else "parameters_wrapped")

@@ -79,9 +79,11 @@ def read_error_body(status: int, document: Any, body: bytes, message_path: JsonP
 
 
 def _json_in_event(text: str) -> Any:
-    """Parses an error that was sent as a server-sent event. Returns None if there is no JSON in it."""
+    """Parses an error that was sent as an event, or with more after it. Returns None if there is no JSON in it."""
     line = re.search(r"^data:(.*)", text, re.MULTILINE)
     try:
+        if text.startswith("{"):
+            return json.JSONDecoder().raw_decode(text)[0]
         return json.loads(line[1] if line else text)
     except (ValueError, RecursionError):
         return None

@@ -39,7 +39,7 @@ _EXCESS = _any(
 _TOO_LONG = _any(
     _near(_PROMPT_SIZE, _EXCESS, 80),
     rf"(?:{_PROMPT}|context)(?: \([^)]{{0,30}}\))?(?: is| are| was)? (?:too (?:long|large|big)|overflow)",
-    r"(?:prompt|conversation) exceeds|too many (?:\w+ ){0,2}tokens|maximum (?:context|prompt) length",
+    r"context_overflow|(?:prompt|conversation) exceeds|too many (?:\w+ ){0,2}tokens|maximum (?:context|prompt) length",
     _near("上下文|输入|提示词|对话|消息|文本|prompt|tokens?", "超长|过长|太长", 8),
     _near("上下文|(?:输入|提示词|对话|消息|文本|内容|prompt).{0,6}(?:长度|token)|tokens? ?[数总长]", "超[过出限]", 30),
 )
@@ -55,6 +55,11 @@ _NO_MONEY = _any(
 )
 # With a 429, vendors also use these words for a limit that passes in a minute.
 _NO_QUOTA = _near(r"\bquota|usage limit|(?<!thinking )\bbudget\b", _any("exceeded|reached", _SHORTAGE), 30)
+# An allowance of a subscription, or for hours or more, does not come back within a client's retries.
+_LONG_QUOTA = _any(
+    r"(?:subscription|plan|hour(?:ly)?|daily|weekly|monthly|session) (?:\w+ )?(?:quota|usage limit)",
+    r"(?:小时|每日|今日|每周|本周|每月|本月|套餐).{0,8}(?:限额|额度|使用上限)",
+)
 _RATE_LIMITED = _any(
     r"rate.?limit|too many requests|per min|\b[rt]pm\b|concurrency limit",
     r"限流|请求频率|频繁|并发.{0,6}[限过超]",
@@ -111,7 +116,7 @@ def meaning_of(message: str, status: int) -> Code | None:
     # What stands in quotes is a name or an echo of the request, and not the vendor's own judgement.
     text = re.sub(_QUOTATION, "''", message[:MAX_SEARCHED].lower())
     if status == 429:
-        return Code.QUOTA_EXCEEDED if re.search(_NO_MONEY, text) else None
+        return Code.QUOTA_EXCEEDED if re.search(_any(_NO_MONEY, _LONG_QUOTA), text) else None
     for pattern, code in _IN_A_REFUSAL + (_WITH_NO_STATUS if status == 200 else ()):
         if re.search(pattern, text, re.DOTALL) and not (code is Code.CONTEXT_TOO_LONG and _is_about_output(text)):
             return code

@@ -12,6 +12,10 @@ from rawproxy.llm.text_calls.offered import Offered
 MAX_CALLS = 128
 MAX_PYTHON_CHARS = 256 * 1024  # Python's parser takes a hundred times the memory of its input.
 
+# DeepSeek's tags have this mark. Its bars may come doubled, or as ASCII.
+_DSML_MARKS = ("｜DSML｜", "｜｜DSML｜｜", "|DSML|", "||DSML||")
+_DSML = "(?:{})?".format("|".join(map(re.escape, _DSML_MARKS)))
+
 # The tags that stand around one call or several, each with its closing tag.
 WRAPPERS = {
     "<tool_call>": "</tool_call>",  # Hermes, Qwen, GLM, Granite 4, MiMo, Nemotron 3
@@ -23,8 +27,8 @@ WRAPPERS = {
     "<seed:tool_call>": "</seed:tool_call>",
     "<minimax:tool_call>": "</minimax:tool_call>",
     "<longcat_tool_call>": "</longcat_tool_call>",
-    "<｜DSML｜function_calls>": "</｜DSML｜function_calls>",  # DeepSeek V3.2
-    "<｜DSML｜tool_calls>": "</｜DSML｜tool_calls>",  # DeepSeek V4
+    **{f"<{mark}function_calls>": f"</{mark}function_calls>" for mark in _DSML_MARKS},  # DeepSeek V3.2
+    **{f"<{mark}tool_calls>": f"</{mark}tool_calls>" for mark in _DSML_MARKS},  # DeepSeek V4
     "<｜tool▁calls▁begin｜>": "<｜tool▁calls▁end｜>",  # DeepSeek V3 and R1
     "<｜tool▁call▁begin｜>": "<｜tool▁call▁end｜>",
     "<|tool_calls_section_begin|>": "<|tool_calls_section_end|>",  # Kimi
@@ -41,7 +45,13 @@ PREFIXES = ("[TOOL_CALLS]", "<|python_tag|>", "<|tool_call|>", "functools")
 # A server that parses some of the markup may leave these behind.
 _LEFTOVERS = ("</tool_call>", "<|/tool_call|>", "<|eom_id|>", "<|eot_id|>", "<|call|>", ";")
 # A call may begin with one of these, with no tag around it.
-_SELF_CONTAINED = ("<function=", "<invoke name=", "<｜DSML｜invoke", "<|start|>assistant", "<|channel|>")
+_SELF_CONTAINED = (
+    "<function=",
+    "<invoke name=",
+    "<|start|>assistant",
+    "<|channel|>",
+    *(f"<{mark}invoke" for mark in _DSML_MARKS),
+)
 OPENINGS = (*WRAPPERS, *PREFIXES[:-1], "functools[", *_SELF_CONTAINED)
 
 _NAME = r"(?:functions\.)?([\w.:-]{1,256}?)"
@@ -155,9 +165,9 @@ class MarkupReader:
 
     def _invoke_arguments(self, name: str) -> Any:
         """Reads the rest of an `<invoke>` element, as MiniMax and DeepSeek write it."""
-        start = r'\s*<(?:｜DSML｜)?parameter name="?(?P<key>[^">]+)"?(?: string="(?P<is_string>\w+)")?>'
-        arguments = self._elements(name, start + r"(?P<value>.*?)</(?:｜DSML｜)?parameter>")
-        self._need(r"\s*</(?:｜DSML｜)?invoke>")
+        start = rf'\s*<{_DSML}parameter name="?(?P<key>[^">]+)"?(?: string="(?P<is_string>\w+)")?>'
+        arguments = self._elements(name, start + rf"(?P<value>.*?)</{_DSML}parameter>")
+        self._need(rf"\s*</{_DSML}invoke>")
         return arguments
 
     def _key_value_arguments(self, name: str) -> Any:
@@ -207,7 +217,7 @@ class MarkupReader:
 # The forms that begin with the tool's name, each with the method that reads what follows it.
 _NAMED_FORMS: tuple[tuple[str, Callable[[MarkupReader, str], Any]], ...] = (
     (rf"<function={_NAME}>", MarkupReader._function_arguments),
-    (rf'<(?:｜DSML｜)?invoke name="?{_NAME}"?>', MarkupReader._invoke_arguments),
+    (rf'<{_DSML}invoke name="?{_NAME}"?>', MarkupReader._invoke_arguments),
     (rf"function<｜tool▁sep｜>{_NAME}(?=\n)", MarkupReader._json_arguments),  # DeepSeek V3 and R1
     (rf"{_NAME}<｜tool▁sep｜>", MarkupReader._json_arguments),  # DeepSeek V3.1
     (rf"{_NAME}:\d+\s*<\|tool_call_argument_begin\|>", MarkupReader._json_arguments),  # Kimi

@@ -18,8 +18,11 @@ LINE_START_CHARS = 64  # This much of a line is enough to tell whether it is a c
 _BLANKS = re.compile(r"\s*")
 _PIECE = re.compile(r"[^\n>]*[\n>]?")  # Only the end of a line or of a tag can change where we are.
 _FENCE = re.compile(r"\s*(?:[-*>]\s+|\d+\.\s+)?(`{3,}(?=[^`]*$)|~{3,})(.*)")
-# Llama writes its calls with no tag at all, so these count only where they are the whole answer.
-_UNTAGGED_JSON = re.compile(r'\{\s*(?:"type":\s*"function",\s*)?"name":\s*"[^"]+",\s*"parameters":(?!\s*\{\s*"type")')
+# Llama and Qwen2.5-Coder write calls with no tag at all, so these count only where they are the whole answer.
+_UNTAGGED_JSON = re.compile(
+    r'\{\s*(?:"type":\s*"function",\s*)?"name":\s*"[^"]+",\s*"(?:arguments":|parameters":(?!\s*\{\s*"type"))'
+)
+_OPEN_BRACE = re.compile(r"\A\{\s+")
 
 
 class _Position:
@@ -124,9 +127,10 @@ class TextCallScanner:
         indent = text[line:start].rpartition("\n")[2]
         ahead = text[start : start + NAME_WITHIN_CHARS]
         openings = OPENINGS + self._untagged_openings()
-        if not is_end and any(opening.startswith(ahead) for opening in openings):
+        compact = _OPEN_BRACE.sub("{", ahead)
+        if not is_end and any(opening.startswith(compact) for opening in openings):
             return line, []
-        if not ahead.startswith(openings) or len(indent.expandtabs(4)) > MAX_INDENT:
+        if not compact.startswith(openings) or len(indent.expandtabs(4)) > MAX_INDENT:
             return start + 1, []
         if not is_end and len(ahead) < NAME_WITHIN_CHARS:
             return line, []

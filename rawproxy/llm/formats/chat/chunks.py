@@ -108,6 +108,11 @@ class ChunkDecoder(RelayDecoder):
         state.finished |= choice.get("finish_reason") not in NO_REASON
         return state
 
+    def _plain_path(self, choice: Json) -> JsonPath | None:
+        """Returns where a choice's one text lies, if chunks like this one need not be decoded."""
+        calls = self._choices[choice.get("index") or 0].calls
+        return None if calls is not None and calls.must_see_all else _text_path(choice["delta"])
+
     def _read_calls(self, state: ChoiceState, choice: Json) -> list[Event]:
         """Corrects a choice's pieces of tool calls in place, and returns the events that they complete."""
         events = []
@@ -146,7 +151,7 @@ def text_names(delta: Json) -> list[str]:
     return names
 
 
-def text_path(delta: Json) -> JsonPath | None:
+def _text_path(delta: Json) -> JsonPath | None:
     """Returns where the delta's text lies in its chunk, if it has exactly one."""
     paths: list[JsonPath] = [(name,) for name in TEXTS if name in delta and string(delta[name])]
     for at, piece in enumerate(delta.get("tool_calls") or ()):

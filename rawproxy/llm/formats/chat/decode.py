@@ -2,7 +2,7 @@
 
 from rawproxy.llm.events import Channel, Delta, End, Event, Frame, Search, Signature
 from rawproxy.llm.formats.chat import whole
-from rawproxy.llm.formats.chat.chunks import FINISHES, NO_REASON, TEXTS, ChunkDecoder, text_names, text_path
+from rawproxy.llm.formats.chat.chunks import FINISHES, NO_REASON, TEXTS, ChunkDecoder, text_names
 from rawproxy.llm.formats.common.decode import (
     Reading,
     RelayDecoder,
@@ -44,7 +44,7 @@ class ChatDecoder(ChunkDecoder):
         for choice in choices:
             events += self._read_choice(choice)
         if len(events) == 1 == len(choices) and isinstance(events[0], Delta) and not choices[0].get("finish_reason"):
-            events[0].path = text_path(choices[0]["delta"])
+            events[0].path = self._plain_path(choices[0])
         return events
 
     def _read_choice(self, choice: Json) -> list[Event]:

@@ -13,7 +13,6 @@ from rawproxy.llm.formats.chat.chunks import (
     ChunkDecoder,
     has_output,
     text_names,
-    text_path,
 )
 from rawproxy.llm.formats.chat.whole import CHUNK
 from rawproxy.llm.formats.common.decode import MAX_BLOCKS, Reading, ending, extras_of, is_blank, made_frame, wrapped
@@ -71,7 +70,7 @@ class ChatRelay(ChunkDecoder):
         if self._held is not None or any(state.calls and state.calls.waiting for state in self._choices):
             return events + self._hold(frame)
         if len(choices) == 1 and not events:
-            path = text_path(choices[0]["delta"])
+            path = self._plain_path(choices[0])
             if not self._says_more(chunk, choices[0], path):
                 if path:
                     return [_plain_delta(chunk, path)]

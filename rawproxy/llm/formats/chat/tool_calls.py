@@ -13,11 +13,14 @@ OPENING_CHARS = 64  # Arguments that are sent a second time are known by so many
 
 class _Call:
     __slots__ = (
+        "argument_chars",
         "early_arguments",
         "first_piece",
         "id_hash",
         "index",
+        "is_cumulative",
         "is_fragmented",
+        "is_named_again",
         "name",
         "opening",
         "start",
@@ -31,6 +34,9 @@ class _Call:
         self.opening = ""  # Its arguments begin with this.
         self.whole_hash: int | None = None  # of its arguments, if they came as one whole object
         self.is_fragmented = False  # Arguments have come in a piece that did not repeat the name.
+        self.is_named_again = False  # After such pieces, one has come with the name and no arguments.
+        self.is_cumulative: bool | None = None  # Each piece has all the arguments so far. The second piece tells.
+        self.argument_chars = 0
         # These three are only needed while the call waits.
         self.start = start
         self.first_piece = first_piece
@@ -47,11 +53,12 @@ class Calls:
     A name may come late or in parts, so a call waits until its arguments begin. Until then its first piece may change.
     """
 
-    __slots__ = ("_by_index", "_vendor", "_waiting_chars", "count", "waiting")
+    __slots__ = ("_by_index", "_vendor", "_waiting_chars", "count", "must_see_all", "waiting")
 
     def __init__(self, vendor: str = "") -> None:
         self.count = 0
         self.waiting: dict[int, _Call] = {}  # by our index
+        self.must_see_all = False  # Every piece needs correcting, so none may take the fast path.
         self._vendor = vendor
         self._by_index: dict[int | None, _Call] = {}  # by the vendor's index
         self._waiting_chars = 0
@@ -67,6 +74,7 @@ class Calls:
             kept.append(piece)
             body = piece.get("custom") or piece["function"]
             arguments = string(body.get("arguments") or body.get("input"))
+            call.argument_chars += len(arguments)
             if arguments and not call.opening:
                 call.opening = arguments[:OPENING_CHARS]
                 call.whole_hash = hash(arguments) if arguments != "{}" and _is_object(arguments) else None
@@ -118,26 +126,29 @@ class Calls:
             call = next(reversed(self._by_index.values()), None)
             if not arguments:
                 return None
-        if call is not None and not self._starts_another(call, call_id, name, arguments, index):
-            self._continue(call, piece, kind)
-            return call
-        if call is not None and hash(call_id) == call.id_hash:
-            piece["id"] = None  # Two calls must not share an id, so this one gets a new one.
+        if call is not None:
+            if not self._starts_another(call, call_id, name, arguments, index):
+                self._continue(call, piece, kind)
+                return call
+            body["name"] = name or call.name
+            if hash(call_id) == call.id_hash:
+                piece["id"] = None  # Two calls must not share an id, so this one gets a new one.
         self._by_index.pop(index, None)
         self._by_index[index] = call = self._start(piece, kind, hash(call_id))
         return call
 
     def _starts_another(self, call: _Call, call_id: str, name: str, arguments: str, index: int | None) -> bool:
         """Some vendors give every call the same index, or none."""
-        if not name or not call.name:
+        opens_object = arguments.lstrip().startswith("{")
+        if not call.name or (arguments.strip() and not opens_object):
             return False
-        if arguments.strip() and not arguments.lstrip().startswith("{"):
-            return False
-        if call_id and hash(call_id) != call.id_hash:
+        if name and call_id and hash(call_id) != call.id_hash:
             return True
-        if call.whole_hash not in (None, hash(arguments)) and _is_object(arguments):
+        # Whole arguments cannot go on. Nor can those of a call that the vendor has announced anew.
+        is_over = call.whole_hash not in (None, hash(arguments)) or call.is_named_again
+        if is_over and opens_object and arguments != "{}":
             return True
-        return bool(call.opening) and not call_id and (index is None or name != call.name)
+        return bool(name and call.opening) and not call_id and (index is None or name != call.name)
 
     def _start(self, piece: Json, kind: str, id_hash: int) -> _Call:
         if self.count >= MAX_BLOCKS:
@@ -164,12 +175,12 @@ class Calls:
         if call.index in self.waiting:
             call.start.signature = call.start.signature or self._signature(piece)
             self._amend(call, kind, name, arguments)
-        elif (
-            call.whole_hash == hash(arguments)
-            or (name and _says_it_again(call, arguments))
-            or (call.whole_hash is not None and arguments == "{}")
-        ):
+        elif arguments and _is_cumulative(call, arguments):
+            body["arguments"] = arguments[call.argument_chars :]
+            self.must_see_all = True
+        elif _adds_nothing(call, name, arguments):
             body["arguments"] = ""
+        call.is_named_again = bool(name) and not arguments and call.is_fragmented
         call.is_fragmented |= bool(arguments) and not name
 
     def _amend(self, call: _Call, kind: str, name: str, arguments: str) -> None:
@@ -183,6 +194,7 @@ class Calls:
         if arguments.strip() and first.get("arguments") == "{}":
             first["arguments"] = call.opening = ""
             call.early_arguments = []
+            call.argument_chars = 0
 
     def _hold(self, call: _Call, arguments: str) -> None:
         self._waiting_chars += len(arguments)
@@ -199,9 +211,19 @@ class Calls:
 _RELEASED = ToolCall(0, "", "")
 
 
-def _says_it_again(call: _Call, arguments: str) -> bool:
-    """Whether a piece that repeats the call's name holds all its arguments once more, as a summary at the end."""
-    return call.is_fragmented and arguments.startswith(call.opening) and _is_object(arguments)
+def _is_cumulative(call: _Call, arguments: str) -> bool:
+    """A second piece that begins like the first repeats it, unless the first ends where JSON may open an object."""
+    if call.is_cumulative is None and call.opening:
+        may_nest = call.opening.rstrip().endswith((":", "[", ","))
+        call.is_cumulative = not may_nest and call.opening.startswith("{") and arguments.startswith(call.opening)
+    return bool(call.is_cumulative)
+
+
+def _adds_nothing(call: _Call, name: str, arguments: str) -> bool:
+    """Whether a piece only closes its call: with `{}`, or with all the arguments once more."""
+    if call.whole_hash is not None:
+        return arguments == "{}" or hash(arguments) == call.whole_hash
+    return bool(name) and call.is_fragmented and arguments.startswith(call.opening) and _is_object(arguments)
 
 
 def _is_object(text: str) -> bool:

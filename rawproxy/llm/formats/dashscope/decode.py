@@ -37,7 +37,7 @@ class DashScopeDecoder(Decoder):
         if events:
             events[:0] = self._calls.release()
         events += self._calls.add(message.get("tool_calls") or [])
-        if len(events) == 1 and isinstance(events[0], Delta):
+        if len(events) == 1 and isinstance(events[0], Delta) and not self._calls.must_see_all:
             events[0].path = ("output", "choices", 0, "message", _MEMBERS[events[0].channel])
         if usage := frame.json.get("usage"):
             events.append(dashscope_usage(usage))

@@ -71,4 +71,20 @@ def response_of(events: list[Json]) -> Json:
     """The last event holds the whole response, though some servers leave its items out."""
     response: Json = events[-1]["response"]
     items = [event["item"] for event in events if event.get("type") == "response.output_item.done"]
-    return response | {"output": response.get("output") or items}
+    return response | {"output": response.get("output") or items or _unfinished_items(events)}
+
+
+def _unfinished_items(events: list[Json]) -> list[Json]:
+    """Adds up the messages and calls of a stream that never finished its items."""
+    items: dict[int, Json] = {}
+    texts: dict[int, list[str]] = {}
+    for event in events:
+        if event.get("type") == "response.output_item.added":
+            items[event.get("output_index", 0)] = event["item"] | {"status": "completed"}
+        elif event.get("type") in ("response.output_text.delta", "response.function_call_arguments.delta"):
+            texts.setdefault(event.get("output_index", 0), []).append(event["delta"])
+    for index, pieces in texts.items():
+        text = "".join(pieces)
+        part = {"type": "output_text", "text": text, "annotations": []}
+        items[index] |= {"content": [part]} if items[index]["type"] == "message" else {"arguments": text}
+    return list(items.values())

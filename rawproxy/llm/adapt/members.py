@@ -1,0 +1,70 @@
+"""Fits the members of turns and tools that say nothing to the model, but that a strict server refuses or insists on.
+
+Clients send an answer back as they got it, with whatever its vendor or their own SDK has added: `index`, `annotations`,
+`provider_specific_fields` and so on. Any new one would need a new rule, so the refusal itself says which must go.
+"""
+
+from rawproxy.llm.adapt.draft import Draft, objects
+
+# The objects that may have such members, in any form of body. The tools that a vendor runs itself are left alone.
+_TURNS = "messages.* input.* contents.*"
+_PARTS = (
+    "messages.*.content.* messages.*.content.*.content.* messages.*.tool_calls.* messages.*.tool_calls.*.function "
+    "input.*.content.* contents.*.parts.* contents.*.parts.*.functionCall contents.*.parts.*.functionResponse "
+    "system.* tools.*function"
+)
+_ITEMS_WITH_OPTIONAL_ID = ("message", "function_call", "custom_tool_call", "function_call_output")
+
+
+def drop_extra_members(draft: Draft) -> None:
+    """`rules.py` keeps essential names out of this trait. A `name` or an `id` is optional only in some places."""
+    for name in draft.traits.extra_members:
+        if name == "name":
+            holders = [turn for turn in draft.each(_TURNS) if turn.get("role") not in (None, "function")]
+        elif name == "id":
+            holders = draft.each("messages.* contents.*.parts.*.functionCall contents.*.parts.*.functionResponse")
+        else:
+            holders = draft.each(f"{_TURNS} {_PARTS}") + draft.tools()
+        for holder in holders:
+            if name in holder:
+                del holder[name]
+                draft.note("extra_members")
+
+
+def drop_item_ids(draft: Draft) -> None:
+    """OpenAI checks an item's id, so it refuses one that another vendor or gateway made. The item needs none."""
+    if draft.form == "responses" and not draft.traits.signatures:
+        for item in draft.turns():
+            if item.get("type", "message" if "role" in item else None) in _ITEMS_WITH_OPTIONAL_ID:
+                item.pop("id", None)
+
+
+def spell_out_defaults(draft: Draft) -> None:
+    """Some servers take only what one agent sends, and refuse a request that leaves anything to a default."""
+    if not draft.traits.needs_defaults:
+        return
+    if draft.form == "responses":
+        _spell_out_items(draft)
+    elif draft.form == "openai":
+        for turn in draft.turns():
+            if turn.get("content") is None:
+                turn["content"] = ""
+                draft.note("defaults")
+
+
+def _spell_out_items(draft: Draft) -> None:
+    body = draft.body
+    if isinstance(body.get("input"), str):
+        body["input"] = [{"role": "user", "content": body["input"]}]
+    body["instructions"] = body.get("instructions") or ""
+    for item in draft.turns():
+        if "role" in item:
+            item.setdefault("type", "message")
+        is_models = item.get("role") == "assistant"
+        if isinstance(item.get("content"), str):
+            item["content"] = [{"type": "text", "text": item["content"]}]
+        for part in objects(item, "content.*text content.*input_text content.*output_text"):
+            part["type"] = "output_text" if is_models else "input_text"
+        if is_models:
+            item.setdefault("status", "completed")
+    draft.note("defaults")
