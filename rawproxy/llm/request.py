@@ -179,7 +179,7 @@ class ModelRequest(Struct, dict=True):
             self.tools = []
 
     def set_effort(self, effort: JsonNode) -> None:
-        if effort.value is not None:
+        if effort.value not in (None, "", "auto", "default"):  # Some clients leave it to the model in these words.
             self.effort = effort.one_of(("none", *BUDGETS))
             self.think = self.effort != "none"
 

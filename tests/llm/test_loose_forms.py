@@ -6,7 +6,7 @@ import json
 import pytest
 
 from rawproxy.llm.errors.failure import Refused
-from tests.llm.adapt.worn import PATH
+from tests.llm.adapt.worn import PATH, tries
 from tests.llm.drive import CHAT, HELLO, MESSAGES, RESPONSES, answer, call_to, outbound, sent
 from tests.support.strict import refusal
 from tests.support.vendor import DONE, finish, frame
@@ -109,3 +109,64 @@ def test_a_results_image_goes_beside_it_where_it_is_refused_inside(model, blocks
     body = sent(MESSAGES, fields, "bedrock", model, vendor="bedrock")
     assert refusal("bedrock", model, body) is None and JPEG in json.dumps(body)
     assert len([block for block in body["messages"][2]["content"] if "cachePoint" not in block]) == blocks
+
+
+CURSORS = {
+    "messages": [
+        *HELLO,
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "read", "input": {"path": "a"}}]},
+        user({"type": "tool_result", "tool_use_id": "a", "content": [{"type": "text", "text": "Found"}]})["messages"][
+            0
+        ],
+    ],
+    "tools": [{"name": "read", "input_schema": PATH}],
+    "tool_choice": {"type": "auto"},
+}
+
+
+def test_anthropics_blocks_and_tools_inside_chat_mean_what_they_do_there():
+    assert sent(CHAT, CURSORS | {"max_tokens": 4000}, "gemini") == sent(MESSAGES, CURSORS, "gemini")
+
+
+def test_chats_nested_tool_and_image_inside_responses_mean_what_they_do_there():
+    image = {"type": "image_url", "image_url": {"url": "https://example.com/a.png"}}
+    tools = {"tools": [{"type": "function", "function": {"name": "read", "parameters": PATH}}]}
+    assert sent(RESPONSES, {"input": user(image)["messages"]} | tools, "gemini") == sent(
+        CHAT, user(image) | tools, "gemini"
+    )
+
+
+@pytest.mark.parametrize(
+    ("fields", "thinking"),
+    [
+        ({"thinking": {"type": "enabled", "budget_tokens": 2000}}, {"type": "enabled", "budget_tokens": 2000}),
+        ({"enable_thinking": True, "thinking_budget": 3000}, {"type": "enabled", "budget_tokens": 3000}),
+        ({"reasoning": {"max_tokens": 5000}}, {"type": "enabled", "budget_tokens": 5000}),
+        ({"thinking": {"type": "disabled"}, "reasoning_effort": "high"}, {"type": "disabled"}),
+        ({"chat_template_kwargs": {"enable_thinking": False}}, {"type": "disabled"}),
+        ({"reasoning_effort": "auto"}, None),
+    ],
+)
+def test_other_vendors_switches_for_reasoning_are_heard_in_chat(fields, thinking):
+    assert sent(CHAT, fields, "anthropic", "claude-haiku-4-5").get("thinking") == thinking
+
+
+def test_settings_that_mean_nothing_are_not_set():
+    assert sent(CHAT, {"max_tokens": -1, "stop": ""}, "gemini")["generationConfig"] == {}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True},
+        {"stream_options": {"include_usage": True}},
+    ],
+)
+def test_the_plain_form_has_no_field_that_says_nothing(fields):
+    last = tries("openai", {"messages": HELLO, "stop": None} | fields, ("openai", "openai", "gpt-4.1"))[-1]
+    assert json.loads(last.body).keys() <= {"model", "messages", "stop"}
+
+
+def test_the_plain_form_has_each_tool_once():
+    body = {"messages": HELLO, "max_tokens": 9, "tools": [{"name": "read", "input_schema": PATH}] * 2}
+    assert len(json.loads(tries("anthropic", body, ("anthropic", "anthropic", "claude-opus-5"))[-1].body)["tools"]) == 1

@@ -27,6 +27,14 @@ def _mend_history(request: ModelRequest, target: Target) -> None:
         request.note("neutral_turn")
 
 
+def _drop_void_settings(request: ModelRequest, target: Target) -> None:
+    """Some clients say "no limit" with 0 or -1, and "no stop sequence" with an empty one. Most vendors refuse those."""
+    if request.max_tokens is not None and request.max_tokens <= 0:
+        request.max_tokens = None
+    if "" in request.stop:
+        request.stop = [stop for stop in request.stop if stop]
+
+
 def _check_media(request: ModelRequest, target: Target) -> None:
     for media in request.media:
         if not target.traits.takes(media.kind) and not media.is_text():
@@ -108,6 +116,7 @@ def _move_media_out_of_results(request: ModelRequest, target: Target) -> None:
 PASSES: tuple[Callable[[ModelRequest, Target], None], ...] = (
     _mend_history,
     server_tools.force_lone_server_tool,
+    _drop_void_settings,
     _check_media,
     _name_lost_hints,
     _keep_cache_key,

@@ -14,6 +14,8 @@ _INNER_HINTS = {
     "scope": " ".join(f"{path}.cache_control" for path in _BLOCKS.split()),
     **dict.fromkeys(("strict", "defer_loading", "eager_input_streaming"), "tools.* tools.*.function"),
 }
+_MAY_BE_EMPTY = ("tools", "functions", "stop", "stop_sequences", "logit_bias", "metadata", "system", "user")
+_NEEDS = {"tool_choice": "tools", "parallel_tool_calls": "tools", "stream_options": "stream"}
 
 
 def clamp_limit(draft: Draft) -> None:
@@ -74,6 +76,23 @@ def drop_hints(draft: Draft) -> None:
     if "encrypted_reasoning" in refused and isinstance(included, list) and _ENCRYPTED in included:
         draft.body["include"] = [each for each in included if each != _ENCRYPTED]
         draft.note("encrypted_reasoning")
+    if "void_fields" in refused:
+        drop_void_fields(draft)
+
+
+def drop_void_fields(draft: Draft) -> None:
+    """Leaves out the fields that say nothing, such as `tools: []`, and those that say nothing without another."""
+    body = draft.body
+    void = {name for name, value in body.items() if value is None or (name in _MAY_BE_EMPTY and not value)}
+    for name, needed in _NEEDS.items():
+        # A demand for a call means something even with no tools, so the vendor is left to refuse it.
+        if name in body and not body.get(needed) and not (name == "tool_choice" and draft.forces_tool()):
+            void.add(name)
+    if draft.form == "responses" and draft.each("input.*additional_tools"):  # Its tools are in the history.
+        void -= {"tool_choice", "parallel_tool_calls"}
+    for name in void:
+        del body[name]
+        draft.note("void_fields")
 
 
 def clamp_temperature(draft: Draft) -> None:

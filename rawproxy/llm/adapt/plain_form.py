@@ -1,14 +1,15 @@
 """The last-resort repair, for a refusal whose words no rule knows: the request's plainest form.
 
-That has a sound history, turns that alternate, and portable schemas. It needs no example of a vendor's wording.
+That has a sound history, turns that alternate, portable schemas, and no field that says nothing. It needs no example
+of a vendor's wording.
 """
 
 from dataclasses import replace
 
-from rawproxy.llm.adapt import reasoning, schemas, signatures, turns
-from rawproxy.llm.adapt.draft import Draft
+from rawproxy.llm.adapt import limits, reasoning, schemas, signatures, turns
+from rawproxy.llm.adapt.draft import Draft, slots
 from rawproxy.llm.adapt.own_history import mend_own_history
-from rawproxy.llm.jsonio import dig
+from rawproxy.llm.jsonio import dig, dumps
 
 _TURN_RULES = ("user_first", "alternate", "results_apart", "user_last")
 # Responses is spared these. It takes instructions anywhere, and an agent's would lose their rank as the user's.
@@ -35,11 +36,23 @@ def make_rest_plain(draft: Draft) -> None:
         rules = _TURN_RULES if draft.form == "responses" else _TURN_RULES + _SYSTEM_RULES
         inner = draft.with_own_notes(replace(draft.traits, turns=rules))
         turns.order_turns(inner)
+        limits.drop_void_fields(inner)
         _report(draft, inner, "history")
     if "schemas" in draft.traits.plain_form:
         inner = draft.with_own_notes(replace(draft.traits, schemas=("portable",)))
+        _drop_repeated_tools(inner)
         schemas.make_portable(inner)
         _report(draft, inner, "schemas")
+
+
+def _drop_repeated_tools(draft: Draft) -> None:
+    """Two MCP servers, or one that is loaded twice, may give a client the same tool word for word."""
+    for holder, key in slots(draft.body, "tools tools.*.functionDeclarations"):
+        if isinstance(holder[key], list):
+            unique = list({dumps(tool): tool for tool in holder[key]}.values())
+            if len(unique) < len(holder[key]):
+                holder[key] = unique
+                draft.note("repeated_tools")
 
 
 def _report(draft: Draft, inner: Draft, part: str) -> None:

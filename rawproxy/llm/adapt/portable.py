@@ -174,7 +174,8 @@ class _Rewriter:
             made["items"] = self._items(rest, open_references)
         elif kind == "string":
             values = [rest["const"]] if "const" in rest else rest.get("enum")
-            if isinstance(values, list) and all(isinstance(value, str | None) for value in values) and any(values):
+            is_plain = isinstance(values, list) and all(isinstance(value, str | None) for value in values)
+            if values and is_plain and any(values) and "" not in values:  # Google refuses an empty string there.
                 made["enum"] = [value for value in values if value is not None]
                 rest.pop("const" if "const" in rest else "enum")
         return described(made, rest)

@@ -102,7 +102,7 @@ class _Blocks:
                 return {"toolUse": {"toolUseId": part.id, "name": part.name, "input": part.arguments_json()}}
             case ToolResult():
                 content = [block for inner in part.parts if (block := self._block(inner))]
-                content = content or [{"text": "Error" if part.is_error else ""}]
+                content = content or [{"text": "Error" if part.is_error else "(empty)"}]  # A blank text is refused.
                 status = "error" if part.is_error else None
                 return {"toolResult": present(toolUseId=part.id, content=content, status=status)}
             case Reasoning():

@@ -35,6 +35,15 @@ _LINKS = {
     "file_url": "document",
 }
 _SEARCHES = ("web_search", "browser_search", "openrouter:web_search")
+# Where vendors' own switches for reasoning lie, with the values that mean on, and the one that means off.
+_SWITCHES = (
+    (("thinking", "type"), ("enabled", "adaptive"), "disabled"),
+    (("enable_thinking",), (True,), False),
+    (("chat_template_kwargs", "enable_thinking"), (True,), False),
+    (("reasoning", "enabled"), (True,), False),
+)
+_BUDGETS = (("thinking", "budget_tokens"), ("thinking_budget",), ("reasoning", "max_tokens"))
+_REASONING_MEMBERS = {"reasoning_effort", "thinking_budget", *(path[0] for path, _, _ in _SWITCHES)}
 
 
 def check(fields: Members) -> None:
@@ -62,7 +71,7 @@ def read(body: JsonNode) -> ModelRequest:
     )
     if body["logprobs"].value or body["top_logprobs"].value:
         request.logprobs = body["top_logprobs"].get(int) or 0
-    _read_effort(request, body)
+    _read_reasoning_settings(request, body)
     for message in body["messages"].each():
         _read_message(request, message)
     request.add("user", marked([], body))
@@ -87,10 +96,20 @@ def _refuse_other_answers(body: JsonNode) -> None:
         raise body["modalities"].untranslatable()
 
 
-def _read_effort(request: ModelRequest, body: JsonNode) -> None:
-    """OpenRouter nests the effort, and clients that are written for it send it so."""
-    nested = JsonNode(dig(body["reasoning"].value, ("effort",)), "reasoning.effort")
-    request.set_effort(body["reasoning_effort"] if nested.value is None else nested)
+def _read_reasoning_settings(request: ModelRequest, body: JsonNode) -> None:
+    """Chat's clients are written for many vendors, each of which has added a switch or a budget of its own."""
+    if body.value.keys().isdisjoint(_REASONING_MEMBERS):
+        return
+    for path, on, off in _SWITCHES:
+        if (switch := dig(body.value, path)) is not None and switch in (*on, off):
+            request.think = switch != off
+    for path in _BUDGETS:
+        if request.think is not False and type(tokens := dig(body.value, path)) is int and tokens > 0:
+            request.think = True
+            request.set_budget(tokens)
+    if request.think is not False:
+        nested = JsonNode(dig(body["reasoning"].value, ("effort",)), "reasoning.effort")
+        request.set_effort(body["reasoning_effort"] if nested.value is None else nested)
 
 
 def _read_message(request: ModelRequest, message: JsonNode) -> None:
@@ -145,6 +164,26 @@ def _read_part(part: JsonNode, role: str) -> Part:
         if kind == "file":
             refuse_stored(inner, file_id="file")
             return Media.file(inner["file_data"], inner["filename"].get(str))
+    return _read_borrowed_part(part, kind, role)
+
+
+def _read_borrowed_part(part: JsonNode, kind: str, role: str) -> Part:
+    """Some editors send the blocks of Anthropic's API, or the parts of Responses, inside a chat message."""
+    match kind, role:
+        case "input_text" | "output_text", _:
+            return part.string("text")
+        case "tool_use", "assistant":
+            return tool_call(part.string("id", ""), part, arguments_text(part["input"]))
+        case "tool_result", "user":
+            content = _read_content(part["content"], "tool")
+            return result(part.string("tool_use_id", ""), content, part.has("is_error"))[0]
+        case "input_image", "user" | "tool":
+            return Media.at(part["image_url"], "image")
+        case "image", "user" | "tool" if part.has("source"):
+            source = part["source"]
+            if source.has("url"):
+                return Media.at(source["url"], "image")
+            return Media.inline(source.path, source.string("media_type"), source.string("data"), kind="image")
     raise unknown(part, kind)
 
 
@@ -152,8 +191,11 @@ def _read_tools(request: ModelRequest, body: JsonNode) -> None:
     for tool in body["tools"].each():
         kind = tool["type"].get(str) or "function"
         if kind in _TOOL_TYPES:
-            added = request.add_tool(tool[kind], tool[kind]["parameters"] if kind == "function" else None)
-            added.cache = read_mark(tool)
+            # Some editors declare a tool without nesting it, as Anthropic's API and Responses do.
+            spec = tool if tool.has("name") and not tool.has(kind) else tool[kind]
+            schema = spec["input_schema" if spec.has("input_schema") else "parameters"]
+            is_free_text = kind == "custom" and schema.value is None
+            request.add_tool(spec, None if is_free_text else schema).cache = read_mark(tool)
         else:
             request.server_tools.append(ServerTool("web_search" if kind in _SEARCHES else kind, tool.path))
     if (options := body["web_search_options"]).value is not None:
@@ -201,15 +243,18 @@ def _read_tool_choice(request: ModelRequest, choice: JsonNode) -> None:
     if isinstance(choice.value, str):
         request.tool_choice = _CHOICES[choice.one_of(_CHOICES)]
     elif choice.value is not None:
-        kind = choice["type"].one_of((*_TOOL_TYPES, "allowed_tools"))
-        if kind == "allowed_tools":
+        # The editors that borrow other APIs' tools also borrow their ways to choose one.
+        kind = choice["type"].one_of((*_TOOL_TYPES, "allowed_tools", "tool", *_CHOICES))
+        if kind in _CHOICES:
+            request.tool_choice = _CHOICES[kind]
+        elif kind == "allowed_tools":
             request.tool_choice = choice[kind]["mode"].one_of(("auto", "required"))
             request.allow_only(
                 tool[tool["type"].one_of(_TOOL_TYPES)].string("name") for tool in choice[kind]["tools"].each()
             )
         else:
             request.tool_choice = "required"
-            request.forced_tool = choice[kind].string("name")
+            request.forced_tool = (choice if choice.has("name") else choice[kind]).string("name")
 
 
 def _read_functions(request: ModelRequest, body: JsonNode) -> None:

@@ -211,8 +211,9 @@ def _read_part(part: JsonNode, media: bool) -> Part:
         return text
     refuse_stored(part, file_id="file", encrypted_content="encrypted_content")
     match kind if media else None:
-        case "input_image":
-            return Media.at(part["image_url"], "image")
+        case "input_image" | "image_url":  # Some clients send chat's part, or chat's object around the address.
+            address = part["image_url"]
+            return Media.at(address["url"] if isinstance(address.value, dict) else address, "image")
         case "input_file" if part["file_url"].value:
             return Media.at(part["file_url"], "document", part["filename"].get(str))
         case "input_file":
@@ -256,8 +257,8 @@ def _read_tools(request: ModelRequest, tools: JsonNode, namespace: str | None = 
     for tool in tools.each():
         kind = tool.string("type")
         if kind in ("function", "custom"):
-            schema = tool["parameters"] if kind == "function" else None
-            request.add_tool(tool, schema, namespace)
+            spec = tool[kind] if tool.has(kind) and not tool.has("name") else tool  # Some clients nest it, as in chat.
+            request.add_tool(spec, spec["parameters"] if kind == "function" else None, namespace)
         elif namespace is not None or kind.startswith("computer"):
             raise unknown(tool, kind)
         elif kind == "namespace":
