@@ -20,6 +20,7 @@ class Discovery:
         self._timers = timers
         self._fleet = fleet
         self._followers: dict[str, _Follower] = {}
+        self.is_starting = False  # Some host's first lookup may still be running.
 
     def configure(self, providers: Iterable[Provider]) -> None:
         hosts = {provider.discover for provider in providers if provider.discover}
@@ -27,13 +28,15 @@ class Discovery:
             self._followers.pop(host).close()
         for host in hosts - self._followers.keys():
             self._followers[host] = _Follower(host, self._timers, self._fleet)
+            self.is_starting = True
 
     async def wait_for_first_lookups(self, route: ModelRoute) -> None:
         """Waits until the route's replicas are known, so that a request can be counted against one of them."""
-        for target in itertools.chain.from_iterable(route.targets if self._followers else ()):
+        for target in itertools.chain.from_iterable(route.targets):
             follower = self._followers.get(target.provider.discover or "")
             if follower is not None and not follower.first_lookup.done():
                 await asyncio.shield(follower.first_lookup)
+        self.is_starting = not all(follower.first_lookup.done() for follower in self._followers.values())
 
     def close(self) -> None:
         self.configure(())

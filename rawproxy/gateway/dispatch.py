@@ -8,7 +8,7 @@ from rawproxy.gateway.endpoints.listing import list_models
 from rawproxy.gateway.endpoints.ticket_exchange import TicketExchange
 from rawproxy.gateway.exchange import REDEEM_PATH, TRANSCRIPT_PATH, Exchange, without_ticket
 from rawproxy.gateway.gateway import Gateway
-from rawproxy.gateway.model import forwarder
+from rawproxy.gateway.model import serve as model
 from rawproxy.gateway.model.exchange import ModelExchange
 from rawproxy.gateway.relay.paths import serve_path
 from rawproxy.http.downstream import Downstream
@@ -49,7 +49,7 @@ def _service_for(endpoint: Endpoint) -> Service:
         return Service(("GET",), realtime.serve, endpoint, takes_websocket=True)
     if endpoint.embeds:
         return Service(_POST, embeddings.serve, endpoint)
-    return Service(_POST, forwarder.serve if endpoint.relay is None else relayed.serve, endpoint)
+    return Service(_POST, model.serve if endpoint.relay is None else relayed.serve, endpoint)
 
 
 _SERVICES = {path: _service_for(endpoint) for path, endpoint in ENDPOINTS.items()} | {
@@ -91,7 +91,7 @@ class Dispatch:
         config = self._gateway.config
         if not config.model_routes:
             return None
-        if service := _SERVICES.get(without_ticket(request.path.removesuffix("/"))):
+        if service := _SERVICES.get(request.target) or _SERVICES.get(without_ticket(request.path.removesuffix("/"))):
             return service
         if any(is_under(request.path, route.prefix) for route in config.path_routes):
             return None
@@ -109,14 +109,15 @@ class Dispatch:
     def _begin(self, service: Service, downstream: Downstream, request: Request) -> ModelExchange:
         exchange = service.exchange_type(self._gateway, downstream, request)
         exchange.endpoint = service.endpoint
-        exchange.fields += self._gateway.access.cors_fields(request)
+        if exchange.config.cors:
+            exchange.fields += self._gateway.access.cors_fields(request)
         return exchange
 
 
 def _serve_with(service: Service, exchange: ModelExchange, request: Request) -> None:
     if request.method == "OPTIONS" and "access-control-request-method" in request.headers:
         exchange.run(_preflight, request)
-    elif "websocket" in request.tokens("upgrade") and not service.takes_websocket:
+    elif "upgrade" in request.headers and "websocket" in request.tokens("upgrade") and not service.takes_websocket:
         # On this status, and on no other, Codex falls back to plain HTTP at once.
         exchange.fields.append(("Upgrade", "HTTP/1.1"))
         exchange.refuse(Failure(Code.BAD_REQUEST, "this endpoint has no WebSocket; send plain HTTP requests"), 426)

@@ -12,7 +12,7 @@ from typing import Protocol, Self
 from rawproxy.config.schema import Client
 from rawproxy.gateway.gateway import Gateway
 from rawproxy.gateway.memory import NO_ROOM, Share
-from rawproxy.gateway.upload import Upload
+from rawproxy.gateway.upload import Upload, check_size
 from rawproxy.http.downstream import Downstream, Handler
 from rawproxy.llm.call import Call
 from rawproxy.llm.endpoints.table import ENDPOINTS, Endpoint
@@ -26,7 +26,8 @@ from rawproxy.quota.store.base import WINDOW_S
 from rawproxy.wire.body import Fields
 from rawproxy.wire.heads import Request
 
-OK, CANCELLED = "OK", "CANCELLED"
+OK = "OK"
+CANCELLED = "CANCELLED"
 MAX_LOGGED_METHOD_CHARS = 32
 REDEEM_PREFIX = "/v1/stream/"
 REDEEM_PATH = REDEEM_PREFIX + "{id}"
@@ -42,7 +43,7 @@ log = logging.getLogger("rawproxy")
 
 def without_ticket(path: str) -> str:
     """Hides a ticket's id wherever it is in the path, since a ticket in a malformed URL can still be redeemed."""
-    return _TICKET.sub(r"\1{id}", path)
+    return _TICKET.sub(r"\1{id}", path) if REDEEM_PREFIX in path or TRANSCRIPT_PREFIX in path else path
 
 
 class Outlet(Protocol):
@@ -104,7 +105,7 @@ class Exchange(Handler):
         self._body_ended = False
         self._upload: Upload | None = None
         request_id = request.headers.get("x-request-id", "") if request else ""
-        if _SANE_ID.fullmatch(request_id):
+        if request_id and _SANE_ID.fullmatch(request_id):
             shown_id = gateway.redactor.hide(request_id)  # The log and the vendor see this one.
         else:
             shown_id = request_id = os.urandom(12).hex()
@@ -129,7 +130,7 @@ class Exchange(Handler):
         The task is cancelled if the exchange ends while it waits, as when the client leaves. So it must shield any
         future that it shares with others.
         """
-        self._task = asyncio.create_task(self._run(serve, request))
+        self._task = asyncio.get_running_loop().create_task(self._run(serve, request))
 
     async def _run(self, serve: Callable[[Self, Request], Awaitable[None]], request: Request) -> None:
         self._started = True
@@ -178,7 +179,13 @@ class Exchange(Handler):
 
     async def read_body(self, request: Request) -> bytes:
         """Returns the whole body, inflated. Call it before the task's first wait, or the body is dropped."""
-        early_body, self._early_body = self._early_body, b""
+        early_body = self._early_body
+        self._early_body = b""
+        if self._body_ended and "content-encoding" not in request.headers and "expect" not in request.headers:
+            # A short body has come with its head, so there is nothing to gather.
+            check_size(len(early_body), self.config.limits.body)
+            self.share.take(len(early_body))
+            return early_body
         self._upload = upload = Upload(request, self.config.limits.body, self.share)
         try:
             if not self._body_ended:
@@ -257,7 +264,8 @@ class Exchange(Handler):
         if self.finished:
             return  # Both peers can fail in the same turn of the loop.
         self.finished = True
-        gateway, record = self.gateway, self.record
+        gateway = self.gateway
+        record = self.record
         record.code = str(code)
         record.status = status or record.status
         record.duration_s = round(gateway.timers.now() - self.started_at, 4)
@@ -274,7 +282,8 @@ class Exchange(Handler):
 
     def _cancel_task(self) -> None:
         """The task's `finally` blocks run on the loop's next turn. A task that ends its own exchange just returns."""
-        task, self._task = self._task, None
+        task = self._task
+        self._task = None
         if task is not None and task is not asyncio.current_task():
             task.cancel()
 
@@ -283,10 +292,12 @@ class Exchange(Handler):
 
     def _log(self) -> None:
         """Redacts the fields that the client wrote, since it may have put its token anywhere, and logs the record."""
-        record, hide = self.record, self.gateway.redactor.hide
+        record = self.record
+        hide = self.gateway.redactor.hide
         record.model = record.model and hide(record.model)
-        record.method = hide(record.method)[:MAX_LOGGED_METHOD_CHARS]
-        record.path = hide(without_ticket(record.path))[:MAX_LOGGED_CHARS]
+        if record.method != "POST" or record.path not in ENDPOINTS:
+            record.method = hide(record.method)[:MAX_LOGGED_METHOD_CHARS]
+            record.path = hide(without_ticket(record.path))[:MAX_LOGGED_CHARS]
         self.gateway.observe(record)
         if self.trace is not None:
             self.gateway.tracer.end(self.trace, record, self.started_at)

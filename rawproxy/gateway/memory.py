@@ -187,6 +187,12 @@ class Share:
         if self._on_drop is not None:
             memory.droppable += size
 
+    def take_if_free(self, size: int) -> None:
+        """Takes bytes that are only nice to have, and so makes no room for them. Raises Refused."""
+        if not self._memory.fits(size, self.holder):
+            raise Refused.of(NO_ROOM)
+        self.take(size)
+
     def give_back(self, size: int) -> None:
         size = min(size, self.size)
         self.size -= size

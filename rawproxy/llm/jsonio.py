@@ -47,7 +47,8 @@ def loads_clean(data: bytes) -> Any:
 
 def loads(data: bytes) -> Any:
     """Raises ValueError if `data` is not JSON."""
-    _check_light(data)
+    if len(data) > LIGHT_BYTES:
+        _check_light(data)
     try:
         try:
             return _decode(data)
@@ -140,8 +141,10 @@ def dumps(value: Any) -> bytes:
 def dig(value: Any, path: tuple[str | int, ...]) -> Any:
     """Returns the value at a path in parsed JSON, or None if there is none."""
     for step in path:
+        if value is None:
+            return None
         if isinstance(value, dict):
-            value = value.get(str(step))
+            value = value.get(step if type(step) is str else str(step))
         elif isinstance(value, list) and isinstance(step, int) and step < len(value):
             value = value[step]
         else:

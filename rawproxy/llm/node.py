@@ -28,7 +28,7 @@ def bad_field(field: str, fault: str) -> Refused:
 
 
 class JsonNode(Struct, gc=False):
-    """A value and where it lies. Null and absent are the same."""
+    """A value, and its path in the request. A null is treated as a value that is absent."""
 
     value: Any
     key: str | int = ""  # its name or index in `parent`; with no parent, its whole path
@@ -97,6 +97,7 @@ Members = dict[str, Any]  # A request's top level. Each value is msgspec.Raw as 
 
 
 def peek(fields: Mapping[str, Any], name: str) -> JsonNode:
+    """Parses one member of a request's top level, and leaves the others unparsed."""
     """Parses one member of a request's top level."""
     value = fields.get(name)
     try:

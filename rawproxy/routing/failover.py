@@ -16,7 +16,8 @@ from rawproxy.routing.slots import QueuePosition, line_for, rate_line_for, slot_
 
 WORTH_REPEATING = frozenset({Code.OVERLOADED, Code.UPSTREAM_ERROR, Code.TRUNCATED})
 PASSING = WORTH_REPEATING | {Code.RATE_LIMIT, Code.TIMEOUT}  # Failures that waiting may cure.
-CLIENTS_FAULT = frozenset({Code.BAD_REQUEST, Code.CONTEXT_TOO_LONG, Code.CONTENT_BLOCKED})
+# These are about the request itself, so the same target would do the same again.
+CLIENTS_FAULT = frozenset({Code.BAD_REQUEST, Code.CONTEXT_TOO_LONG, Code.CONTENT_BLOCKED, Code.EMPTY_ANSWER})
 FIRST_WAIT_S = 0.2  # The wait is doubled for each repeat, and jittered.
 MAX_WAIT_S = 2.0
 # One request tries only so many replicas of a target, since a request that crashes one would crash them all.

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from rawproxy.config.schema import MAX_PRIORITY, Provider, Rate
+from rawproxy.routing.rendezvous import digest
 from rawproxy.shared_table import SharedTable
 
 MAX_QUEUED = 4096
@@ -44,7 +45,8 @@ def slot_at(provider: Provider, replica: str) -> Slot:
     """Streams are counted by the server's address, because a replica's name can change when a reload adds another."""
     dialect = provider.dialect_at(replica, next(iter(provider.dialects)))
     host = replica if provider.discover else ""
-    return Slot(provider.name, replica, f"{host} {dialect.origin.address}{dialect.path}")
+    path = dialect.path.removesuffix("/v1")  # Only some dialects have this, and a reload may change their order.
+    return Slot(provider.name, replica, f"{host} {dialect.origin.address}{path}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,8 +61,8 @@ def line_for(provider: str, replica: str = "") -> str:
 
 
 def rate_line_for(provider: Provider, key: str, rate: Rate) -> str:
-    """Returns the name of the line for one key's `rate`. The key goes by its place in the list, as it is a secret."""
-    return f"{provider.name}/rate {provider.keys.index(key) if key else 0} {rate.name}"
+    """Returns the name of the line for one key's `rate`. The key is a secret, so only a short hash of it is used."""
+    return f"{provider.name}/rate {digest(key.encode()) % 2**32:x} {rate.name}"
 
 
 def provider_of(line: str) -> str:

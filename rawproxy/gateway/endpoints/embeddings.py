@@ -19,8 +19,8 @@ from rawproxy.gateway.endpoints.metering import CallMeter, FirstPartMeter, Later
 from rawproxy.gateway.exchange import CANCELLED, OK, Exchange
 from rawproxy.gateway.model.attempt import Attempt
 from rawproxy.gateway.model.exchange import ModelExchange
-from rawproxy.gateway.model.forwarder import admit, find_answer, parse_call
 from rawproxy.gateway.model.reading import DocumentReading
+from rawproxy.gateway.model.serve import admit, find_answer, parse_call
 from rawproxy.gateway.work import MAX_INLINE_BYTES
 from rawproxy.llm.endpoints.batch_size import smaller_batch
 from rawproxy.llm.endpoints.embedding_forms import FORMS
@@ -43,7 +43,7 @@ async def serve(exchange: ModelExchange, request: Request) -> None:
     gateway = exchange.gateway
     exchange.authenticate(request)
     body = await exchange.read_body(request)
-    call, route = await parse_call(gateway.work, exchange, body, request.headers)
+    call, route = await parse_call(gateway, exchange, body, request.headers)
     assert isinstance(call, EmbeddingCall)
     meter = FirstPartMeter(gateway.ledger, admit(gateway, exchange), call.estimate)
     exchange.delivery = batch = Batch(exchange, call, route, meter, request.headers)
@@ -173,7 +173,7 @@ class Batch(Part):
 
     async def _embed(self, part: Part, size: int) -> None:
         """If the part cannot be answered, this ends the exchange with the error."""
-        await find_answer(part, self._route, part.call, b"", self._headers, size)
+        await find_answer(self.exchange.gateway, part, self._route, part.call, b"", self._headers, size)
         if self.exchange.finished:
             return
         self._items[part.sent.first] = part.output

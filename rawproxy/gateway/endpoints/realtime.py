@@ -8,8 +8,8 @@ from rawproxy.gateway.endpoints.metering import CallMeter
 from rawproxy.gateway.exchange import OK
 from rawproxy.gateway.model.attempt import Attempt
 from rawproxy.gateway.model.exchange import ModelExchange
-from rawproxy.gateway.model.forwarder import admit, find_answer
 from rawproxy.gateway.model.plan import find_route
+from rawproxy.gateway.model.serve import admit, find_answer
 from rawproxy.gateway.relay.heads import WEBSOCKET_FIELDS, wants_websocket
 from rawproxy.gateway.relay.tunnel import Pipe
 from rawproxy.llm.endpoints.realtime import RealtimeCall, token_in_protocols
@@ -36,7 +36,7 @@ async def serve(exchange: ModelExchange, request: Request) -> None:
     _refuse_if_budgeted(exchange.client)
     meter = CallMeter(gateway.ledger, admit(gateway, exchange), Usage(0, 0, requests=1, unreported=True))
     exchange.delivery = RealtimeDelivery(gateway, exchange, route, meter)
-    await find_answer(exchange.delivery, route, call, b"", request.headers, 0)
+    await find_answer(exchange.gateway, exchange.delivery, route, call, b"", request.headers, 0)
 
 
 def _refuse_if_budgeted(client: Client | None) -> None:

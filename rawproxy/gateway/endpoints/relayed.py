@@ -12,9 +12,9 @@ from rawproxy.gateway.endpoints.metering import CallMeter
 from rawproxy.gateway.exchange import OK, Exchange
 from rawproxy.gateway.model.attempt import Attempt, Pause
 from rawproxy.gateway.model.exchange import ModelExchange
-from rawproxy.gateway.model.forwarder import admit, find_answer, parse_call
 from rawproxy.gateway.model.plan import find_route
 from rawproxy.gateway.model.reading import DocumentReading
+from rawproxy.gateway.model.serve import admit, find_answer, parse_call
 from rawproxy.gateway.relay.heads import EVENT_STREAM, media_type
 from rawproxy.llm.endpoints.relayed import RelayedCall, reported_usage
 from rawproxy.llm.errors.classify import ErrorTable
@@ -45,11 +45,11 @@ async def serve(exchange: ModelExchange, request: Request) -> None:
         route = find_route(exchange.config, exchange.client, call.model, exchange.record)
     else:
         json_bytes = len(body)
-        call, route = await parse_call(gateway.work, exchange, body, headers)
+        call, route = await parse_call(gateway, exchange, body, headers)
     assert isinstance(call, RelayedCall)
     meter = CallMeter(gateway.ledger, admit(gateway, exchange), call.estimate)
     exchange.delivery = RelayedDelivery(exchange, call, route, meter)
-    await find_answer(exchange.delivery, route, call, body, headers, json_bytes)
+    await find_answer(gateway, exchange.delivery, route, call, body, headers, json_bytes)
     exchange.share.close()
 
 

@@ -48,7 +48,7 @@ async def ask_vendor(exchange: Exchange, request: Request, response_id: str, act
 async def _accounts_to_ask(exchange: Exchange, response_id: str) -> list[Selection]:
     gateway = exchange.gateway
     config = exchange.config
-    origin = (await find_origins_for(exchange, [response_id])).get(response_id)
+    origin = (await find_origins_for(gateway, exchange, [response_id])).get(response_id)
     # An id that we do not know can be taken for this client's only if there is no other client.
     is_own = origin.client == (exchange.record.client or "") if origin else len(config.clients) < 2
     if not is_own:

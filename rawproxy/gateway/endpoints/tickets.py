@@ -13,8 +13,8 @@ from rawproxy.gateway.endpoints import reconnect
 from rawproxy.gateway.endpoints.reconnect import NO_STORE, nothing_to_read
 from rawproxy.gateway.endpoints.ticket_exchange import TicketExchange
 from rawproxy.gateway.exchange import CANCELLED, OK, REDEEM_PREFIX, TRANSCRIPT_PREFIX, Exchange
-from rawproxy.gateway.model.forwarder import forward, parse_call
 from rawproxy.gateway.model.plan import writer_for
+from rawproxy.gateway.model.serve import forward, parse_call
 from rawproxy.gateway.model.vendor_http import trace_fields
 from rawproxy.gateway.state.kept_answer import TicketNote
 from rawproxy.gateway.state.kept_answers import store_is_down
@@ -52,7 +52,7 @@ async def issue(exchange: Exchange, request: Request) -> None:
     gateway = exchange.gateway
     exchange.authenticate(request)
     body = await exchange.read_body(request)
-    call, route = await parse_call(gateway.work, exchange, body, request.headers)
+    call, route = await parse_call(gateway, exchange, body, request.headers)
     await _check_carried(gateway.work, len(body), call, route)
 
     ticket_id = secrets.token_urlsafe(ID_BYTES)

@@ -22,7 +22,7 @@ from rawproxy.net.connection import Connection
 from rawproxy.net.timers import Timed, Timers
 from rawproxy.pump import StreamStats
 
-LARGE_BYTES = 1024 * 1024  # as an image is. Each copy of one would hold up other streams.
+LARGE_BYTES = 1024 * 1024  # A frame this large, such as an image, is not copied, as that would hold up other streams.
 
 _UNBUFFERED = [("Cache-Control", "no-cache"), ("X-Accel-Buffering", "no")]
 STREAM_FIELDS = [("Content-Type", Encoder.content_type), *_UNBUFFERED]
@@ -67,7 +67,7 @@ class Answer(Timed):
         self.encoder = encoder
         self._flusher = Flusher()
         self._mode = "off"
-        self._direct = False  # deltas go round the flusher, which holds nothing
+        self._direct = False  # While this is set the flusher holds nothing, so the pump may write past it.
         self._opening = b""
         self._target = ""
         self._usage: Usage | None = None
@@ -94,8 +94,10 @@ class Answer(Timed):
         self._wake_by(self.stats.written_at + self._heartbeat_s)
 
     def begin(self, target: str, same_dialect: bool, flush: Flush) -> None:
-        """`add` must follow at once."""
-        self._flusher, self._mode, self._target = _flusher_for(flush), flush.mode, target
+        """Starts the answer of the attempt that has won. Its opening events go out with the `add` that must follow."""
+        self._flusher = _flusher_for(flush)
+        self._mode = flush.mode
+        self._target = target
         self._opening = self.encoder.begin(target, same_dialect)
 
     def set_batched(self, batched: bool, now: float) -> None:
@@ -135,8 +137,9 @@ class Answer(Timed):
         self._write(events, now)
 
     def drain(self) -> None:
-        """Its attempt has broken off. Writes all that is held, so that another can follow on."""
-        now, self._usage = self._timers.now(), None
+        """Writes all that is held back of an attempt that has broken off, so that another can continue from there."""
+        now = self._timers.now()
+        self._usage = None
         self._direct = False
         self._write(self._flusher.drain(now), now)
 
@@ -151,7 +154,7 @@ class Answer(Timed):
         self._timers.clear_alarm(self)
 
     def _defer_usage(self, events: list[Event]) -> list[Event]:
-        """Some vendors count on every frame. Between deltas, that would keep them from merging."""
+        """Moves usage to the end of a run of deltas. Some vendors put it in every frame, which would stop merging."""
         kept: list[Event] = []
         for event in events:
             if isinstance(event, Usage):
@@ -165,13 +168,14 @@ class Answer(Timed):
 
     def _write(self, events: list[Event], now: float) -> None:
         encoder = self.encoder
-        out, self._opening = [self._opening], b""
-        said = False
+        out = [self._opening]
+        self._opening = b""
+        has_text = False
         try:
             for event in events:
                 if isinstance(event, Delta):
                     out.append(encoder.delta(event))
-                    said = True
+                    has_text = True
                 elif isinstance(event, End):
                     self._end(b"".join([*out, encoder.end()]), None)
                     return
@@ -183,7 +187,7 @@ class Answer(Timed):
                 else:
                     out.append(encoder.event(event))
         except Refused as refusal:
-            if said or self._outlet.status is not None:
+            if has_text or self._outlet.status is not None:
                 self._end(b"".join(out), self._blame(refusal))
             else:
                 self._exchange.refuse(self._blame(refusal))
@@ -205,7 +209,7 @@ class Answer(Timed):
         return after
 
     def _blame(self, refusal: Refused) -> Failure:
-        """The encoder says what it could not carry, but not whose answer that was."""
+        """Adds the target's name to the encoder's reason for not being able to write an answer."""
         return replace(refusal.failure, message=f"{self._target}: {refusal.failure.message}")
 
     def _head(self) -> bytes:
@@ -213,7 +217,7 @@ class Answer(Timed):
             return b""
         self._exchange.record.status = 200
         fields = [*self._exchange.fields, ("Content-Type", self.encoder.content_type), *_UNBUFFERED]
-        self._exchange.fields.clear()  # or each stream would keep them
+        self._exchange.fields.clear()  # Otherwise each stream would keep them until it ends.
         return self._outlet.head(200, fields)
 
     def _send(self, payload: bytes, now: float) -> None:
@@ -222,7 +226,8 @@ class Answer(Timed):
         self.stats.writes += 1
 
     def _end(self, payload: bytes, failure: Failure | None) -> None:
-        before_end, self.before_end = self.before_end, None
+        before_end = self.before_end
+        self.before_end = None
         if failure is None and before_end is not None:
             self.set_heartbeat(None)
             before_end(payload).add_done_callback(lambda _: self._end_if_still_open(payload))
@@ -249,7 +254,7 @@ class Answer(Timed):
             self._write(self._flusher.poll(now), now)
         if now >= self.stats.written_at + self._heartbeat_s and not self._exchange.finished:
             if self.is_blocked:
-                self.stats.written_at = now  # it has plenty to read
+                self.stats.written_at = now  # The client has plenty to read, and needs no heartbeat.
             elif heartbeat := self.encoder.heartbeat():
                 self._send(heartbeat, now)
             else:

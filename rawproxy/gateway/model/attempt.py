@@ -2,7 +2,6 @@
 
 import asyncio
 from enum import Enum, Flag, auto
-from typing import Protocol
 
 from rawproxy.config.schema import Limits
 from rawproxy.credentials.redactor import Redactor
@@ -49,7 +48,7 @@ class Pause(Flag):
     MEMORY = auto()
 
 
-class Listener(Protocol):
+class Listener:
     """What an attempt reports to. It gets either `on_end` or `on_failure`, unless the attempt is closed first."""
 
     __slots__ = ()
@@ -59,6 +58,7 @@ class Listener(Protocol):
 
     def kept_bytes(self) -> int:
         """Returns how much the listener keeps of the output that it has been given."""
+        return 0
 
     def on_head(self, attempt: "Attempt", response: Response) -> None: ...
 

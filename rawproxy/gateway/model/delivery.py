@@ -6,6 +6,8 @@ A delivery listens to all of its exchange's attempts. It tells the Forwarder how
 
 import asyncio
 import io
+from collections.abc import Awaitable, Callable
+from functools import lru_cache, partial
 from urllib.parse import quote
 
 from msgspec.structs import replace
@@ -29,6 +31,7 @@ from rawproxy.llm.errors.classify import ErrorTable
 from rawproxy.llm.errors.failure import Failure, Refused
 from rawproxy.llm.events import Delta, End, Event, Usage
 from rawproxy.llm.formats.common.encode import BlockEncoder
+from rawproxy.llm.stream import empty
 from rawproxy.llm.stream.codec import Encoder
 from rawproxy.llm.stream.document import read_document
 from rawproxy.llm.text_calls.decoders import TEXT_TOOL_CALLS, completion_with_calls
@@ -43,6 +46,8 @@ class Delivery(Listener):
 
     __slots__ = (
         "_attempts",
+        "_failover_on",
+        "_held_back",
         "_learned_repairs",
         "_passes_rate_limits",
         "_timers",
@@ -60,6 +65,9 @@ class Delivery(Listener):
         self.response_keeper: ResponseKeeper | None = None  # It is set for a request to the Responses API.
         # A ticket's holder is an end user, who is not to learn the limits of the operator's account.
         self._passes_rate_limits = has_one_account(route) and not exchange.for_event_source
+        self._failover_on = route.failover_on
+        # The latest answer that gave way to another target because it had no output, and how to send it after all.
+        self._held_back: tuple[Attempt, Callable[[], Awaitable[None]]] | None = None
         self._timers = gateway.timers
         self._learned_repairs = gateway.learned_repairs
 
@@ -71,11 +79,22 @@ class Delivery(Listener):
     def add(self, attempt: Attempt) -> None:
         self._attempts.append(attempt)
         self.exchange.record.attempts.append(attempt.record)
-        self._note_adapted(attempt)  # A heartbeat may send the head before there is any output.
+        if attempt.adapted or self.exchange.record.adapted:
+            self._note_adapted(attempt)  # A heartbeat may send the head before there is any output.
 
     async def outcome(self, attempt: Attempt) -> Failure | None:
         """Waits for the attempt. Returns its failure, or None once the client has its answer or the start of it."""
         return await attempt.outcome
+
+    async def send_held_back(self) -> bool:
+        """Sends the answer that had no output, since no target has a better one. Returns False if there is none."""
+        if self._held_back is None:
+            return False
+        attempt, send = self._held_back
+        attempt.record.code = attempt.record.reason = None
+        self._put_last_in_log(attempt)
+        await send()
+        return True
 
     def end_attempt(self, attempt: Attempt) -> None:
         """Closes an attempt, completes its record, frees what it holds and charges it. Every attempt ends here."""
@@ -88,7 +107,7 @@ class Delivery(Listener):
         attempt.close()
         attempt.complete_record(streamed=streamed)
         record = self.exchange.record
-        if attempt.record.streamed:
+        if streamed and attempt.record.streamed:
             record.longest_gap_s = max(record.longest_gap_s or 0.0, attempt.record.longest_gap_s or 0.0)
         record.events_in += attempt.reading.frames
         attempt.share.close()
@@ -102,6 +121,7 @@ class Delivery(Listener):
         return self.meter.cost()
 
     def close(self) -> None:
+        self._held_back = None
         if self.response_keeper is not None:
             self.response_keeper.close()
         for attempt in list(self._attempts):
@@ -111,9 +131,6 @@ class Delivery(Listener):
 
     def on_request_dropped(self, size: int) -> None:
         self.exchange.share.give_back(size)
-
-    def kept_bytes(self) -> int:
-        return 0
 
     def on_head(self, attempt: Attempt, response: Response) -> None:
         if self._passes_rate_limits:
@@ -134,11 +151,26 @@ class Delivery(Listener):
             subject = subject_of(self.exchange.record.client, attempt.selection)
             self._learned_repairs.remember(subject, attempt.repairs, now)
 
+    def _hold_back(
+        self, attempt: Attempt, why_empty: Failure | None, send: Callable[[], Awaitable[None]]
+    ) -> Failure | None:
+        """Turns an answer with no output into a failure, if the route's `failover_on` lists the reason for that."""
+        if why_empty is None or why_empty.code not in self._failover_on:
+            return None
+        self._note_first_output(attempt, self._timers.now())  # The target is healthy, and will bill for it.
+        attempt.lease.succeeded()
+        self._held_back = attempt, send
+        return attempt.recorder.blame(why_empty)
+
+    def _put_last_in_log(self, attempt: Attempt) -> None:
+        """The log's last attempt is the one that answered."""
+        self.exchange.record.attempts.sort(key=lambda record: record is attempt.record)
+
     def _commit(self, attempt: Attempt) -> None:
         """Makes this attempt the one that the response's headers and the log describe."""
         exchange = self.exchange
         self._note_adapted(attempt)
-        exchange.fields.append(("X-Rawproxy-Target", quote(attempt.selection.name, safe="/:@")))
+        exchange.fields.append(("X-Rawproxy-Target", _as_header_value(attempt.selection.name)))
         if (waited_s := attempt.record.first_token_s) is not None:
             exchange.record.first_token_s = round(attempt.started_at - exchange.started_at + waited_s, 4)
 
@@ -152,18 +184,23 @@ class Delivery(Listener):
             fields.append((ADAPTED_HEADER, ", ".join(attempt.adapted)))
 
 
+@lru_cache(maxsize=256)
+def _as_header_value(target: str) -> str:
+    return quote(target, safe="/:@")
+
+
 class StreamDelivery(Delivery):
     """For a client that streams. The first output is the point of no return: the attempt that gives it has won."""
 
-    __slots__ = ("_keeper", "answer", "resume")
+    __slots__ = ("_block_encoder", "answer", "resume")
 
     def __init__(self, gateway: Gateway, exchange: Exchange, call: Call, route: ModelRoute, meter: Meter) -> None:
         super().__init__(gateway, exchange, route, meter)
         encoder = exchange.make_encoder(call)
         self.answer = Answer(exchange, gateway.timers, gateway.batcher, encoder)
-        self._keeper = encoder if isinstance(encoder, BlockEncoder) else None
-        if self._keeper is not None:
-            self._keeper.on_growth = self._on_growth
+        self._block_encoder = encoder if isinstance(encoder, BlockEncoder) else None
+        if self._block_encoder is not None:
+            self._block_encoder.on_growth = self._on_growth
         self.resume: Resume | None = None
 
     def hold_head(self) -> None:
@@ -178,13 +215,13 @@ class StreamDelivery(Delivery):
     def close(self) -> None:
         self.resume = None
         self.answer.close()
-        if self._keeper is not None:
-            self._keeper.on_growth = None
+        if self._block_encoder is not None:
+            self._block_encoder.on_growth = None
         self.exchange.record.writes_out = self.answer.writes
         super().close()
 
     def kept_bytes(self) -> int:
-        return self.answer.held_bytes + (self._keeper.kept_bytes if self._keeper else 0)
+        return self.answer.held_bytes + (self._block_encoder.kept_bytes if self._block_encoder else 0)
 
     def _on_growth(self) -> None:
         """The pump may be in the middle of a batch, so a pause must wait for the loop's next turn."""
@@ -196,14 +233,24 @@ class StreamDelivery(Delivery):
 
     def on_output(self, attempt: Attempt, events: list[Event], now: float) -> None:
         if attempt.record.first_token_s is None:
-            self._begin_answer(attempt, now)
+            self._note_first_output(attempt, now)
+            self._begin_answer(attempt)
         if self.response_keeper is not None:
             self.response_keeper.watch(events)
         self.answer.add(events, now)
 
     def on_end(self, attempt: Attempt, preamble: list[Event], now: float) -> None:
+        if self._failover_on and attempt.record.first_token_s is None and not attempt.record.resume:
+            send = partial(self._send_empty, attempt, preamble)
+            if failure := self._hold_back(attempt, empty.why_empty(preamble), send):
+                self._set_outcome(attempt, failure)
+                return
         attempt.lease.succeeded()
         self.on_output(attempt, [*preamble, End()], now)
+
+    async def _send_empty(self, attempt: Attempt, events: list[Event]) -> None:
+        self._begin_answer(attempt)
+        self.on_output(attempt, [*events, End()], self._timers.now())
 
     def on_failure(self, attempt: Attempt, failure: Failure) -> None:
         if attempt.record.first_token_s is None:
@@ -215,9 +262,8 @@ class StreamDelivery(Delivery):
         if not resumed and not self.exchange.finished:
             self.answer.add([replace(failure, unadvised=self.exchange.ignores_retry_advice)], now)
 
-    def _begin_answer(self, attempt: Attempt, now: float) -> None:
+    def _begin_answer(self, attempt: Attempt) -> None:
         selection = attempt.selection
-        self._note_first_output(attempt, now)
         self.answering = attempt
         if len(self.exchange.record.attempts) > 1:
             self._cancel_others(attempt)
@@ -238,8 +284,7 @@ class StreamDelivery(Delivery):
             loser.record.code = loser.record.code or CANCELLED
             self._set_outcome(loser, None)
             self.end_attempt(loser)
-        # The log's last attempt is the one that answered.
-        self.exchange.record.attempts.sort(key=lambda record: record is winner.record)
+        self._put_last_in_log(winner)
 
 
 class DocumentDelivery(Delivery):
@@ -274,7 +319,8 @@ class DocumentDelivery(Delivery):
 
     def on_output(self, attempt: Attempt, events: list[Event], now: float) -> None:
         if self._encoder is None:
-            self._note_first_output(attempt, now)
+            if attempt.record.first_token_s is None:
+                self._note_first_output(attempt, now)
             self._encoder = self.exchange.make_encoder(self._call)
             self._encoder.begin(attempt.selection.name, attempt.same_dialect)
         try:
@@ -287,9 +333,18 @@ class DocumentDelivery(Delivery):
             self._refuse_answer(attempt, refusal)
 
     def on_end(self, attempt: Attempt, preamble: list[Event], now: float) -> None:
+        failure = None
         if isinstance(attempt.reading, EventReading):
-            self.on_output(attempt, preamble, now)
-        self._set_outcome(attempt, None)
+            if self._failover_on and self._encoder is None:
+                send = partial(self._send_empty, attempt, preamble)
+                failure = self._hold_back(attempt, empty.why_empty(preamble), send)
+            if failure is None:
+                self.on_output(attempt, preamble, now)
+        self._set_outcome(attempt, failure)
+
+    async def _send_empty(self, attempt: Attempt, events: list[Event]) -> None:
+        self.on_output(attempt, events, self._timers.now())
+        await self._send_gathered(attempt)
 
     def on_failure(self, attempt: Attempt, failure: Failure) -> None:
         self._set_outcome(attempt, failure)
@@ -313,6 +368,12 @@ class DocumentDelivery(Delivery):
             document = reworded(document, endpoint.api.form)
             if not document:
                 return attempt.recorder.blame(NOT_COUNTED)
+        if self._failover_on and self._failover_on & empty.CODES:
+            why = await self._work.run(
+                len(document), empty.why_document_is_empty, document, endpoint.path, attempt.errors
+            )
+            if failure := self._hold_back(attempt, why, partial(self._respond, attempt, document)):
+                return failure
         self._note_first_output(attempt, self._timers.now())
         attempt.lease.succeeded()
         await self._respond(attempt, document)

@@ -1,8 +1,16 @@
 """Finds the answer to one model request: it tries what `routing` offers, in turn, until a target gives output.
 
-`Forwarder._find_answer` is the retry loop, and the methods below it are that loop's steps, in order. A Forwarder holds
-the prompt, and only the request's task holds the Forwarder. So the prompt is freed when `run` returns, which for a
-stream is at its first output. From then on, the attempt's reports to its `Delivery` drive the answer.
+`Forwarder._find_answer` is the retry loop, and the methods below it are that loop's steps, in order. This is the way
+from a vendor's refusal to the second send:
+
+1. The `Attempt` reads the error and reports it to the `Delivery`, which makes it the attempt's `outcome`.
+2. `_is_answered_by` has been waiting for that. If `RequestWriter.repair` can change the request to suit, it calls
+   `Failover.again`. Otherwise it calls `Failover.failed`, which decides what may still be tried.
+3. The loop comes round. `_next_lease` asks `Failover.next` for a target, replica and key, and waits if it is told to.
+4. `_send` writes the request for that target, and starts a new `Attempt`.
+
+A Forwarder holds the prompt, and only the request's task holds the Forwarder. So the prompt is freed when `run`
+returns, which for a stream is at its first output. From then on, the attempt's reports drive the answer.
 """
 
 import asyncio
@@ -13,122 +21,26 @@ from msgspec.structs import replace
 
 from rawproxy.config.schema import ModelRoute
 from rawproxy.gateway.endpoints.counting import NOT_COUNTED, cannot_count, needs_estimate, send_estimate
-from rawproxy.gateway.exchange import CANCELLED, Exchange
+from rawproxy.gateway.exchange import CANCELLED
 from rawproxy.gateway.gateway import Gateway
 from rawproxy.gateway.model.attempt import Attempt
-from rawproxy.gateway.model.delivery import Delivery, DocumentDelivery, StreamDelivery
-from rawproxy.gateway.model.exchange import ModelExchange
+from rawproxy.gateway.model.delivery import Delivery, StreamDelivery
 from rawproxy.gateway.model.hedge import has_server_tools, may_hedge
-from rawproxy.gateway.model.plan import find_route, for_embeddings
 from rawproxy.gateway.model.queue import wait_for_budget, wait_for_slot
 from rawproxy.gateway.model.repair import RequestWriter
-from rawproxy.gateway.model.response_keeper import keeper_for
 from rawproxy.gateway.model.resume import Resume, may_resume
 from rawproxy.gateway.model.retry_advice import failure_to_report
-from rawproxy.gateway.model.stored_state import NOTHING_STORED, Resolved, is_unknown_id, resolve
-from rawproxy.gateway.model.usage import meter_for
-from rawproxy.gateway.model.vendor_http import Signer, signer_for, trace_fields, vendor_head
+from rawproxy.gateway.model.stored_state import is_unknown_id
+from rawproxy.gateway.model.vendor_http import Signer, signer_for, trace_fields, usual_vendor_head, vendor_head
 from rawproxy.gateway.waiting import sleep, wait_for
-from rawproxy.gateway.work import MAX_INLINE_BYTES, Work
 from rawproxy.llm.call import Call
-from rawproxy.llm.demand import user_in
 from rawproxy.llm.errors.failure import Code, Failure, Refused
 from rawproxy.llm.outbound import Outbound
 from rawproxy.observe.record import MAX_LOGGED_CHARS
-from rawproxy.quota.admission import Admission, Crowded
-from rawproxy.routing.conversation import conversation_of
+from rawproxy.quota.admission import Crowded
 from rawproxy.routing.failover import Backoff, Failover, Full
 from rawproxy.routing.lease import Lease, Selection
-from rawproxy.routing.repairs import subject_of
-from rawproxy.routing.slots import QueuePosition
 from rawproxy.wire.body import Fields
-from rawproxy.wire.heads import Request
-
-
-async def serve(exchange: ModelExchange, request: Request) -> None:
-    """Serves a POST to an endpoint that names a model."""
-    exchange.authenticate(request)
-    await forward(exchange.gateway, exchange, await exchange.read_body(request), request.headers)
-
-
-async def forward(gateway: Gateway, exchange: ModelExchange, body: bytes, headers: Mapping[str, str]) -> None:
-    """Routes and admits a request whose client is known, and gets it its answer. Raises Refused."""
-    call, route = await parse_call(gateway.work, exchange, body, headers)
-    stored = NOTHING_STORED
-    if call.form == "responses":
-        stored = await resolve(exchange, call, body)
-    if stored.body is not None:
-        body = stored.body
-        call, route = await parse_call(gateway.work, exchange, body, headers)
-    meter = meter_for(gateway.ledger, admit(gateway, exchange), exchange.endpoint, call, body)
-    kind = StreamDelivery if call.stream else DocumentDelivery
-    exchange.delivery = kind(gateway, exchange, call, route, meter)
-    if call.form == "responses":
-        call.asked.previous_id = stored.previous_id
-        call.asked.storable = exchange.config.responses.keep is not None
-        exchange.delivery.response_keeper = keeper_for(exchange, call, body, stored)
-    await find_answer(exchange.delivery, route, call, body, headers, len(body), stored)
-    exchange.share.close()
-
-
-def admit(gateway: Gateway, exchange: ModelExchange) -> Admission:
-    """Counts the request against its client's quota. Raises Refused."""
-    # A ticket's request was counted when the ticket was issued.
-    exchange.admission = gateway.ledger.admit(
-        exchange.client, exchange.record.user, request=not exchange.for_event_source
-    )
-    return exchange.admission
-
-
-async def find_answer(
-    delivery: Delivery,
-    route: ModelRoute,
-    call: Call,
-    body: bytes,
-    headers: Mapping[str, str],
-    size: int,
-    stored: Resolved = NOTHING_STORED,
-) -> None:
-    """Tries the route's targets until `delivery` has an answer, or the client has an error. Raises Refused.
-
-    `size` is the bytes of JSON that writing a target's request may have to parse. It decides where that is done.
-    """
-    exchange = delivery.exchange
-    gateway = exchange.gateway
-    conversation = None
-    if route.balance == "affinity" and exchange.endpoint.has_history:
-        conversation = await gateway.work.run(len(body), conversation_of, headers, body)
-    await gateway.discovery.wait_for_first_lookups(route)
-    position = QueuePosition.of(exchange.client.priority if exchange.client else 0, exchange.started_at)
-    home = stored.home_in(gateway.fleet, route, call.model)
-    # Ids whose account is unknown are offered to each account in turn. Other stored state is sought only at the first.
-    sought_ids = stored.vendor_ids if home is None else ()
-    pinned = home is not None if stored.vendor_ids else call.pinned
-    failover = Failover(
-        gateway.fleet,
-        route,
-        call.model,
-        position,
-        pinned=pinned,
-        conversation=conversation,
-        home=home,
-        fits_rate=delivery.meter.fits_rate,
-    )
-    await Forwarder(gateway, delivery, failover, route, call, body, headers, size, sought_ids).run()
-
-
-async def parse_call(
-    work: Work, exchange: Exchange, body: bytes, headers: Mapping[str, str]
-) -> tuple[Call, ModelRoute]:
-    """Reads the top level of a request's body, and finds the route for its model. Raises Refused."""
-    if len(body) > MAX_INLINE_BYTES:
-        exchange.share.take(len(body))  # A second copy comes back from the child process.
-    call = await work.run(len(body), exchange.endpoint.parse, body, headers)
-    client = exchange.client
-    if client is not None and client.users is not None and client.users.header is None:
-        exchange.record.user = exchange.gateway.ledger.user_name(client, user_in(call.fields))
-    route = find_route(exchange.config, exchange.client, call.model, exchange.record)
-    return call, for_embeddings(route, call.model) if exchange.endpoint.embeds else route
 
 
 class Forwarder:
@@ -179,12 +91,17 @@ class Forwarder:
     async def run(self) -> None:
         """Returns once the client has its answer, the start of it, or an error. Raises Refused."""
         delivery = self._delivery
-        if isinstance(delivery, StreamDelivery) and may_resume(self._route, self._call, self._exchange.endpoint):
+        if (
+            self._route.resume
+            and isinstance(delivery, StreamDelivery)
+            and may_resume(self._route, self._call, self._exchange.endpoint)
+        ):
             self._resume = delivery.resume = Resume(delivery.answer, self._call.form, self._exchange.share)
-        if not await self._find_answer():
+        if await self._find_answer():
+            if self._resume is not None:
+                await self._resume_after_cuts(self._resume)
+        elif not await delivery.send_held_back():
             self._give_up()
-        elif self._resume is not None:
-            await self._resume_after_cuts(self._resume)
 
     # The retry loop.
 
@@ -198,7 +115,7 @@ class Forwarder:
                 continue
             if attempt is None:
                 continue
-            if may_hedge(self._route, self._call):
+            if self._route.hedge is not None and may_hedge(self._call):
                 answered = await self._race(attempt)
             else:
                 answered = await self._is_answered_by(attempt)
@@ -224,7 +141,10 @@ class Forwarder:
         self._failover.offer_again(unused)
         self._delivery.hold_head()
         timeout_s = unused.selection.target.settings.timeouts.queue
-        await wait_for_budget(self._exchange, self._delivery.meter, self._failover.position, crowded, timeout_s)
+        lines = self._gateway.budget_lines
+        await wait_for_budget(
+            self._exchange, self._timers, lines, self._delivery.meter, self._failover.position, crowded, timeout_s
+        )
 
     async def _send(self, lease: Lease) -> Attempt | None:
         """Reserves the cost, writes the request, signs it and starts an attempt. Returns None if nothing was sent.
@@ -236,11 +156,16 @@ class Forwarder:
         try:
             try:
                 self._delivery.meter.reserve(lease)
-                outbound = await self._write(selection)
+                if self._resume is not None and self._resume.was_cut:
+                    outbound = await self._write_continuation(selection, self._resume)
+                else:
+                    outbound = await self._writer.write(selection)
             except Refused as refusal:
                 self._note_skipped(refusal.failure)
                 return None
-            signer = await signer_for(selection.target, self._gateway.credentials, outbound.body)
+            signer = None
+            if selection.target.provider.identity is not None:
+                signer = await signer_for(selection.target, self._gateway.credentials, outbound.body)
             if self._delivery.answering is None:  # Otherwise this was to be a hedge, and is no longer needed.
                 attempt = self._start_attempt(lease, outbound, signer)
             return attempt
@@ -249,17 +174,6 @@ class Forwarder:
             if attempt is None:
                 self._failover.skip(lease)
                 self._delivery.meter.free(lease)
-
-    async def _write(self, selection: Selection) -> Outbound:
-        """Writes the request as this target is to get it. Raises Refused if the target cannot carry it."""
-        work = self._gateway.work
-        resume = self._resume if self._resume is not None and self._resume.was_cut else None
-        if resume is not None:
-            selection = resume.narrow(selection)
-        outbound = await self._writer.write(selection)
-        if resume is not None:
-            await resume.ask_for_rest(outbound, selection, work)
-        return outbound
 
     def _start_attempt(self, lease: Lease, outbound: Outbound, signer: Signer | Failure | None) -> Attempt:
         """If there is a Failure in place of a signer, the attempt fails with it at once, and is logged as usual."""
@@ -277,22 +191,25 @@ class Forwarder:
             redactor=gateway.redactor,
             share=self._exchange.share.for_answer(),
             secret=signer.secret if isinstance(signer, Signer) else selection.key,
-            repairs=self._writer.repairs.made(subject_of(self._exchange.record.client, selection)),
+            repairs=self._writer.repairs_made(selection),
         )
         attempt.recorder.log_vendor_errors = self._exchange.config.log_vendor_errors
         self._delivery.add(attempt)
         self._delivery.meter.watch(attempt)
         trace = self._trace_fields(attempt)
+        request_id = self._exchange.record.request_id
         if isinstance(signer, Failure):
             attempt.fail(signer)
-        else:
+        elif trace or signer or not outbound.body:
+            trace.append(("X-Request-Id", request_id))
             attempt.start(vendor_head(selection, outbound, trace, signer), outbound.body)
+        else:
+            attempt.start(usual_vendor_head(selection, outbound, request_id), outbound.body)
         return attempt
 
     def _trace_fields(self, attempt: Attempt) -> Fields:
-        """Returns the headers by which the vendor's log and spans can be joined to ours."""
+        """Returns the headers by which the vendor's spans can be joined to the client's and to ours."""
         fields = trace_fields(self._headers)
-        fields.append(("X-Request-Id", self._exchange.record.request_id))
         if (trace := self._exchange.trace) is not None:
             provider = attempt.selection.target.provider
             model = self._gateway.redactor.hide(attempt.selection.model)[:MAX_LOGGED_CHARS]
@@ -323,7 +240,7 @@ class Forwarder:
         # Without a status, it was we who failed to get a credential, so there is none to forget.
         if failure.code is Code.AUTH_FAILED and attempt.record.status:
             self._gateway.credentials.refused(selection.target.provider.identity)
-        failure = self._writer.repairs.for_client(subject_of(self._exchange.record.client, selection), failure)
+        failure = self._writer.failure_for_client(selection, failure)
         self._failures.append(failure)
         now = self._timers.now()
         attempt.lease.failed(failure, now)
@@ -403,6 +320,13 @@ class Forwarder:
         return None
 
     # Resuming: when a stream of text is cut, another attempt is asked for the rest.
+
+    async def _write_continuation(self, selection: Selection, resume: Resume) -> Outbound:
+        """Writes a request for the rest of the answer. Raises Refused if this target cannot continue one."""
+        selection = resume.narrow(selection)
+        outbound = await self._writer.write(selection)
+        await resume.ask_for_rest(outbound, selection, self._gateway.work)
+        return outbound
 
     async def _resume_after_cuts(self, resume: Resume) -> None:
         """Whatever keeps the answer from going on, even a full queue, the client is told of the cut itself."""

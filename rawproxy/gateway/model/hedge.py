@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from rawproxy.config.schema import ModelRoute
 from rawproxy.llm.adapt.server_tools import without_tools
 from rawproxy.llm.call import Call
 from rawproxy.llm.errors.failure import Refused
@@ -12,8 +11,8 @@ from rawproxy.llm.node import peek
 _ASK_THE_VENDOR_TO_ACT = ("web_search_options", "enable_search", "mcp_servers")
 
 
-def may_hedge(route: ModelRoute, call: Call) -> bool:
-    return route.hedge is not None and call.stream and not call.pinned
+def may_hedge(call: Call) -> bool:
+    return call.stream and not call.pinned
 
 
 def has_server_tools(body: bytes, drop: frozenset[str]) -> bool:

@@ -10,7 +10,7 @@ from rawproxy.net.timers import Timers
 from rawproxy.quota.admission import Crowded
 from rawproxy.routing.failover import Backoff, Failover, Full
 from rawproxy.routing.lease import Lease
-from rawproxy.routing.slots import MAX_QUEUED, QueuePosition, Slots, provider_of
+from rawproxy.routing.slots import MAX_QUEUED, Lines, QueuePosition, Slots, provider_of
 
 # Nothing announces a slot that another worker frees, a new replica or a higher limit. So the first in line polls.
 POLL_S = 0.01
@@ -49,14 +49,18 @@ async def wait_for_slot(
 
 
 async def wait_for_budget(
-    exchange: Exchange, meter: Meter, position: QueuePosition, crowded: Crowded, timeout_s: float
+    exchange: Exchange,
+    timers: Timers,
+    lines: Lines,
+    meter: Meter,
+    position: QueuePosition,
+    crowded: Crowded,
+    timeout_s: float,
 ) -> None:
     """Waits until running requests no longer reserve all that is left of a budget. Raises Refused.
 
     The request holds no slot meanwhile, so other clients lose nothing by its wait.
     """
-    timers = exchange.gateway.timers
-    lines = exchange.gateway.budget_lines
     ends_at = timers.now() - (exchange.record.queued_s or 0) + timeout_s
 
     def wake() -> None:

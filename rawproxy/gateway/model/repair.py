@@ -21,10 +21,10 @@ class RequestWriter:
         "_gateway",
         "_headers",
         "_ready",
+        "_repairs",
         "_route",
         "_sent_sizes",
         "_size",
-        "repairs",
     )
 
     def __init__(
@@ -38,7 +38,7 @@ class RequestWriter:
         size: int,
     ) -> None:
         """`size` is the bytes of JSON that writing a request may have to parse. It decides where that is done."""
-        self.repairs = Repairs(gateway.learned_repairs)
+        self._repairs = Repairs(gateway.learned_repairs)
         self._gateway = gateway
         self._client = client
         self._route = route
@@ -46,11 +46,11 @@ class RequestWriter:
         self._body = body
         self._headers = headers
         self._size = size
-        self._sent_sizes: list[int] = []  # of the bodies that `write` has given out
+        self._sent_sizes: list[int] = []  # The sizes of the bodies that `write` has returned.
         self._ready: tuple[Target, Outbound] | None = None  # A repaired request that is about to be sent.
 
     async def write(self, selection: Selection) -> Outbound:
-        """The request as this target is to get it. Raises Refused if the target cannot carry it."""
+        """Returns the request as this target is to get it. Raises Refused if the target cannot carry it."""
         ready, self._ready = self._ready, None
         if ready is not None and ready[0] is selection.target:
             outbound = ready[1]
@@ -59,6 +59,14 @@ class RequestWriter:
         self._sent_sizes.append(len(outbound.body))
         return self._call.expect(outbound)
 
+    def repairs_made(self, selection: Selection) -> tuple[Repair, ...]:
+        """Returns the repairs that this target's refusals of this request have led to."""
+        return self._repairs.made(subject_of(self._client, selection))
+
+    def failure_for_client(self, selection: Selection, failure: Failure) -> Failure:
+        """Returns the first refusal if a repaired request was refused again, since the client wrote only the first."""
+        return self._repairs.for_client(subject_of(self._client, selection), failure)
+
     async def repair(self, attempt: Attempt, refusal: Failure, may_be_plain: bool) -> bool:
         """Adopts the first repair that the refusal calls for and that changes the request. Returns whether one did."""
         selection = attempt.selection
@@ -66,22 +74,22 @@ class RequestWriter:
         if not candidates or not selection.target.settings.adapt:
             return False
         subject = subject_of(self._client, selection)
-        if attempt.repairs != self.repairs.made(subject):
+        if attempt.repairs != self._repairs.made(subject):
             return True  # The other attempt of a hedge was refused first, and has already led to a repair.
         for repair in candidates:
-            outbound = await self._changed_by(repair, selection) if self.repairs.may_try(subject, repair) else None
+            outbound = await self._changed_by(repair, selection) if self._repairs.may_try(subject, repair) else None
             if outbound is None:
                 continue
             made = [repair]
             if repair == PLAIN_FORM:
                 made += plain_form_for(outbound.made_plain, await self._scopes())
-            self.repairs.add(subject, made, refusal)
+            self._repairs.add(subject, made, refusal)
             self._ready = selection.target, outbound
             return True
         return False
 
     async def _changed_by(self, repair: Repair, selection: Selection) -> Outbound | None:
-        """The request with one more repair. None if that would be the request that was refused."""
+        """Returns the request with one more repair, or None if that is the same as the one that was refused."""
         try:
             after = await self._write_with(selection, repair)
             if repair == PLAIN_FORM and not after.made_plain:
@@ -103,11 +111,11 @@ class RequestWriter:
             now = gateway.timers.now()
             if gateway.learned_repairs.has_scoped(subject, now):
                 await self._scopes()
-            repairs = self.repairs.so_far(subject, now) + new_repairs
+            repairs = self._repairs.so_far(subject, now) + new_repairs
         return await gateway.work.run(self._size, writer_for(self._call, self._route, selection.target, repairs))
 
     async def _scopes(self) -> dict[str, int]:
         """Works out which conversation and tools the request has. Few requests need that, so it is done on demand."""
-        if self.repairs.scopes is None:
-            self.repairs.scopes = await self._gateway.work.run(self._size, scopes_of, self._headers, self._body)
-        return self.repairs.scopes
+        if self._repairs.scopes is None:
+            self._repairs.scopes = await self._gateway.work.run(self._size, scopes_of, self._headers, self._body)
+        return self._repairs.scopes

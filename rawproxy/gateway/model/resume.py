@@ -23,7 +23,7 @@ from rawproxy.routing.lease import Selection
 
 
 def may_resume(route: ModelRoute, call: Call, endpoint: Endpoint) -> bool:
-    if not route.resume or call.pinned or endpoint.relay_to:
+    if call.pinned or endpoint.relay_to:
         return False
     return any(_continuations(target, target.model_for(call.model)) for group in route.targets for target in group)
 
@@ -36,7 +36,7 @@ class Resume:
     def __init__(self, answer: Answer, form: str, share: Share) -> None:
         self.was_cut = False  # Once this is set, every attempt asks for the rest of the answer.
         decoder = DIALECTS[form].decoder(Reading(Profile(ErrorTable())))
-        self._splice = answer.encoder = Splice(answer.encoder, decoder, share.take)
+        self._splice = answer.encoder = Splice(answer.encoder, decoder, share.take_if_free)
         self._answer = answer
         self._share = share
         self._cut: asyncio.Future[tuple[Attempt, Failure] | None] = asyncio.get_running_loop().create_future()

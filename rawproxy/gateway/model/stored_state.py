@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from rawproxy.config.schema import ModelRoute
 from rawproxy.gateway.exchange import Exchange
+from rawproxy.gateway.gateway import Gateway
 from rawproxy.gateway.state.origins import Origin, find_origins
 from rawproxy.gateway.state.responses import StoredResponses, not_found
 from rawproxy.gateway.upload import check_size
@@ -41,16 +42,16 @@ class Resolved(NamedTuple):
 NOTHING_STORED = Resolved()
 
 
-async def resolve(exchange: Exchange, call: Call, body: bytes) -> Resolved:
+async def resolve(gateway: Gateway, exchange: Exchange, call: Call, body: bytes) -> Resolved:
     """Raises Refused if the request names something that is gone, or that is another client's."""
     if not (call.pinned or call.asked.stored or holds_mark(body)):
         return NOTHING_STORED
-    names = await exchange.gateway.work.run(len(body), stored.names_in, body)
+    names = await gateway.work.run(len(body), stored.names_in, body)
     if len(names.references) > MAX_REFERENCES:
         raise Refused(Code.TOO_LARGE, f"input: a request can refer to at most {MAX_REFERENCES} items", "input")
     ids = [*names.references, *filter(None, [names.previous])]
     vendor_ids = [each for each in ids if not is_ours(each)]
-    resolved = Resolved(vendor_ids=vendor_ids, account=await _find_account(exchange, vendor_ids, names))
+    resolved = Resolved(vendor_ids=vendor_ids, account=await _find_account(gateway, exchange, vendor_ids, names))
     if len(vendor_ids) == len(ids):
         return resolved
     if exchange.config.responses.keep is None:
@@ -58,15 +59,17 @@ async def resolve(exchange: Exchange, call: Call, body: bytes) -> Resolved:
         raise bad_field(
             field, "names an answer that rawproxy translated and did not store, since responses.keep is off"
         )
-    return await _fill_in(exchange, body, names, resolved)
+    return await _fill_in(gateway, exchange, body, names, resolved)
 
 
-async def _find_account(exchange: Exchange, vendor_ids: Sequence[str], names: stored.Names) -> Account | None:
+async def _find_account(
+    gateway: Gateway, exchange: Exchange, vendor_ids: Sequence[str], names: stored.Names
+) -> Account | None:
     """Returns the account of the latest id whose origin is known."""
     ids = vendor_ids or list(filter(None, [names.vendors_state]))
     if not ids:
         return None
-    origins = await find_origins_for(exchange, ids, is_needed=bool(vendor_ids))
+    origins = await find_origins_for(gateway, exchange, ids, is_needed=bool(vendor_ids))
     client = exchange.record.client or ""
     account = None
     for each in ids:
@@ -79,10 +82,12 @@ async def _find_account(exchange: Exchange, vendor_ids: Sequence[str], names: st
     return account
 
 
-async def find_origins_for(exchange: Exchange, ids: Sequence[str], *, is_needed: bool = True) -> dict[str, Origin]:
+async def find_origins_for(
+    gateway: Gateway, exchange: Exchange, ids: Sequence[str], *, is_needed: bool = True
+) -> dict[str, Origin]:
     """While the store is down, an id may be another client's for all we know. Raises Refused if that matters."""
     try:
-        return await find_origins(exchange.gateway.state, ids)
+        return await find_origins(gateway.state, ids)
     except StoreError:
         if not is_needed or len(exchange.config.clients) < 2:
             return {}
@@ -90,8 +95,10 @@ async def find_origins_for(exchange: Exchange, ids: Sequence[str], *, is_needed:
         raise Refused(Code.OVERLOADED, message, retry_after_s=1) from None
 
 
-async def _fill_in(exchange: Exchange, body: bytes, names: stored.Names, resolved: Resolved) -> Resolved:
-    responses = StoredResponses(exchange.gateway.state, exchange.config, exchange.record.client or "")
+async def _fill_in(
+    gateway: Gateway, exchange: Exchange, body: bytes, names: stored.Names, resolved: Resolved
+) -> Resolved:
+    responses = StoredResponses(gateway.state, exchange.config, exchange.record.client or "")
     conversation = None
     if names.previous is not None and is_ours(names.previous):
         previous = await responses.load(names.previous, "previous_response_id")
@@ -105,7 +112,7 @@ async def _fill_in(exchange: Exchange, body: bytes, names: stored.Names, resolve
     size = len(body) + sum(map(len, conversation or ())) + sum(len(items[each]) for each in references)
     check_size(size, exchange.config.limits.body)
     exchange.share.take(size)
-    return resolved._replace(body=await exchange.gateway.work.run(size, stored.filled_in, body, conversation, items))
+    return resolved._replace(body=await gateway.work.run(size, stored.filled_in, body, conversation, items))
 
 
 def is_unknown_id(failure: Failure, status: int | None, ids: Sequence[str]) -> bool:

@@ -17,9 +17,12 @@ from rawproxy.routing.lease import Selection
 from rawproxy.wire.body import Fields
 from rawproxy.wire.heads import request_head
 
-TRACE_HEADERS = ("traceparent", "tracestate", "b3", "x-b3-", "x-amzn-trace-id", "x-cloud-trace-context")
+_B3_HEADERS = ("b3", "x-b3-traceid", "x-b3-spanid", "x-b3-parentspanid", "x-b3-sampled", "x-b3-flags")
+_TRACE_HEADERS = frozenset(("traceparent", "tracestate", *_B3_HEADERS, "x-amzn-trace-id", "x-cloud-trace-context"))
 _REQUEST_ID_HEADERS = ("x-request-id", "request-id", "apim-request-id", "x-amzn-requestid", "x-ds-trace-id")
 MAX_RETRY_AFTER_S = 86_400.0
+MAX_KNOWN_HEADS = 256  # This is for each provider. Clients choose parts of a head, so the number needs a bound.
+MAX_KNOWN_HEAD_BYTES = 8192
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +56,34 @@ async def signer_for(target: Target, cache: CredentialCache, body: bytes) -> Sig
 
 
 def trace_fields(headers: Mapping[str, str]) -> Fields:
-    return [(name, value) for name, value in headers.items() if name in TRACE_HEADERS or name[:5] in TRACE_HEADERS]
+    """Returns the headers by which a client names its trace."""
+    if _TRACE_HEADERS.isdisjoint(headers):
+        return []
+    return [(name, value) for name, value in headers.items() if name in _TRACE_HEADERS]
+
+
+def usual_vendor_head(selection: Selection, outbound: Outbound, request_id: str) -> bytes:
+    """Returns the head of a POST that is neither signed nor traced. All but its id and length is written only once."""
+    known_heads = selection.target.provider.known_heads
+    is_document = outbound.decoder is None
+    key = (
+        selection.replica,
+        selection.key,
+        outbound.dialect,
+        outbound.path,
+        outbound.beside,
+        is_document,
+        *outbound.headers,
+    )
+    if (start := known_heads.get(key)) is None:
+        lines = vendor_head(selection, outbound, []).splitlines(keepends=True)[:-1]
+        start = b"".join(line for line in lines if not line.startswith(b"Content-Length:"))
+        if len(start) > MAX_KNOWN_HEAD_BYTES or b"\nx-request-id:" in start.lower():
+            return vendor_head(selection, outbound, [("X-Request-Id", request_id)])
+        if len(known_heads) >= MAX_KNOWN_HEADS:
+            known_heads.clear()
+        known_heads[key] = start
+    return b"%bX-Request-Id: %b\r\nContent-Length: %d\r\n\r\n" % (start, request_id.encode(), len(outbound.body))
 
 
 def vendor_head(
@@ -92,7 +122,10 @@ def vendor_head(
 
 
 def vendor_request_id(headers: Mapping[str, str]) -> str | None:
-    return next((headers[name] for name in _REQUEST_ID_HEADERS if name in headers), None)
+    for name in _REQUEST_ID_HEADERS:
+        if name in headers:
+            return headers[name]
+    return None
 
 
 def retry_after_s(headers: Mapping[str, str]) -> float | None:

@@ -1,0 +1,110 @@
+"""The steps of a model request before its first send: read the body, find the route, admit, and start a Forwarder."""
+
+from collections.abc import Mapping
+
+from rawproxy.config.schema import ModelRoute
+from rawproxy.gateway.exchange import Exchange
+from rawproxy.gateway.gateway import Gateway
+from rawproxy.gateway.model.delivery import Delivery, DocumentDelivery, StreamDelivery
+from rawproxy.gateway.model.exchange import ModelExchange
+from rawproxy.gateway.model.forwarder import Forwarder
+from rawproxy.gateway.model.plan import find_route, for_embeddings
+from rawproxy.gateway.model.response_keeper import keeper_for
+from rawproxy.gateway.model.stored_state import NOTHING_STORED, Resolved, resolve
+from rawproxy.gateway.model.usage import meter_for
+from rawproxy.gateway.work import MAX_INLINE_BYTES
+from rawproxy.llm.call import Call
+from rawproxy.llm.demand import user_in
+from rawproxy.quota.admission import Admission
+from rawproxy.routing.conversation import conversation_of
+from rawproxy.routing.failover import Failover
+from rawproxy.routing.slots import QueuePosition
+from rawproxy.wire.heads import Request
+
+
+async def serve(exchange: ModelExchange, request: Request) -> None:
+    """Serves a POST to an endpoint that names a model."""
+    exchange.authenticate(request)
+    await forward(exchange.gateway, exchange, await exchange.read_body(request), request.headers)
+
+
+async def forward(gateway: Gateway, exchange: ModelExchange, body: bytes, headers: Mapping[str, str]) -> None:
+    """Routes and admits a request whose client is known, and gets it its answer. Raises Refused."""
+    call, route = await parse_call(gateway, exchange, body, headers)
+    stored = NOTHING_STORED
+    is_responses = call.form == "responses"
+    if is_responses:
+        stored = await resolve(gateway, exchange, call, body)
+    if stored.body is not None:
+        body = stored.body  # The request named responses that we keep, and this one has them filled in.
+        call, route = await parse_call(gateway, exchange, body, headers)
+    meter = meter_for(gateway.ledger, admit(gateway, exchange), exchange.endpoint, call, body)
+    kind = StreamDelivery if call.stream else DocumentDelivery
+    exchange.delivery = kind(gateway, exchange, call, route, meter)
+    if is_responses:
+        call.asked.previous_id = stored.previous_id
+        call.asked.storable = exchange.config.responses.keep is not None
+        exchange.delivery.response_keeper = keeper_for(exchange, call, body, stored)
+    await find_answer(gateway, exchange.delivery, route, call, body, headers, len(body), stored)
+    exchange.share.close()
+
+
+def admit(gateway: Gateway, exchange: ModelExchange) -> Admission:
+    """Counts the request against its client's quota. Raises Refused."""
+    # A ticket's request was counted when the ticket was issued.
+    exchange.admission = gateway.ledger.admit(
+        exchange.client, exchange.record.user, request=not exchange.for_event_source
+    )
+    return exchange.admission
+
+
+async def find_answer(
+    gateway: Gateway,
+    delivery: Delivery,
+    route: ModelRoute,
+    call: Call,
+    body: bytes,
+    headers: Mapping[str, str],
+    size: int,
+    stored: Resolved = NOTHING_STORED,
+) -> None:
+    """Tries the route's targets until `delivery` has an answer, or the client has an error. Raises Refused.
+
+    `size` is the bytes of JSON that writing a target's request may have to parse. It decides where that is done.
+    """
+    exchange = delivery.exchange
+    conversation = None
+    if route.balance == "affinity" and exchange.endpoint.has_history:
+        conversation = await gateway.work.run(len(body), conversation_of, headers, body)
+    if gateway.discovery.is_starting:
+        await gateway.discovery.wait_for_first_lookups(route)
+    position = QueuePosition.of(exchange.client.priority if exchange.client else 0, exchange.started_at)
+    home = stored.home_in(gateway.fleet, route, call.model)
+    # Ids whose account is unknown are offered to each account in turn. Other stored state is sought only at the first.
+    sought_ids = stored.vendor_ids if home is None else ()
+    pinned = home is not None if stored.vendor_ids else call.pinned
+    failover = Failover(
+        gateway.fleet,
+        route,
+        call.model,
+        position,
+        pinned=pinned,
+        conversation=conversation,
+        home=home,
+        fits_rate=delivery.meter.fits_rate,
+    )
+    await Forwarder(gateway, delivery, failover, route, call, body, headers, size, sought_ids).run()
+
+
+async def parse_call(
+    gateway: Gateway, exchange: Exchange, body: bytes, headers: Mapping[str, str]
+) -> tuple[Call, ModelRoute]:
+    """Reads the top level of a request's body, and finds the route for its model. Raises Refused."""
+    if len(body) > MAX_INLINE_BYTES:
+        exchange.share.take(len(body))  # A second copy comes back from the child process.
+    call = await gateway.work.run(len(body), exchange.endpoint.parse, body, headers)
+    client = exchange.client
+    if client is not None and client.users is not None and client.users.header is None:
+        exchange.record.user = gateway.ledger.user_name(client, user_in(call.fields))
+    route = find_route(exchange.config, exchange.client, call.model, exchange.record)
+    return call, for_embeddings(route, call.model) if exchange.endpoint.embeds else route
