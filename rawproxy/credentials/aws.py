@@ -22,7 +22,7 @@ def fetch(region: str) -> Credential:
     return Credential(keys.token or "", expiry.timestamp() if expiry else math.inf, keys.access_key, keys.secret_key)
 
 
-@functools.cache  # a session parses megabytes of JSON when it first calls STS
+@functools.cache  # A session parses megabytes of JSON when it first calls STS.
 def _session(region: str) -> Session:
     session = Session()
     limits = Config(connect_timeout=REQUEST_TIMEOUT_S, read_timeout=REQUEST_TIMEOUT_S, retries={"max_attempts": 1})

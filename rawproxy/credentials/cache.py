@@ -18,11 +18,11 @@ from rawproxy.credentials.redactor import REDACTED, Redactor
 from rawproxy.llm.errors.failure import Code, Refused
 from rawproxy.observe.logger import log
 
-REFRESH_AHEAD_S = 210.0  # until four minutes before expiry, Google's metadata server only repeats the old token
-LAST_USE_S = 10.0  # before expiry: a request must still be good when it arrives
-REREAD_S = 300.0  # for a credential with no known expiry
+REFRESH_AHEAD_S = 210.0  # Until four minutes before expiry, Google's metadata server only repeats the old token.
+LAST_USE_S = 10.0  # We stop this long before expiry, since a credential must still be good when it arrives.
+REREAD_S = 300.0  # A credential with no known expiry is fetched again this often.
 RETRY_S = 5.0
-STUCK_S = 60.0  # after which a fetch no longer holds back the next: a `credential_process` has no time limit
+STUCK_S = 60.0  # After this long we start another fetch, since a `credential_process` has no time limit.
 MAX_REASON_CHARS = 600
 
 # A library's error may quote a secret that we never saw, such as the workload's own token.
@@ -30,21 +30,21 @@ _LIKE_A_SECRET = re.compile(r"(?=[\w+/=.~-]*[A-Z])(?=[\w+/=.~-]*[0-9])[\w+/=.~-]
 
 
 class CredentialCache:
-    """Outlives reloads. Providers with the same identity share its credential."""
+    """It outlives reloads. Providers with the same identity share its credential."""
 
     def __init__(self, redactor: Redactor, clock: Callable[[], float] = time.time) -> None:
         self._redactor = redactor
         self._clock = clock
         self._entries: dict[Identity, _Entry] = {}
 
-    async def get(self, identity: Identity, patience_s: float) -> Credential:
-        """Waits only if there is none that can be used. Raises Refused."""
+    async def get(self, identity: Identity, timeout_s: float) -> Credential:
+        """Returns a credential, and waits for a fetch only if there is none that can be used. Raises Refused."""
         if identity not in self._entries:
             self._entries[identity] = _Entry(identity, self._redactor, self._clock)
-        return await self._entries[identity].get(patience_s)
+        return await self._entries[identity].get(timeout_s)
 
     def refused(self, identity: Identity | None) -> None:
-        """The vendor turned it down, so it may have been revoked or replaced."""
+        """Fetches again soon. The vendor has refused this credential, so it may have been revoked or replaced."""
         if identity and (entry := self._entries.get(identity)):
             entry.refresh_soon()
 
@@ -57,10 +57,10 @@ class _Entry:
         self._credential = Credential("")
         self._usable_until = self._refresh_at = self._fetch_began = 0.0
         self._fetching: asyncio.Future[None] | None = None
-        self._stuck = 0  # fetches that were given up on, and still run
-        self._problem = ""  # of the last fetch, fit for a client to see
+        self._stuck = 0  # So many fetches were given up on, and are still running.
+        self._problem = ""  # Why the last fetch failed, in words that a client may see.
 
-    async def get(self, patience_s: float) -> Credential:
+    async def get(self, timeout_s: float) -> Credential:
         now = self._clock()
         # A thread cannot be ended, so the wait doubles with each that is left behind: a year would leave twenty.
         if self._fetching and now >= self._fetch_began + STUCK_S * 2**self._stuck:
@@ -69,12 +69,12 @@ class _Entry:
             self._begin_fetch(now)
         if now < self._usable_until:
             return self._credential
-        # Counted from the fetch's start, so that one which hangs delays only the first few requests.
-        if self._fetching and (left_s := self._fetch_began + patience_s - now) > 0:
+        # The wait counts from the fetch's start, so that a fetch which hangs delays only the first few requests.
+        if self._fetching and (left_s := self._fetch_began + timeout_s - now) > 0:
             await asyncio.wait([self._fetching], timeout=left_s)
         if self._clock() < self._usable_until:
             return self._credential
-        problem = f"no answer in {patience_s:g} s (timeouts.connect)" if self._fetching else self._problem
+        problem = f"no answer in {timeout_s:g} s (timeouts.connect)" if self._fetching else self._problem
         raise Refused(Code.AUTH_FAILED, f"could not get a credential from {self._identity.cloud}: {problem}")
 
     def refresh_soon(self) -> None:
@@ -92,10 +92,10 @@ class _Entry:
 
         def run() -> None:
             outcome = _fetch(self._identity)
-            with contextlib.suppress(RuntimeError):  # the loop has closed
+            with contextlib.suppress(RuntimeError):  # The loop may have closed.
                 loop.call_soon_threadsafe(self._end_fetch, fetching, outcome)
 
-        # Not the loop's executor, whose threads are waited for at exit.
+        # We avoid the loop's executor, because the process would wait for its threads at exit.
         threading.Thread(target=run, name="credentials", daemon=True).start()
 
     def _end_fetch(self, fetching: asyncio.Future[None], outcome: Credential | Exception) -> None:
@@ -126,7 +126,7 @@ class _Entry:
 
 def _fetch(identity: Identity) -> Credential | Exception:
     for library in ("botocore", "google.auth", "azure", "msal", "urllib3"):
-        logging.getLogger(library).setLevel(logging.CRITICAL)  # they would log the same errors, unredacted
+        logging.getLogger(library).setLevel(logging.CRITICAL)  # They would log the same errors, unredacted.
     try:
         credential: Credential = importlib.import_module(f"rawproxy.credentials.{identity.cloud}").fetch(identity.scope)
         texts = [*credential.secrets, *credential.headers.values()]

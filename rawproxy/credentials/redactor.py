@@ -8,9 +8,7 @@ from urllib.parse import quote
 REDACTED = "[redacted]"
 TOKEN_PREFIX = "rp_"  # Tokens from `rawproxy token` begin with this, so they can be spotted without being known.
 MIN_SECRET_CHARS = 4  # A shorter secret is a placeholder such as `x`, and hiding it would blot out ordinary words.
-MIN_KEY_CHARS = (
-    20  # An answer may well mention a placeholder key such as `ollama`, so only longer keys are sought there.
-)
+MIN_KEY_CHARS = 20  # An answer may well mention a placeholder key such as `ollama`, so a short key is not sought there.
 MAX_RETIRED = 256
 
 _WORD = re.compile(r"[A-Za-z0-9]+")  # No encoder escapes these characters.

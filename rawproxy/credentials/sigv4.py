@@ -12,7 +12,7 @@ from rawproxy.credentials.credential import Credential
 
 ALGORITHM = "AWS4-HMAC-SHA256"
 SERVICE = "bedrock"
-MAX_INLINE_BYTES = 512 * 1024  # one or two milliseconds of hashing
+MAX_INLINE_BYTES = 512 * 1024  # Hashing this much takes a millisecond or two.
 
 
 async def hash_body(body: bytes) -> str:
@@ -25,7 +25,7 @@ async def hash_body(body: bytes) -> str:
 def sign(
     credential: Credential, region: str, target: str, headers: Mapping[str, str], body_hash: str, now: float
 ) -> dict[str, str]:
-    """The headers to add to a POST. `target` is as in the request line, and the names in `headers` are lower-case."""
+    """Returns the headers to add to a POST. `target` is as in the request line. `headers` has lower-case names."""
     stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(now))
     added = {"x-amz-date": stamp} | ({"x-amz-security-token": credential.token} if credential.token else {})
     signed = dict(sorted((name, value) for name, value in {**headers, **added}.items() if _is_signed(name)))
@@ -43,12 +43,12 @@ def sign(
 
 
 def _is_signed(name: str) -> bool:
-    """What AWS demands and little more, since a proxy on the way may change the others, the trace id among them."""
+    """We sign little more than AWS demands, since a proxy on the way may change other headers, such as the trace id."""
     return name in ("host", "content-type") or (name.startswith("x-amz") and name != "x-amzn-trace-id")
 
 
 def _canonical_target(target: str) -> tuple[str, str]:
-    """The path is escaped a second time, so the colon in a model's id becomes %253A."""
+    """Returns the path and query to sign. The path is escaped again, so the colon in a model's id becomes %253A."""
     path, _, query = target.partition("?")
     pairs = sorted(pair.partition("=")[::2] for pair in query.split("&") if pair)
     return quote(posixpath.normpath(path)), "&".join(f"{name}={value}" for name, value in pairs)

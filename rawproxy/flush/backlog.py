@@ -8,11 +8,11 @@ from msgspec.structs import replace
 from rawproxy.flush.graphemes import ends_in_half_flag, next_boundary
 from rawproxy.llm.events import Channel, Delta, Event, Frame
 
-EVENT_SIZE = 256  # roughly what an event takes besides its text
+EVENT_SIZE = 256  # This is roughly the memory that an event takes besides its text.
 
 
 def is_prose(event: Event) -> TypeGuard[Delta]:
-    """Text that a person reads as it comes. A tool's arguments are for a program, which pacing would only delay."""
+    """Whether a person reads this as it comes. A tool's arguments are for a program, which pacing would only delay."""
     return isinstance(event, Delta) and event.channel is not Channel.ARGUMENTS
 
 
@@ -20,12 +20,12 @@ class Backlog:
     __slots__ = ("_events", "_half_flag", "_tail", "added", "size", "taken")
 
     def __init__(self) -> None:
-        self.added = 0  # characters of prose, ever
+        self.added = 0  # The characters of prose that have ever been added.
         self.taken = 0
-        self.size = 0  # of all that is held, in characters or bytes
+        self.size = 0  # The size of all that is held, in characters or bytes.
         self._events: deque[Event] = deque()
-        self._tail: list[str] = []  # more text for the last event; joining it on each add would be quadratic
-        self._half_flag = False
+        self._tail: list[str] = []  # More text for the last event. Joining it on each `add` would take quadratic time.
+        self._half_flag = False  # The text sent so far ends between the two letters of a flag emoji.
 
     def add(self, event: Event) -> None:
         last = self._events[-1] if self._events else None
@@ -41,9 +41,10 @@ class Backlog:
             self.size += _size(event)
 
     def take(self, chars: int) -> list[Event]:
-        """That much prose, rounded up to a whole character, with the other events before and directly after it."""
+        """Returns that much prose, up to the end of a grapheme, with the other events before and just after it."""
         self._join_tail()
-        events, out = self._events, list[Event]()
+        events = self._events
+        out: list[Event] = []
         while events and (chars > 0 or not is_prose(events[0])):
             event = events[0]
             if is_prose(event):
@@ -61,7 +62,7 @@ class Backlog:
         return out
 
     def note_sent(self, events: list[Event]) -> None:
-        """Also for text that went round the backlog: a vendor may have stopped halfway through a flag."""
+        """Notes whether the text ends halfway through a flag emoji. Call it for text that skipped the backlog too."""
         for event in events:
             if isinstance(event, Delta):
                 self._half_flag = ends_in_half_flag(event.text, self._half_flag)

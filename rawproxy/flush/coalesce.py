@@ -5,9 +5,10 @@ import math
 from rawproxy.flush.flusher import Flusher, merge_into
 from rawproxy.llm.events import Delta, Event
 
-# Latin and CJK, then Arabic and Urdu, Devanagari, Armenian, Greek, Ethiopic, Myanmar, Khmer, Tibetan and Thai.
+# These end a clause in Latin and CJK scripts, then Arabic and Urdu, Devanagari, Armenian, Greek, Ethiopic, Myanmar,
+# Khmer, Tibetan and Thai.
 BREAKS = frozenset(",.!?;:\n，。！？；：、…．｡､،؛؟۔।॥։\u037e።፣፤፧၊။។៕།๚๛")
-ASCII_PER_CHAR = 4  # a CJK character says about as much as four letters
+ASCII_PER_CHAR = 4  # A CJK character says about as much as four letters.
 
 
 class Coalescer(Flusher):
@@ -23,30 +24,34 @@ class Coalescer(Flusher):
     def push(self, events: list[Event], now: float) -> list[Event]:
         if not events:
             return events
-        ripe = now >= self.written_at + self._max_wait
+        is_due = now >= self.written_at + self._max_wait
         for event in events:
             if isinstance(event, Delta):
                 self._weight += _weight(event.text)
-                ripe = ripe or event.text[-1:] in BREAKS
+                is_due = is_due or event.text[-1:] in BREAKS
                 merge_into(self._held, event)
             else:
                 self._held.append(event)
-                ripe = True
-        if ripe or self._weight >= self._max_weight:
+                is_due = True
+        if is_due or self._weight >= self._max_weight:
             return self.drain(now)
         self.due = self.written_at + self._max_wait
         return []
 
     def poll(self, now: float) -> list[Event]:
-        # A timer is always a little late. Counted, that would add up until a slow stream was a whole window behind.
+        # A timer is always a little late. If that counted, it would add up until a slow stream was a window behind.
         return self.drain(min(self.due, now))
 
     def drain(self, now: float) -> list[Event]:
         if self._weight:
             self.written_at = now
-        held, self._held, self._weight, self.due = self._held, [], 0, math.inf
+        held = self._held
+        self._held = []
+        self._weight = 0
+        self.due = math.inf
         return held
 
 
 def _weight(text: str) -> int:
+    """Returns the text's length, with each character outside ASCII counted as several letters."""
     return len(text) * ASCII_PER_CHAR - len(text.encode("ascii", "ignore")) * (ASCII_PER_CHAR - 1)

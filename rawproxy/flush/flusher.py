@@ -11,19 +11,19 @@ class Flusher:
     __slots__ = ("due", "written_at")
 
     def __init__(self) -> None:
-        self.due = math.inf  # when `poll` next has something to give
-        self.written_at = -math.inf  # when text last went out
+        self.due = math.inf  # When `poll` next has something to return.
+        self.written_at = -math.inf  # When text last went out.
 
     def push(self, events: list[Event], now: float) -> list[Event]:
         """Takes what one read brought, and returns what to send now."""
         return events
 
     def poll(self, now: float) -> list[Event]:
-        """What to send, now that `due` has come."""
+        """Returns what to send, now that `due` has come."""
         return self.drain(now)
 
     def drain(self, now: float) -> list[Event]:
-        """All that is held."""
+        """Returns all that is held."""
         return []
 
 

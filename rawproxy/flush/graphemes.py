@@ -6,21 +6,22 @@ These are the rules of Unicode's UAX #29 that the standard library's tables can 
 import re
 import unicodedata
 
-MAX_CLUSTER = 32  # the longest emoji has 10 code points; an endless run of marks has to be cut somewhere
-VIRAMA = 9  # the combining class of the signs that join two consonants
+MAX_CLUSTER = 32  # The longest emoji has 10 code points, and an endless run of marks has to be cut somewhere.
+VIRAMA = 9  # This is the combining class of the signs that join two consonants.
 
 _FLAG_LETTERS = "".join(map(chr, range(0x1F1E6, 0x1F200)))
-# Besides marks: the joiners, skin tones, the tags of regional flags, Thai and Lao AM, Hangul vowels and finals,
-# and the half-width kana's voicing signs.
+# Like combining marks, these belong to the character before them: the joiners, skin tones, the tags of regional flags,
+# Thai and Lao AM, Hangul vowels and finals, and the half-width kana's voicing signs.
 _FOLLOWS = re.compile(
     "[\u200c\u200d\U0001f3fb-\U0001f3ff\U000e0020-\U000e007f\u0e33\u0eb3\u1160-\u11ff\ud7b0-\ud7ff\uff9e\uff9f]"
 )
-# The joiner, Thai and Lao vowels that stand before their consonant, Hangul initials, and Arabic number signs.
+# These belong to the character after them: the joiner, Thai and Lao vowels that stand before their consonant, Hangul
+# initials, and Arabic number signs.
 _LEADS = re.compile("[\u200d\u0e40-\u0e44\u0ec0-\u0ec4\u1100-\u115f\u0600-\u0605]")
 
 
 def next_boundary(text: str, at: int, half_flag: bool = False) -> int:
-    """The first place to cut, from `at` (at least 1) on. With `half_flag`, what came before `text` ended in one."""
+    """Returns the first place to cut from `at` (at least 1) on. `half_flag` says that earlier text ended in one."""
     limit = min(at + MAX_CLUSTER, len(text))
     while at < limit and _joined(text, at, half_flag):
         at += 1
@@ -28,7 +29,7 @@ def next_boundary(text: str, at: int, half_flag: bool = False) -> int:
 
 
 def ends_in_half_flag(text: str, half_flag: bool = False) -> bool:
-    """A flag is a pair of letters, so only counting from the start of a run tells where one ends."""
+    """Whether the text ends between a flag emoji's two letters, which only counting from a run's start can tell."""
     before_run = len(text.rstrip(_FLAG_LETTERS))
     return (len(text) - before_run + (half_flag and not before_run)) % 2 == 1
 

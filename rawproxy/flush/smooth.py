@@ -16,23 +16,23 @@ from rawproxy.flush.flusher import Flusher
 from rawproxy.llm.events import Event
 
 # Amounts are UTF-8 bytes, which weigh scripts by about how much they say.
-SMALL_BYTES = 48  # a few tokens: never a lump
-LUMP_RATIO = 3  # to the biggest recent window
-FADE = 0.9  # of that, with each window
-PAUSE_WINDOWS = 2.5  # a longer wait breaks the flow
-HEADROOM = 1.5  # a lump is spread over this many times what the vendor takes to write as much
-CATCH_UP = 0.25  # seconds of lag given back for each second without a lump, so the pace rises by a third
-EASE = 1.3  # the most that one piece differs from the one before, until a deadline is near
-MAX_HELD = 256 * 1024  # past this nobody is reading along
+SMALL_BYTES = 48  # This is a few tokens, and is never a lump.
+LUMP_RATIO = 3  # A lump is this many times the biggest recent window.
+FADE = 0.9  # With each window, the size that we remember as the biggest shrinks by this factor.
+PAUSE_WINDOWS = 2.5  # After a longer wait, the earlier windows are forgotten.
+HEADROOM = 1.5  # A lump is spread over this many times the time that the vendor takes to write as much.
+CATCH_UP = 0.25  # So many seconds of lag are given back in each second without a lump. The pace rises by a third.
+EASE = 1.3  # A piece differs from the one before by at most this factor, until a deadline is near.
+MAX_HELD = 256 * 1024  # Past this size, nobody can be reading along.
 
 
 @dataclass(slots=True)
 class _Window:
     start: float
-    span: float = 0  # since the start of the one before
+    span: float = 0  # The time since the start of the window before.
     amount: int = 0
     lump: bool = False
-    upto: int = 0  # the backlog's count of characters at its end
+    upto: int = 0  # The backlog's count of characters at this window's end.
     deadline: float = 0
 
 
@@ -44,15 +44,15 @@ class _Rhythm:
     def __init__(self, small: int, wait: float, max_lag: float) -> None:
         self.window = _Window(-math.inf)
         self.lag = 0.0
-        self.calm = 0.0  # how long text has come with no lump, in units of `max_lag`
+        self.calm = 0.0  # For how long text has come with no lump, in units of `max_lag`.
         self._small = small
         self._wait = wait
         self._max_lag = max_lag
-        self._usual = 0.0  # the biggest recent window of this flow
-        self._pace = 0.0  # bytes a second, before this window
+        self._usual = 0.0  # The size of the biggest recent window.
+        self._pace = 0.0  # The vendor's bytes a second, before this window.
 
     def note(self, amount: int, now: float) -> _Window:
-        if now >= self.window.start + 0.8 * self._wait:  # a tick may come a little early
+        if now >= self.window.start + 0.8 * self._wait:  # A tick may come a little early.
             self._next_window(now)
         window = self.window
         window.amount += amount
@@ -75,19 +75,29 @@ class _Rhythm:
 
 
 class Smoother(Flusher):
-    __slots__ = ("_backlog", "_even", "_first_lump", "_owed", "_piece", "_rhythm", "_sequel", "_wait", "ticking")
+    __slots__ = (
+        "_backlog",
+        "_coalescer",
+        "_first_lump",
+        "_piece",
+        "_rhythm",
+        "_since_lump",
+        "_wait",
+        "_waiting_windows",
+        "ticking",
+    )
 
     def __init__(self, max_chars: int, max_wait: float, max_lag: float) -> None:
         super().__init__()
-        self.ticking = False  # each read has already waited its `max_wait`
+        self.ticking = False  # Reads are batched, so each has already waited its `max_wait`.
         self._wait = min(max_wait, max_lag)
-        self._even = Coalescer(max_chars, self._wait)
+        self._coalescer = Coalescer(max_chars, self._wait)
         self._rhythm = _Rhythm(max(SMALL_BYTES, max_chars * ASCII_PER_CHAR), self._wait, max_lag)
         self._backlog = Backlog()
-        self._owed: deque[_Window] = deque()  # those with text in the backlog
-        self._piece = 0.0  # the size of the last one; 0 without a backlog
-        self._first_lump: float | None = None  # when it came
-        self._sequel = 0  # twice what has followed the first lump, less the lump
+        self._waiting_windows: deque[_Window] = deque()  # These are the windows whose text is in the backlog.
+        self._piece = 0.0  # The size of the last piece that was paid out, or 0 without a backlog.
+        self._first_lump: float | None = None  # When the stream's first lump came.
+        self._since_lump = 0  # Twice the bytes that have followed the first lump, less those of the lump.
 
     @property
     def held_bytes(self) -> int:
@@ -99,13 +109,14 @@ class Smoother(Flusher):
         if not self._backlog.size and not (window and window.lump and self._rhythm.lag):
             return self._pass(events, now)
         if self._rhythm.calm > 1 and not self._backlog.size:
-            self._first_lump = None  # after a pause, a fast stream starts again
-        for event in self._even.drain(now) + events:
+            self._first_lump = None  # After a pause, a fast stream's start may look like a lump again.
+        for event in self._coalescer.drain(now) + events:
             self._backlog.add(event)
         if window:
-            self._owe(window)
+            self._set_deadline(window)
             if self._was_only_fast(amount, now):
-                self._rhythm.lag, window.lump = 0, False
+                self._rhythm.lag = 0
+                window.lump = False
                 return self.drain(now)
         if self._backlog.size > MAX_HELD:
             return self._pay(self._backlog.size - MAX_HELD // 2, now)
@@ -114,50 +125,54 @@ class Smoother(Flusher):
 
     def poll(self, now: float) -> list[Event]:
         if not self._backlog.size:
-            return self._sent(self._even.poll(now))
-        self._piece = max(1, self._piece / EASE, *(self._share(window, now) for window in self._owed))
+            return self._sent(self._coalescer.poll(now))
+        self._piece = max(1, self._piece / EASE, *(self._share(window, now) for window in self._waiting_windows))
         return self._pay(math.ceil(self._piece), now)
 
     def drain(self, now: float) -> list[Event]:
-        return self._pay(self._backlog.size, now) if self._backlog.size else self._sent(self._even.drain(now))
+        return self._pay(self._backlog.size, now) if self._backlog.size else self._sent(self._coalescer.drain(now))
 
     def _share(self, window: _Window, now: float) -> float:
-        """How big this piece has to be, for the text up to this window's end to be out by its deadline."""
+        """Returns how big this piece has to be, for the text up to this window's end to be out by its deadline."""
         left = window.deadline - now
         share = (window.upto - self._backlog.taken) * (self._wait / max(left, self._wait))
         can_wait = self._piece and left > max(window.deadline - window.start, 2 * self._wait) / 2
         return min(share, self._piece * EASE + 1) if can_wait else share
 
     def _pass(self, events: list[Event], now: float) -> list[Event]:
-        events = self._even.push(events, now)
-        return self._sent(events + self._even.drain(now) if self.ticking else events)
+        events = self._coalescer.push(events, now)
+        return self._sent(events + self._coalescer.drain(now) if self.ticking else events)
 
     def _sent(self, events: list[Event]) -> list[Event]:
         self._backlog.note_sent(events)
-        self.due, self.written_at = self._even.due, self._even.written_at
+        self.due = self._coalescer.due
+        self.written_at = self._coalescer.written_at
         return events
 
-    def _owe(self, window: _Window) -> None:
-        window.upto, window.deadline = self._backlog.added, window.start + self._rhythm.lag
-        if not self._owed or self._owed[-1] is not window:
-            self._owed.append(window)
+    def _set_deadline(self, window: _Window) -> None:
+        window.upto = self._backlog.added
+        window.deadline = window.start + self._rhythm.lag
+        if not self._waiting_windows or self._waiting_windows[-1] is not window:
+            self._waiting_windows.append(window)
 
     def _was_only_fast(self, amount: int, now: float) -> bool:
-        """The start of a fast stream looks like a lump, until about as much again follows without a pause."""
+        """Whether the first lump was only the start of a fast stream: about as much again followed without a pause."""
         window = self._rhythm.window
         if self._first_lump is None:
-            self._first_lump, self._sequel = window.start, -window.amount
+            self._first_lump = window.start
+            self._since_lump = -window.amount
             return False
         age = (now - self._first_lump) / self._wait
-        self._sequel += -amount if age < 0.5 else 2 * amount
-        return age <= PAUSE_WINDOWS and self._sequel >= 0
+        self._since_lump += -amount if age < 0.5 else 2 * amount
+        return age <= PAUSE_WINDOWS and self._since_lump >= 0
 
     def _pay(self, chars: int, now: float) -> list[Event]:
         events = self._backlog.take(chars)
-        while self._owed and self._owed[0].upto <= self._backlog.taken:
-            self._owed.popleft()
-        self.written_at = self._even.written_at = now
+        while self._waiting_windows and self._waiting_windows[0].upto <= self._backlog.taken:
+            self._waiting_windows.popleft()
+        self.written_at = self._coalescer.written_at = now
         self.due = now + self._wait
         if not self._backlog.size:
-            self.due, self._piece = math.inf, 0
+            self.due = math.inf
+            self._piece = 0
         return events

@@ -14,8 +14,8 @@ from rawproxy.wire.body import Body, Fields, SizedBody, chunk
 from rawproxy.wire.heads import BadHead, HeadSplitter, Request, has_no_body, last_chunk, parse_request, response_head
 
 IDLE_S = 75.0
-SURPLUS_S = 2.0  # for a client past the connection limit to send the head that we will refuse
-MIN_BODY_BYTES_PER_S = 1024  # a slower body uses up limits.head_timeout
+SURPLUS_S = 2.0  # A client past the connection limit has this long to send the head that we will refuse.
+MIN_BODY_BYTES_PER_S = 1024  # A body that comes more slowly uses up limits.head_timeout.
 
 log = logging.getLogger("rawproxy")
 
@@ -46,7 +46,7 @@ class Handler:
 
 
 class App(Protocol):
-    """What the requests to one listener mean."""
+    """The application that serves one listener's requests."""
 
     def serve(self, downstream: "Downstream", request: Request) -> None:
         """Answers at once, or sets `downstream.handler` and answers later."""
@@ -113,23 +113,26 @@ class Downstream(ConnectionProtocol):
 
     def __init__(self, server: Host, app: App, surplus: bool) -> None:
         self.handler = _NO_HANDLER
-        self.status: int | None = None  # of the response, once its head has gone
+        self.status: int | None = None  # It is the response's status, once its head has been made.
         self._server = server
         self._app = app
-        self._surplus = surplus
+        self._surplus = surplus  # This client is past the connection limit, and will be refused.
         self._splitter: HeadSplitter | None = None
         self._pipelined = bytearray()
-        self._busy = False  # from a request's head until the next may be read
+        self._busy = False  # It is true from a request's head until the next may be read.
         self._body: Body = _NO_BODY
         self._body_due = 0.0
         self._method = "GET"
-        self._can_chunk = self._keep_alive = self.chunked = self._bodiless = False
+        self._can_chunk = False
+        self._keep_alive = False
+        self._bodiless = False
+        self.chunked = False
         server.connections.add(self)
 
     # The response.
 
     def send_interim(self, status: int, fields: Fields) -> None:
-        if self._can_chunk:  # HTTP/1.0 has no 1xx either
+        if self._can_chunk:  # An HTTP/1.0 client understands neither chunks nor a 1xx.
             self.connection.write(response_head(status, fields))
 
     def head(self, status: int, fields: Fields, length: int | None = None, reason: str | None = None) -> bytes:
@@ -146,14 +149,16 @@ class Downstream(ConnectionProtocol):
             framing.append(("Transfer-Encoding", "chunked"))
         elif length is not None and status != 204:
             framing.append(("Content-Length", str(length)))
-        if reason is None:  # the response is our own, and not an upstream's
+        if reason is None:  # The response is our own. An upstream's has its own date.
             framing.append(("Date", _http_date(int(time.time()))))
         return response_head(status, fields + framing, reason)
 
     def send(self, payload: bytes, head: bytes = b"") -> None:
         if len(payload) > BULK_BYTES and not self._bodiless:
-            self.connection.write_gathered(head + b"%x\r\n" % len(payload) * self.chunked, memoryview(payload))
-            self.connection.write(b"\r\n" * self.chunked)
+            size_line = b"%x\r\n" % len(payload) if self.chunked else b""
+            self.connection.write_gathered(head + size_line, memoryview(payload))
+            if self.chunked:
+                self.connection.write(b"\r\n")
         elif self.chunked and payload:
             self.connection.write(b"%b%x\r\n%b\r\n" % (head, len(payload), payload))
         elif head or payload:
@@ -164,12 +169,12 @@ class Downstream(ConnectionProtocol):
             self.connection.write(head + (chunk(payload) if payload else b"") + last_chunk(trailers or []))
         else:
             self.send(payload, head)
-        self.connection.write_held()  # or the next request could start on a connection that this write blocks
+        self.connection.write_held()  # We must know whether this write blocks before we start the next request.
         self.handler = _NO_HANDLER
         if not self._keep_alive:
             self.close(linger=True)
         elif self._pipelined or self.connection.blocked:
-            # Not from here, or a run of quick answers would recurse, and keep the loop from other clients.
+            # Starting the next request from here would make a run of quick answers recurse, and starve other clients.
             self._body = _NO_BODY
             asyncio.get_running_loop().call_soon(self._await_request)
         else:
@@ -183,11 +188,11 @@ class Downstream(ConnectionProtocol):
         if self._can_chunk:
             self.close(linger=True)
         else:
-            self.connection.abort(reset=True)  # to HTTP/1.0 a close may be the proper end
+            self.connection.abort(reset=True)  # In HTTP/1.0, a plain close may be the proper end.
             self._forget()
 
     def pause_body(self, paused: bool) -> None:
-        """Backpressure on the request. The time that it takes is not held against the client."""
+        """Pauses or resumes reading the request's body. Time spent paused does not count towards its deadline."""
         self.connection.set_paused(BACKPRESSURE, paused)
         self._time_body(paused=paused)
 
@@ -197,7 +202,7 @@ class Downstream(ConnectionProtocol):
             self._server.timers.set_alarm(self, self._body_due)
 
     def detach(self) -> tuple[Connection, bytes]:
-        """Gives up the connection, after an upgrade, with what the client has sent since its request."""
+        """Gives up the connection after an upgrade. Returns it, and what the client has sent since its request."""
         self._forget()
         self.connection.set_paused(BACKPRESSURE | PIPELINE, False)
         return self.connection, bytes(self._pipelined)
@@ -216,13 +221,16 @@ class Downstream(ConnectionProtocol):
 
     def _await_request(self) -> None:
         if self.connection.is_closing() or self.connection.blocked or not self._busy or self.handler is not _NO_HANDLER:
-            return  # if blocked: a client that reads no answers gets no more of them
-        self._busy, self.status, self._body = False, None, _NO_BODY
+            return  # A client that is behind in reading gets no further answer until it catches up.
+        self._busy = False
+        self.status = None
+        self._body = _NO_BODY
         self._server.idle[self] = None
         self._server.timers.set_alarm(self, self._server.timers.now() + IDLE_S)
         self.connection.set_paused(BACKPRESSURE | PIPELINE, False)
         if self._pipelined:
-            data, self._pipelined = bytes(self._pipelined), bytearray()
+            data = bytes(self._pipelined)
+            self._pipelined = bytearray()
             self.connection.deliver(data)
 
     def handshake_started(self, transport: asyncio.BaseTransport) -> None:
@@ -241,7 +249,8 @@ class Downstream(ConnectionProtocol):
 
     def _begin_head(self) -> HeadSplitter:
         self._server.idle.pop(self, None)
-        self._method, self._keep_alive = "GET", False
+        self._method = "GET"
+        self._keep_alive = False
         self._splitter = HeadSplitter(self._server.limits.head)
         return self._splitter
 
@@ -258,7 +267,7 @@ class Downstream(ConnectionProtocol):
             self._keep_for_later(data)
 
     def _keep_for_later(self, data: bytes) -> None:
-        """We keep reading during a response, so as to notice the client leave, but only so far."""
+        """Keeps a bounded amount of the next request. We read during a response so that we notice a client leaving."""
         self._pipelined += data
         if len(self._pipelined) > self._server.limits.head:
             self.connection.set_paused(PIPELINE, True)
@@ -275,8 +284,12 @@ class Downstream(ConnectionProtocol):
         except BadHead as error:
             self._refuse(None, error.status, str(error))
             return
-        self._splitter, self._busy, self._body = None, True, request.body()
-        self._method, self._can_chunk, self._keep_alive = request.method, request.version == "1.1", request.keep_alive
+        self._splitter = None
+        self._busy = True
+        self._body = request.body()
+        self._method = request.method
+        self._can_chunk = request.version == "1.1"
+        self._keep_alive = request.keep_alive
         # The body that came with the head is decoded first: if it is malformed, nothing is passed on.
         payload = self._read_body(found[1])
         if self._surplus:
@@ -316,7 +329,8 @@ class Downstream(ConnectionProtocol):
             self.drop()
 
     def _refuse(self, request: Request | None, status: int, message: str) -> None:
-        self._busy, self._keep_alive = True, False
+        self._busy = True
+        self._keep_alive = False
         self._app.refuse(self, request, status, message)
 
     def on_alarm(self, now: float) -> None:

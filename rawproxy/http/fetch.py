@@ -14,7 +14,7 @@ MAX_HEAD_BYTES = 64 * 1024
 
 class Fetch(Receiver, Timed):
     def __init__(self, network: Network, origin: Origin, head: bytes, max_bytes: int, timeout_s: float) -> None:
-        """`body` gets that of a 200, or None after any failure."""
+        """Starts the request. `body` is then given the body of a 200, or None after any failure."""
         self.body: asyncio.Future[bytes | None] = asyncio.get_running_loop().create_future()
         self._head = head
         self._max_bytes = max_bytes

@@ -1,4 +1,4 @@
-"""A response that came compressed. One read can stand for a thousand times its size, so it is taken a piece a turn."""
+"""Inflates a compressed response, one piece in each turn of the loop, since a read can grow a thousandfold."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,17 +11,19 @@ PIECE_BYTES = 32 * 1024
 
 
 class Inflating(Receiver):
-    """Stands between a leg and its receiver, from the head on. The receiver pauses this, and not the leg."""
+    """Stands between an `Upstream` and its receiver, from the head on. The receiver must pause this in its place."""
 
     __slots__ = ("_ending", "_inflater", "_paused", "_receiver", "_scheduled", "_upstream")
 
     def __init__(self, upstream: Upstream) -> None:
         self._upstream = upstream
-        self._receiver, upstream.receiver = upstream.receiver, self
+        self._receiver = upstream.receiver
+        upstream.receiver = self
         self._inflater = Inflater(PIECE_BYTES)
         self._paused = False
-        self._scheduled = False  # the next piece has its turn
-        self._ending: Callable[[], None] | None = None  # how the response ended, if that came ahead of its last piece
+        self._scheduled = False  # The next piece is waiting for its turn.
+        # It reports an end that came before the last piece was inflated.
+        self._ending: Callable[[], None] | None = None
 
     def on_payload(self, payload: bytes) -> None:
         if self._inflater.pending:
@@ -39,14 +41,14 @@ class Inflating(Receiver):
             return
         self._receiver.on_payload(piece)
         if self._upstream.receiver is not self:
-            return  # that piece has ended the leg
+            return  # That piece made the receiver close the upstream.
         if was_behind or self._inflater.pending:
             self.pause(self._paused)
         if self._ending is not None and not self._inflater.pending:
             self._ending()
 
     def pause(self, paused: bool) -> None:
-        """The socket waits for the pieces, and the pieces wait for the receiver."""
+        """Pauses or resumes. The socket stays paused for as long as there are pieces to inflate."""
         self._paused = paused
         self._upstream.pause(paused or self._inflater.pending)
         if self._inflater.pending and not paused and not self._scheduled:

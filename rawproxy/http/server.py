@@ -10,31 +10,31 @@ from rawproxy.net.timers import Timers
 from rawproxy.net.tls import Tls
 from rawproxy.wire.heads import response_head
 
-RESERVED_DESCRIPTORS = 64  # listeners, the store, name lookups, files read on reload
-MAX_SURPLUS = 32  # connections past the limit, held just long enough to be told so properly
+RESERVED_DESCRIPTORS = 64  # These are for listeners, the store, name lookups and the files that a reload reads.
+MAX_SURPLUS = 32  # So many connections past the limit are kept just long enough to be sent a proper 503.
 
 _FULL = response_head(503, [("Retry-After", "1"), ("Connection", "close"), ("Content-Length", "0")])
 
-TlsSource = Callable[[], ssl.SSLContext | None]  # asked for each client, since a reload may change certificates
+TlsSource = Callable[[], ssl.SSLContext | None]  # It is called for each client, so that a reload applies.
 
 
 class Server:
     def __init__(self, timers: Timers, limits: ServerLimits) -> None:
         self.timers = timers
         self.limits = limits
-        self.draining = False  # responses say `Connection: close`
-        self.connections: set[Counted] = set()  # whatever counts against limits.connections
-        self.idle: dict[Downstream, None] = {}  # between requests, oldest first
-        self.gives_way: Callable[[], bool] = lambda: False  # to another worker; set it before listening
+        self.draining = False  # While it is set, responses say `Connection: close`.
+        self.connections: set[Counted] = set()  # These count against limits.connections.
+        self.idle: dict[Downstream, None] = {}  # These are between requests, with the oldest first.
+        self.gives_way: Callable[[], bool] = lambda: False  # Whether another worker should accept. Set it first.
         self._acceptors: list[Acceptor] = []
 
     @property
     def capacity(self) -> int:
-        """Each client needs a second descriptor for its upstream."""
+        """How many clients there may be. Each needs a second descriptor for its upstream."""
         return min(self.limits.connections, (descriptor_limit() - RESERVED_DESCRIPTORS - MAX_SURPLUS) // 2)
 
     def has_room(self) -> bool:
-        """For one more connection, if need be by closing the one that has been idle longest."""
+        """Whether there is room for one more client. To make room, it closes the one that has been idle longest."""
         capacity = self.capacity
         if len(self.connections) >= capacity and self.idle:
             next(iter(self.idle)).close()
@@ -48,14 +48,14 @@ class Server:
     ) -> None:
         """Accepts clients on `sock`. One for which `make_protocol` returns None is sent `refusal` and closed."""
 
-        def welcome() -> tuple[ConnectionProtocol, Tls | None] | None:
+        def protocol_and_tls() -> tuple[ConnectionProtocol, Tls | None] | None:
             protocol = make_protocol()
             if protocol is None:
                 return None
             context = tls()
             return protocol, Tls(context) if context else None
 
-        self._acceptors.append(Acceptor(self.timers, sock, welcome, refusal, self.gives_way))
+        self._acceptors.append(Acceptor(self.timers, sock, protocol_and_tls, refusal, self.gives_way))
 
     def close(self) -> None:
         for acceptor in self._acceptors:

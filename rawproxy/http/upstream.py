@@ -19,7 +19,7 @@ _OUR_OWN_SHORTAGE = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, er
 
 
 class Network:
-    """What all upstream legs share."""
+    """What all connections to upstreams share."""
 
     def __init__(self, timers: Timers) -> None:
         self.timers = timers
@@ -28,27 +28,27 @@ class Network:
 
 
 class Fault(Enum):
-    OURS = auto()  # we are out of descriptors, ports or memory
+    OURS = auto()  # We are out of descriptors, ports or memory.
     THEIRS = auto()
-    CUT = auto()  # in the middle of the body
+    CUT = auto()  # The connection ended in the middle of the body.
 
 
 class Receiver:
-    """What a leg reports to. Exactly one of `on_complete` and `on_broken` comes, unless it is closed first."""
+    """What an `Upstream` reports to. Exactly one of `on_complete` and `on_broken` comes, unless it is closed first."""
 
     __slots__ = ()
 
     def on_connected(self, connection: Connection) -> None:
-        """Write the request now."""
+        """There is a connection, and the receiver should write its request now."""
 
     def on_blocked(self, blocked: bool) -> None:
         """The upstream has fallen behind in reading the request, or caught up."""
 
     def on_interim(self, response: Response) -> None:
-        """A 1xx other than 101."""
+        """A 1xx other than 101 has come."""
 
     def on_upgrade(self, response: Response, connection: Connection, early_data: bytes) -> None:
-        """A 101, which only comes if one was offered. The connection is now the receiver's."""
+        """A 101 has come, in answer to our offer of an upgrade. The connection is now the receiver's."""
 
     def on_response(self, response: Response) -> None:
         pass
@@ -60,19 +60,19 @@ class Receiver:
         pass
 
     def on_batching(self, active: bool, now: float) -> None:
-        """While reads are batched, write at once all that each brings. Text that is held must go first."""
+        """Batching has begun or ended. While it lasts, text has had its wait in the kernel, and should not be held."""
 
     def on_complete(self, body: Body) -> None:
         pass
 
     def on_broken(self, fault: Fault, message: str) -> None:
-        """The connection has already been closed."""
+        """The request has failed. The connection has already been closed."""
 
     def crash(self, error: Exception) -> None:
         raise error
 
 
-_NOBODY = Receiver()
+_NO_RECEIVER = Receiver()
 
 
 class Upstream(ConnectionProtocol):
@@ -98,9 +98,9 @@ class Upstream(ConnectionProtocol):
     def __init__(self, network: Network, receiver: Receiver, origin: Origin, method: str, max_head: int) -> None:
         self.receiver = receiver
         self.connection: Connection | None = None
-        self.body: Body | None = None  # from the final head on
-        self.batching: BatchedReads | None = None  # the receiver sets it, and it then gets every read first
-        self.stale = False  # it came from the pool and has not answered, so it may have been dead all along
+        self.body: Body | None = None  # It is set once the final response's head has come.
+        self.batching: BatchedReads | None = None  # If the receiver sets it, it gets every read first.
+        self.stale = False  # The connection is from the pool and has not answered, so it may have been dead all along.
         self.upgrade_offered = False
         self.network = network
         self._origin = origin
@@ -123,7 +123,7 @@ class Upstream(ConnectionProtocol):
 
     def close(self, *, reuse: bool = False) -> None:
         """Ends the leg, in any phase. With `reuse`, the connection is pooled if it turns out to be fit for that."""
-        self.receiver = _NOBODY
+        self.receiver = _NO_RECEIVER
         self._disconnect(reuse and self._keep_alive)
 
     def _disconnect(self, reuse: bool) -> None:
@@ -175,7 +175,7 @@ class Upstream(ConnectionProtocol):
 
     @property
     def between_chunks(self) -> bool:
-        """Whole chunks may go round the body's decoder now."""
+        """Whether the body's decoder holds nothing, so that the pump may take whole chunks without it."""
         return isinstance(self.body, ChunkedBody) and self.body.between_chunks
 
     def note_events(self, now: float) -> None:
@@ -207,7 +207,8 @@ class Upstream(ConnectionProtocol):
                 found = self._splitter.feed(data)
                 if found is None:
                     return
-                response, data = parse_response(found[0], upgrade_offered=self.upgrade_offered), found[1]
+                head, data = found
+                response = parse_response(head, upgrade_offered=self.upgrade_offered)
             except BadHead as error:
                 self._break(Fault.THEIRS, f"sent a bad response: {error}")
                 return
@@ -234,7 +235,7 @@ class Upstream(ConnectionProtocol):
 
     def read_body(self, data: bytes) -> None:
         body = self.body
-        if body is None or self.connection is None:  # it may have been closed since a batch was read
+        if body is None or self.connection is None:  # It may have been closed since its batch was read.
             return
         if payload := body.feed(data):
             self.receiver.on_payload(payload)

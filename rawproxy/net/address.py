@@ -17,9 +17,9 @@ def is_local_host(host: str) -> bool:
 
 
 class Address(Struct, frozen=True):
-    """A host and port, or with `unix` a socket file."""
+    """A host and port, or else the path of a Unix socket."""
 
-    host: str = ""  # ASCII, and IPv6 without brackets
+    host: str = ""  # It is ASCII, and an IPv6 address has no brackets.
     port: int = 0
     unix: str | None = None
 
@@ -36,16 +36,16 @@ class Address(Struct, frozen=True):
 @dataclass(frozen=True, slots=True)
 class EgressProxy:
     address: Address
-    authorization: str | None = field(default=None, repr=False)  # the whole Proxy-Authorization value
+    authorization: str | None = field(default=None, repr=False)  # It is the value of Proxy-Authorization.
 
 
 class Origin(Struct, frozen=True):
-    """All that decides whom a connection reaches and how far it is trusted, and so the pool's key."""
+    """Everything that decides whom a connection reaches and how far it is trusted. It is the pool's key."""
 
     address: Address
     tls: ssl.SSLContext | None = None
     proxy: EgressProxy | None = None
-    ip: str | None = None  # one of the host's addresses, and the only one to dial; Host and TLS keep the name
+    ip: str | None = None  # If set, only this address of the host is dialled. Host and TLS still use the name.
 
     def at(self, ip: str) -> "Origin":
         return Origin(self.address, self.tls, self.proxy, ip)

@@ -11,7 +11,7 @@ _DNS_NAME = 0x82
 
 
 def dns_names(pem: bytes) -> list[str]:
-    """Of the first certificate in a chain that OpenSSL has accepted (RFC 5280 §4.2.1.6)."""
+    """Returns the host names in a chain's first certificate (RFC 5280 §4.2.1.6). OpenSSL must have accepted it."""
     block = _PEM.search(pem)
     if block is None:
         return []
@@ -29,7 +29,7 @@ def _first(der: bytes) -> bytes:
 
 
 def _elements(der: bytes) -> Iterator[tuple[int, bytes]]:
-    """The tag and contents of each DER element."""
+    """Yields the tag and the contents of each DER element."""
     while der:
         start, length = 2, der[1]
         if length & 0x80:

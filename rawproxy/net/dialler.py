@@ -1,4 +1,4 @@
-"""Opens connections: name lookup, TCP, an egress proxy's CONNECT, and TLS. The caller owns the deadline."""
+"""Opens connections: name lookup, TCP, an egress proxy's CONNECT, and TLS. The caller sets the deadline."""
 
 import asyncio
 import errno
@@ -21,7 +21,7 @@ _CERTIFICATE_ALERTS = ("CERTIFICATE_REQUIRED", "UNKNOWN_CA", "BAD_CERTIFICATE", 
 
 
 def explain(error: Exception | None) -> str:
-    """Why a connection failed, in a few words."""
+    """Says in a few words why a connection failed."""
     if isinstance(error, ssl.SSLCertVerificationError):
         return f"its certificate was not trusted ({error.verify_message}); a private authority goes in ca_file"
     if isinstance(error, ssl.SSLError) and (error.reason or "").endswith(_CERTIFICATE_ALERTS):
@@ -71,10 +71,10 @@ async def _connect_to(destination: Destination) -> socket.socket:
     sock = socket.socket(destination[0], socket.SOCK_STREAM)
     try:
         tune(sock)
-        # The loop's sock_connect looks up even an IP address, behind whatever slow lookups hold its threads.
+        # The loop's sock_connect would look up even an IP address, and so wait behind any slow lookups.
         code = sock.connect_ex(destination[1])
         if code == errno.EINPROGRESS:
-            if not _is_connected(sock):  # on loopback it already is
+            if not _is_connected(sock):  # On loopback it is connected already.
                 await _until_writable(sock)
             code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         if code:
@@ -102,15 +102,15 @@ async def _until_writable(sock: socket.socket) -> None:
 
 
 async def _race(destinations: list[Destination]) -> socket.socket:
-    """Starts on each address when the one before has failed or is slow. The first to connect wins."""
+    """Dials each address once the one before has failed or is slow, and returns the first that connects."""
     waiting = destinations[::-1]
     running: set[asyncio.Task[socket.socket]] = set()
     try:
         while True:
             if waiting:
                 running.add(asyncio.create_task(_connect_to(waiting.pop())))
-            patience = NEXT_ADDRESS_S if waiting else None
-            done, _ = await asyncio.wait(running, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+            timeout = NEXT_ADDRESS_S if waiting else None
+            done, _ = await asyncio.wait(running, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
             for task in done:
                 running.remove(task)
                 if task.exception() is None or not (waiting or running):

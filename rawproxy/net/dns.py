@@ -8,10 +8,10 @@ from typing import Any
 
 from rawproxy.net.timers import Timers
 
-CACHE_S = 10.0  # getaddrinfo does not tell the real TTL
+CACHE_S = 10.0  # getaddrinfo does not tell us the real TTL.
 MAX_NAMES = 1024
 
-Destination = tuple[socket.AddressFamily, Any]  # and what connect() takes
+Destination = tuple[socket.AddressFamily, Any]  # The second is the address in the form that `connect` takes.
 
 
 class Resolver:
@@ -22,7 +22,7 @@ class Resolver:
         self._lookups: dict[tuple[str, int], asyncio.Task[list[Destination] | OSError]] = {}
 
     async def resolve(self, host: str, port: int) -> list[Destination]:
-        """Raises OSError."""
+        """Returns the addresses to try, in order. Raises OSError."""
         for family in (socket.AF_INET, socket.AF_INET6):
             with contextlib.suppress(OSError):
                 socket.inet_pton(family, host)
@@ -33,10 +33,10 @@ class Resolver:
             return destinations
         if name not in self._lookups:
             self._lookups[name] = asyncio.create_task(self._look_up(name))
-        result = await asyncio.shield(self._lookups[name])  # one caller giving up must not fail the others
+        result = await asyncio.shield(self._lookups[name])  # One caller giving up must not fail the others.
         if isinstance(result, OSError) and not destinations:
             raise OSError(*result.args)
-        return destinations if isinstance(result, OSError) else result  # an old answer is better than none
+        return destinations if isinstance(result, OSError) else result  # An old answer is better than none.
 
     async def _look_up(self, name: tuple[str, int]) -> list[Destination] | OSError:
         try:

@@ -20,11 +20,11 @@ from rawproxy.net.timers import Timed, Timers
 from rawproxy.net.tls import Tls
 
 BACKLOG = 4096
-ACCEPT_BATCH = 64  # the loop's own listener takes one a turn, which starves new clients under load
-BACK_OFF_S = 0.1
-GIVE_WAY_S = 0.002
-MAX_PARTING = 16  # clients that were turned away, and have a moment to finish sending and read why
-PARTING_S = 1.0
+ACCEPT_BATCH = 64  # The loop's own listener accepts one client in each turn, which starves them under load.
+BACK_OFF_S = 0.1  # How long we stop accepting after an error.
+GIVE_WAY_S = 0.002  # How long we stop accepting so that a less busy worker takes the next client.
+MAX_REFUSED = 16  # So many refused clients are kept for a moment, to finish sending and read the refusal.
+REFUSED_LINGER_S = 1.0
 MAX_DESCRIPTORS = 1 << 20
 TABLE_DESCRIPTORS = 1 << 16
 
@@ -33,7 +33,7 @@ socket_pair = socket.socketpair
 
 
 def raise_descriptor_limit() -> int:
-    """Returns the new soft limit."""
+    """Raises the limit on open files as far as the system allows, and returns it."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = MAX_DESCRIPTORS if hard == resource.RLIM_INFINITY else hard
     while wanted > soft:
@@ -41,12 +41,12 @@ def raise_descriptor_limit() -> int:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
             return wanted
         except (ValueError, OSError):
-            wanted //= 2  # macOS has a ceiling below its hard limit
+            wanted //= 2  # macOS has a ceiling below its hard limit.
     return soft
 
 
 def grow_descriptor_table() -> None:
-    """Linux doubles it on demand, and in a process with threads each doubling stalls the loop for tens of ms."""
+    """Grows the kernel's table of descriptors in advance. With threads, each doubling stalls the loop."""
     with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as sock:
         os.close(fcntl.fcntl(sock, fcntl.F_DUPFD, min(descriptor_limit(), TABLE_DESCRIPTORS) - 1))
 
@@ -57,17 +57,17 @@ def descriptor_limit() -> int:
 
 
 def bind(address: Address) -> Socket:
-    """A listening socket, which workers can inherit. Raises OSError."""
+    """Returns a listening socket, which workers can inherit. Raises OSError."""
     if address.unix is not None:
         _remove_stale_socket_file(address.unix)
         return socket.create_server(address.unix, family=socket.AF_UNIX, backlog=BACKLOG)
     found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
-    family, *_, where = min(found, key=lambda entry: entry[0] != socket.AF_INET)  # most clients try IPv4 too
+    family, *_, where = min(found, key=lambda entry: entry[0] != socket.AF_INET)  # Most clients try IPv4 too.
     return socket.create_server(where, family=family, backlog=BACKLOG)
 
 
 def bound_address(sock: Socket) -> Address:
-    """Where it really listens, which differs from the config's if that said port 0."""
+    """Returns where it really listens, which differs from the config if that said port 0."""
     name = sock.getsockname()
     return Address(unix=name) if sock.family == socket.AF_UNIX else Address(name[0], name[1])
 
@@ -79,28 +79,28 @@ def _remove_stale_socket_file(path: str) -> None:
 
 
 class Acceptor(Timed):
-    """Accepts on one socket. `welcome` returns each client's protocol and TLS state, or None to turn it away.
+    """Accepts on one socket. `make_protocol` returns each client's protocol and TLS state, or None to refuse it.
 
-    A client that is turned away, or that there is no descriptor for, is sent `farewell` and closed.
-    While `gives_way`, clients are left for the other processes that share the socket.
+    A client that is refused, or that there is no descriptor for, is sent `refusal` and closed.
+    While `gives_way` returns true, clients are left for the other processes that share the socket.
     """
 
     def __init__(
         self,
         timers: Timers,
         sock: Socket,
-        welcome: Callable[[], tuple[ConnectionProtocol, Tls | None] | None],
-        farewell: bytes,
+        make_protocol: Callable[[], tuple[ConnectionProtocol, Tls | None] | None],
+        refusal: bytes,
         gives_way: Callable[[], bool] = lambda: False,
     ) -> None:
         self._timers = timers
         self._socket = sock
-        self._welcome = welcome
-        self._farewell = farewell
+        self._make_protocol = make_protocol
+        self._refusal = refusal
         self._gives_way = gives_way
         self._loop = asyncio.get_running_loop()
-        self._parting: deque[Socket] = deque()
-        self._spare: int | None = None  # given up for a moment, so that a client can be told that we are full
+        self._refused: deque[Socket] = deque()
+        self._spare: int | None = None  # Out of descriptors, we close this one in order to accept and refuse a client.
         tune(sock)
         self._watch()
 
@@ -109,7 +109,7 @@ class Acceptor(Timed):
         self._socket.close()
         self._free_spare()
         self._timers.clear_alarm(self)
-        self._close_parting(keep=0)
+        self._close_refused(keep=0)
 
     def _watch(self) -> None:
         if self._socket.fileno() >= 0:
@@ -126,7 +126,7 @@ class Acceptor(Timed):
             except BlockingIOError:
                 return
             except ConnectionError:
-                continue  # it left while in the queue
+                continue  # The client left while it was in the queue.
             except OSError:
                 self._pause(BACK_OFF_S)
                 return
@@ -136,7 +136,7 @@ class Acceptor(Timed):
         self._loop.call_later(seconds, self._watch)
 
     def _accept_one(self, *, read: bool) -> None:
-        """With `read`, a request that is there already is served at once. A whole batch of them would hold the loop."""
+        """With `read`, a request that has come already is served at once. Doing so for all would stall the loop."""
         try:
             sock, _ = self._socket.accept()
         except OSError as error:
@@ -144,37 +144,37 @@ class Acceptor(Timed):
                 raise
             self._free_spare()
             try:
-                self._turn_away(self._socket.accept()[0])
-                self._close_parting(keep=len(self._parting) - 1)
+                self._refuse(self._socket.accept()[0])
+                self._close_refused(keep=len(self._refused) - 1)
             finally:
                 self._take_spare()
             return
-        welcome = self._welcome()
-        if welcome is None:
-            self._turn_away(sock)
+        protocol_and_tls = self._make_protocol()
+        if protocol_and_tls is None:
+            self._refuse(sock)
             return
         sock.setblocking(False)
-        connection = Connection(self._timers, sock, *welcome)
+        connection = Connection(self._timers, sock, *protocol_and_tls)
         connection.start()
         if read:
             connection.on_ready(READABLE, until=0)
 
-    def _turn_away(self, sock: Socket) -> None:
+    def _refuse(self, sock: Socket) -> None:
         with contextlib.suppress(OSError):
             sock.setblocking(False)
-            sock.send(self._farewell)
+            sock.send(self._refusal)
             sock.shutdown(socket.SHUT_WR)
-        self._parting.append(sock)
-        self._close_parting(keep=MAX_PARTING)
-        self._timers.set_alarm(self, self._timers.now() + PARTING_S)
+        self._refused.append(sock)
+        self._close_refused(keep=MAX_REFUSED)
+        self._timers.set_alarm(self, self._timers.now() + REFUSED_LINGER_S)
 
-    def _close_parting(self, keep: int) -> None:
-        while len(self._parting) > keep:
-            with self._parting.popleft() as sock, contextlib.suppress(OSError):
-                sock.recv(64 * 1024)  # unread input would turn the close into a reset
+    def _close_refused(self, keep: int) -> None:
+        while len(self._refused) > keep:
+            with self._refused.popleft() as sock, contextlib.suppress(OSError):
+                sock.recv(64 * 1024)  # Unread input would turn the close into a reset.
 
     def on_alarm(self, now: float) -> None:
-        self._close_parting(keep=0)
+        self._close_refused(keep=0)
 
     def _take_spare(self) -> None:
         if self._spare is None:

@@ -6,12 +6,12 @@ import struct
 
 KEEPALIVE_IDLE_S = 60
 
-_KEEPALIVE_IDLE = getattr(socket, "TCP_KEEPIDLE", None) or getattr(socket, "TCP_KEEPALIVE")  # noqa: B009  # macOS
+_KEEPALIVE_IDLE = getattr(socket, "TCP_KEEPIDLE", None) or getattr(socket, "TCP_KEEPALIVE")  # noqa: B009  # That is macOS's name.
 _NO_LINGER = struct.pack("ii", 1, 0)
 
 
 def tune(sock: socket.socket) -> None:
-    """A socket that is accepted has its listener's options, though it blocks."""
+    """Sets our options. A socket that is accepted inherits them from its listener, except that it blocks."""
     sock.setblocking(False)
     if sock.family != socket.AF_UNIX:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

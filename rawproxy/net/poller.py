@@ -4,22 +4,24 @@ import select
 import selectors
 from typing import Generic, TypeVar
 
-READABLE, WRITABLE = select.POLLIN, select.POLLOUT  # epoll's are the same. Any other bit is an error or a hang-up.
+READABLE, WRITABLE = select.POLLIN, select.POLLOUT  # epoll uses the same bits. Any other is an error or hang-up.
+
+_SELECTOR_EVENTS = (READABLE, selectors.EVENT_READ), (WRITABLE, selectors.EVENT_WRITE)
 
 Watcher = TypeVar("Watcher")
 
 
 class _Portable:
-    """What is used of epoll, where there is none: `selectors` picks kqueue or the like."""
+    """The part of epoll's interface that we use, for systems that lack it. `selectors` picks kqueue or the like."""
 
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
-        self.fileno, self.unregister = self._selector.fileno, self._selector.unregister
+        self.fileno = self._selector.fileno
+        self.unregister = self._selector.unregister
         self.close = self._selector.close
 
     def register(self, descriptor: int, events: int) -> None:
-        wanted = selectors.EVENT_READ * bool(events & READABLE) | selectors.EVENT_WRITE * bool(events & WRITABLE)
-        self._selector.register(descriptor, wanted)
+        self._selector.register(descriptor, sum(theirs for ours, theirs in _SELECTOR_EVENTS if events & ours))
 
     def modify(self, descriptor: int, events: int) -> None:
         self.unregister(descriptor)
@@ -27,23 +29,23 @@ class _Portable:
 
     def poll(self, timeout: float, most: int) -> list[tuple[int, int]]:
         return [
-            (key.fd, READABLE * bool(ready & selectors.EVENT_READ) | WRITABLE * bool(ready & selectors.EVENT_WRITE))
+            (key.fd, sum(ours for ours, theirs in _SELECTOR_EVENTS if ready & theirs))
             for key, ready in self._selector.select(timeout)
         ]
 
 
 class Poller(Generic[Watcher]):
-    """A socket costs it nothing while silent."""
+    """A set of sockets, each with its watcher. A socket costs nothing while it is silent."""
 
     __slots__ = ("_kernel", "watchers")
 
     def __init__(self) -> None:
         """Raises OSError if there is no descriptor for it."""
-        self.watchers: dict[int, Watcher] = {}  # by descriptor
+        self.watchers: dict[int, Watcher] = {}  # The key is the socket's descriptor.
         self._kernel = getattr(select, "epoll", _Portable)()
 
     def fileno(self) -> int:
-        """Readable whenever `ready` would give something."""
+        """Returns a descriptor that is readable whenever `ready` would return something."""
         return self._kernel.fileno()
 
     def close(self) -> None:
@@ -51,11 +53,14 @@ class Poller(Generic[Watcher]):
 
     def watch(self, descriptor: int, watcher: Watcher, events: int = READABLE) -> None:
         """Raises OSError if the kernel has no room."""
-        (self._kernel.modify if descriptor in self.watchers else self._kernel.register)(descriptor, events)
+        if descriptor in self.watchers:
+            self._kernel.modify(descriptor, events)
+        else:
+            self._kernel.register(descriptor, events)
         self.watchers[descriptor] = watcher
 
     def forget(self, descriptor: int) -> None:
-        """Before it is closed, since its number may then be another's."""
+        """Call it before the socket is closed, since its descriptor may then be given to another."""
         del self.watchers[descriptor]
         self._kernel.unregister(descriptor)
 

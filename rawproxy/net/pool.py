@@ -6,11 +6,11 @@ from rawproxy.net.protocol import NO_PROTOCOL, ConnectionProtocol
 from rawproxy.net.timers import Timers
 from rawproxy.wire.body import Body
 
-MAX_IDLE = 512  # in all
-# Below the upstream's own limit: 5 s in uvicorn and Node, and a minute or more in what terminates TLS.
+MAX_IDLE = 512  # This is for all origins together.
+# We close first. uvicorn and Node close an idle connection after 5 s, and TLS front ends after a minute or more.
 IDLE_S = 4.0
 IDLE_TLS_S = 30.0
-LAST_CHUNK_S = 1.0
+LAST_CHUNK_S = 1.0  # How long we wait for the end of a body whose answer is complete.
 
 
 class Pool:
@@ -23,7 +23,7 @@ class Pool:
         while stack := self._ready.get(origin):
             idle = next(reversed(stack))
             self._forget(idle)
-            if idle.connection.is_quiet():  # a busy loop learns late of a close, and a POST cannot be replayed
+            if idle.connection.is_quiet():  # A busy loop learns late of a close, and a POST cannot be sent again.
                 return idle.connection
             idle.connection.abort()
         return None

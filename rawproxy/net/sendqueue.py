@@ -5,7 +5,7 @@ from collections import deque
 
 from rawproxy.net.tls import Tls
 
-READY_BYTES = 64 * 1024  # while fewer are ready to send, another slice is made ready
+READY_BYTES = 64 * 1024  # While fewer bytes than this are ready to send, another slice is made ready.
 SLICE_BYTES = 256 * 1024
 
 
@@ -15,10 +15,10 @@ class SendQueue:
     __slots__ = ("_backlog", "_backlog_bytes", "_ending", "_ready", "_tls", "made_progress")
 
     def __init__(self, tls: Tls | None) -> None:
-        self.made_progress = False  # the socket has taken something since this was last cleared
+        self.made_progress = False  # The socket has taken something since this was last cleared.
         self._tls = tls
-        self._ready = bytearray()  # as it goes on the wire. It is never empty while there is a backlog.
-        self._backlog: deque[memoryview] = deque()  # what follows that
+        self._ready = bytearray()  # These bytes are as they go on the wire. It is never empty while there is a backlog.
+        self._backlog: deque[memoryview] = deque()  # These follow, and are not encrypted yet.
         self._backlog_bytes = 0
         self._ending = False
 
@@ -26,7 +26,7 @@ class SendQueue:
         return len(self._ready) + self._backlog_bytes
 
     def add_raw(self, data: bytes | memoryview) -> None:
-        """Bytes that are encrypted already, or need not be. There must be no backlog."""
+        """Adds bytes that are encrypted already, or need not be. There must be no backlog."""
         self._ready += data
 
     def add(self, *pieces: bytes | memoryview) -> None:
@@ -35,12 +35,12 @@ class SendQueue:
         self._refill()
 
     def end_tls(self) -> None:
-        """Has close_notify follow all that was added."""
+        """Arranges for close_notify to follow all that was added."""
         self._ending = True
         self._refill()
 
     def send(self, sock: socket.socket) -> None:
-        """One system call. Raises OSError."""
+        """Sends what the socket takes in one system call. Raises OSError."""
         del self._ready[: sock.send(self._ready)]
         self.made_progress = True
         self._refill()

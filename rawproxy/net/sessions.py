@@ -6,14 +6,14 @@ from rawproxy.net.address import Origin
 from rawproxy.net.tls import Tls
 
 MAX_ORIGINS = 256
-MAX_AGE_S = 600.0  # then the certificate is checked again
+MAX_AGE_S = 600.0  # After this long, the certificate is checked again.
 
 
 class Sessions:
-    """By origin, which has the host, the authorities and our own certificate in it."""
+    """One session for each origin. An origin includes the authorities that it trusts, and our own certificate."""
 
     def __init__(self) -> None:
-        # When each was checked. A ticket comes after the handshake, so it is only taken out when it is needed.
+        # Each has the time of its full handshake. A ticket comes after that, so we keep the `Tls` until it is needed.
         self._checked: dict[Origin, tuple[float, Tls | ssl.SSLSession]] = {}
 
     def begin(self, origin: Origin, now: float) -> Tls:

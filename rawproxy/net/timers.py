@@ -16,10 +16,10 @@ from rawproxy.net.reactor import Reactor
 from rawproxy.net.turns import Turns
 
 ALARM_STEP_S = 0.002
-FAR_S = 2.0  # an alarm further off than this is rounded more coarsely, which keeps the table small
+FAR_S = 2.0  # An alarm further off than this is rounded more coarsely, which keeps the table small.
 FAR_STEPS = 25
-STALL_S = 0.1  # an alarm this late shows that the loop stood still
-SPARE_STEPS = 1024  # emptied ones that may wait for their time before they are swept
+STALL_S = 0.1  # An alarm that is this late shows that the loop was stalled.
+SPARE_STEPS = 1024  # So many steps with no alarm left may stay in the table before it is swept.
 
 log = logging.getLogger("rawproxy")
 
@@ -37,26 +37,26 @@ class Timed:
         log.error("a callback failed", exc_info=error)
 
 
-Group = dict[Timed, None]
+Group = dict[Timed, None]  # An ordered set of those whose alarms fall in the same step of time.
 
 
 class Timers:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.now = clock
-        self.stalled_s = 0.0  # in all
+        self.stalled_s = 0.0  # The total time for which the loop has been stalled.
         self.turns = Turns()
         self.held_writes = HeldWrites()
         self.lanes = Lanes(self.held_writes)
         self.reactor = Reactor(self.lanes, clock)
         self._loop = asyncio.get_running_loop()
         self._steps: dict[int, Group] = {}
-        self._order: list[int] = []  # a heap of the keys of _steps
+        self._order: list[int] = []  # It is a heap of the keys of `_steps`.
         self._alarms: dict[Timed, Group] = {}
         self._timer: asyncio.Handle | None = None
 
     @property
     def alarmed(self) -> list[Timed]:
-        """All that has an alarm set, which includes each connection that is still closing."""
+        """Everything that has an alarm set, which includes each connection that is still closing."""
         return list(self._alarms)
 
     def set_alarm(self, timed: Timed, when: float) -> None:
@@ -85,7 +85,7 @@ class Timers:
             del group[timed]
 
     def _sweep(self) -> None:
-        """Most deadlines are cleared long before they are due, and a long timeout would keep a step for each."""
+        """Removes empty steps. Most deadlines are cleared long before they are due, and each would leave one."""
         self._steps = {step: group for step, group in self._steps.items() if group}
         self._order = sorted(self._steps)
 
@@ -95,7 +95,7 @@ class Timers:
         while self._order and self._order[0] * ALARM_STEP_S <= now:
             group = self._steps.pop(heapq.heappop(self._order))
             for timed in list(group):
-                if timed in group:  # an earlier one may have cleared it
+                if timed in group:  # An earlier alarm may have cleared it.
                     del self._alarms[timed], group[timed]
                     try:
                         timed.on_alarm(now)

@@ -10,15 +10,15 @@ from pathlib import Path
 
 from rawproxy.net.certificate import dns_names
 
-# A memory BIO never shrinks, so it is given little at a time, or a stream would keep room for its prompt.
+# OpenSSL's memory buffer (BIO) never shrinks. It is given little at a time, or a stream would keep room for its prompt.
 BIO_BYTES = 8 * 1024
 RECORD_BYTES = 16 * 1024
 
-Pair = tuple[Path, Path]  # a certificate chain and its key
+Pair = tuple[Path, Path]  # The files of a certificate chain and of its key.
 
 
 def client_context(ca_file: Path | None = None) -> ssl.SSLContext:
-    """Verifies against the system's authorities, and those in `ca_file`."""
+    """Returns a context that trusts the system's authorities, and those in `ca_file`."""
     context = ssl.create_default_context()
     # Python 3.13 began to refuse an authority that lacks optional extensions, as one from `openssl req -x509` does.
     # curl and Go accept it, and so does this process on an older Python.
@@ -32,11 +32,11 @@ def client_context(ca_file: Path | None = None) -> ssl.SSLContext:
 
 def present(context: ssl.SSLContext, pair: Pair) -> None:
     """Gives a context the certificate that it shows to its peers."""
-    context.load_cert_chain(*pair, password="")  # with none, an encrypted key would prompt on the terminal
+    context.load_cert_chain(*pair, password="")  # With no password, an encrypted key would cause a prompt.
 
 
 def server_context(pairs: Sequence[Pair], *, http: bool, client_ca: Path | None = None) -> ssl.SSLContext:
-    """Serves the pair that the client names by SNI, or else the first.
+    """Returns a context that shows the certificate which the client names by SNI, or else the first.
 
     With `client_ca`, a client must show a certificate from an authority in that file; the system's do not count.
     """

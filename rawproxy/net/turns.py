@@ -9,30 +9,30 @@ from collections import deque
 from collections.abc import Callable
 
 TURN_S = 0.003
-UNTIMED_SLICE_S = 0.0005  # a guess at what a coroutine does once it is woken
+UNTIMED_SLICE_S = 0.0005  # We cannot time a coroutine's work after we wake it, so this is a guess.
 
 
 class Turns:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._jobs: deque[Callable[[], object]] = deque()  # at most a few for each connection
-        self._spent_s = 0.0  # in this turn
+        self._jobs: deque[Callable[[], object]] = deque()  # There are at most a few for each connection.
+        self._spent_s = 0.0  # The time that jobs have taken in this turn of the loop.
         self._next_turn: asyncio.Handle | None = None
 
     def run(self, job: Callable[[], object]) -> None:
-        """At once, if this turn has time left and nothing is waiting."""
+        """Runs a job at once if this turn has time left and nothing is waiting, and otherwise later."""
         if self._jobs or self._spent_s > TURN_S:
             self.later(job)
         else:
             self._time(job)
 
     def later(self, job: Callable[[], object]) -> None:
-        """In a later turn, after those that are waiting."""
+        """Runs a job in a later turn, after those that are waiting."""
         self._jobs.append(job)
         self._next_turn = self._next_turn or self._loop.call_soon(self._take_turn)
 
     def wait(self) -> asyncio.Future[None]:
-        """For a coroutine, between two slices."""
+        """Returns a future that a coroutine can await between two slices of its work."""
         turn: asyncio.Future[None] = self._loop.create_future()
         self.later(lambda: self._wake(turn))
         return turn
@@ -51,7 +51,8 @@ class Turns:
             self._next_turn = self._next_turn or self._loop.call_soon(self._take_turn)
 
     def _take_turn(self) -> None:
-        self._spent_s, self._next_turn = 0.0, None
+        self._spent_s = 0.0
+        self._next_turn = None
         for _ in range(len(self._jobs)):
             self._time(self._jobs.popleft())
             if self._spent_s > TURN_S:

@@ -8,18 +8,13 @@ import re
 Fields = list[tuple[str, str]]
 
 LAST_CHUNK = b"0\r\n\r\n"
-MAX_SIZE_LINE_BYTES = 1024  # extensions included
+MAX_SIZE_LINE_BYTES = 1024  # This includes any chunk extensions.
 MAX_TRAILER_BYTES = 16 * 1024
 
 _SIZE_LINE = re.compile(rb"([0-9A-Fa-f]{1,16})[ \t]*(?:;[\t\x20-\x7e\x80-\xff]*)?\r\n")
 _TRAILER_LINE = re.compile(rb"([-!#$%&'*+.^_`|~0-9A-Za-z]+):([\t\x20-\x7e\x80-\xff]*)\r\n")
 _SMALL_READ_BYTES = 16 * 1024
 _small_size = {form % size: size for size in range(1, 2048) for form in (b"%x", b"%X")}.get
-# For a parser that finds whole chunks in a raw read: what may precede a payload, and the bytes that it accounts for.
-FIRST_CHUNK_BYTES = {
-    line: len(line) + size + 2 for size in range(1, 2048) for line in (b"%x\r\n" % size, b"%X\r\n" % size)
-}
-NEXT_CHUNK_BYTES = {b"\r\n" + line: size for line, size in FIRST_CHUNK_BYTES.items()} | {b"": 0}
 
 
 def chunk(payload: bytes) -> bytes:
@@ -27,7 +22,7 @@ def chunk(payload: bytes) -> bytes:
 
 
 def whole_chunks(data: bytes) -> bytes | None:
-    """The payload of a stream's usual read, a few small chunks with no CRLF inside, which needs no loop in Python."""
+    """Returns the payload if `data` is a stream's usual read: a few small, whole chunks with no CRLF inside."""
     parts = data.split(b"\r\n")
     if parts.pop():
         return None
@@ -45,8 +40,8 @@ class Body:
 
     def __init__(self) -> None:
         self.ended = False
-        self.error: str | None = None  # why it ended badly
-        self.rest = b""  # what came after it
+        self.error: str | None = None  # It says why the body ended badly.
+        self.rest = b""  # These bytes came after the body's end.
 
     @property
     def trailers(self) -> Fields:
@@ -93,10 +88,10 @@ class ChunkedBody(Body):
     def __init__(self) -> None:
         super().__init__()
         self.between_chunks = True
-        self._line = b""  # the start of a size or trailer line
-        self._remaining = 0  # of the current chunk
+        self._line = b""  # It is the start of a size line or a trailer, whose end has not come.
+        self._remaining = 0  # So many bytes of the current chunk have yet to come.
         self._wants_crlf = False
-        self._trailers: Fields | None = None  # a list from the last chunk on
+        self._trailers: Fields | None = None  # It becomes a list at the last chunk.
         self._trailer_room = MAX_TRAILER_BYTES
 
     @property
@@ -108,7 +103,8 @@ class ChunkedBody(Body):
             chunks = data.removesuffix(LAST_CHUNK)
             if (payload := whole_chunks(chunks)) is not None:
                 if len(chunks) < len(data):
-                    self.ended, self.between_chunks = True, False
+                    self.ended = True
+                    self.between_chunks = False
                 return payload
         return self._feed_stepwise(data)
 
@@ -131,7 +127,8 @@ class ChunkedBody(Body):
         return b"".join(pieces)
 
     def _add_to_line(self, piece: bytes) -> None:
-        line, self._line = self._line + piece, b""
+        line = self._line + piece
+        self._line = b""
         if self._wants_crlf and not b"\r\n".startswith(line):
             self._fail("a chunk is longer than its size says")
         elif len(line) > (MAX_SIZE_LINE_BYTES if self._trailers is None else self._trailer_room):

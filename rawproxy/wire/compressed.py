@@ -6,8 +6,8 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-STEP_BYTES = 256 * 1024  # the most that one step takes in, or gives out
-MAX_MEMBERS = 1024  # a body may be several compressed ones in a row, and each costs a step
+STEP_BYTES = 256 * 1024  # One step takes in, and gives out, at most this much.
+MAX_MEMBERS = 1024  # A body may be several compressed members in a row, and each costs a step.
 
 
 def _gzip() -> tuple[Any, type[Exception]]:
@@ -15,7 +15,7 @@ def _gzip() -> tuple[Any, type[Exception]]:
 
 
 def load_zstd() -> Any:
-    """On demand: few clients send it, and it takes memory."""
+    """Imports zstd only when it is needed, since few clients send it and the module takes memory."""
     return importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
 
 
@@ -23,17 +23,17 @@ def _zstd() -> tuple[Any, type[Exception]]:
     return load_zstd().ZstdDecompressor(), load_zstd().ZstdError
 
 
-DECOMPRESSORS = {"gzip": _gzip, "x-gzip": _gzip, "zstd": _zstd}  # each gives a new one, and the error that it raises
+DECOMPRESSORS = {"gzip": _gzip, "x-gzip": _gzip, "zstd": _zstd}  # Each returns a decompressor and its kind of error.
 
 
 def inflate(body: bytes, coding: str) -> Iterator[bytes]:
-    """The pieces, some of which may be empty. Raises ValueError if the body is not what its coding says."""
+    """Yields the pieces, some of which may be empty. Raises ValueError if the body is not what its coding says."""
     at = 0
     for _ in range(MAX_MEMBERS):
         decompressor, corrupt = DECOMPRESSORS[coding]()
         piece = b""
         while not decompressor.eof:
-            if len(piece) == STEP_BYTES:  # there may be more in what it was given; zlib hands that back, zstd keeps it
+            if len(piece) == STEP_BYTES:  # Some input may be left over. zlib hands that back, and zstd keeps it.
                 given = getattr(decompressor, "unconsumed_tail", b"")
             elif given := body[at : at + STEP_BYTES]:
                 at += len(given)

@@ -9,14 +9,14 @@ import struct
 from collections.abc import Mapping
 from zlib import crc32
 
-Message = tuple[Mapping[str, str], bytes]  # the headers whose values are strings, and the payload
+Message = tuple[Mapping[str, str], bytes]  # These are the headers whose values are strings, and the payload.
 
-MAX_HEADER_BYTES = 4096  # the format allows 128 KiB; Bedrock sends about 100 bytes
+MAX_HEADER_BYTES = 4096  # The format allows 128 KiB, but Bedrock sends about 100 bytes.
 
 _PRELUDE = struct.Struct(">III")
 _CHECKSUM_BYTES = 4
-_BYTES, _STRING = 6, 7  # the types of header whose value starts with its length
-_FIXED_SIZES = {0: 0, 1: 0, 2: 1, 3: 2, 4: 4, 5: 8, 8: 8, 9: 16}  # true, false, four integers, a time, a UUID
+_BYTES, _STRING = 6, 7  # A header value of these two types starts with its length.
+_FIXED_SIZES = {0: 0, 1: 0, 2: 1, 3: 2, 4: 4, 5: 8, 8: 8, 9: 16}  # For true, false, four integers, a time and a UUID.
 
 
 class MessageParser:
@@ -25,10 +25,10 @@ class MessageParser:
     __slots__ = ("_held", "_max_bytes", "_wanted", "fault")
 
     def __init__(self, max_bytes: int) -> None:
-        self.fault: str | None = None  # what was sent in place of a message; nothing is read after it
+        self.fault: str | None = None  # It describes what came in place of a message. Nothing is read after that.
         self._max_bytes = max_bytes
         self._held = bytearray()
-        self._wanted = 0  # bytes to hold before it is worth looking again
+        self._wanted = 0  # It is not worth looking again until so many bytes are held.
 
     @property
     def between_messages(self) -> bool:
@@ -52,7 +52,8 @@ class MessageParser:
 
     def _split(self, data: bytes, messages: list[Message]) -> int:
         """Adds the whole messages in `data`, and returns where they end."""
-        start, size = 0, len(data)
+        start = 0
+        size = len(data)
         self._wanted = _PRELUDE.size
         while size - start >= _PRELUDE.size:
             total, header_bytes, checksum = _PRELUDE.unpack_from(data, start)
@@ -61,7 +62,8 @@ class MessageParser:
             if total > self._max_bytes:
                 raise ValueError(f"an event of over {self._max_bytes} bytes (limits.event)")
             headers_start = start + _PRELUDE.size
-            payload_start, payload_end = headers_start + header_bytes, start + total - _CHECKSUM_BYTES
+            payload_start = headers_start + header_bytes
+            payload_end = start + total - _CHECKSUM_BYTES
             if payload_start > payload_end or header_bytes > MAX_HEADER_BYTES:
                 raise ValueError("an event with impossible lengths")
             if start + total > size:
@@ -74,14 +76,16 @@ class MessageParser:
         return start
 
 
-@functools.lru_cache(maxsize=64)  # nearly every message has the headers of the one before
+@functools.lru_cache(maxsize=64)  # Nearly every message has the same headers as the one before.
 def _headers(block: bytes) -> Mapping[str, str]:
     found = {}
     at = 0
     try:
         while at < len(block):
             type_at = at + 1 + block[at]
-            name, kind, value_at = block[at + 1 : type_at], block[type_at], type_at + 1
+            name = block[at + 1 : type_at]
+            kind = block[type_at]
+            value_at = type_at + 1
             if kind in (_BYTES, _STRING):
                 value_at += 2
                 at = value_at + int.from_bytes(block[value_at - 2 : value_at])

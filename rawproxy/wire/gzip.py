@@ -7,15 +7,15 @@ class Inflater:
     __slots__ = ("_max_bytes", "_queued", "_stream", "pending")
 
     def __init__(self, max_bytes: int) -> None:
-        self.pending = False  # what has come may hold more, which `feed(b"")` gives
-        self._stream = zlib.decompressobj(zlib.MAX_WBITS | 32)  # a gzip or a zlib header
+        self.pending = False  # What has come may hold more output, which `feed(b"")` returns.
+        self._stream = zlib.decompressobj(zlib.MAX_WBITS | 32)  # It accepts a gzip or a zlib header.
         self._max_bytes = max_bytes
         self._queued = b""
 
     def feed(self, data: bytes) -> bytes:
         """Returns at most `max_bytes`. Raises ValueError if the body is corrupt."""
         if self._stream.eof:
-            return b""  # zlib would hoard whatever follows
+            return b""  # zlib would keep whatever follows the end, without limit.
         try:
             inflated = self._stream.decompress(self._queued + data, self._max_bytes)
         except zlib.error:
@@ -27,6 +27,3 @@ class Inflater:
     def queue(self, data: bytes) -> None:
         """Keeps `data` for a later `feed`."""
         self._queued += data
-
-    def discard(self) -> None:
-        self._queued, self.pending = b"", False

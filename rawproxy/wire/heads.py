@@ -14,13 +14,13 @@ from msgspec import Struct
 from rawproxy.wire.body import LAST_CHUNK, Body, ChunkedBody, Fields, SizedBody
 
 MAX_FIELDS = 100
-MAX_LENGTH = 2**63 - 1  # h11 allows 20 digits, which would wrap round in the next hop's integers
+MAX_LENGTH = 2**63 - 1  # h11 allows 20 digits, which would overflow the next server's integers.
 MAX_KNOWN_LINES = 1024
 MAX_KNOWN_LINE_CHARS = 256
 
 _MAX_LENGTH_DIGITS = len(str(MAX_LENGTH))
 _BLANK_LINE = re.compile(rb"\n\r?\n")
-# With a bare CR too: h11 would refuse it, but after a run of spaces its pattern takes quadratic time to.
+# This finds a bare CR too. h11 would refuse one, but would take quadratic time to do so after a run of spaces.
 _CONTROL = re.compile(rb"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]|\r(?!\n)")
 _HOST = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[-A-Za-z0-9._~%]*)(:[0-9]*)?")
 _ABSOLUTE_TARGET = re.compile(r"https?://([^/?]*)/?(.*)", re.IGNORECASE)
@@ -42,7 +42,7 @@ class BadHead(Exception):
 
 
 class Head(Struct):
-    version: str  # 1.0 or 1.1
+    version: str  # It is 1.0 or 1.1.
     lines: list[str]  # Each field as `Name: value`, in the order and the letter case in which it was sent.
     headers: dict[str, str]  # The same by lower-case name, with repeats joined by commas.
     chunked: bool
@@ -53,7 +53,7 @@ class Head(Struct):
         return [line.partition(": ")[::2] for line in self.lines]
 
     def tokens(self, name: str) -> set[str]:
-        """The items of a list-valued header, in lower case."""
+        """Returns the items of a header whose value is a list, in lower case."""
         value = self.headers.get(name)
         return {token.strip() for token in value.lower().split(",")} - {""} if value else set()
 
@@ -65,7 +65,7 @@ class Head(Struct):
 
 class Request(Head):
     method: str
-    target: str  # path and query, as sent
+    target: str  # It is the path and query, as they were sent.
 
     @property
     def path(self) -> str:
@@ -80,7 +80,7 @@ class Response(Head):
     reason: str
 
     def body(self, method: str) -> Body:
-        """RFC 9112 §6.3."""
+        """Returns a decoder for the body, by the rules of RFC 9112 §6.3."""
         if has_no_body(method, self.status):
             return SizedBody(0)
         if self.chunked:
@@ -103,7 +103,7 @@ class HeadSplitter:
 
     @property
     def started(self) -> bool:
-        return bytes(self._buffer) not in (b"", b"\r\n")  # some clients send an empty line after a body
+        return bytes(self._buffer) not in (b"", b"\r\n")  # Some clients send an empty line after a body.
 
     def feed(self, data: bytes) -> tuple[bytes, bytes] | None:
         """Returns the head and what follows it, or None until more comes. It is then ready for another head."""
@@ -190,12 +190,13 @@ def _by_name(fields: Iterable[tuple[str, str]]) -> dict[str, str]:
 
 def _parse_any_request(raw: bytes) -> Request:
     if raw.startswith((b"\n", b"\r\n")):
-        raw = raw.partition(b"\n")[2]  # RFC 9112 §2.2 advises skipping one empty line
+        raw = raw.partition(b"\n")[2]  # RFC 9112 §2.2 advises skipping one empty line.
     event = _parse(h11.Connection(h11.SERVER), raw)
     assert isinstance(event, h11.Request)
     request = Request(*_common_parts(event), event.method.decode(), event.target.decode())
-    if absolute := _ABSOLUTE_TARGET.fullmatch(request.target):  # it overrides Host: RFC 9112 §3.2.2
-        request.headers["host"], request.target = absolute[1], "/" + absolute[2]
+    if absolute := _ABSOLUTE_TARGET.fullmatch(request.target):  # It overrides Host (RFC 9112 §3.2.2).
+        request.headers["host"] = absolute[1]
+        request.target = "/" + absolute[2]
     if not _HOST.fullmatch(request.headers.get("host", "")):
         raise BadHead(400, "the Host header is malformed")
     if request.method == "CONNECT":

@@ -7,7 +7,7 @@ from codecs import BOM_UTF8
 # one in place of the stream. No real event can have this name.
 STRAY = "\n"
 
-RawEvent = tuple[str, bytes]  # name, data
+RawEvent = tuple[str, bytes]  # These are an event's name and its data.
 
 
 def event(data: bytes, name: str = "") -> bytes:
@@ -33,12 +33,12 @@ class LineParser:
     )
 
     def __init__(self, max_bytes: int) -> None:
-        self.between_events = True  # nothing is held, so the next bytes may go round this parser
-        self.has_ids = False  # an `id:` line has come
+        self.between_events = True  # Nothing is held, so the fast path may take the next bytes.
+        self.has_ids = False  # An `id:` line has come.
         self.overflowed = False
         self._max_bytes = max_bytes
-        self._held_bytes = 0  # in the whole lines of an unfinished event
-        self._partial: io.BytesIO | None = None  # it hands over its bytes without a copy, and they may be an image
+        self._held_bytes = 0  # The size of the whole lines of an unfinished event.
+        self._partial: io.BytesIO | None = None  # An unfinished line. BytesIO gives it back without a copy.
         self._after_cr = False
         self._at_start = True
 
@@ -49,14 +49,15 @@ class LineParser:
             if self._held_bytes > self._max_bytes:
                 break
             if self._at_start:
-                self._at_start, line = False, line.removeprefix(BOM_UTF8)
+                self._at_start = False
+                line = line.removeprefix(BOM_UTF8)
             self._read_line(line, events)
         self.overflowed = self._held_bytes + (self._partial.tell() if self._partial else 0) > self._max_bytes
         self.between_events = not (self._held_bytes or self._partial or self._after_cr)
         return events
 
     def close(self) -> list[RawEvent]:
-        """What the end of the input completes."""
+        """Returns the events that the end of the input completes."""
         return self.feed(b"\n")
 
     def _whole_lines(self, data: bytes) -> list[bytes]:
@@ -65,11 +66,12 @@ class LineParser:
         if self._after_cr:
             data = data.removeprefix(b"\n")
         self._after_cr = data.endswith(b"\r")
-        lines = data.splitlines()  # on bytes: CRLF, LF and CR only
+        lines = data.splitlines()  # On bytes, this splits at CRLF, LF and CR only.
         unfinished = lines.pop() if lines and not data.endswith((b"\n", b"\r")) else b""
         if lines and self._partial:
             self._partial.write(lines[0])
-            lines[0], self._partial = self._partial.getvalue(), None
+            lines[0] = self._partial.getvalue()
+            self._partial = None
         if unfinished:
             self._partial = self._partial or io.BytesIO()
             self._partial.write(unfinished)
@@ -103,7 +105,7 @@ class EventParser(LineParser):
             self._dispatch(events)
             return
         if line.startswith(b"data:") or line == b"data":
-            value = line[6 if line[5:6] == b" " else 5 :]  # one copy, since it may be an image
+            value = line[6 if line[5:6] == b" " else 5 :]  # It may be an image, so it is copied only once.
             self._data = value if self._data is None else _add_line(self._data, value)
             return
         field, _, value = line.partition(b":")
@@ -111,7 +113,7 @@ class EventParser(LineParser):
             self._name = value.removeprefix(b" ").decode(errors="replace")
         elif not field:
             self.comments += 1
-            self._held_bytes -= len(line)  # comments may go on for ever without a blank line
+            self._held_bytes -= len(line)  # Comments may go on for ever without a blank line.
         elif field == b"id":
             self.has_ids = True
         elif field != b"retry":
@@ -122,7 +124,10 @@ class EventParser(LineParser):
             events.append((STRAY, bytes(self._stray)))
         if self._data is not None:
             events.append((self._name, bytes(self._data)))
-        self._name, self._data, self._stray, self._held_bytes = "", None, None, 0
+        self._name = ""
+        self._data = None
+        self._stray = None
+        self._held_bytes = 0
 
 
 def _add_line(text: bytes | bytearray, line: bytes) -> bytearray:

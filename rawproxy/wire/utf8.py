@@ -2,14 +2,14 @@
 
 
 def unfinished_tail(data: bytes | bytearray) -> int:
-    """How many of the last bytes, 0 to 3, are the start of a character whose rest has not come."""
+    """Returns how many of the last bytes, 0 to 3, are the start of a character whose rest has not come."""
     for back in range(1, min(len(data), 3) + 1):
         byte = data[-back]
         if byte < 0x80:
             return 0
         if byte >= 0xC0:
             if not 0xC2 <= byte <= 0xF4:
-                return 0  # can start no character, so there is nothing to wait for
+                return 0  # No character starts with this byte, so there is nothing to wait for.
             length = 2 if byte < 0xE0 else 3 if byte < 0xF0 else 4
             return back if back < length else 0
     return 0

@@ -64,7 +64,7 @@ class PathExchange(Exchange):
         super().fail(failure)
 
     def on_finish(self) -> None:
-        relay, self._relay = self._relay, None  # it points back here, and a cycle would wait for the collector
+        relay, self._relay = self._relay, None  # It points back here, and a cycle would wait for the collector.
         if relay is not None:
             relay.close()
 
@@ -84,7 +84,8 @@ class Relay(Receiver):
     )
 
     def __init__(self, exchange: Exchange, request: Request, route: PathRoute) -> None:
-        gateway, client = exchange.gateway, exchange.downstream.connection
+        gateway = exchange.gateway
+        client = exchange.downstream.connection
         head = upstream_head(request, route, client, gateway.access, exchange.record.request_id)
         self.upstream = Upstream(gateway.network, self, route.origin, request.method, exchange.config.limits.head)
         self.upstream.upgrade_offered = wants_websocket(request)
@@ -95,8 +96,8 @@ class Relay(Receiver):
         self._settings = route.settings
         self._deadlines = Deadlines(gateway.timers, self)
         self._active_at = 0.0  # When we last made progress, other than by reading the response's body.
-        self._unsent = bytearray(head)  # until there is a connection
-        # A pooled connection may die after the upstream has acted: RFC 9110 §9.2.2.
+        self._unsent = bytearray(head)  # The request waits here until there is a connection.
+        # A pooled connection may die after the upstream has acted, so only these may be sent again (RFC 9110 §9.2.2).
         self._replay = head if request.method in IDEMPOTENT and not has_body(request) else b""
 
     def start(self, *, fresh: bool = False) -> None:
@@ -116,7 +117,7 @@ class Relay(Receiver):
 
     def send(self, data: bytes) -> None:
         if self.upstream.connection is not None:
-            self._active_at = self._timers.now()  # an upstream may be silent for as long as it is being fed
+            self._active_at = self._timers.now()  # An upstream may be silent while we are still sending.
             self.upstream.connection.write(data)
             return
         self._unsent += data
@@ -124,7 +125,8 @@ class Relay(Receiver):
             self._exchange.downstream.pause_body(True)
 
     def on_connected(self, connection: Connection) -> None:
-        unsent, self._unsent = bytes(self._unsent), bytearray()
+        unsent = bytes(self._unsent)
+        self._unsent = bytearray()
         if len(unsent) > WRITE_HIGH_BYTES:
             self._exchange.downstream.pause_body(False)
         self.send(unsent)
@@ -148,7 +150,7 @@ class Relay(Receiver):
         self._deadlines.close()
         head = response_head(101, exchange.fields + end_to_end(response, "x-request-id") + WEBSOCKET_FIELDS)
         client, from_client = exchange.downstream.detach()
-        exchange.gateway.exchanges.discard(exchange)  # it runs on as a tunnel, and is logged when that ends
+        exchange.gateway.exchanges.discard(exchange)  # It goes on as a tunnel, and is logged when that ends.
         pipe = Pipe(exchange.gateway, on_end=lambda: exchange.finish(OK, 101))
         pipe.join(client, connection, to_client=head + early_data, to_upstream=from_client)
 
@@ -202,8 +204,9 @@ class Relay(Receiver):
         self._exchange.fail(Failure(failure.code, f"the upstream of {self._exchange.record.route}: {failure.message}"))
 
     def pause(self, paused: bool) -> None:
-        """Time spent waiting for a slow client is not held against the upstream."""
-        self._deadlines.paused, self._active_at = paused, self._timers.now()
+        """Stops or resumes reading. Time spent waiting for a slow client does not count towards the timeouts."""
+        self._deadlines.paused = paused
+        self._active_at = self._timers.now()
         self.upstream.pause(paused)
         self._deadlines.watch()
 

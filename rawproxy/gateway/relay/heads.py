@@ -13,7 +13,7 @@ WEBSOCKET_FIELDS = [("Connection", "Upgrade"), ("Upgrade", "websocket")]
 
 _HOP_BY_HOP = frozenset(
     {"connection", "keep-alive", "proxy-connection", "proxy-authorization", "te", "transfer-encoding", "upgrade"}
-    | {"content-length"}  # each leg's framing is written afresh
+    | {"content-length"}  # The framing is written afresh for each connection.
 )
 # Some servers merge trailers into the head, where these would pass for ours.
 _NOT_IN_TRAILERS = _HOP_BY_HOP | {"host", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", *TOKEN_HEADERS}
@@ -24,13 +24,13 @@ _LINE_STREAMS = frozenset(
 
 
 def wants_websocket(request: Request) -> bool:
-    """No other upgrade is passed on: after `h2c`, say, requests would reach the upstream unchecked."""
+    """Whether it asks for the one upgrade that we pass on. After another, such as h2c, requests would go unchecked."""
     asked = "websocket" in request.tokens("upgrade") and "upgrade" in request.tokens("connection")
     return asked and request.method == "GET" and request.version == "1.1" and not has_body(request)
 
 
 def hops_left(request: Request) -> int | None:
-    """Max-Forwards, on the two methods that it limits."""
+    """Returns the value of Max-Forwards, if the request has it and its method is one of the two that it limits."""
     hops = request.headers.get("max-forwards", "") if request.method in ("OPTIONS", "TRACE") else ""
     return int(hops) if re.fullmatch("[0-9]{1,18}", hops) else None
 
@@ -100,7 +100,7 @@ def media_type(response: Response) -> str:
 
 
 def is_text_stream(response: Response) -> bool:
-    """Whether the body is UTF-8 that comes bit by bit, and so gets the boundary buffer and the flush timer."""
+    """Whether the body is UTF-8 that comes bit by bit, so that we merge its pieces and keep characters whole."""
     if response.tokens("content-encoding") - {"identity"}:
         return False
     kind = media_type(response)

@@ -1,4 +1,4 @@
-"""A path route's response on its way to the client: the boundary buffer and the flush timer."""
+"""A path route's response on its way to the client: text is merged, and never cut inside a character."""
 
 from rawproxy.config.schema import Flush
 from rawproxy.gateway.exchange import Exchange
@@ -10,7 +10,7 @@ from rawproxy.wire.body import Fields
 from rawproxy.wire.heads import Response
 from rawproxy.wire.utf8 import BoundaryBuffer
 
-MAX_HELD_BYTES = 16 * 1024  # past this, merging saves nothing more
+MAX_HELD_BYTES = 16 * 1024  # Past this size, merging saves nothing more.
 
 
 class ResponseWriter(Timed):
@@ -34,13 +34,13 @@ class ResponseWriter(Timed):
         self._exchange = exchange
         self._downstream = exchange.downstream
         self._flush = flush
-        self._response: Response | None = response  # until its head has gone
+        self._response: Response | None = response  # It is kept until its head has been sent.
         self.lines_per_event = 2 if media_type(response) == EVENT_STREAM else 1
         self._boundary = BoundaryBuffer()
-        self._held = bytearray()  # whole characters that wait for the timer
+        self._held = bytearray()  # These are whole characters that wait for the alarm.
 
     def write_head(self) -> None:
-        """The head shares a write with the body that came with it, but waits for none."""
+        """Sends the head by itself, unless it has already gone in one write with the start of the body."""
         if self._response is not None:
             self._downstream.send(b"", self._head())
 
@@ -76,7 +76,7 @@ class ResponseWriter(Timed):
         self.write_held(now)
 
     def write_end(self, trailers: Fields) -> None:
-        """A body that ends inside a character is invalid UTF-8, which passes unchanged like any other."""
+        """Sends all that is held, and the end. Half a character at the end is passed on like any invalid UTF-8."""
         payload = self._take_held() + self._boundary.held
         if payload:
             self.stats.writes += 1

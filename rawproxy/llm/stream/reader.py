@@ -19,7 +19,7 @@ from rawproxy.llm.stream.surrogates import SurrogateJoiner
 from rawproxy.pump import StreamStats
 from rawproxy.wire import sse
 
-# Working out a shape costs about three frames. A stream gets a few tries, and earns more as they pay off.
+# Working out a shape costs as much as parsing three frames. A stream gets a few tries, and earns more.
 FREE_TRIES = 12
 FRAMES_PER_TRY = 8
 
@@ -37,9 +37,9 @@ class Reader:
         "_errors",
         "_is_stream",
         "_joiner",
+        "_last_delta",
         "_max_event",
         "_parser",
-        "_plain",
         "_redact",
         "_same_dialect",
         "_shape",
@@ -73,7 +73,7 @@ class Reader:
         self._joiner: SurrogateJoiner | None = None
         self._is_stream = False  # Something has come that belongs to an answer.
         self._stray = b""  # The first byte of anything else, which tells the error message what the body was.
-        self._plain: tuple[Frame, list[Event]] | None = None  # the last frame, until its shape is asked for
+        self._last_delta: tuple[Frame, list[Event]] | None = None  # It is kept until its shape is asked for.
         self._shape: Shape | None = None
         self._tries = 0
 
@@ -88,7 +88,7 @@ class Reader:
 
     @property
     def finished(self) -> bool:
-        """Every choice has a finish reason, so silence is as good as an end."""
+        """Whether every choice has a finish reason, so that a silence is as good as an end."""
         return self._decoder.finished
 
     @property
@@ -96,21 +96,22 @@ class Reader:
         return self._decoder.held_chars
 
     def shape(self) -> Shape | None:
-        """Of the frames that may go round the decoder from here on, until something else is read.
+        """Returns the shape of the frames that need no decoder from here on, until something else is read.
 
         It is only worked out when more has come, so a first token waits for nothing.
         """
-        if self._plain is not None:
-            self._shape, self._plain = self._shape_of(*self._plain), None
+        if self._last_delta is not None:
+            self._shape = self._shape_of(*self._last_delta)
+            self._last_delta = None
             if self._shape and self._unwrapper:
                 self._shape.rechunk = self._unwrapper.rechunk
         return self._shape if self._parser.between_events and not self.ended else None
 
     def feed(self, data: bytes, max_frames: int = 1) -> list[Event]:
-        """The events that `data` completes. An End or a Failure is the last, and nothing follows it.
+        """Returns the events that `data` completes. An End or a Failure is the last, and nothing follows it.
 
         It returns to the fast path after each odd or cut frame. Under overload every read begins with a cut one, and
-        parsing the rest plainly would make the process slowest when it is furthest behind.
+        parsing all the rest would make the process slowest when it is furthest behind.
         """
         if self._unwrapper:
             data = self._unwrapper.feed(data)
@@ -119,7 +120,8 @@ class Reader:
         events: list[Event] = []
         at = 0
         while at < len(data) and not self.ended:
-            known, end = self.shape(), at
+            known = self.shape()
+            end = at
             frames: list[re.Match[bytes]] = []
             while known and len(frames) < max_frames and (frame := known.template.pattern.match(data, end)):
                 frames.append(frame)
@@ -127,7 +129,7 @@ class Reader:
             if known and frames and end - at <= self._max_event and (delta := self._merge(known, frames)):
                 events.append(delta)
             else:
-                end = self._end_of_plain_part(data, end)
+                end = self._end_of_slow_part(data, end)
                 events += self.parse(data[at:end])
             at = end
         return events
@@ -140,14 +142,15 @@ class Reader:
         if len(texts) != len(frames):
             return None
         self.stats.frames += len(frames)
-        sample, last = known.sample, frames[-1]
+        sample = known.sample
+        last = frames[-1]
         if known.has_usage:
             self.stats.last_frame = last[0]
         envelope = (sample.envelope or (last[1], last[3])) if known.relayed else None
         return Delta("".join(texts), sample.channel, sample.block, None, envelope)
 
-    def _end_of_plain_part(self, data: bytes, at: int) -> int:
-        """The next frame's start, if it might take the fast path. The parser does not mind where it is cut."""
+    def _end_of_slow_part(self, data: bytes, at: int) -> int:
+        """Returns where the next frame starts, if it might take the fast path. The parser's input may end anywhere."""
         if self._shape is None and not self._may_try():
             return len(data)
         boundary = (_BEFORE_DOCUMENT if self._decoder.ndjson else _BEFORE_EVENT).search(data, at)
@@ -157,7 +160,7 @@ class Reader:
         return self._tries < FREE_TRIES + self.fast_frames // FRAMES_PER_TRY
 
     def late_usage(self) -> Usage | None:
-        """What the frames on the fast path have said of usage. Only the latest matters, so it alone is decoded."""
+        """Returns the usage that frames on the fast path have told. Only the latest matters, so it alone is decoded."""
         skipped = self.stats.last_frame
         if skipped is None:
             return None
@@ -167,7 +170,7 @@ class Reader:
         return next((event for event in events if isinstance(event, Usage)), None)
 
     def parse(self, data: bytes) -> list[Event]:
-        """The plain path."""
+        """Reads `data` by the slow path: each frame is parsed and decoded."""
         if self.ended:
             return []
         events = self._read_all(self._parser.feed(data))
@@ -177,7 +180,7 @@ class Reader:
         return events
 
     def close(self) -> list[Event]:
-        """The events that the end of the body brings, an End or a Failure among them unless one came before."""
+        """Returns the events that the body's end brings. An End or a Failure is among them, unless one came before."""
         events = self.parse(self._unwrapper.close()) if self._unwrapper else []
         if self.ended:
             return events
@@ -206,7 +209,7 @@ class Reader:
         return events
 
     def _read(self, name: str, data: bytes) -> list[Event]:
-        self._shape = self._plain = None
+        self._shape = self._last_delta = None
         data = self._redact(data)
         try:
             if large := len(data) > sizes.LARGE_EVENT_BYTES:
@@ -255,11 +258,11 @@ class Reader:
     def _read_several(self, read: Callable[[Frame], list[Event]], frames: Iterable[Frame]) -> list[Event]:
         """Reads frames that came as one. They say nothing of how the next will look, so no shape is taken from them."""
         events = [event for frame in frames for event in read(frame)]
-        self._plain = None
+        self._last_delta = None
         return events
 
     def _frame(self, name: str, data: bytes) -> Frame:
-        if data == b"[DONE]":  # most streams end so, and failing to parse it twice is slow
+        if data == b"[DONE]":  # Most streams end so, and failing to parse it twice would be slow.
             return Frame(name, data, None)
         try:
             return Frame(name, data, loads_clean(data))
@@ -282,7 +285,8 @@ class Reader:
             if self._same_dialect and delta.envelope is None:
                 delta.envelope = shape.envelope(frame.json, delta.path, frame.name)
             if len(events) == 1 or (len(events) == 2 and isinstance(events[1], Usage)):
-                self._plain = frame, [replace(delta), *events[1:]]  # a copy, since a flusher may add to its text
+                # It is a copy, since a flusher may add to its text.
+                self._last_delta = frame, [replace(delta), *events[1:]]
         return events
 
     def _shape_of(self, frame: Frame, events: list[Event]) -> Shape | None:

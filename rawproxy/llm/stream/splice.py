@@ -14,16 +14,16 @@ from rawproxy.llm.sizes import MAX_BYTES_PER_CHAR
 from rawproxy.llm.stream.codec import Decoder, Encoder
 
 MAX_CHARS = 1_000_000
-STEP_CHARS = 16 * 1024  # memory is reserved for so many at a time, and the first are a cost of the connection
+STEP_CHARS = 16 * 1024  # Memory is reserved for so many characters at a time. The first step is not counted.
 MAX_FRAME_KINDS = 32
 
 
 @dataclass(slots=True)
-class _Seam:
+class _Overlap:
     """The start of a continuation, where it may say again what the client has."""
 
-    echo: str  # some servers begin with the text that they were given
-    blank: str  # the client's text ends with this, which the model was not given
+    echo: str  # Some servers begin by repeating the text that they were given.
+    blank: str  # The client's text ends with this white space, which the model was not given.
     held: str = ""
 
     def trim(self, text: str) -> str:
@@ -31,23 +31,27 @@ class _Seam:
             self.held += text
             if len(self.held) < len(self.echo) and self.echo.startswith(self.held):
                 return ""
-            text, self.echo, self.held = self.held.removeprefix(self.echo), "", ""
-        while text and self.blank:
-            text, self.blank = (text[1:], self.blank[1:]) if text[0] == self.blank[0] else (text, "")
+            text = self.held.removeprefix(self.echo)
+            self.echo = self.held = ""
+        while text and self.blank and text[0] == self.blank[0]:
+            text = text[1:]
+            self.blank = self.blank[1:]
+        if text:
+            self.blank = ""
         return text
 
 
 class Splice(Encoder):
-    """Stands before the client's encoder. Until a cut it changes nothing."""
+    """Wraps the client's encoder, and keeps the text. Until an attempt is cut off, it changes nothing."""
 
     __slots__ = (
         "_decoder",
         "_encoder",
         "_envelope",
         "_frames",
+        "_overlap",
         "_reserve",
         "_room",
-        "_seam",
         "_text",
         "content_type",
         "spent",
@@ -59,15 +63,15 @@ class Splice(Encoder):
         `reserve` is asked for the bytes that are kept. If it raises Refused, the answer goes on but cannot be resumed.
         """
         self.content_type = encoder.content_type
-        self.spent = Usage(0, 0)  # by the attempts that were cut
+        self.spent = Usage(0, 0)  # This is the usage of the attempts that were cut off.
         self._encoder = encoder
         self._decoder = decoder
         self._reserve = reserve
-        self._room = STEP_CHARS  # that is reserved and not yet used
-        self._text: io.StringIO | None = io.StringIO()  # None once the answer is more than plain text
-        self._frames: dict[bytes, Json] = {}  # the last of each kind that was relayed
-        self._envelope: tuple[bytes, ...] | None = None  # of the latest text that was relayed in one
-        self._seam: _Seam | None = None
+        self._room = STEP_CHARS  # So many characters are reserved and not yet used.
+        self._text: io.StringIO | None = io.StringIO()  # It is None once the answer cannot be resumed.
+        self._frames: dict[bytes, Json] = {}  # These are the last relayed frames of each kind.
+        self._envelope: tuple[bytes, ...] | None = None  # It is the envelope of the latest relayed delta.
+        self._overlap: _Overlap | None = None
 
     @property
     def prefix(self) -> str:
@@ -75,17 +79,17 @@ class Splice(Encoder):
         return self._text.getvalue().rstrip() if self._text else ""
 
     def cut(self) -> bool:
-        """The attempt has broken off, and all its events have been through. Whether another can follow on."""
+        """Returns whether another attempt can go on. Call it once all the events of the broken one are encoded."""
         if self._text is None:
             return False
         last = [_frame_in(self._envelope, "").json] if self._envelope else []
         return self._encoder.take_over(self._text.getvalue(), [*self._frames.values(), *last])
 
     def join(self, echoes: bool) -> None:
-        """What comes next is from a continuation of `prefix`. With `echoes`, it is known to repeat that first."""
+        """Prepares for a continuation of `prefix`. With `echoes`, the target is known to repeat the prefix first."""
         assert self._text is not None
         prefix = self.prefix
-        self._seam = _Seam(prefix if echoes else "", self._text.getvalue()[len(prefix) :])
+        self._overlap = _Overlap(prefix if echoes else "", self._text.getvalue()[len(prefix) :])
 
     def give_up(self) -> None:
         """Lets go of all that was kept. The answer goes on, but can no longer be resumed."""
@@ -94,18 +98,18 @@ class Splice(Encoder):
 
     def add_spent(self, usage: Usage) -> None:
         self.spent = _sum(self.spent, usage)
-        self._encoder.event(self.spent)  # in case no continuation tells its usage
+        self._encoder.event(self.spent)  # A continuation may never tell its own usage.
 
     def begin(self, target: str, same_dialect: bool) -> bytes:
-        return self._encoder.begin(target, same_dialect) if self._seam is None else b""
+        return self._encoder.begin(target, same_dialect) if self._overlap is None else b""
 
     def delta(self, delta: Delta) -> bytes:
-        if self._seam is not None and delta.channel is Channel.TEXT:
-            delta = replace(delta, text=self._seam.trim(delta.text))
+        if self._overlap is not None and delta.channel is Channel.TEXT:
+            delta = replace(delta, text=self._overlap.trim(delta.text))
             if not delta.text:
                 return b""
         if delta.envelope is not None and self._envelope is None:
-            self._note_frame(_frame_in(delta.envelope, delta.text))  # a decoder must see the first, and no other
+            self._note_frame(_frame_in(delta.envelope, delta.text))  # A decoder need see only the first.
         else:
             self._note(delta)
         self._envelope = delta.envelope or self._envelope
@@ -114,7 +118,7 @@ class Splice(Encoder):
     def event(self, event: Event) -> bytes:
         if isinstance(event, Usage):
             return self._encoder.event(_sum(self.spent, event))
-        held = self._end_seam()
+        held = self._end_overlap()
         if isinstance(event, Frame):
             self._note_frame(event)
         else:
@@ -122,7 +126,7 @@ class Splice(Encoder):
         return held + self._encoder.event(event)
 
     def end(self) -> bytes:
-        return self._end_seam() + self._encoder.end()
+        return self._end_overlap() + self._encoder.end()
 
     def fail(self, failure: Failure) -> bytes:
         return self._encoder.fail(failure)
@@ -130,11 +134,12 @@ class Splice(Encoder):
     def heartbeat(self) -> bytes:
         return self._encoder.heartbeat()
 
-    def _end_seam(self) -> bytes:
-        """What looked like the start of an echo was the model's own."""
-        if self._seam is None or not self._seam.held:
+    def _end_overlap(self) -> bytes:
+        """Sends text that was held because it looked like the start of an echo, but was the model's own."""
+        if self._overlap is None or not self._overlap.held:
             return b""
-        held, self._seam = self._seam.held, _Seam("", self._seam.blank)
+        held = self._overlap.held
+        self._overlap = _Overlap("", self._overlap.blank)
         return self.delta(Delta(held))
 
     def _note(self, event: Event) -> None:
@@ -158,13 +163,13 @@ class Splice(Encoder):
         if self._text is None or not isinstance(frame.json, dict):
             return
         kind = dumps([dig(frame.json, (name,)) for name in ("type", "index", "output_index", "content_index")])
-        if kind not in self._frames:  # a preamble may repeat the request's tools
+        if kind not in self._frames:  # It is counted, since a preamble may repeat the request's tools.
             self._room -= len(frame.data)
         self._frames[kind] = frame.json
         try:
             for event in self._decoder.decode(replace(frame)):
                 self._note(event)
-        except Exception:  # a decoder may raise on what it cannot read, and relaying goes on regardless
+        except Exception:  # A decoder may raise on what it cannot read, but the frame is still relayed.
             self._text = None
         if len(self._frames) > MAX_FRAME_KINDS:
             self._text = None
