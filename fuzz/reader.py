@@ -31,7 +31,7 @@ _ENDPOINTS = ENDPOINTS | {GEMINI: find_way(GEMINI).endpoint}
 def reader(data: bytes) -> None:
     """It never raises, it ends exactly once, and on any split the fast path agrees with the full parse."""
     for path, dialect in PAIRS:
-        binary = getattr(DIALECTS[dialect].decoder, "binary", False)
+        binary = _outbound(path, dialect).decoder.binary
         stream = _as_binary(data, chunks=DIALECTS[dialect].form == "anthropic") if binary else data
         whole = _read(path, dialect, [stream], partial(Reader.feed, max_frames=0) if binary else Reader.parse)
         assert [isinstance(event, End | Failure) for event in whole] == [False] * (len(whole) - 1) + [True]
@@ -52,8 +52,12 @@ def _as_binary(data, chunks):
     return stream
 
 
+def _outbound(path, dialect):
+    return _ENDPOINTS[path].parse(REQUEST, {}).prepare({dialect: PROFILE}, "m", frozenset(), False)
+
+
 def _read(path, dialect, pieces, feed):
-    outbound = _ENDPOINTS[path].parse(REQUEST, {}).prepare({dialect: PROFILE}, "m", frozenset(), False)
+    outbound = _outbound(path, dialect)
     reading = Reader(outbound.decoder, PROFILE.errors, outbound.same_dialect, MAX_EVENT_BYTES)
     return [event for piece in pieces for event in feed(reading, piece)] + reading.close()
 

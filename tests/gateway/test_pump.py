@@ -9,8 +9,7 @@ import sys
 import pytest
 
 import rawproxy.pump
-from fuzz.pump import CLIENTS, KEY, PUMPS, TEXT_FRAME, Answer, agrees, lane, lines_agree
-from fuzz.seeds import SEEDS
+from fuzz.pump import CLIENTS, KEY, PUMPS, TEXT_FRAME, Answer, agrees, lines_agree
 from rawproxy.config.schema import Limits
 from rawproxy.llm.errors.failure import Code, Refused
 from rawproxy.llm.stream.codec import Encoder
@@ -93,11 +92,6 @@ def test_any_change_to_one_byte_of_a_read():
                 [*opening, last, opening[0]],
                 rng.choice(["off", "coalesce"]),
             )
-
-
-@pytest.mark.parametrize("seed", SEEDS["lane"])
-def test_the_fuzzers_seeds(seed):
-    lane(seed)
 
 
 def test_a_read_that_ends_inside_a_chunk_is_left_to_the_decoder():

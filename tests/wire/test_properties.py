@@ -8,7 +8,7 @@ from fuzz import pump, reader, wire
 from fuzz.seeds import SEEDS
 from rawproxy.wire.body import ChunkedBody
 
-CHECKS = {name: getattr({"reader": reader, "pump": pump}.get(name, wire), name) for name in SEEDS}
+CHECKS = {name: getattr({"reader": reader, "pump": pump, "lane": pump}.get(name, wire), name) for name in SEEDS}
 SCRAPS = [
     b"\r",
     b"\n",
@@ -45,7 +45,7 @@ def test_on_valid_and_damaged_input(name):
     rng = random.Random(name)
     for seed in SEEDS[name]:
         CHECKS[name](seed)
-        for _ in range({"reader": 30, "pump": 10}.get(name, 200)):
+        for _ in range({"reader": 30, "pump": 10, "lane": 10}.get(name, 200)):
             CHECKS[name](damaged(seed, rng))
 
 
