@@ -146,6 +146,12 @@ def _about_queues(now: Overview) -> Iterator[Notice]:
         if queue.waiting:
             waiting = f"{plural(queue.waiting, 'request')} waiting, the longest for {duration(queue.longest_wait_s)}"
             yield Notice("warning", f"{provider} is at its limit, and its queue has {waiting}.")
+    budget_waits = Counter[str]()
+    for snapshot in now.snapshots:
+        budget_waits.update(snapshot.budget_waits)
+    for budget, count in budget_waits.most_common():
+        why = "running requests have reserved what is left"
+        yield Notice("warning", f"The {budget} has {plural(count, 'request')} waiting, since {why}.")
 
 
 def _about_budgets(clients: Mapping[str, Mapping[str, Any]]) -> Iterator[Notice]:

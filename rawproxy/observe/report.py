@@ -82,6 +82,7 @@ class Snapshot(Struct):
     troubled_keys: list[KeyNow]
     spending: bytes  # A `Spending` as JSON, which is decoded only if someone asks for it.
     queues: dict[str, QueueNow] = field(default_factory=dict)  # There is one for each provider with `max_streams`.
+    budget_waits: dict[str, int] = field(default_factory=dict)  # How many requests wait for room in each budget.
 
 
 class Report(Struct):

@@ -52,5 +52,6 @@ def take_snapshot(gateway: Gateway, sample: StreamSample) -> Snapshot:
         targets=targets,
         troubled_keys=fleet_report.troubled_keys(gateway.fleet, gateway.config, now),
         queues=fleet_report.queues(gateway.fleet, gateway.config, now),
+        budget_waits={name.removeprefix("/"): len(line) for name, line in gateway.budget_lines.lines.items()},
         spending=msgspec.json.encode(gateway.ledger.spending()),
     )
