@@ -300,3 +300,9 @@ def test_any_json_gives_a_sound_failure():
 )
 def test_a_429_for_a_long_allowance_is_a_spent_quota(words, code):
     assert COMMON.classify(429, error(words)).code is code
+
+
+def test_an_error_in_the_members_of_a_chunk_is_found():
+    chunk = {"id": "x", "choices": None, "error_type": "400", "error_message": "top_k is odd"}
+    assert (COMMON.find(chunk).code, COMMON.find(chunk).message) == (Code.BAD_REQUEST, "top_k is odd")
+    assert COMMON.find(chunk | {"error_message": None}) is None

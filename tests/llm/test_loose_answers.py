@@ -233,3 +233,9 @@ def test_a_whole_response_is_added_up_from_deltas_if_it_must_be():
     body += named("response.completed", response={"output": []})
     (item,) = json.loads(read_document(body, PATHS["responses"], ErrorTable())[0])["output"]
     assert item["content"][0]["text"] == "Hello"
+
+
+def test_cache_writes_are_read_under_a_relays_name_too():
+    counts = {"prompt_tokens": 100, "completion_tokens": 1, "prompt_tokens_details": {"cache_creation_tokens": 20}}
+    usage = json.loads(answer(MESSAGES, "openai", frame(None, usage=counts) + DONE, {"stream": False}))["usage"]
+    assert (usage["input_tokens"], usage["cache_creation_input_tokens"]) == (80, 20)

@@ -199,6 +199,8 @@ def _by_keywords(error: ErrorBody, code: Code | None) -> Code | None:
 
 def _is_bare_error(document: dict[str, Any]) -> bool:
     """Whether a document with no `error` member is one all the same, as `{"code": 500, "msg": "..."}` is."""
+    if document.get("error_message") or document.get("error_msg"):
+        return not any(document.get(name) for name in _ANSWER_MEMBERS if name != "id")
     if not any(map(document.get, ("message", "msg", "detail", "errors"))) or any(map(document.get, _ANSWER_MEMBERS)):
         return False
     codes = [as_text(document.get(name)) or "" for name in ("code", "status", "status_code", "statusCode")]

@@ -102,7 +102,7 @@ def _items(value: Any) -> list[Any]:
 
 
 def _find_message(document: Any, error: dict[str, Any]) -> str:
-    places = [error.get(key) for key in ("message", "Message", "msg", "error_msg", "error", "detail")]
+    places = [error.get(key) for key in ("message", "Message", "msg", "error_msg", "error_message", "error", "detail")]
     words = next(filter(None, map(_words, [*places, document])), "")
     # OpenRouter says only "Provider returned error", and keeps the provider's words here.
     raw = _words(dig(error, ("metadata", "raw")))
@@ -161,6 +161,7 @@ def _inner_status(error: dict[str, Any], text: str) -> int | None:
     """Returns the status that an error inside a 200 would have had by itself, if its body tells."""
     in_comment = re.search(r"^:HTTP_STATUS/(\d+)", text, re.MULTILINE)
     named = [error.get(key) for key in ("status_code", "statusCode", "http_code", "http_status_code", "status", "code")]
+    named.append(error.get("error_type"))
     for value in map(as_text, [*named, in_comment and in_comment[1]]):
         if value and re.fullmatch(r"[45][0-9][0-9]", value):
             return int(value)

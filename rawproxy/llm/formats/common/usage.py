@@ -59,7 +59,10 @@ def chat_usage(document: Any, counts: Any) -> Usage:
         output,
         cached=given["cached_tokens"] or top["cached_tokens"] or top["prompt_cache_hit_tokens"] or read,
         reasoning=reasoning,
-        cache_write=given["cache_write_tokens"] or given["cache_creation_input_tokens"] or written,
+        cache_write=given["cache_write_tokens"]
+        or given["cache_creation_input_tokens"]
+        or given["cache_creation_tokens"]
+        or written,
         input_audio=given["audio_tokens"],
         output_audio=made["audio_tokens"],
         output_image=made["image_tokens"],
