@@ -138,6 +138,7 @@ def _sums(on_redis: bool) -> Iterator[str]:
                     running.enter_context(rawproxy_at(site, config_for(site, first, clients, {}, **more)))
                 for users in rounds:
                     statuses += _send(first, sites, users)
+            time.sleep(SHARED_S)  # A worker that has just been killed may still hold the port.
         by_user = _report(first, "user")
         served = USERS + 2 * len(spenders)
         where = "on Redis" if on_redis else "with two workers"

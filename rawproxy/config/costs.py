@@ -6,7 +6,7 @@ that answered. Where several models took part in a call, each step is priced by 
 
 import functools
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ _REGIONAL_ADDRESS = re.compile(r"/locations/(?!global\b)|^[a-z]+\.api\.openai\.c
 _PREDATES_REGIONAL_RATES = re.compile(r"gemini-[12]|embedding|claude-3|claude-[a-z]+-4(?:-1)?(?:@|-20|$)")
 # These models search the web on every call, and bill for that, but do not count it in their usage.
 _ALWAYS_SEARCHES = re.compile(r"-search(?:-preview|-api|$)|[-:]online$|(?:^|/)compound")
+MAX_REMEMBERED = 256
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -53,12 +54,34 @@ class Prices:
     own: tuple[tuple[str, OwnPrice], ...] = ()  # by the pattern of a model's name, the most exact first
     seller: str | None = None  # whose list prices apply
     regional: bool = False  # The provider's address keeps its calls within one region.
+    # The prices of ordinary calls, by the model asked for, the model that answered, and the minute.
+    _remembered: dict[tuple[str, str, float], _Found | None] = field(default_factory=dict, compare=False, repr=False)
 
     def cost(self, model: str, usage: Usage, now: float) -> Cost | None:
         """Returns the cost of a call that asked for `model`, or None if it is unpriced."""
         if not self.own and self.seller is None and usage.reported_cost is None and not usage.waived:
             return None
-        model = model.lower()
+        is_ordinary = usage == Usage(usage.input, usage.output, usage.cached, usage.reasoning, model=usage.model)
+        if is_ordinary and usage.cached <= usage.input and usage.reasoning <= usage.output:
+            key = model, usage.model, now // 60
+            found = self._remembered[key] if key in self._remembered else self._remember(key, usage)
+            if found is not None:
+                return Cost(found.price.text_cost(usage), found.exact)
+        return self._cost_in_full(model.lower(), usage, now)
+
+    def _remember(self, key: tuple[str, str, float], usage: Usage) -> _Found | None:
+        """Finds the price for ordinary calls, which use only text. It is None if even those need the full reckoning."""
+        model, _, minute = key
+        names = self._names(model.lower(), usage)
+        found = self._find(names, _Terms("", "", int(minute)))
+        if found is not None and (not found.price.is_by_the_token() or any(map(_ALWAYS_SEARCHES.search, names))):
+            found = None
+        if len(self._remembered) >= MAX_REMEMBERED:
+            self._remembered.clear()
+        self._remembered[key] = found
+        return found
+
+    def _cost_in_full(self, model: str, usage: Usage, now: float) -> Cost | None:
         if usage.reported_cost is not None and self._own_price(self._names(model, usage)) is None:
             return Cost(round(usage.reported_cost * DOLLAR), exact=True)
         terms = _Terms(usage.tier, usage.geography, int(now // 60))

@@ -71,8 +71,8 @@ class Admission(Struct):
     user: str | None = None  # The name that it is charged under. It is None if the client has no `users`.
     second: int | None = None  # When its request was counted. It is None if the request was not, or was taken back.
     has_slot: bool = False  # It counts as one of the client's `streams`.
-    payers: tuple[Payer, ...] = ()  # Only those that have a quota.
-    units: tuple[str, ...] = ()  # What its attempts must reserve: TOKENS, COST, both or neither.
+    payers: tuple[Payer, ...] = ()  # Only those that have a budget.
+    units: frozenset[str] = frozenset()  # What its attempts must reserve: TOKENS, COST, both or neither.
     counts: tuple[tuple[TokenCount, int], ...] = ()  # For each `tokens_per_minute`: our count, and the limit.
     reservations: list[Reservation] = field(default_factory=list)
     bills: list[Bill] = field(default_factory=list)
@@ -83,7 +83,7 @@ class Crowded(Exception):
 
     def __init__(self, payer: Payer, budget: Budget) -> None:
         super().__init__()
-        self.line = payer.line
+        self.line = payer.name
         self._payer = payer
         self._budget = budget
 

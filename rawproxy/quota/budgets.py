@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from rawproxy.config.schema import Quota
+from rawproxy.config.schema import Client, Quota
 from rawproxy.llm.price import DOLLAR, dollars
-from rawproxy.quota.activity import COST, TOKENS
+from rawproxy.quota.activity import COST, TOKENS, user_name
 from rawproxy.quota.spent import Spent, month_of
 
 _SETTINGS = ("tokens_per_day", "tokens_per_month", "cost_per_day", "cost_per_month")
+MAX_REMEMBERED = 20_000
 
 
 class Budget(Struct, frozen=True):
@@ -41,15 +42,10 @@ class Limits(NamedTuple):
 class Payer(Struct, frozen=True):
     """Somebody whose quota a request counts against: its client, or one of that client's users."""
 
-    name: str  # Its name among the activities.
+    name: str  # Its name among the activities, and that of the line in which requests wait for its budgets.
     client: str
     user: str | None  # It is None for the client itself, and empty for the requests that name nobody.
     limits: Limits
-
-    @property
-    def line(self) -> str:
-        """The name of the line in which requests wait for room in its budgets. It belongs to no provider."""
-        return f"/budget of {self.name}"
 
     def describe(self, setting: object) -> tuple[str, str]:
         """Returns the words for the payer and for one of its settings, for a message to the client."""
@@ -57,6 +53,46 @@ class Payer(Struct, frozen=True):
             return f"client {self.client!r}", f"quota.{setting}"
         who = f"user {self.user!r}" if self.user else "the unnamed user"
         return f"{who} of client {self.client!r}", f"users.quota.{setting}"
+
+
+class Paying(Struct, frozen=True):
+    """All that one user's requests through one client are judged by."""
+
+    client: Client
+    payers: tuple[Payer, ...]  # Only those that have a quota. A user comes after its client.
+    with_budgets: tuple[Payer, ...]
+    units: frozenset[str]  # What an attempt must reserve: TOKENS, COST, both or neither.
+    per_minute: tuple[tuple[str, int], ...]  # Each payer that has `tokens_per_minute`, by name, with that limit.
+
+
+class Payers:
+    """Remembers who pays for each client's and user's requests, since working that out would slow every request."""
+
+    def __init__(self) -> None:
+        self._remembered: dict[tuple[str, str | None], Paying] = {}
+
+    def of(self, client: Client, user: str | None) -> Paying:
+        paying = self._remembered.get((client.name, user))
+        if paying is None or paying.client is not client:  # A reload makes new clients.
+            if len(self._remembered) >= MAX_REMEMBERED:
+                self._remembered.clear()
+            paying = self._remembered[client.name, user] = _paying(client, user)
+        return paying
+
+
+def _paying(client: Client, user: str | None) -> Paying:
+    payers = []
+    if limits := limits_of(client.quota):
+        payers.append(Payer(client.name, client.name, None, limits))
+    if user is not None and client.users is not None and (limits := limits_of(client.users.quota)):
+        payers.append(Payer(user_name(client.name, user), client.name, user, limits))
+    return Paying(
+        client,
+        payers=tuple(payers),
+        with_budgets=tuple(payer for payer in payers if payer.limits.budgets),
+        units=frozenset(unit for payer in payers for unit in payer.limits.units),
+        per_minute=tuple((payer.name, most) for payer in payers if (most := payer.limits.quota.tokens_per_minute)),
+    )
 
 
 @functools.lru_cache(maxsize=4096)

@@ -16,10 +16,10 @@ from rawproxy.net.timers import Timers
 from rawproxy.observe.record import Record
 from rawproxy.quota import rates
 from rawproxy.quota.accounts import LATE_DAYS
-from rawproxy.quota.activity import COST, REQUESTS, TOKENS, user_name
+from rawproxy.quota.activity import COST, REQUESTS, TOKENS
 from rawproxy.quota.admission import Admission, Reservation, TokenCount
 from rawproxy.quota.bill import MAX_COST, MAX_TOKENS, Bill, Provisional, TargetNames, note_bills, spent_on
-from rawproxy.quota.budgets import Payer, limits_of
+from rawproxy.quota.budgets import Payers
 from rawproxy.quota.instance import Instance
 from rawproxy.quota.progress import Progress
 from rawproxy.quota.quotas import Quotas
@@ -53,6 +53,7 @@ class Ledger:
         self.progress = Progress(timers)
         self._activities = self.tally.activities
         self._users = self.tally.users
+        self._payers = Payers()
         self._quotas = Quotas(self.tally)
         self._rates = rates.Rates(self._activities)
         self._table = instance.table
@@ -91,8 +92,8 @@ class Ledger:
 
     def check(self, client: Client | None) -> None:
         """Raises Refused if the client's own quota would keep `admit` from taking a request."""
-        if client is not None and (limits := limits_of(client.quota)):
-            self._quotas.check([Payer(client.name, client.name, None, limits)], self.now(), counts_request=True)
+        if client is not None:
+            self._quotas.check(self._payers.of(client, None).payers, self.now(), counts_request=True)
 
     def admit(
         self, client: Client | None, user: str | None = None, *, request: bool = True, stream: bool = True
@@ -105,32 +106,30 @@ class Ledger:
         if client is None:
             return Admission(ANONYMOUS)
         now = self.now()
-        day = day_of(now)
-        admission = Admission(client, has_slot=stream)
-        if limits := limits_of(client.quota):
-            self._add_payer(admission, Payer(client.name, client.name, None, limits))
-        if client.users is not None:
-            admission.user = user = self._users.name_to_charge(day, client.name, user or NOBODY)
-            if limits := limits_of(client.users.quota):
-                self._add_payer(admission, Payer(user_name(client.name, user), client.name, user, limits))
-        if admission.payers:
-            if admission.counts:
-                self.progress.catch_up()
-            self._quotas.check(admission.payers, now, request)
-        if admission.user is not None:
-            self._users.add_user(day, client.name, admission.user)
+        is_new_user = False
+        if client.users is None:
+            user = None
+        else:
+            user = user or NOBODY
+            day = day_of(now)
+            if is_new_user := not self._users.is_known(day, client.name, user):
+                user = self._users.name_to_charge(day, client.name, user)
+        paying = self._payers.of(client, user)
+        admission = Admission(client, user, None, stream, paying.with_budgets, paying.units)
+        for name, most in paying.per_minute:
+            admission.counts += ((TokenCount(self._activities, name, WINDOW_S), most),)
+        if admission.counts:
+            self.progress.catch_up()
+        if paying.payers:
+            self._quotas.check(paying.payers, now, request)
+        if is_new_user and user is not None:
+            self._users.add_user(day, client.name, user)  # A request that is refused takes none of the day's places.
         if stream:
             self._activities.own_streams[client.name] += 1
         if request:
             admission.second = int(now)
             self._count_request(client, admission.second, _ONE_REQUEST)
         return admission
-
-    def _add_payer(self, admission: Admission, payer: Payer) -> None:
-        admission.payers += (payer,)
-        admission.units += payer.limits.units
-        if most := payer.limits.quota.tokens_per_minute:
-            admission.counts += ((TokenCount(self._activities, payer.name, WINDOW_S), most),)
 
     def _count_request(self, client: Client, second: int, change: Spent) -> None:
         is_limited = client.quota.requests_per_minute is not None
@@ -307,7 +306,7 @@ class Ledger:
         if admission.units:
             self._hold(admission, reservation, 0, 0, spent)
             for payer in admission.payers:
-                self._wake_line(payer.line)
+                self._wake_line(payer.name)
 
     # Background responses, which are charged their reservation until their usage is seen.
 
@@ -337,4 +336,7 @@ class Ledger:
 
 
 def _billed_tokens(admission: Admission) -> int:
-    return sum([bill.spent.tokens for bill in admission.bills])
+    tokens = 0
+    for bill in admission.bills:
+        tokens += bill.spent.input_tokens + bill.spent.output_tokens
+    return tokens

@@ -1,12 +1,12 @@
 """Judges whether a payer's quota allows a request now, over all processes. It changes nothing."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from rawproxy.llm.errors.failure import Code, Refused
 from rawproxy.quota.activity import REQUESTS, TOKENS
 from rawproxy.quota.admission import RETRY_S, Crowded
 from rawproxy.quota.budgets import Budget, Payer
-from rawproxy.quota.spent import day_of, end_of
+from rawproxy.quota.spent import day_of, end_of, month_of
 from rawproxy.quota.tally import Tally
 
 _Reached = tuple[float, Payer, str]  # How long until a limit lifts, whose it is, and the words for it.
@@ -19,25 +19,20 @@ class Quotas:
 
     def check(self, payers: Iterable[Payer], now: float, counts_request: bool) -> None:
         """Raises Refused if any quota has been reached. Of several, it names the one that lifts last."""
-        reached = [each for payer in payers for each in self._reached(payer, now, counts_request)]
+        reached: list[_Reached] = []
+        for payer in payers:
+            quota = payer.limits.quota
+            if quota.streams and self._activities.streams(payer.name, now) >= quota.streams:
+                reached.append((RETRY_S, payer, f"streams of {quota.streams}"))
+            for budget in payer.limits.budgets:
+                if self._left(payer, budget, now) <= 0:
+                    reached.append(_spent(payer, budget, now))
+            requests = quota.requests_per_minute if counts_request else None
+            for unit, most in (REQUESTS, requests), (TOKENS, quota.tokens_per_minute):
+                if most and (window := self._activities.window(payer.name, unit)).used(now) >= most:
+                    reached.append((window.wait_until_under(most, now), payer, f"{unit}_per_minute of {most}"))
         if reached:
             raise _refusal(*max(reached, key=lambda each: each[0]))
-
-    def _reached(self, payer: Payer, now: float, counts_request: bool) -> Iterator[_Reached]:
-        quota = payer.limits.quota
-        if quota.streams and self._activities.streams(payer.name, now) >= quota.streams:
-            yield RETRY_S, payer, f"streams of {quota.streams}"
-        for budget in payer.limits.budgets:
-            if self._left(payer, budget, now) <= 0:
-                yield _spent(payer, budget, now)
-        if counts_request and quota.requests_per_minute:
-            window = self._activities.window(payer.name, REQUESTS)
-            if wait_s := window.wait_until_under(quota.requests_per_minute, now):
-                yield wait_s, payer, f"requests_per_minute of {quota.requests_per_minute}"
-        if quota.tokens_per_minute:
-            window = self._activities.window(payer.name, TOKENS)
-            if wait_s := window.wait_until_under(quota.tokens_per_minute, now):
-                yield wait_s, payer, f"tokens_per_minute of {quota.tokens_per_minute}"
 
     def check_room(self, payers: Iterable[Payer], now: float) -> None:
         """Raises Refused if a budget is spent, or else Crowded if running requests have reserved the rest of one.
@@ -57,10 +52,12 @@ class Quotas:
 
     def _left(self, payer: Payer, budget: Budget, now: float) -> int:
         today = day_of(now)
-        period = budget.period(today)
+        period = month_of(today) if budget.is_monthly else today
         if payer.user is None:
-            return budget.most - budget.used(self._tally.used(payer.client, period, today))
-        return budget.most - budget.used(self._tally.users.spent(period, payer.client, payer.user))
+            spent = self._tally.used(payer.client, period, today)
+        else:
+            spent = self._tally.users.spent(period, payer.client, payer.user)
+        return budget.most - budget.used(spent)
 
 
 def _spent(payer: Payer, budget: Budget, now: float) -> _Reached:

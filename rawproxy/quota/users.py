@@ -92,9 +92,9 @@ class UserTally:
         return user in self._totals.get((day, client), _NO_USERS)
 
     def name_to_charge(self, day: str, client: str, user: str) -> str:
-        """Returns the user's own name, or OTHER_USERS if the client has already had its most users today."""
+        """Returns a new user's own name, or OTHER_USERS if the client has already had its most users today."""
         users = self._totals.get((day, client), _NO_USERS)
-        if user in users or user == NOBODY or len(users) - (NOBODY in users) - (OTHER_USERS in users) < MAX_USERS:
+        if user == NOBODY or len(users) - (NOBODY in users) - (OTHER_USERS in users) < MAX_USERS:
             return user
         return OTHER_USERS
 
@@ -105,7 +105,7 @@ class UserTally:
     def charge(self, day: str, client: str, user: str, target: str, spent: Spent) -> None:
         month = month_of(day)
         for period in day, month:
-            users = self._totals.setdefault((period, client), {})
+            users = self._totals.get((period, client)) or self._totals.setdefault((period, client), {})
             users[user] = users[user] + spent if user in users else spent
         self._contenders[month, client].add(user)
         if self._has_store:

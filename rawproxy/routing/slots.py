@@ -85,6 +85,8 @@ class Lines:
         line = self.lines.get(name)
         if line and line[0] < position:
             return True
+        if self.table.workers == 1:
+            return False
         clearly_ahead_ms = (position.rank - SAME_AGE_S) * 1000
         return any(0 < rank_ms < clearly_ahead_ms for rank_ms in self.table.others(("first in line", name)))
 

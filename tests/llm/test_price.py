@@ -2,6 +2,7 @@
 
 import base64
 import json
+import random
 import re
 from datetime import UTC, datetime
 from urllib.parse import unquote
@@ -9,6 +10,7 @@ from urllib.parse import unquote
 import genai_prices
 import pytest
 from botocore.eventstream import ChecksumMismatch, EventStreamBuffer
+from msgspec.structs import replace
 
 from rawproxy.config.costs import Prices
 from rawproxy.llm.endpoints.answers import usage_of
@@ -184,3 +186,13 @@ def test_cache_counts_reach_the_client(path):
     last = documents(answer(path, "anthropic", CLAUDES_STREAM, {"stream_options": {"include_usage": True}}))[-1]
     usage = usage_of(last.get("response", last))
     assert (usage.input, usage.cached, usage.cache_write) == (220_000, 40_000, 30_000)
+
+
+@pytest.mark.parametrize("seller", ["openai", "anthropic", "google", "perplexity"])
+def test_an_ordinary_calls_quick_price_equals_the_full_reckoning(seller):
+    chance, prices = random.Random(1), Prices(seller=seller)
+    for model in PROVIDERS[seller].models:
+        for tokens in 0, chance.randrange(1000), chance.randrange(10**6):
+            usage = Usage(tokens, chance.randrange(900), chance.randrange(tokens + 2), chance.choice([0, 300]))
+            in_full = replace(usage, other_model=True)  # With no `model` this changes nothing, but it is not ordinary.
+            assert prices.cost(model.id, usage, WHEN.timestamp()) == prices.cost(model.id, in_full, WHEN.timestamp())

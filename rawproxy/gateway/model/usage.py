@@ -122,10 +122,7 @@ class Meter(ABC):
             return True
         if record.timeout is not None:
             return record.status is not None  # It had accepted the request, and it was we who gave up.
-        if isinstance(reading, EventReading):
-            return reading.finished and reading.usage is not None
-        # A document is only sent once it has all been written, so one that was cut on its way has been billed.
-        return reading.usage is not None or (record.code == Code.TRUNCATED and reading.held_bytes > 0)
+        return reading.usage is not None and (reading.finished or isinstance(reading, DocumentReading))
 
 
 class CountingMeter(Meter):
@@ -168,7 +165,11 @@ class TextMeter(Meter):
         return min(limit, _traits_of(selection).max_output or limit) * self._demand.choices
 
     def _is_billed(self, attempt: Attempt) -> bool:
-        return super()._is_billed(attempt) or (self._goes_on(attempt) and attempt.record.code == Code.TRUNCATED)
+        if super()._is_billed(attempt):
+            return True
+        # A document that was cut on its way is billed if it shows output, as a stream would be.
+        was_cut = attempt.record.code == Code.TRUNCATED and attempt.record.status == 200
+        return was_cut and (self._goes_on(attempt) or self._has_output(attempt.reading))
 
     def _charge(self, attempt: Attempt, reservation: Reservation) -> Bill:
         bill = self._ledger.charge(self._admission, reservation, *self.usage(attempt))
