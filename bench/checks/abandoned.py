@@ -17,11 +17,12 @@ ROUNDS = 2  # The first shows what the allocator keeps. Only a leak could make t
 BROWSERS_AT_ONCE = 32
 RECONNECT_S = 10
 BODIES_MIB = 256  # This is the default of limits.bodies.
+ALLOWED_REST_MIB = 48
 ALLOWED_GROWTH_MIB = 16
 POOLED_CONNECTIONS = 2 * BROWSERS_AT_ONCE  # Those of answers that ended may wait in the pool.
 
 # Each answer has 64 KB of text, so together they are larger than the limit.
-FIRST_WORD = wire.OPENING + wire.chunk(wire.frame({"content": "Hi"}))
+FIRST_WORD = wire.OPENING + wire.chunk(wire.frame({"content": "Hello"}))
 REST = wire.chunk(wire.frame({"content": "word " * 400})) * 32
 
 
@@ -44,7 +45,7 @@ async def _abandon(site: Site, urls: list[str], count: int) -> None:
         browser, head = await _send(site, wire.chat_request("/v1/tickets", "Hello"))
         urls.append(url := json.loads(await browser.read_whole_body(head))["url"])
         await browser.send(wire.request_head("GET", url, 0))
-        await browser.reader.readuntil(b'"Hi')
+        await browser.reader.readuntil(b'"Hello')
         browser.abort()
 
 
@@ -101,6 +102,8 @@ def _measure(site: Site, proxy: Meter) -> Finding:
     peak_mib = proxy.peak_kib() / 1024 - idle_mib
     if peak_mib > BODIES_MIB:
         faults.append(f"memory rose by {peak_mib:.0f} MiB, which is over limits.bodies")
+    if left_mib[-1] > ALLOWED_REST_MIB:
+        faults.append(f"{left_mib[-1]:.0f} MiB is left")
     if left_mib[-1] - left_mib[0] > ALLOWED_GROWTH_MIB:
         faults.append(f"the second round left {left_mib[-1] - left_mib[0]:.0f} MiB more than the first")
     return Finding(

@@ -272,7 +272,8 @@ class StreamDelivery(Delivery):
         else:
             self._commit(attempt)
             if self.response_keeper is not None:
-                self.answer.before_end = self.response_keeper.begin_stream(selection, attempt.same_dialect)
+                encoder = None if attempt.same_dialect else self._block_encoder
+                self.answer.before_end = self.response_keeper.begin_stream(selection, encoder)
         if self.answer.is_blocked:
             attempt.pause(Pause.CLIENT, True)
         self.answer.begin(selection.name, attempt.same_dialect, selection.target.settings.flush)

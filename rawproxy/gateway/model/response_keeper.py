@@ -14,9 +14,11 @@ from rawproxy.gateway.state.responses import StoredResponses
 from rawproxy.llm.call import Call
 from rawproxy.llm.events import Event, Frame
 from rawproxy.llm.formats.responses import stored
+from rawproxy.llm.formats.responses.encode import ResponsesEncoder
 from rawproxy.llm.formats.responses.write_request import RESPONSES_PATH
 from rawproxy.llm.jsonio import dig
 from rawproxy.llm.node import peek
+from rawproxy.llm.stream.codec import Encoder
 from rawproxy.llm.tags import is_ours
 from rawproxy.routing.account import Account
 from rawproxy.routing.lease import Selection
@@ -30,6 +32,8 @@ _ID_PATHS = {
     "response.created": ("response", "id"),
     "response.output_item.added": ("item", "id"),
 }
+
+BeforeEnd = Callable[[bytes], asyncio.Future[None]]
 
 
 def keeper_for(exchange: Exchange, call: Call, body: bytes, resolved: Resolved) -> "ResponseKeeper | None":
@@ -51,10 +55,11 @@ class ResponseKeeper:
         self._earlier_keys = earlier_keys
         self._input_keys: list[str] | None = None  # It is set once the input has been stored.
         self._task: asyncio.Task[None] | None = None  # This stores the input.
-        self._is_complete = False
+        self._encoder: ResponsesEncoder | None = None  # It is set while a stream that is to be stored has not ended.
         self._origin: Origin | None = None  # It is set for a relayed stream.
         self._ids: list[str] = []  # These are the ids in that stream whose origin has yet to be noted.
         self._ids_left = MAX_ITEM_IDS
+        self._noting: asyncio.Task[None] | None = None  # This notes the latest of them.
 
     # A whole document.
 
@@ -65,17 +70,23 @@ class ResponseKeeper:
             origin = Origin(self._client, Account.of(selection))
             await self._wait_for(note_origin(self._gateway.state, ids[:MAX_ITEM_IDS], origin))
         elif ids and self._start_storing_input():
-            self._is_complete = True
             await self._wait_for(self._store_response(document))
 
     # A stream.
 
-    def begin_stream(self, selection: Selection, is_relayed: bool) -> Callable[[bytes], asyncio.Future[None]] | None:
-        """Lets go of the prompt. For a translated stream, it returns what must be called before the last events."""
-        if is_relayed:
+    def begin_stream(self, selection: Selection, encoder: Encoder | None) -> BeforeEnd | None:
+        """Lets go of the prompt. `encoder` is None if the stream is relayed.
+
+        Returns what is to be called before the stream's last events, if anything.
+        """
+        if not isinstance(encoder, ResponsesEncoder):
             self._origin = Origin(self._client, Account.of(selection))
             self._body = None
-        return self._keep_end if self._start_storing_input() else None
+            return self._wait_for_origins
+        if not self._start_storing_input():
+            return None
+        self._encoder = encoder
+        return self._keep_end
 
     def watch(self, events: list[Event]) -> None:
         """Notes the origin of each id in a relayed stream as it appears, since the stream may not reach its end."""
@@ -90,7 +101,7 @@ class ResponseKeeper:
             self._ids_left -= 1
             self.vendor_id = self.vendor_id or vendor_id  # The response's own id comes before those of its items.
             if not self._ids:
-                self._gateway.state.start(self._note_origins())
+                self._noting = self._gateway.state.start(self._note_origins())
             self._ids.append(vendor_id)
 
     async def _note_origins(self) -> None:
@@ -98,9 +109,12 @@ class ResponseKeeper:
         ids, self._ids = self._ids, []
         await note_origin(self._gateway.state, ids, self._origin)
 
+    def _wait_for_origins(self, last_events: bytes) -> asyncio.Future[None]:
+        return self._gateway.state.start(_wait_briefly(self._noting))
+
     def _keep_end(self, last_events: bytes) -> asyncio.Future[None]:
         """Stores a translated stream's response. The future is done once its last events may be sent."""
-        self._is_complete = True
+        self._encoder = None
         return self._gateway.state.start(self._wait_for(self._store_streamed(last_events)))
 
     async def _store_streamed(self, last_events: bytes) -> None:
@@ -109,10 +123,12 @@ class ResponseKeeper:
     # Both.
 
     def close(self) -> None:
-        """If the answer has failed, its input is released, since no response will ever lead to it."""
+        """Stores what there is of a stream that was interrupted, since its client may refer to the items so far."""
+        encoder, self._encoder = self._encoder, None
         self._body = None
-        if self._task is not None and not self._is_complete:
-            self._gateway.state.start(self._release_input())
+        if encoder is not None:
+            document = encoder.interrupted()
+            self._gateway.state.start(self._store_response(document) if document else self._release_input())
 
     def _start_storing_input(self) -> bool:
         body, self._body = self._body, None
@@ -143,4 +159,9 @@ class ResponseKeeper:
 
     async def _wait_for(self, work: Coroutine[Any, Any, None]) -> None:
         """The work goes on after the wait, and also if the client leaves meanwhile."""
-        await asyncio.wait([self._gateway.state.start(work)], timeout=MAX_WAIT_S)
+        await _wait_briefly(self._gateway.state.start(work))
+
+
+async def _wait_briefly(task: asyncio.Task[None] | None) -> None:
+    if task is not None and not task.done():
+        await asyncio.wait([task], timeout=MAX_WAIT_S)

@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 
 from rawproxy.config.schema import MIB, Client
+from rawproxy.gateway.heap import return_free_memory
 from rawproxy.gateway.memory import Memory, Share
 from rawproxy.gateway.state.kept_answer import POLL_S, KeptAnswer, TicketNote, VendorCall
 from rawproxy.gateway.state.peers import PeerGone
@@ -28,6 +29,7 @@ RENEW_S = OWNERS.keep_s / 3
 
 MEMORY_PART = 1 / 2  # Kept answers take at most this much of limits.bodies, so that requests seldom have to evict them.
 ANSWER_OVERHEAD_BYTES = 1024
+RETURN_STEP_BYTES = 8 * MIB  # Each time that they have shrunk by this much, the memory goes back to the system.
 MAX_ENDED_ANSWERS = 50_000  # This bounds those whose logs have been forgotten, which are no longer counted in bytes.
 
 REPLY_TIMEOUT_S = POLL_S + 1
@@ -57,6 +59,7 @@ class KeptAnswers(Timed):
         self._holding: defaultdict[str, OrderedDict[KeptAnswer, int]] = defaultdict(OrderedDict)
         self._client_sizes: Counter[str] = Counter()
         self._size = 0
+        self._largest_size = 0  # The most that `_size` has been since memory was last returned.
         self._expired: list[str] = []  # The notes of these digests are about to be released, all in one call.
         state.peers.answer = self._reply
 
@@ -116,6 +119,9 @@ class KeptAnswers(Timed):
 
     async def _release_expired(self) -> None:
         digests, self._expired = self._expired, []
+        if self._largest_size - self._size >= RETURN_STEP_BYTES:
+            self._largest_size = self._size
+            return_free_memory()
         await self._state.release_notes(OWNERS, digests)
 
     # What an answer reports.
@@ -134,6 +140,7 @@ class KeptAnswers(Timed):
         holding[answer] = holding.get(answer, 0) + size
         self._client_sizes[client] += size
         self._size += size
+        self._largest_size = max(self._largest_size, self._size)
 
     def _oldest_of_largest_client(self) -> KeptAnswer | None:
         for client, _ in self._client_sizes.most_common(1):

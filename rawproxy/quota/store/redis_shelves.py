@@ -5,6 +5,7 @@ A shelf's keys start with `rawproxy:v3:NAME:`, and all of them expire by themsel
     entry:KEY      a hash with the entry's client, holders and value
     order:CLIENT   that client's entries, each written "SIZE KEY", scored by when it expires
     sizes          each client's bytes
+    swept          when expired entries were last taken out of `order` and `sizes`
 
 The size is in `order` because it is still needed after Redis has deleted an expired entry.
 """
@@ -14,7 +15,7 @@ from itertools import chain
 from typing import Any
 
 from rawproxy.quota.store.redis_hashes import errors
-from rawproxy.quota.store.shelves import ENTRY_OVERHEAD_BYTES, ORDER_STEP_S, Shelf
+from rawproxy.quota.store.shelves import ENTRY_OVERHEAD_BYTES, ORDER_STEP_S, SWEEP_S, Shelf
 
 V3 = "rawproxy:v3:"
 
@@ -57,12 +58,19 @@ local function client_of(key)
     if client and tonumber(redis.call('ZSCORE', order(client), member(key)) or 0) > now then return client end
 end
 """
-_PUT = """
+_PUT = f"""
 local client, max_bytes = ARGV[3], tonumber(ARGV[4])
-for _, each in ipairs(redis.call('HKEYS', sizes)) do
+local function expire(each)
     for _, listed in ipairs(redis.call('ZRANGEBYSCORE', order(each), '-inf', ARGV[1])) do remove(each, listed) end
     if redis.call('EXISTS', order(each)) == 0 then redis.call('HDEL', sizes, each) end
 end
+-- There may be thousands of clients, so the others' expired entries are sought only now and then.
+local swept_at = tonumber(redis.call('GET', prefix .. 'swept') or 0)
+if math.abs(now - swept_at) >= {SWEEP_S:g} then
+    redis.call('SET', prefix .. 'swept', ARGV[1], 'PX', {SWEEP_S:g} * 1000)
+    for _, each in ipairs(redis.call('HKEYS', sizes)) do expire(each) end
+end
+expire(client)
 for i = 5, #ARGV, 2 do
     local key = ARGV[i]
     local earlier_client = client_of(key)

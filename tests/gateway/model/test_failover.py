@@ -114,10 +114,11 @@ def test_a_request_that_names_stored_state_never_moves_on(start_proxy, vendor, b
           second: {{dialect: responses, base_url: "{backup.url}/v1"}}
         routes: [{{model: pair, to: [first/one, second/two]}}]
     """)
-    vendor.plays(error(429))
+    vendor.plays(whole({"id": "resp_1", "object": "response", "status": "completed", "output": []}), error(429))
+    first = proxy.openai().responses.create(model="pair", input="Hi")
     with pytest.raises(openai.RateLimitError):
-        proxy.openai().responses.create(model="pair", input="Hi", previous_response_id="resp_1")
-    assert (len(vendor.requests), len(backup.requests)) == (1, 0)
+        proxy.openai().responses.create(model="pair", input="Hi", previous_response_id=first.id)
+    assert (len(vendor.requests), len(backup.requests)) == (2, 0)
 
 
 @pytest.mark.parametrize("in_a_200", [True, False])

@@ -11,8 +11,8 @@ from tests.gateway.state.parts import CLIENTS, WEB
 from tests.quota.parts import Clock
 from tests.support.harness import Proxy
 from tests.support.process import serve
-from tests.support.strict import Answer, Call, Cut, ServerError, StrictVendor, Thought
-from tests.support.vendor import wait_until
+from tests.support.strict import Answer, Call, ServerError, StrictVendor, Thought
+from tests.support.vendor import DONE, finish, frame, hang, stream, text
 
 TARGETS = {
     "anthropic": "anthropic/claude-opus-5",
@@ -34,6 +34,10 @@ def config(vendors, more="", to=None):
         clients: {CLIENTS}
         {more}
     """
+
+
+def plain_config(vendor):
+    return f"providers: {{mock: {{dialect: openai, base_url: {vendor.url}}}}}\nroutes: [{{model: chat, to: mock}}]"
 
 
 @pytest.fixture
@@ -146,15 +150,22 @@ def test_deleting_every_response_leaves_nothing(start):
     assert proxy.shelved_bytes == 0
 
 
-def test_nothing_is_kept_of_an_answer_that_fails_or_is_not_to_be_stored(start, claude):
+def test_nothing_is_kept_of_an_answer_that_is_not_to_be_stored(start):
     proxy = start()
-    unstored = say(proxy, "one", store=False)
     with pytest.raises(openai.NotFoundError):
-        say(proxy, "two", unstored.id)
-    claude.answers("A long answer, which is cut in the middle. " * 9).fails(Cut())
-    with proxy.openai("web-token") as client, pytest.raises(openai.APIError):
-        streamed(client, model="chat", input="one")
-    wait_until(lambda: not proxy.shelved_bytes)
+        say(proxy, "two", say(proxy, "one", store=False).id)
+    assert proxy.shelved_bytes == 0
+
+
+def test_a_conversation_goes_on_from_an_answer_that_was_interrupted(start_proxy, vendor):
+    call = {"index": 0, "id": "call_1", "function": {"name": "read", "arguments": '{"path'}}
+    vendor.plays(stream(text("Half"), frame({"tool_calls": [call]}), hang), stream(text("Hello"), finish(), DONE))
+    proxy = start_proxy(plain_config(vendor))
+    with proxy.openai() as client, client.responses.create(model="chat", input="one", stream=True) as events:
+        item = next(event.item for event in events if event.type == "response.output_item.done")
+    proxy.record()
+    say(proxy, [{"role": "user", "content": "one"}, {"id": item.id}, {"role": "user", "content": "Go on."}])
+    assert [message["content"] for message in vendor.requests[1].json["messages"]] == ["one", "Half", "Go on."]
 
 
 def test_one_client_cannot_reach_anothers(start, claude):
@@ -213,9 +224,7 @@ def test_a_small_request_cannot_name_more_than_a_body_may_hold(start, claude):
 
 
 def test_a_chain_of_200_turns_takes_memory_in_proportion_to_its_text(start_proxy, vendor):
-    proxy = start_proxy(
-        f"providers: {{mock: {{dialect: openai, base_url: {vendor.url}}}}}\nroutes: [{{model: chat, to: mock}}]"
-    )
+    proxy = start_proxy(plain_config(vendor))
     previous = None
     sizes = []
     for turn in range(200):

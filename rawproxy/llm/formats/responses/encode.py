@@ -267,6 +267,13 @@ class ResponsesEncoder(BlockEncoder):
             usage=self._usage and _usage(self._usage),
         )
 
+    def interrupted(self) -> bytes | None:
+        """Returns the response so far of a stream that will not be finished, or None if it has no item yet."""
+        blocks = [block for block in self._blocks if block.call is None or block.arguments() is not None]
+        if not blocks:
+            return None
+        return bytes(self._response("incomplete", [self._item(block, done=True) for block in blocks]))
+
     def _compaction(self) -> Raw:
         compaction = {
             "id": self._response_id,
