@@ -12,6 +12,7 @@ from rawproxy.observe.record import Record
 from rawproxy.observe.report import Report, Snapshot
 from rawproxy.process.workers import fleet_report
 from rawproxy.process.workers.stream_sample import StreamSample
+from rawproxy.quota.activity import SEPARATOR
 
 MAX_BATCH = 32  # Logging and counting this many records takes the loop about a millisecond.
 
@@ -52,6 +53,11 @@ def take_snapshot(gateway: Gateway, sample: StreamSample) -> Snapshot:
         targets=targets,
         troubled_keys=fleet_report.troubled_keys(gateway.fleet, gateway.config, now),
         queues=fleet_report.queues(gateway.fleet, gateway.config, now),
-        budget_waits={name.removeprefix("/"): len(line) for name, line in gateway.budget_lines.lines.items()},
+        budget_waits={_readable(name): len(line) for name, line in gateway.budget_lines.lines.items()},
         spending=msgspec.json.encode(gateway.ledger.spending()),
     )
+
+
+def _readable(budget_line: str) -> str:
+    """Turns the name of a budget's waiting line into words, such as "budget of web's user ann"."""
+    return budget_line.removeprefix("/").replace(SEPARATOR, "'s user ", 1)
