@@ -4,7 +4,7 @@ import base64
 from functools import partial
 
 from fuzz.wire import signed_message, splits
-from rawproxy.llm.endpoints.paths import find_way
+from rawproxy.llm.endpoints.paths import match_path
 from rawproxy.llm.endpoints.table import ENDPOINTS
 from rawproxy.llm.errors.classify import ErrorTable
 from rawproxy.llm.errors.failure import Failure
@@ -25,7 +25,7 @@ PROFILE = Profile(ErrorTable(), stream=StreamSpec(("output", "text"), done_data=
 PAIRS = [("/v1/stream", dialect) for dialect in DIALECTS]
 PAIRS += [("/v1/chat/completions", "openai"), ("/v1/messages", "anthropic"), ("/v1/responses", "responses")]
 PAIRS += [(GEMINI, "gemini"), ("/v1/messages", "bedrock-anthropic")]
-_ENDPOINTS = ENDPOINTS | {GEMINI: find_way(GEMINI).endpoint}
+_ENDPOINTS = ENDPOINTS | {GEMINI: match_path(GEMINI).endpoint}
 
 
 def reader(data: bytes) -> None:

@@ -12,7 +12,7 @@ from rawproxy.gateway.model import serve as model
 from rawproxy.gateway.model.exchange import ModelExchange
 from rawproxy.gateway.relay.paths import serve_path
 from rawproxy.http.downstream import Downstream
-from rawproxy.llm.endpoints.paths import GEMINI, OPENAI, STORED_RESPONSE, find_way, is_under, unserved_at
+from rawproxy.llm.endpoints.paths import GEMINI, OPENAI, STORED_RESPONSE, is_under, match_path, unserved_at
 from rawproxy.llm.endpoints.table import ENDPOINTS, REALTIME, Endpoint
 from rawproxy.llm.errors.failure import Code, Failure, Refused
 from rawproxy.wire.heads import Request
@@ -28,6 +28,8 @@ _CODE_OF_STATUS = {408: Code.TIMEOUT, 413: Code.TOO_LARGE, 431: Code.TOO_LARGE, 
 
 
 class Service(NamedTuple):
+    """What serves one of our own paths."""
+
     methods: tuple[str, ...]  # It is empty if any method will do.
     serve: Callable[[Any, Request], Awaitable[None]]  # It is given an exchange of `exchange_type`.
     endpoint: Endpoint  # It says how the request is read, and in which API errors are written.
@@ -61,11 +63,13 @@ _SERVICES = {path: _service_for(endpoint) for path, endpoint in ENDPOINTS.items(
     ),
     TRANSCRIPT_PATH: Service(("GET",), tickets.transcript, OPENAI),
 }
-# By what follows a response's id in the path.
+# The methods of a stored response's paths. The key is what follows the response's id.
 _STORED_RESPONSE_METHODS = {"": ("GET", "DELETE"), "/input_items": ("GET",), "/cancel": _POST}
 
 
 class Dispatch:
+    """The application behind an API listener."""
+
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
 
@@ -80,6 +84,7 @@ class Dispatch:
             serve_path(gateway, downstream, request)
 
     def refuse(self, downstream: Downstream, request: Request | None, status: int, message: str) -> None:
+        """Answers a request that the HTTP layer has rejected, in the API of the endpoint that it was meant for."""
         if request is not None and (service := self._service_of(request)):
             exchange: Exchange = self._begin(service, downstream, request)
         else:
@@ -88,6 +93,7 @@ class Dispatch:
         exchange.refuse(Failure(code, message, retry_after_s=1 if status == 503 else None), status)
 
     def _service_of(self, request: Request) -> Service | None:
+        """Our fixed paths come first, then the config's path routes, for which this returns None, and then the rest."""
         config = self._gateway.config
         if not config.model_routes:
             return None
@@ -97,8 +103,8 @@ class Dispatch:
             return None
         if request.path.removesuffix("/") == "/v1/usage":
             return Service(_READ, usage.serve, OPENAI)
-        if way := find_way(request.target):
-            return Service(_READ, list_models, way.endpoint) if way.lists else _service_for(way.endpoint)
+        if matched := match_path(request.target):
+            return Service(_READ, list_models, matched.endpoint) if matched.lists else _service_for(matched.endpoint)
         if found := STORED_RESPONSE.fullmatch(request.path):
             return Service(_STORED_RESPONSE_METHODS[found["action"]], responses.serve, OPENAI)
         if unserved_at(request.path):

@@ -14,7 +14,7 @@ from rawproxy.gateway.model.vendor_http import vendor_head
 from rawproxy.llm.call import Call
 from rawproxy.llm.endpoints.embeddings import EmbeddingRequest
 from rawproxy.llm.endpoints.multipart import is_form, read_form
-from rawproxy.llm.endpoints.paths import find_way
+from rawproxy.llm.endpoints.paths import match_path
 from rawproxy.llm.endpoints.realtime import RealtimeCall
 from rawproxy.llm.endpoints.table import ENDPOINTS, REALTIME, Endpoint
 from rawproxy.llm.errors.failure import Code, Refused
@@ -113,8 +113,8 @@ def _endpoint(written: str) -> Endpoint:
     path = "/" + re.sub(r"^\w+://[^/]*|[?#].*", "", written.strip()).strip("/")
     if endpoint := ENDPOINTS.get(path) or ENDPOINTS.get(f"/v1{path}"):
         return endpoint
-    if (way := find_way(path)) and not way.lists:
-        return way.endpoint
+    if (matched := match_path(path)) and not matched.lists:
+        return matched.endpoint
     raise Refused(Code.NOT_FOUND, f"ENDPOINT must be a model endpoint's path, such as {', '.join(list(ENDPOINTS)[:4])}")
 
 

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from rawproxy.llm.endpoints.paths import find_way
+from rawproxy.llm.endpoints.paths import match_path
 from rawproxy.llm.errors.failure import Refused
 from rawproxy.llm.formats.gemini.proto import ProtoNode, json_schema
 from tests.llm.drive import outbound
@@ -21,7 +21,7 @@ READ = {"name": "read", "parameters": {"type": "OBJECT", "properties": {"path": 
 
 def gemini_call(body, method="generateContent"):
     body = json.dumps({"contents": [user("Hello")], **body}).encode()
-    return find_way(f"/v1beta/models/asked:{method}").endpoint.parse(body, {})
+    return match_path(f"/v1beta/models/asked:{method}").endpoint.parse(body, {})
 
 
 def sent(body, dialect="openai", **options):

@@ -12,7 +12,6 @@ from rawproxy.gateway.endpoints.metering import CallMeter
 from rawproxy.gateway.exchange import OK, Exchange
 from rawproxy.gateway.model.attempt import Attempt, Pause
 from rawproxy.gateway.model.exchange import ModelExchange
-from rawproxy.gateway.model.plan import find_route
 from rawproxy.gateway.model.reading import DocumentReading
 from rawproxy.gateway.model.serve import admit, find_answer, parse_call
 from rawproxy.gateway.relay.heads import EVENT_STREAM, media_type
@@ -38,15 +37,9 @@ async def serve(exchange: ModelExchange, request: Request) -> None:
     headers = request.headers
     exchange.authenticate(request)
     body = await exchange.read_body(request)
-    if exchange.endpoint.is_form(headers):
-        # A form's files are only searched for its boundary, which is quicker than copying them to the child process.
-        json_bytes = 0
-        call = exchange.endpoint.parse(body, headers)
-        route = find_route(exchange.config, exchange.client, call.model, exchange.record)
-    else:
-        json_bytes = len(body)
-        call, route = await parse_call(gateway, exchange, body, headers)
+    call, route = await parse_call(gateway, exchange, body, headers)
     assert isinstance(call, RelayedCall)
+    json_bytes = len(body) if call.multipart is None else 0
     meter = CallMeter(gateway.ledger, admit(gateway, exchange), call.estimate)
     exchange.delivery = RelayedDelivery(exchange, call, route, meter)
     await find_answer(gateway, exchange.delivery, route, call, body, headers, json_bytes)

@@ -301,7 +301,7 @@ class Attempt(Receiver):
             self._report(events, now)
         if self.phase is Phase.OVER:
             return
-        if (waiting and isinstance(reading, EventReading)) or reading.finished:
+        if (waiting and (events or isinstance(reading, EventReading))) or reading.finished:
             self._deadlines.watch()  # A stream's next deadline may now be nearer. A document has only one.
         self.count_memory()
         if reading.frames > frames:

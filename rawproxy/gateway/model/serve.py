@@ -100,9 +100,11 @@ async def parse_call(
     gateway: Gateway, exchange: Exchange, body: bytes, headers: Mapping[str, str]
 ) -> tuple[Call, ModelRoute]:
     """Reads the top level of a request's body, and finds the route for its model. Raises Refused."""
-    if len(body) > MAX_INLINE_BYTES:
-        exchange.share.take(len(body))  # A second copy comes back from the child process.
-    call = await gateway.work.run(len(body), exchange.endpoint.parse, body, headers)
+    # A form's files are only searched for its boundary, which is quicker than copying them to the child process.
+    json_bytes = 0 if exchange.endpoint.is_form(headers) else len(body)
+    if json_bytes > MAX_INLINE_BYTES:
+        exchange.share.take(json_bytes)  # A second copy comes back from the child process.
+    call = await gateway.work.run(json_bytes, exchange.endpoint.parse, body, headers)
     client = exchange.client
     if client is not None and client.users is not None and client.users.header is None:
         exchange.record.user = gateway.ledger.user_name(client, user_in(call.fields))

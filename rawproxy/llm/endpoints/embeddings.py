@@ -41,7 +41,11 @@ MAX_INPUTS = 20_000
 OPENAI_MAX_BYTES = 600_000  # OpenAI takes 300,000 tokens in one request, and a token is seldom under two bytes.
 
 _LIST_OF_INPUTS = re.compile(rb'\[\s*["\[{]')  # A list of numbers is not one: it is the tokens of a single input.
-_OPENAI_FIELDS = ("model", "input", "dimensions", "encoding_format", "user", "input_type", "task_type", "truncate")
+_USER_FIELDS = ("user", "safety_identifier", "metadata")  # They change no vector, so they can be left out.
+_OPENAI_FIELDS = (
+    *("model", "input", "dimensions", "encoding_format", "input_type", "task_type", "truncate"),
+    *_USER_FIELDS,
+)
 _GEMINI_OPTIONS = ("outputDimensionality", "taskType", "title")
 _GEMINI_FIELDS = {name.lower() for name in ("model", "content", "embedContentConfig", "autoTruncate", *_GEMINI_OPTIONS)}
 _TASK_OF_INPUT_TYPE = {

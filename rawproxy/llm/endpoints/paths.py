@@ -72,12 +72,12 @@ _UNSERVED = {
 _UNSERVED_PATTERNS = {what: re.compile(f"(?:{start})(?:/|$)") for what, start in _UNSERVED.items()}
 
 
-class Way(NamedTuple):
+class PathMatch(NamedTuple):
     endpoint: Endpoint  # It has the model, if the path names one.
     lists: bool = False  # The request asks about models, and the endpoint only says in which API.
 
 
-def find_way(target: str) -> Way | None:
+def match_path(target: str) -> PathMatch | None:
     """`target` is a request's path and query."""
     path, _, query = target.partition("?")
     path = path.removesuffix("/")
@@ -86,12 +86,12 @@ def find_way(target: str) -> Way | None:
         if method == "streamGenerateContent" and "sse" in parse_qs(query).get("alt", ()):
             method += "?alt=sse"
         endpoint = GEMINI_ENDPOINTS.get(method)
-        return Way(_for_model(endpoint, found[1])) if endpoint else None
+        return PathMatch(_for_model(endpoint, found[1])) if endpoint else None
     if found := _MODELS.fullmatch(path):
-        return Way(_for_model(GEMINI if found[1] else OPENAI, found[2]), lists=True)
+        return PathMatch(_for_model(GEMINI if found[1] else OPENAI, found[2]), lists=True)
     if found := _OPENAI_CALL.fullmatch(path):
-        return Way(_for_model(_OPENAI_ENDPOINTS[found[2]], found[1]))
-    return Way(_OPENAI_ENDPOINTS["/rerank"]) if path == COHERE_RERANK else None
+        return PathMatch(_for_model(_OPENAI_ENDPOINTS[found[2]], found[1]))
+    return PathMatch(_OPENAI_ENDPOINTS["/rerank"]) if path == COHERE_RERANK else None
 
 
 def _for_model(endpoint: Endpoint, model: str | None) -> Endpoint:

@@ -8,6 +8,7 @@ from google.genai import errors, types
 
 from tests.gateway.endpoints.conftest import TOKEN
 from tests.gateway.endpoints.vendors import KEY, vector
+from tests.support.clouds import botocore_authorization, loopback_only  # noqa: F401
 from tests.support.vendor import Gate, error, hang, wait_until, whole
 
 TITAN = "bedrock/amazon.titan-embed-text-v2:0"
@@ -208,6 +209,17 @@ def test_bedrock_with_no_region_and_an_api_key(start_proxy, vendor):
     proxy = start_proxy(f"providers: {{p: {provider}}}\nroutes: {{model: '*', to: p}}")
     assert embed(proxy, "amazon.titan-embed-text-v2:0", "One")[1]["data"][0]["embedding"] == vector("One")
     assert vendor.requests[0].headers["authorization"] == f"Bearer {KEY}"
+
+
+def test_each_part_is_signed_as_botocore_would(start_proxy, vendor, monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "AKIAEXAMPLE")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", KEY)
+    provider = f'{{vendor: bedrock, region: us-east-1, base_url: "{vendor.url}"}}'
+    proxy = start_proxy(f"providers: {{p: {provider}}}\nroutes: {{model: '*', to: p}}")
+    assert embed(proxy, "amazon.titan-embed-text-v2:0", texts(3))[0] == 200
+    expected = [botocore_authorization(request, KEY, "us-east-1") for request in vendor.requests]
+    assert [request.headers["authorization"] for request in vendor.requests] == expected
+    assert len(set(expected)) == 3
 
 
 def test_a_batch_that_was_admitted_is_finished_though_it_spends_the_budget(start):

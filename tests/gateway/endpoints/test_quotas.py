@@ -71,6 +71,19 @@ def test_one_call_uses_up_a_small_quota(start_for_each, quota):
         assert [status(proxy, operation, headers=headers[operation]) for _ in range(2)] == [200, 429], operation
 
 
+@pytest.mark.parametrize("operation", ["image_generation", "image_edit", "embeddings"])
+def test_the_user_that_a_body_or_a_form_names_has_a_quota(start, operation):
+    proxy = start(client="users: {quota: {tokens_per_day: 1}}")
+    assert [status(proxy, operation, user=user) for user in ("ann", "ann", "bo")] == [200, 429, 200]
+    assert proxy.record().user == "ann"
+
+
+def test_an_answer_that_is_read_whole_has_its_cost_in_a_header(start):
+    proxy = start(client="")
+    assert send(proxy, "image_generation").getresponse().getheader("X-Rawproxy-Cost") == "0.02"
+    assert send(proxy, "embeddings").getresponse().getheader("X-Rawproxy-Cost") == "0.000006"  # It has three parts.
+
+
 def test_each_call_holds_a_stream(start, vendor):
     proxy = start(client="quota: {streams: 1}")
     for operation in CALLS:
