@@ -49,6 +49,7 @@
 # The conversation
 #   turns                    no_developer, system_first, no_system, plain_text, user_first, assistant_after_tool,
 #                            alternate, results_apart (in Gemini's form, a turn with results may hold nothing else),
+#                            single_calls (in chat, a turn may hold only one call),
 #                            user_last, trimmed_prefill (a last turn of the assistant's may not end in whitespace)
 #   system_turns             in Anthropic's form, it takes a system turn after the start
 #   extra_members            members of turns, blocks, calls and tools that it refuses, and that say nothing to the model
@@ -62,6 +63,7 @@
 #   cache_marks              it caches only what is marked; cache_breakpoints: it takes marks, and needs none
 #   continuation             how it goes on with an assistant's turn: prefill, prefix, partial or continue_final_message
 # The last resort
+#   basic_form               its server knows only plain functions and basic blocks, so other requests are translated
 #   plain_form               history, schemas: send these in their plainest form. A refusal that no rule knows sets both.
 
 # By the form of the bodies that a dialect sends.

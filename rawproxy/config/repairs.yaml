@@ -60,6 +60,8 @@
   move_on: true
 
 # Reasoning, and a forced tool beside it.
+- when: 'enable_thinking.{0,40}restricted to true'
+  set: {refuses: [enable_thinking], reasoning_switch: null}
 - when: "tool_choice parameter does not support.{0,60}thinking mode"
   set: {forced_tool: without_reasoning, reasons_by_default: true, reasoning_switch: enable_thinking}
   move_on: true
@@ -164,6 +166,7 @@
     - '(messages|input|tools).{0,120}(unknown field|unrecognized keys?( in object)?|additional propert\w+ are not allowed)\W{1,4}(?P<extra_members>\w{1,40})'
     - '(messages|input|tools).{0,120}property \W(?P<extra_members>\w{1,40})\W is (not |un)(supported|allowed)'
 - when:
+    - 'cannot determine type of .item'
     - 'input must be a list|instructions (are|is) required|missing\W{1,3}input\.(status|type)'
     - 'invalid value\W{1,3}(input_|output_)?text\W.{0,60}(input|output)_text'
     - 'messages\W.{0,40}content\W{0,3}(field required|is required|.{0,40}\b(null|none)\b)|missing field\W{1,2}content'
@@ -171,10 +174,13 @@
 - when: "unrecognized chat message"
   set: {needs_defaults: true, reasoning_content: omit}
 
+- when: 'tools\W{0,3}(must not be an? )?empty array|tool_choice\W.{0,40}tools\W{1,3}(must be set|are specified)'
+  set: {refuses: [void_fields]}
+
 # Tools' names and calls' ids.
 - when: '(tool_use|call|tool_calls\W\d+\W?)[._]id\W{1,3}string (should|does not) match pattern|toolUseId.{0,80}satisfy'
   set: {call_id: "[A-Za-z0-9_-]{1,64}"}
-- when: "tool call id was.{0,300}length of 9"
+- when: "tool call id(s should| was).{0,300}length (of )?9"
   set: {call_id: "[A-Za-z0-9]{9}"}
 - when:
     - "(tool_calls\\[\\d+\\]\\.id|call_id)'.{0,60}maximum length (?P<id_length>\\d+)"
@@ -266,6 +272,8 @@
   set: {turns: [no_system]}
 - when: "unexpected role 'user' after role 'tool'"
   set: {turns: [assistant_after_tool]}
+- when: "alternate.{0,60}except for tool"
+  set: {turns: [system_first, user_first, assistant_after_tool, alternate]}
 - when: "roles must alternate|should alternate|does not support successive user or assistant"
   set: {turns: [system_first, user_first, alternate]}
 - when: "no user query found|must start with a user message|first message must use the .user|call turn comes immediately after a user"
@@ -281,6 +289,25 @@
     - 'only text.{0,30}tool.result|tool.(result|message)s?.{0,60}(only (supports?|contain) text|must be (a string|text))'
     - 'image.{0,60}only allowed for messages with role .user|image.{0,40}not (allowed|supported) in tool'
   set: {media_in_results: false}
+  move_on: true
+
+- when: "only supports? single tool.calls?"
+  set: {turns: [single_calls]}
+# llama.cpp and others answer with a 500 when a history breaks the chat template. With a 400, no rule would be needed.
+- when: 'failed to parse tool call arguments|only get item pairs from a mapping|no previous assistant message with a tool call'
+  set: {plain_form: [history]}
+
+# A server that has copied only the basics of the client's API.
+- when:
+    - '(unsupported|unknown|invalid)( \w+)? (tool.type|variant|value)\W{1,4}web_search|web_search\w*\W.{0,30}(not |un)supported(?! with)'
+    - 'only\W{1,9}(type\W{1,4})?function\W{1,4}(tools?|type)|tools\W.{0,30}type\W{1,3}(must be|input should be) \Wfunction\W?$'
+  set: {basic_form: true, server_tools: []}
+  move_on: true
+- when:
+    - '(unsupported|unknown|invalid|unrecognized)( \w+){0,2} (tool|input.item|item|block)[ _]type|(tool|item) type.{0,40}(not |un)supported'
+    - '(variant|tag|value|type)\W{1,4}(custom|namespace|tool_search\w*|local_shell|additional_tools|custom_tool_call\w*|tool_reference|server_tool_use|redacted_thinking)\W{1,3}(expected|found|supported|is not|is un|$)'
+    - 'invalid value\W{1,4}tool_(use|result)\W|missing required parameter\W{1,4}tools\W\d+\W{1,2}(function|type)\W*$'
+  set: {basic_form: true}
   move_on: true
 
 # What the model lacks, and no adaptation may take out of a request.

@@ -294,4 +294,4 @@ vendors:
       ollama: http://127.0.0.1:11434
       openai: http://127.0.0.1:11434/v1
     timeouts: *loads_in_silence
-    note: "In relayed chat, a prompt over `num_ctx` is silently cut. `dialect: ollama` refuses it."
+    note: "Chat goes to its own API, which refuses a prompt over `num_ctx`. Raise that with `body: {options: {num_ctx: N}}`."

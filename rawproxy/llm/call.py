@@ -6,7 +6,7 @@ This module only calls the steps in turn. `adapt/__init__.py` lists them, and al
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from rawproxy.llm.adapt import choice, relay
+from rawproxy.llm.adapt import basic_form, choice, relay, streaming
 from rawproxy.llm.adapt.adapt import adapt
 from rawproxy.llm.adapt.answer import RestoringDecoder
 from rawproxy.llm.adapt.fit import fit
@@ -37,15 +37,6 @@ from rawproxy.llm.text_calls.decoders import TextCallRelay
 from rawproxy.llm.text_calls.offered import Offered, offered_in
 
 MAX_MODEL_CHARS = 256
-WHOLE_ANSWER = "whole_answer"  # the name in `adapted` of asking for a document, and reading it as a stream
-
-# The members that may hold a request's output limit, each with the path to the limit inside it.
-_OUTPUT_LIMITS: dict[str, tuple[str, ...]] = {
-    "max_completion_tokens": (),
-    "max_tokens": (),
-    "max_output_tokens": (),
-    "generationConfig": ("maxOutputTokens",),
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +56,7 @@ class Operation:
 class Call:
     """One client's request. It is parsed below its top level only when a target needs that."""
 
-    __slots__ = ("_fields", "_headers", "_marked", "_operation", "asked", "max_output", "model", "pinned", "stream")
+    __slots__ = ("_fields", "_headers", "_marked", "_operation", "asked", "model", "pinned", "stream")
 
     def __init__(self, operation: Operation, fields: Members, headers: Mapping[str, str], marked: bool) -> None:
         """`marked` says that the body may hold ids or signatures that we made."""
@@ -81,8 +72,6 @@ class Call:
         else:
             api.check(fields)
         self.pinned = api.is_pinned(fields)
-        limits = [count(peek(fields, name).value, *path) for name, path in _OUTPUT_LIMITS.items() if name in fields]
-        self.max_output = max(limits, default=0) or None
         self._operation = operation
         self._fields = fields
         self._marked = marked
@@ -149,7 +138,9 @@ class Call:
             try:
                 if self._operation.relay_to and (dialect.form == form or not self._operation.compacts):
                     return self._relay_unchanged(dialect, profile, model, drop)
-                if dialect.form == form:
+                if dialect.form == form and repairs:
+                    outbound = self._in_basic_form(dialect, profile, model, drop, cache, repairs)
+                if dialect.form == form and outbound is None:
                     outbound = self._relay(dialect, profile, model, drop, smooth, repairs, adapts)
                 if outbound is None:
                     traits = repaired(profile.models.traits(model), repairs)
@@ -168,9 +159,9 @@ class Call:
     def _translate(self, target: Target, profile: Profile, model: str, drop: frozenset[str]) -> Outbound:
         dialect = target.dialect
         body = _parsed(without_tools(self._fields, drop))
-        request = self._operation.api.read(
-            JsonNode(with_compaction_trigger(body) if self._operation.compacts else body)
-        )
+        if self._operation.compacts:
+            body = with_compaction_trigger(body)
+        request = self._operation.api.read(JsonNode(body))
         adapt(request, target)
         written = dialect.write(request, model, profile)
         written.adapted = request.adapted
@@ -179,7 +170,7 @@ class Call:
         if dialect.whole_path and not self.stream:
             written.path = dialect.whole_path
         elif target.traits.streaming == "never":
-            _ask_for_whole_answer(written, dialect)
+            streaming.ask_for_whole_answer(written, dialect)
         if target.traits.text_tool_calls and request.tools and request.tool_choice != "none":
             undo.text_calls = offered_in(written.body, dialect.layout)
         is_only_asked = "tool_choice_by_instruction" in written.adapted
@@ -189,6 +180,30 @@ class Call:
         outbound.expected = request.expected()
         if self.form == "responses":
             outbound.settings = echoed_settings(self._fields | ({} if self.asked.storable else {"store": False}))
+        return outbound
+
+    def _in_basic_form(
+        self,
+        dialect: Dialect,
+        profile: Profile,
+        model: str,
+        drop: frozenset[str],
+        cache: bool,
+        repairs: Sequence[Repair],
+    ) -> Outbound | None:
+        """The request translated into the client's own dialect. None if that is not called for, or cannot be done."""
+        traits = repaired(profile.models.traits(model), repairs)
+        if not basic_form.is_needed(self._fields, dialect.form, traits):
+            return None
+        target = Target(dialect, traits, may_add_cache_marks=cache)
+        try:
+            outbound = self._translate(target, replace(profile, traits=traits), model, drop)
+        except Refused:
+            return None
+        outbound.adapted.insert(0, "basic_form")
+        if not traits.basic_form:  # It was the last resort that called for this.
+            outbound.made_plain |= {"history"}
+            outbound.adapted[:] = dict.fromkeys(["plain_form", *outbound.adapted])
         return outbound
 
     def _relay(
@@ -212,7 +227,7 @@ class Call:
             fields["stream"] = True
         asks_usage = dialect is CHAT_DIALECT and profile.ask_usage and not self.asked.usage
         if asks_usage and self.stream:
-            relay.ask_for_usage(fields)
+            streaming.ask_for_usage(fields)
         choices = count(peek(fields, "n").value) or 1
 
         undo = None
@@ -222,23 +237,22 @@ class Call:
             written.body = _parsed(fields)
             undo = fit(written, dialect.form, traits)
             if traits.streaming == "always" and not self.stream:
-                written.adapted.append("streamed")
+                written.adapted.append(streaming.STREAMED)
             if not written.adapted:
                 written.body = fields  # These are still the client's own bytes.
-            if is_relayed and (undo or "streamed" in written.adapted):
+            if is_relayed and (undo or streaming.STREAMED in written.adapted):
                 # We must now read the answer as a stream of events, and write it for the client ourselves.
-                if choices > 1 or _has_other_tools(fields):
+                if choices > 1 or relay.has_other_tools(fields):
                     return None
                 is_relayed = False
-                written.body |= dialect.layout.streaming
-                written.path = dialect.layout.streaming_path or written.path
+                streaming.ask_for_stream(written, dialect)
                 if asks_usage and "stream_options" not in traits.refuses:
-                    relay.ask_for_usage(written.body)
+                    streaming.ask_for_usage(written.body)
 
         decoder: Decoder | None = None
         if self.stream or not is_relayed:
             if traits and traits.streaming == "never":
-                _ask_for_whole_answer(written, dialect)
+                streaming.ask_for_whole_answer(written, dialect)
             reading = Reading(profile, is_relayed, smooth, choices, asks_usage and self.stream)
             offered = self.text_call_tools(profile, model) if adapts or not is_relayed else None
             if offered and is_relayed:
@@ -272,21 +286,6 @@ def _parsed(fields: Members) -> Members:
     return {name: peek(fields, name).value for name in fields}
 
 
-def _ask_for_whole_answer(written: Written, dialect: Dialect) -> None:
-    """The decoder reads a whole answer as if it had been streamed, so only the request has to change."""
-    written.body = {name: value for name, value in written.body.items() if name != "stream_options"}
-    if "stream" in written.body:
-        written.body["stream"] = False
-    written.path = dialect.whole_path or written.path.replace(":streamGenerateContent?alt=sse", ":generateContent")
-    written.adapted.append(WHOLE_ANSWER)
-
-
-def _has_other_tools(fields: Members) -> bool:
-    """Whether a request has tools that are not plain functions. Only a translation keeps track of their calls."""
-    tools = peek(fields, "tools").value
-    return isinstance(tools, list) and any(dig(tool, ("type",)) not in (None, "function") for tool in tools)
-
-
 def _outbound(
     dialect: Dialect,
     written: Written,
@@ -302,7 +301,7 @@ def _outbound(
     adapted = written.adapted
     if undo and decoder:
         decoder = RestoringDecoder(decoder, undo, adapted)
-    sent = dialect.address(written, model, decoder is not None and WHOLE_ANSWER not in adapted)
+    sent = dialect.address(written, model, decoder is not None and streaming.WHOLE_ANSWER not in adapted)
     outbound = Outbound(
         dialect.name, sent.path, list(sent.headers), dumps(sent.body), is_relayed, decoder, None, adapted
     )

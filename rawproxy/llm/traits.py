@@ -14,6 +14,7 @@ TURN_RULES = (
     "no_system",
     "plain_text",
     "user_first",
+    "single_calls",
     "assistant_after_tool",
     "alternate",
     "results_apart",
@@ -95,6 +96,7 @@ class Traits:
     cache_breakpoints: bool = False
     continuation: str | None = None
 
+    basic_form: bool = False
     plain_form: tuple[str, ...] = ()
 
     def effort(self, wanted: str) -> str:

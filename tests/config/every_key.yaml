@@ -68,6 +68,7 @@ providers:
         text_tool_calls: true
         extra_members: [index]
         needs_defaults: true
+        basic_form: true
         server_tools_alone: true
         one_search_billed: true
         system_turns: true

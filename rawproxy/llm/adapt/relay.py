@@ -9,6 +9,7 @@ from rawproxy.llm.adapt.rules import repaired
 from rawproxy.llm.adapt.server_tools import without_tools
 from rawproxy.llm.errors.failure import Repair
 from rawproxy.llm.formats.chat.read_request import refuse_extra_output
+from rawproxy.llm.jsonio import dig
 from rawproxy.llm.node import JsonNode, Members, peek
 from rawproxy.llm.profile import Profile
 from rawproxy.llm.traits import Traits
@@ -26,9 +27,10 @@ def for_target(fields: Members, form: str, profile: Profile, model: str, drop: f
     return fields
 
 
-def ask_for_usage(fields: Members) -> None:
-    """A chat stream reports no usage unless it is asked to."""
-    fields["stream_options"] = (peek(fields, "stream_options").value or {}) | {"include_usage": True}
+def has_other_tools(fields: Members) -> bool:
+    """Whether a request has tools that are not plain functions. Only a translation keeps track of their calls."""
+    tools = peek(fields, "tools").value
+    return isinstance(tools, list) and any(dig(tool, ("type",)) not in (None, "function") for tool in tools)
 
 
 def refuse_what_text_cannot_answer(fields: Members) -> None:

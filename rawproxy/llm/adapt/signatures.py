@@ -19,6 +19,8 @@ _GOOGLE_SIGNATURES = (
 def return_reasoning(draft: Draft) -> None:
     """Some vendors of the chat form need reasoning on each turn that called tools, and others refuse it on any."""
     rule = draft.traits.reasoning_content
+    if rule == "require" and draft.form == "anthropic" and (draft.traits.basic_form or not draft.is_translation):
+        _add_thinking_blocks(draft)
     member = _REASONING_MEMBERS.get(draft.form)
     if member is None or not (draft.is_translation or rule in ("omit", "require")):
         return
@@ -34,6 +36,14 @@ def return_reasoning(draft: Draft) -> None:
         elif not is_wanted and member in turn and (draft.is_translation or rule == "omit"):
             del turn[member]
             _note_repair(draft, "reasoning_content")
+
+
+def _add_thinking_blocks(draft: Draft) -> None:
+    """Such vendors want the same in their copy of Anthropic's API, where they check no signature."""
+    for turn in draft.turns():
+        if objects(turn, "content.*tool_use") and not any(map(_is_thinking, turn["content"])):
+            turn["content"].insert(0, {"type": "thinking", "thinking": LOST_REASONING, "signature": ""})
+            draft.note("reasoning_content")
 
 
 def sign_calls(draft: Draft) -> None:

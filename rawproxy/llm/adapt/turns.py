@@ -115,6 +115,26 @@ def _is_assistants(layout: Layout, turn: Json) -> bool:
     return turn.get("role") == layout.assistant or str(turn.get("type")).endswith(("_call", "reasoning"))
 
 
+def _single_calls(draft: Draft, turns: list[Json]) -> list[Json]:
+    """Some chat templates take one call to a turn. Parallel calls then take turns, each followed by its result."""
+    ordered: list[Json] = []
+    later: list[Json] = []  # the latest turn's calls that have yet to be placed
+    for turn in turns:
+        calls = turn.get("tool_calls")
+        if turn.get("role") == "tool" and later:
+            call = next((each for each in later if each.get("id") == turn.get("tool_call_id")), later[0])
+            later.remove(call)
+            if ordered[-1].get("role") == "tool":
+                ordered.append({"role": "assistant", "content": ""})
+            ordered[-1] = ordered[-1] | {"tool_calls": [call]}
+        elif later:
+            return turns  # A result is missing, so the history must first be made sound.
+        elif isinstance(calls, list) and len(calls) > 1 and all(isinstance(call, dict) for call in calls):
+            later = list(calls)
+        ordered.append(turn)
+    return turns if later else ordered
+
+
 def _assistant_after_tool(draft: Draft, turns: list[Json]) -> list[Json]:
     layout = draft.layout
     ordered: list[Json] = []
@@ -209,6 +229,7 @@ RULES: dict[str, Callable[[Draft, list[Json]], list[Json]]] = {
     "no_system": _no_system,
     "plain_text": _plain_text,
     "user_first": _user_first,
+    "single_calls": _single_calls,
     "assistant_after_tool": _assistant_after_tool,
     "alternate": _alternate,
     "results_apart": _results_apart,

@@ -1,0 +1,52 @@
+"""Decides when a request must be translated even though its target speaks the client's own API.
+
+Many servers copy only the basics of an API: plain functions, texts, images, calls and results. Agents use much more,
+such as free-text tools, namespaces and tool references. A translation into the same dialect says all that in basics.
+"""
+
+from rawproxy.llm.adapt.draft import objects
+from rawproxy.llm.node import Members, peek
+from rawproxy.llm.request import Json
+from rawproxy.llm.traits import Traits
+
+# For each form: the member with its turns, the paths to their typed blocks, and the types that every server knows.
+_BASIC_BLOCKS = {
+    "responses": ("input", "input.*", (None, "message", "function_call", "function_call_output", "reasoning")),
+    "anthropic": (
+        "messages",
+        "messages.*.content.* messages.*.content.*tool_result.content.*",
+        ("text", "image", "tool_use", "tool_result", "thinking"),
+    ),
+}
+# Chat has so many dialects of its own that only the blocks which some editors borrow from other APIs count.
+_BORROWED_IN_CHAT = ("tool_use", "tool_result", "image", "input_text", "output_text", "input_image")
+
+
+def is_needed(fields: Members, form: str, traits: Traits) -> bool:
+    """`traits` include what refusals have revealed.
+
+    The last-resort repair asks for this too, but not for a model of one of the big makers, whose servers know it all.
+    """
+    if not (traits.basic_form or ("history" in traits.plain_form and traits.maker is None)):
+        return False
+    tools = objects({"tools": peek(fields, "tools").value}, "tools.*")
+    return not all(_is_basic_tool(tool, form, traits) for tool in tools) or _has_other_blocks(fields, form)
+
+
+def _is_basic_tool(tool: Json, form: str, traits: Traits) -> bool:
+    kind = tool.get("type")
+    if str(kind).startswith("web_"):  # A translation would keep it, unless the model is known to have none.
+        return traits.server_tools != ()
+    if form == "openai":
+        return "function" in tool
+    return kind in (None, "function") or (form == "anthropic" and kind == "custom")
+
+
+def _has_other_blocks(fields: Members, form: str) -> bool:
+    if form == "openai":
+        blocks = objects({"messages": peek(fields, "messages").value}, "messages.*.content.*")
+        return any(block.get("type") in _BORROWED_IN_CHAT for block in blocks)
+    if form not in _BASIC_BLOCKS:
+        return False
+    member, paths, basic = _BASIC_BLOCKS[form]
+    return any(block.get("type") not in basic for block in objects({member: peek(fields, member).value}, paths))
