@@ -17,6 +17,8 @@ BYTES_PER_VALUE = 128
 MAX_BYTES_PER_CHAR = 4  # Python stores a whole string this wide if it has a single emoji.
 
 _BASE64 = re.compile(rb"[A-Za-z0-9+/\\]{64}")  # Some JSON encoders put a backslash before each slash.
+_ATTACHMENT_KEY = re.compile(rb'"(?:data|bytes|url|\w+_url|file_data|images?|audio|result)"\s*:[\s\[]*\Z')
+_KEY_BYTES = 64  # How far before a string its key is sought.
 
 
 def media_bytes(data: bytes) -> int:
@@ -26,6 +28,21 @@ def media_bytes(data: bytes) -> int:
     step = max(MIN_SAMPLE_STEP, len(data) // MAX_SAMPLES)
     matches = map(_BASE64.match, itertools.repeat(data), range(step, len(data), step))
     return step * sum(map(bool, matches))
+
+
+def attached_bytes(request: bytes) -> int:
+    """Estimates how much of a request is attached files. Base64 in a prompt's text is billed as text, and is left out."""
+    step = max(MIN_SAMPLE_STEP, len(request) // MAX_SAMPLES)
+    total = 0
+    at = step
+    while at < len(request):
+        if _BASE64.match(request, at) and (end := request.find(b'"', at)) > 0:
+            start = request.rfind(b'"', 0, at)
+            if _ATTACHMENT_KEY.search(request, max(start - _KEY_BYTES, 0), start):
+                total += end - start
+            at = end
+        at += step
+    return total
 
 
 def _longest_wide_string(data: bytes) -> int:

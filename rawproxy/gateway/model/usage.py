@@ -15,7 +15,7 @@ from rawproxy.llm.endpoints.table import Endpoint
 from rawproxy.llm.errors.failure import Code
 from rawproxy.llm.events import End, Usage
 from rawproxy.llm.price import DOLLAR
-from rawproxy.llm.sizes import MIN_SAMPLE_STEP, media_bytes
+from rawproxy.llm.sizes import MIN_SAMPLE_STEP, attached_bytes
 from rawproxy.llm.traits import Traits
 from rawproxy.observe.record import CANCELLED
 from rawproxy.quota.admission import Admission, Reservation
@@ -32,7 +32,7 @@ _TEXT_OR_CALL = re.compile(rb'"(?:text|content|reasoning|reasoning_content|think
 
 
 def estimate_input(body: bytes) -> int:
-    media = media_bytes(body) if len(body) > MIN_SAMPLE_STEP else 0
+    media = attached_bytes(body) if len(body) > MIN_SAMPLE_STEP else 0
     return (len(body) - media) // CHARS_PER_TOKEN + media // MEDIA_BYTES_PER_TOKEN
 
 

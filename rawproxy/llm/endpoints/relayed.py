@@ -21,7 +21,7 @@ from rawproxy.llm.jsonio import dig, dumps
 from rawproxy.llm.node import Members, bad_field, peek
 from rawproxy.llm.outbound import Outbound
 from rawproxy.llm.profile import Profile
-from rawproxy.llm.sizes import media_bytes
+from rawproxy.llm.sizes import attached_bytes
 
 OPENAI_DIALECTS = ("openai", "responses")
 MAX_IMAGES = 1000
@@ -47,7 +47,7 @@ class Size(NamedTuple):
 
     @classmethod
     def of_json(cls, body: bytes) -> "Size":
-        media = media_bytes(body)
+        media = attached_bytes(body)
         return cls(len(body) - media, media)
 
     @classmethod
