@@ -140,7 +140,7 @@ class Upstream(ConnectionProtocol):
             self.network.pool.give(self._origin, connection, self.body)
         else:
             connection.set_protocol(NO_PROTOCOL)  # Its `connection_lost` could be taken for that of our next one.
-            connection.abort()
+            connection.hang_up()
 
     async def _dial_origin(self) -> None:
         try:

@@ -492,6 +492,17 @@ class Connection(asyncio.Transport, Timed):
         self.write_held()
         self._lose(None)
 
+    def hang_up(self) -> None:
+        """Aborts, and tells the peer at once. After `abort` alone, the peer hears of it on the loop's next turn.
+
+        By then another worker may have taken the slot that this call held, and the peer would see one call too many.
+        """
+        if self._sending is not _GONE:
+            self.abort()
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_WR)
+        self._closed = True
+
     def _stop_sending(self, then: _Sending) -> None:
         self.write_held()
         if self._sending is _OPEN and self._tls is not None and self._tls.established:
