@@ -31,7 +31,7 @@ def media_bytes(data: bytes) -> int:
 
 
 def attached_bytes(request: bytes) -> int:
-    """Estimates how much of a request is attached files. Base64 in a prompt's text is billed as text, and is left out."""
+    """Estimates how much of a request is attached files. It leaves out base64 in a prompt, which is billed as text."""
     step = max(MIN_SAMPLE_STEP, len(request) // MAX_SAMPLES)
     total = 0
     at = step
