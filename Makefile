@@ -19,7 +19,8 @@ lint: $(VENV)/.lint
 bench: $(VENV)/.base
 	$(BIN)/python -m bench $(ARGS)
 
-soak: $(VENV)/.base
+soak: $(VENV)/.test
+	SOAK_REQUESTS=30000 $(BIN)/pytest tests/soak
 	$(BIN)/python -m bench soak $(ARGS)
 
 fuzz: $(VENV)/.fuzz

@@ -26,7 +26,7 @@ class ReloadState(Protocol):
     needs_restart: list[str]
 
 
-_WORKER_FIELDS = ("pid", "config", "connections", "exchanges", "tunnels", "on_the_tick")
+_WORKER_FIELDS = ("pid", "config", "connections", "exchanges", "tunnels", "on_the_tick", "body_bytes")
 
 
 def status(reloads: ReloadState, monitor: Monitor, now: Overview, state: str) -> dict[str, object]:

@@ -28,6 +28,11 @@ def _of_the_process(now: Overview, config: Config) -> Iterator[GaugeMetricFamily
         ("connections", "Clients that are connected", sum(one.connections for one in each)),
         ("running", "Exchanges and tunnels that a drain waits for", sum(one.exchanges + one.tunnels for one in each)),
         ("streams_on_the_tick", "Streams that are read once per max_wait", sum(one.on_the_tick for one in each)),
+        (
+            "body_bytes",
+            "What the fullest worker holds of limits.bodies",
+            max((one.body_bytes for one in each), default=0),
+        ),
         ("workers", "Workers that are serving", len(now.serving)),
         ("workers_stuck", "Workers that have stopped reporting", len(now.stuck)),
         ("store_up", "0 while a worker cannot reach the store", now.store_up),

@@ -77,6 +77,7 @@ class Snapshot(Struct):
     exchanges: int
     tunnels: int
     on_the_tick: int  # The number of streams that are read in batches.
+    body_bytes: int  # What counts against `limits.bodies` now.
     store_up: bool
     targets: dict[str, TargetNow]
     troubled_keys: list[KeyNow]

@@ -49,6 +49,7 @@ def take_snapshot(gateway: Gateway, sample: StreamSample) -> Snapshot:
         exchanges=len(gateway.exchanges),
         tunnels=len(gateway.tunnels),
         on_the_tick=gateway.batcher.on_the_tick,
+        body_bytes=gateway.memory.used,
         store_up=gateway.ledger.store_up,
         targets=targets,
         troubled_keys=fleet_report.troubled_keys(gateway.fleet, gateway.config, now),
