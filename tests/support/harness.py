@@ -151,7 +151,7 @@ class Proxy:
 
     def open_attempts(self):
         deliveries = [exchange.delivery for exchange in self.exchanges]
-        return [attempt for delivery in deliveries if delivery for attempt in list(delivery._attempts)]
+        return [attempt for delivery in deliveries if delivery for attempt in list(delivery.open_attempts)]
 
     @property
     def child_process(self):

@@ -45,7 +45,6 @@ class Delivery(Listener):
     """What the two kinds share: the open attempts, and the headers and log fields that describe the answer."""
 
     __slots__ = (
-        "_attempts",
         "_failover_on",
         "_held_back",
         "_learned_repairs",
@@ -54,6 +53,7 @@ class Delivery(Listener):
         "answering",
         "exchange",
         "meter",
+        "open_attempts",
         "response_keeper",
     )
 
@@ -61,7 +61,7 @@ class Delivery(Listener):
         self.exchange = exchange
         self.meter = meter
         self.answering: Attempt | None = None  # The attempt whose output is streaming to the client.
-        self._attempts: list[Attempt] = []  # Those that have not been ended: one, or two during a hedge.
+        self.open_attempts: list[Attempt] = []  # Those that have not been ended: one, or two during a hedge.
         self.response_keeper: ResponseKeeper | None = None  # It is set for a request to the Responses API.
         # A ticket's holder is an end user, who is not to learn the limits of the operator's account.
         self._passes_rate_limits = has_one_account(route) and not exchange.for_event_source
@@ -77,7 +77,7 @@ class Delivery(Listener):
         """Keeps the response's head back until the next attempt, so that a wait in the queue can end in a 503."""
 
     def add(self, attempt: Attempt) -> None:
-        self._attempts.append(attempt)
+        self.open_attempts.append(attempt)
         self.exchange.record.attempts.append(attempt.record)
         if attempt.adapted or self.exchange.record.adapted:
             self._note_adapted(attempt)  # A heartbeat may send the head before there is any output.
@@ -98,9 +98,9 @@ class Delivery(Listener):
 
     def end_attempt(self, attempt: Attempt) -> None:
         """Closes an attempt, completes its record, frees what it holds and charges it. Every attempt ends here."""
-        if attempt not in self._attempts:
+        if attempt not in self.open_attempts:
             return
-        self._attempts.remove(attempt)
+        self.open_attempts.remove(attempt)
         streamed = attempt is self.answering
         if streamed:
             self.answering = None
@@ -116,7 +116,7 @@ class Delivery(Listener):
 
     def cost(self) -> str | None:
         """Returns the exchange's cost in US dollars, if it has one. Call it only once the answer is whole."""
-        for attempt in self._attempts:
+        for attempt in self.open_attempts:
             self.meter.settle(attempt)
         return self.meter.cost()
 
@@ -124,7 +124,7 @@ class Delivery(Listener):
         self._held_back = None
         if self.response_keeper is not None:
             self.response_keeper.close()
-        for attempt in list(self._attempts):
+        for attempt in list(self.open_attempts):
             self.end_attempt(attempt)
 
     # What an attempt reports.
@@ -281,7 +281,7 @@ class StreamDelivery(Delivery):
         self._set_outcome(attempt, None)
 
     def _cancel_others(self, winner: Attempt) -> None:
-        for loser in [attempt for attempt in self._attempts if attempt is not winner]:
+        for loser in [attempt for attempt in self.open_attempts if attempt is not winner]:
             loser.record.code = loser.record.code or CANCELLED
             self._set_outcome(loser, None)
             self.end_attempt(loser)

@@ -31,7 +31,7 @@ class StreamSample:
         for exchange in self._next_sample():
             if not isinstance(exchange, ModelExchange) or not isinstance(exchange.delivery, StreamDelivery):
                 continue
-            for attempt in exchange.delivery._attempts:
+            for attempt in exchange.delivery.open_attempts:
                 label = attempt.record.target
                 pace = self._pace_of(attempt, exchange.record.request_id, now)
                 for measure in ("silence_s", "overdue_s", "gap_max"):
