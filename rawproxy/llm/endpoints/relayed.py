@@ -36,7 +36,8 @@ TOKENS_PER_IMAGE = 6500  # A large image of high quality.
 IMAGE_BYTES_PER_TOKEN = 512
 
 _TEXT_FORMATS = ("text", "srt", "vtt")
-_FORM_FIELDS = ("model", "n", "response_format", "stream", "user")  # Routing, pricing and quotas need no others.
+# Routing, pricing and quotas need only these of a form's fields.
+_FORM_FIELDS = ("model", "n", "response_format", "stream", "user", "safety_identifier")
 
 
 class Size(NamedTuple):

@@ -222,6 +222,18 @@ def test_each_part_is_signed_as_botocore_would(start_proxy, vendor, monkeypatch)
     assert len(set(expected)) == 3
 
 
+def test_a_client_that_leaves_stops_its_batch_and_frees_its_budget(start, vendor):
+    proxy = start(client="quota: {cost_per_day: 0.001}")
+    vendor.override = lambda request: None if request.json["inputText"] in ("文 0", "One") else [hang]
+    body = {"model": TITAN, "input": texts(2000)}
+    connection = proxy.send("POST", "/v1/embeddings", body, {"x-api-key": TOKEN})
+    vendor.wait_for_request(9)
+    connection.close()
+    assert (proxy.record().code, [attempt.parts for attempt in proxy.record().attempts]) == ("CANCELLED", [9])
+    assert (embed(proxy, TITAN, "One")[0], len(vendor.requests), proxy.record(2).queued_s) == (200, 10, None)
+    assert (proxy.memory_used, set(proxy.open_streams.values())) == (0, {0})
+
+
 def test_a_batch_that_was_admitted_is_finished_though_it_spends_the_budget(start):
     proxy = start(client="quota: {tokens_per_day: 10, requests_per_minute: 1, streams: 1}", provider="max_streams: 2")
     status, answer = embed(proxy, TITAN, texts(30))
