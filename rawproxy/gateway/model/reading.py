@@ -171,17 +171,22 @@ class EventReading:
         return events
 
     def deadline(self, timeouts: Timeouts, sent_at: float) -> Deadline:
-        byte_at, output_at = self.byte_at, self.output_at
-        if self._streamed:
-            soonest = min(
-                (sent_at + timeouts.first_byte, "first_byte") if byte_at is None else (byte_at + timeouts.idle, "idle"),
-                (max(sent_at, self._held_at) + timeouts.first_token, "first_token")
-                if output_at is None
-                else (max(output_at, self._held_at) + timeouts.stall, "stall"),
-            )
-        else:
+        """Returns when the next timeout runs out, and the name of its setting."""
+        byte_at = self.byte_at
+        if not self._streamed:
             soonest = sent_at + timeouts.response, "response"
+        elif byte_at is None:
+            soonest = min((sent_at + timeouts.first_byte, "first_byte"), self._output_deadline(timeouts, sent_at))
+        else:
+            soonest = min((byte_at + timeouts.idle, "idle"), self._output_deadline(timeouts, sent_at))
         return min(soonest, (byte_at + AFTER_FINISH_S, "idle")) if byte_at and self.finished else soonest
+
+    def _output_deadline(self, timeouts: Timeouts, sent_at: float) -> Deadline:
+        """Output that the decoder is holding back shows that the model is at work, so it starts the wait again."""
+        output_at = self.output_at
+        if output_at is None:
+            return max(sent_at, self._held_at) + timeouts.first_token, "first_token"
+        return max(output_at, self._held_at) + timeouts.stall, "stall"
 
     def excuse(self, seconds: float, now: float) -> None:
         """Moves the deadlines on by a time in which we were not reading."""

@@ -12,7 +12,7 @@ from rawproxy.llm.formats.common.decode import Reading
 from rawproxy.llm.formats.gemini.relay import GeminiRelay
 from rawproxy.llm.formats.messages.relay import MessagesRelay, correct_message
 from rawproxy.llm.formats.responses.relay import ResponsesRelay
-from rawproxy.llm.jsonio import dumps, loads, outline
+from rawproxy.llm.jsonio import dumps, has_more_values, loads, outline
 from rawproxy.llm.profile import Profile
 from rawproxy.llm.request import Json
 from rawproxy.llm.stream.codec import Decoder
@@ -21,6 +21,7 @@ from rawproxy.llm.stream.reader import MALFORMED, Reader
 
 # Of a document with more values than this, only the small members are read. A parsed value takes about 100 bytes.
 MAX_VALUES = 250_000
+MAX_STREAM_VALUES = 2_000_000  # A stream must be parsed whole to be added up. This allows for 150,000 chunks of chat.
 
 # The calls whose answer a vendor may stream though it was not asked to, by their path at the vendor.
 RELAYS: dict[str, Callable[[Reading], Decoder]] = {
@@ -81,6 +82,8 @@ def _is_json(data: bytes) -> bool:
 
 def _gather(body: bytes, decoder: Decoder, errors: ErrorTable) -> bytes | Failure:
     """Adds a whole stream up into the document that its vendor would have sent."""
+    if has_more_values(body, MAX_STREAM_VALUES):
+        return Failure(Code.UPSTREAM_ERROR, f"sent a stream of over {MAX_STREAM_VALUES} JSON values, unasked")
     collector = _Collector(decoder)
     reader = Reader(collector, errors, False, 16 * len(body))
     *_, ending = reader.parse(body) + reader.close()

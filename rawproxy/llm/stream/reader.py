@@ -1,4 +1,9 @@
-"""Reads one attempt's response body into events: framing, JSON, errors and the end, for every dialect."""
+"""Reads one attempt's response body into events: framing, JSON, errors and the end, for every dialect.
+
+A *frame* is one message of the vendor's stream. On the *slow path* it is parsed and given to the dialect's decoder.
+Most frames differ from the one before only in their text, so the reader works out that frame's *shape* (`shape.py`).
+Later frames that match it take the *fast path*, on which only the text is cut out.
+"""
 
 import re
 from collections.abc import Callable, Iterable
@@ -135,6 +140,7 @@ class Reader:
         return events
 
     def _merge(self, known: Shape, frames: list[re.Match[bytes]]) -> Delta | None:
+        """Joins matched frames into one delta. Returns None if what stood in a text's place is not one JSON string."""
         try:
             texts = _decode_strings(b"[%b]" % b",".join([frame[2] for frame in frames]))
         except ValueError:
@@ -262,6 +268,7 @@ class Reader:
         return events
 
     def _frame(self, name: str, data: bytes) -> Frame:
+        """Parses a frame. The quick parser refuses half a surrogate pair, so such a frame is parsed twice."""
         if data == b"[DONE]":  # Most streams end so, and failing to parse it twice would be slow.
             return Frame(name, data, None)
         try:

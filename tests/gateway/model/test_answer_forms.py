@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.harness import HELLO, events, text_of
-from tests.support.vendor import DONE, error, finish, stream, text, whole
+from tests.support.vendor import DONE, Gate, error, finish, stream, text, whole
 
 MARKUP = '<tool_call>{"name": "read", "arguments": {"path": "a.txt"}}</tool_call>'
 TOOLS = [{"type": "function", "function": {"name": "read"}}]
@@ -41,3 +41,18 @@ def test_a_model_that_will_not_stream_is_asked_for_a_whole_answer(proxy, vendor)
     sent = [(request.json["stream"], "stream_options" in request.json) for request in vendor.requests]
     assert sent == [(True, True), *[(False, False)] * 3]
     assert list(proxy.record(3).adapted) == ["whole_answer"]
+
+
+def test_markup_that_is_held_counts_as_progress(start, vendor):
+    proxy = start("{timeouts: {first_token: 30s, idle: 10m}}")
+    first, second = Gate(), Gate()
+    vendor.plays(stream(first, text(MARKUP[:30]), second, text(MARKUP[30:]), finish(), DONE))
+    client = proxy.send("POST", "/v1/stream", {"model": "any-qwen3", "messages": HELLO, "tools": TOOLS})
+    assert first.reached.wait(30)
+    proxy.skip(9)
+    first.set()
+    assert second.reached.wait(30)
+    proxy.skip(0)
+    proxy.skip(25)
+    second.set()
+    assert list(events(client.getresponse()))[-1]["finish"] == "tool_calls"

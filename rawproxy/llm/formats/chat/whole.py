@@ -1,5 +1,6 @@
 """Converts between a whole chat completion and the chunks that would have streamed it."""
 
+from io import StringIO
 from typing import Any
 
 from rawproxy.llm.request import Json
@@ -54,6 +55,7 @@ def completion_of(chunks: list[Json]) -> Json:
         completion |= {name: value for name, value in chunk.items() if value and name not in _PADDING}
         for choice in chunk.get("choices") or ():
             _add(choices.setdefault(choice.get("index") or 0, {}), choice)
+    choices = _with_strings(choices)
     for choice in choices.values():
         choice.setdefault("logprobs", None)
         if "delta" in choice:
@@ -77,15 +79,24 @@ def _message(delta: Json) -> Json:
 
 def _add(total: Json, part: Json) -> None:
     for name, value in part.items():
-        earlier = total.get(name)
         if isinstance(value, dict):
             _add(total.setdefault(name, {}), value)
         elif isinstance(value, list):
             _add_items(total.setdefault(name, []), value)
-        elif isinstance(value, str) and isinstance(earlier, str):
-            total[name] = earlier + value if name in _GROWING else value or earlier
-        elif value is not None:
+        elif isinstance(value, str) and name in _GROWING:
+            # Adding to a string would copy all the text so far for each token.
+            total.setdefault(name, StringIO(newline="")).write(value)
+        elif value is not None and (value != "" or name not in total):
             total[name] = value
+
+
+def _with_strings(value: Any) -> Any:
+    """Returns a copy in which each text that was being added up is a string."""
+    if isinstance(value, dict):
+        return {name: _with_strings(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_with_strings(each) for each in value]
+    return value.getvalue() if isinstance(value, StringIO) else value
 
 
 def _add_items(total: list[Any], items: list[Any]) -> None:
@@ -97,5 +108,8 @@ def _add_items(total: list[Any], items: list[Any]) -> None:
         )
         if earlier is not None and item.get("type") in (None, earlier.get("type")):
             _add(earlier, item)
+        elif index is not None:
+            total.append({})
+            _add(total[-1], item)
         else:
             total.append(item)

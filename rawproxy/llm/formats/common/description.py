@@ -24,16 +24,16 @@ class Format:
     """
 
     name: str
-    marks: tuple[str, ...] = ()  # tests: an event that passes one is in this format
-    needs: str | None = None  # a field that it must also have, where the mark is a common word
-    text: tuple[str, ...] = ()  # paths
-    ends: tuple[str, ...] = ()  # tests: the answer is whole
-    fails: tuple[str, ...] = ()  # tests: an error that is not shaped like one
-    other: tuple[str, ...] = ()  # tests: an event that has a purpose other than text
-    only_if: tuple[str, ...] = ()  # tests: the events that may hold text; all, unless set
+    marks: tuple[str, ...] = ()  # An event that passes one of these tests is in this format.
+    needs: str | None = None  # Where the mark is a common word, the event must also have this field.
+    text: tuple[str, ...] = ()  # An event's text lies at one of these paths.
+    ends: tuple[str, ...] = ()  # An event that passes one of these tests shows that the answer is whole.
+    fails: tuple[str, ...] = ()  # These tests find the errors that have no `error` member.
+    other: tuple[str, ...] = ()  # These tests find the events that carry something other than text.
+    only_if: tuple[str, ...] = ()  # If there are any, only an event that passes one of these tests may hold text.
     end_event: str | None = None
     end_data: str = "[DONE]"
-    may_repeat: bool = False  # each event may hold all the text so far
+    may_repeat: bool = False  # Each event may hold all the text so far.
 
     @property
     def has_terminator(self) -> bool:
@@ -43,8 +43,8 @@ class Format:
 @dataclass(frozen=True, slots=True)
 class Dialect:
     name: str
-    # Whose JSON its bodies are. A client of that form is relayed. The clouds serve
-    # Anthropic's form at addresses of their own, so one form may have several dialects.
+    # The *form* is the layout of a body's JSON. A client that speaks it is relayed. One form may have several dialects,
+    # since the clouds serve Anthropic's at addresses of their own.
     form: str
     layout: Layout
     write: Callable[[ModelRequest, str, Profile], Written]
@@ -57,7 +57,7 @@ class Dialect:
     client_headers: Mapping[str, str | None] = field(default_factory=dict)
     # The path to append to, from that of a `base_url` which may have been written for another dialect that shares it.
     base_path: Callable[[str, Collection[str]], str] = lambda path, sharing: path
-    whole_path: str | None = None  # set where its decoder reads a whole answer too, for clients that do not stream
+    whole_path: str | None = None  # If this is set, a client that does not stream has its request sent there.
     endpoint: str | None = None  # a pattern for the endpoint that people paste along with a base URL
     telltales: tuple[str, ...] = ()  # how the URLs end that are plainly for this dialect
     server_tools: tuple[str, ...] = ()  # the kinds that its writer can ask for
@@ -82,11 +82,11 @@ class Dialect:
 
 @dataclass(frozen=True, slots=True)
 class Api:
-    form: str  # of its bodies: the dialects of this form take them as they are
-    check: Callable[[Members], None]  # the basics, at little cost
+    form: str  # The dialects of this form take the API's requests as they are.
+    check: Callable[[Members], None]  # It checks a request's top level, which is all that a relay needs.
     read: Callable[[JsonNode], ModelRequest]
     encoder: Callable[[Asked, str, int], Encoder]
     error_body: Callable[[Failure], tuple[str, bytes]]
     is_pinned: Callable[[Members], bool] = field(default=lambda fields: False)
-    holds_ours: Callable[[bytes], bool] = holds_mark  # a quick look at a body, for ids and signatures that we made
+    holds_ours: Callable[[bytes], bool] = holds_mark  # Whether a body may hold ids or signatures that we made.
     wants_thoughts: Callable[[Members], bool] = field(default=lambda fields: True)
