@@ -2,8 +2,15 @@ import contextlib
 
 import pytest
 
+from rawproxy.gateway.state import shared
 from tests.gateway.state.parts import Writer
 from tests.support.redis_server import RedisServer
+
+
+@pytest.fixture(autouse=True)
+def short_waits(monkeypatch):
+    """A gateway that closes waits by the real clock for a store that a test has stopped."""
+    monkeypatch.setattr(shared, "CLOSING_S", 0.2)
 
 
 @pytest.fixture

@@ -1,8 +1,11 @@
 """A route with `reconnect`, a vendor that writes when the test says, and a reader of events."""
 
+import functools
 import json
 import queue
 from typing import NamedTuple
+
+import openai
 
 from tests.support.harness import HELLO
 from tests.support.vendor import DONE, LAST_CHUNK, PATIENCE_S, chunk, finish, hang_up, head, text, usage
@@ -18,6 +21,16 @@ def config(vendor, route="reconnect: 30s", more="", clients=CLIENTS):
         clients: {clients}
         {more}
     """
+
+
+@functools.cache
+def _any_client():
+    return openai.OpenAI(api_key="unused", max_retries=0, timeout=PATIENCE_S)
+
+
+def responses_of(proxy, token="web-token"):
+    """The SDK's Responses API. All share one HTTP client, since making one takes longer than most requests."""
+    return _any_client().with_options(base_url=f"{proxy.url}/v1", api_key=token).responses
 
 
 class Writer:

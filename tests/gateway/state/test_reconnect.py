@@ -217,6 +217,9 @@ def test_the_end_of_a_drain_is_one_error(pair, writer):
     reader = Reading(other, url).until("Half")
     owner.shut_down()
     assert reader.rest() == ("Half", "SHUTTING_DOWN")
+    if other is not owner:
+        owner.close()
+        assert Reading(other, url).rest() == ("", "TRUNCATED")
 
 
 def test_a_drain_waits_for_a_browser_that_is_away(proxy, writer):
@@ -297,7 +300,7 @@ def test_a_reader_that_has_stopped_reading_holds_nothing_up(proxy, vendor):
     vendor.plays(stream(*[text(piece)] * 100, finish(), DONE))
     url = ticket(proxy)
     stuck = Reading(proxy, url)
-    wait_until(lambda: any(each.outlet.connection.blocked for each in proxy.exchanges))
+    wait_until(lambda: any(each.downstream.connection.blocked for each in proxy.exchanges))
     assert Reading(proxy, url).rest() == (piece * 100, "done")
     stuck.drop()
 

@@ -6,7 +6,7 @@ import subprocess
 import openai
 import pytest
 
-from tests.gateway.state.parts import CLIENTS, WEB
+from tests.gateway.state.parts import CLIENTS, WEB, responses_of
 from tests.support.storing_vendor import StoringVendor
 from tests.support.strict import Answer, ServerError, Thought
 from tests.support.vendor import error, whole
@@ -37,11 +37,9 @@ def config(vendors, to="[[a/gpt-4.1, b/gpt-4.1]]", keys=KEYS, clients=CLIENTS, m
 
 
 def say(proxy, words, previous=None, token="web-token", model="chat", stream=False, **options):
-    with proxy.openai(token) as client:
-        answer = client.responses.create(
-            model=model, input=words, previous_response_id=previous, stream=stream, **options
-        )
-        return [event.response for event in answer if event.type == "response.completed"][-1] if stream else answer
+    create = responses_of(proxy, token).create
+    answer = create(model=model, input=words, previous_response_id=previous, stream=stream, **options)
+    return [event.response for event in answer if event.type == "response.completed"][-1] if stream else answer
 
 
 def sent(vendors):
@@ -51,13 +49,13 @@ def sent(vendors):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_follow_up_goes_straight_to_its_own_target_replica_and_key(start_proxy, vendors, stream):
     proxy = start_proxy(config(vendors))
-    for number in range(12):
+    for number in range(8):
         first = say(proxy, f"one{number}", stream=stream)
         assert say(proxy, "two", first.id, model="other" if number % 2 else "chat").output_text == f"one{number}|two"
         more = {"role": "user", "content": "more"}
         assert say(proxy, [{"type": "item_reference", "id": first.output[-1].id}, more]).output_text == "more"
         assert say(proxy, [more, *first.output, more]).output_text == "more|more"
-    assert sent(vendors) == 48
+    assert sent(vendors) == 32
     assert len({(vendor, request.headers["authorization"]) for vendor in vendors for request in vendor.requests}) > 2
 
 

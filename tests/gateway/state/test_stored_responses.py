@@ -7,7 +7,7 @@ import subprocess
 import openai
 import pytest
 
-from tests.gateway.state.parts import CLIENTS, WEB
+from tests.gateway.state.parts import CLIENTS, WEB, responses_of
 from tests.quota.parts import Clock
 from tests.support.harness import Proxy
 from tests.support.process import serve
@@ -78,8 +78,7 @@ def reads_three_files(asked):
 
 
 def say(proxy, words, previous=None, token="web-token", **options):
-    with proxy.openai(token) as client:
-        return client.responses.create(model="chat", input=words, previous_response_id=previous, **options)
+    return responses_of(proxy, token).create(model="chat", input=words, previous_response_id=previous, **options)
 
 
 def streamed(client, **request):
