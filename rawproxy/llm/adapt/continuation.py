@@ -16,7 +16,7 @@ _SWITCHES: dict[str, tuple[Json, Json]] = {
     "partial": ({"partial": True}, {}),
     "continue_final_message": ({}, {"continue_final_message": True, "add_generation_prompt": False}),
 }
-# A server that holds an answer to a grammar would begin that grammar again.
+# These members hold an answer to a grammar. A server would start that grammar afresh in the middle of the answer.
 _GRAMMARS = ("format", "output_format", "structured_outputs", "grammar", "json_schema", "regex", "ebnf")
 
 
@@ -25,7 +25,10 @@ def continuation_of(dialect: str, profile: Profile, model: str) -> str | None:
 
 
 def continued(body: bytes, way: str, text: str, spent_tokens: int) -> bytes:
-    """`body` is the request as its target is to get it. Raises Refused if no text could be joined to what it gives."""
+    """Turns a target's request into one for what follows `text`. Raises Refused if the answer cannot be continued.
+
+    `way` is the trait `continuation`. The output limit is lowered by the tokens that are spent already.
+    """
     request = loads(body)
     if _has_grammar(request) or request.get("n") not in (None, 1):
         raise Refused(Code.BAD_REQUEST, "an answer with a set format, or several choices, cannot be continued")

@@ -51,12 +51,12 @@ def _from_messages(fields: Members, profile: Profile) -> None:
                     del block.value["citations"]
             message.value["content"] = [block.value for block in kept]
         messages.append(message.need(dict))
-    changed = messages != (peek(fields, "messages").value or [])
-    if changed and peek(fields, "thinking")["type"].value == "enabled" and not may_think(messages):
+    if messages == (peek(fields, "messages").value or []):
+        return
+    fields["messages"] = messages
+    if peek(fields, "thinking")["type"].value == "enabled" and not may_think(messages):
         fields["thinking"] = {"type": "disabled"}
         fields.pop("context_management", None)  # It may ask to clear old thinking, which is then refused.
-    if changed:
-        fields["messages"] = messages
 
 
 def _from_responses(fields: Members, profile: Profile) -> None:
@@ -104,5 +104,5 @@ _BY_FORM = {"openai": _from_chat, "anthropic": _from_messages, "responses": _fro
 
 
 def remove_own_state(fields: Members, form: str, profile: Profile) -> None:
-    """Replaces the members of `fields` that hold any. Raises Refused if the request cannot do without it."""
+    """Rewrites the members of `fields` that hold our state. Raises Refused if the request cannot do without that."""
     _BY_FORM[form](fields, profile)

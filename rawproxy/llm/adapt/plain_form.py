@@ -9,7 +9,7 @@ from dataclasses import replace
 from rawproxy.llm.adapt import limits, reasoning, schemas, signatures, turns
 from rawproxy.llm.adapt.draft import Draft, slots
 from rawproxy.llm.adapt.own_history import mend_own_history
-from rawproxy.llm.jsonio import dig, dumps
+from rawproxy.llm.jsonio import dumps
 
 _TURN_RULES = ("user_first", "alternate", "results_apart", "user_last")
 # Responses is spared these. It takes instructions anywhere, and an agent's would lose their rank as the user's.
@@ -56,14 +56,15 @@ def _drop_repeated_tools(draft: Draft) -> None:
 
 
 def _report(draft: Draft, inner: Draft, part: str) -> None:
+    """Gives all that the passes changed in `inner` the one name `plain_form`, and notes which part it was."""
     if inner.adapted:
         draft.note("plain_form")
         draft.written.made_plain.add(part)
 
 
 def _is_held_by_vendor(draft: Draft) -> bool:
-    """Then a call that seems to be missing may only be out of our sight."""
+    """Whether the vendor holds part of the history. Then a call that seems to be missing may only be out of sight."""
     if any(map(draft.body.get, _STORED)):
         return True
-    items = draft.each("input.*")
-    return any(dig(item, ("type",)) == "item_reference" or not item.keys() & {"type", "role"} for item in items)
+    items = draft.each("input.*") if draft.form == "responses" else []
+    return any(item.get("type") == "item_reference" or not item.keys() & {"type", "role"} for item in items)

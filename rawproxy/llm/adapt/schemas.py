@@ -50,7 +50,7 @@ def _wrap_earlier_calls(draft: Draft) -> None:
 def make_portable(draft: Draft) -> None:
     """Rewrites all tools' schemas for a vendor that needs that. A translation also rewrites any that is not valid."""
     rewrites_all = "portable" in draft.traits.schemas
-    if not (rewrites_all or draft.is_translation):
+    if not rewrites_all and (draft.request is None or all(is_current(tool.schema) for tool in draft.request.tools)):
         return
     for tool, (holder, key) in _tools_and_schemas(draft):
         if (rewrites_all or not is_current(holder[key])) and (made := portable(holder[key])) != holder[key]:

@@ -50,6 +50,26 @@ def test_it_is_remembered_for_that_conversation_alone(start, terse, stream):
     assert len(terse.refused) == 2
 
 
+@pytest.mark.parametrize(
+    ("dialect", "path", "model"),
+    [
+        ("anthropic", "/v1/messages", "claude-opus-5"),
+        ("responses", "/v1/responses", "gpt-5.6-sol"),
+        ("gemini", "/v1beta/models/gemini-3.5-flash:generateContent", "gemini-3.5-flash"),
+    ],
+)
+def test_each_api_gets_it_in_its_own_dialect(start_proxy, dialect, path, model):
+    with StrictVendor(dialect) as vendor:
+        proxy = start_proxy(
+            f"providers: {{p: {{dialect: {dialect}, base_url: '{vendor.url}'}}}}\nroutes: {{model: '*', to: p}}"
+        )
+        response = proxy.request(
+            "POST", path, request_in(dialect, from_letters("U C1 C2 R1 U A R3")) | {"model": model}
+        )
+        assert (response.status, response.getheader("X-Rawproxy-Adapted")) == (200, "plain_form")
+        assert all(text in vendor.conversations[-1].text for text in ("<R1 3>", "<U 4>", "<R3 6>"))
+
+
 def test_it_is_remembered_for_those_tools_alone(start, terse):
     proxy = start(terse)
     assert [ask(proxy, "U", BOUNDED, opening)[:2] for opening in "ab"] == [(200, "plain_form")] * 2

@@ -16,7 +16,7 @@ from rawproxy.llm.jsonio import dig, dumps
 
 
 def _address(written: Written, model: str, stream: bool) -> Written:
-    """Converse takes an answer's schema as text, which it becomes only now that adaptations are done with it."""
+    """Puts the model in the path, and turns the answer's schema into text, now that `fit` has no more use for it."""
     spec = dig(written.body, ("outputConfig", "textFormat", "structure", "jsonSchema")) or {}
     if isinstance(spec.get("schema"), dict):
         spec["schema"] = dumps(spec["schema"]).decode()

@@ -35,7 +35,7 @@ _ACTIONS = (
     "left_click_drag left_mouse_down left_mouse_up scroll type key hold_key wait"
 )
 
-# By their type, less its date.
+# Anthropic's tools, by their type without its date.
 ANTHROPIC = {
     "bash": Tool(
         "bash",
@@ -73,6 +73,7 @@ ANTHROPIC = {
         ),
     ),
 }
+# OpenAI's tools, by their type.
 OPENAI = {
     "shell": Tool(
         "shell",
@@ -105,5 +106,5 @@ OPENAI = {
         ),
     ),
 }
-# In Responses a call to one is an item of the type NAME_call, with its arguments in this member.
+# In Responses, a call to one of these tools is an item of the type NAME_call, with its arguments in this member.
 OPENAI_ARGUMENTS = {"shell": "action", "local_shell": "action", "apply_patch": "operation", "tool_search": "arguments"}

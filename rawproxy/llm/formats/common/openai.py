@@ -45,19 +45,19 @@ def url_citation(citation: Citation, offset: int = 0) -> Json:
 
 
 def read_audio(spec: JsonNode) -> Media:
-    if isinstance(spec.value, str):  # Mistral's form names no type, and a WAV file opens with RIFF
+    if isinstance(spec.value, str):  # Mistral names no type. A WAV file starts with "RIFF", which is this in base64.
         return Media(
             "audio", spec.path, "", "audio/wav" if spec.value.startswith("UklGR") else "audio/mpeg", spec.value
         )
     data = spec["data"]
-    if ":" in data.need(str)[:8]:  # DashScope takes a URL there
+    if ":" in data.need(str)[:8]:  # DashScope's clients may put a URL there.
         return Media.at(data, "audio")
     form = spec["format"].need(str)
     return Media("audio", data.path, "", "audio/mpeg" if form == "mp3" else f"audio/{form}", data.value)
 
 
 def read_output(form: JsonNode, spec: JsonNode) -> JsonOutput | None:
-    """`spec` holds the schema: chat nests it in the format, and Responses does not."""
+    """Reads a demand for JSON. `spec` holds the schema, which chat nests inside `form` and Responses does not."""
     kind = "text" if form.value is None else form["type"].one_of(("text", "json_object", "json_schema"))
     if kind != "json_schema":
         return JsonOutput() if kind == "json_object" else None

@@ -14,5 +14,5 @@ CUSTOM_DIALECT = Dialect(
     hints=HINTS,
     write=write,
     decoder=CustomDecoder,
-    address=lambda written, model, stream: Written("", written.body),  # its `base_url` is the whole address
+    address=lambda written, model, stream: Written("", written.body),  # Its `base_url` is the whole address.
 )

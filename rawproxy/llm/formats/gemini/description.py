@@ -25,14 +25,14 @@ GEMINI_ARRAY_API = dataclasses.replace(GEMINI_API, encoder=ArrayEncoder)
 
 
 def _address(written: Written, model: str, stream: bool) -> Written:
-    """`written.path` is the method, such as `:countTokens`."""
+    """Puts the model in the path, which so far holds only the method, such as `:countTokens`."""
     name = quote(model.removeprefix("publishers/google/").removeprefix("models/"), safe="")
     return replace(written, path=f"/models/{name}{written.path}")
 
 
 def _base_path(path: str, sharing: Collection[str]) -> str:
     path = path.removesuffix("/v1") if len(sharing) > 1 else path
-    if re.search(r"/projects/[^/]+/locations/[^/]+$", path):  # Vertex keeps Google's models under their publisher
+    if re.search(r"/projects/[^/]+/locations/[^/]+$", path):  # Vertex keeps Google's models under their publisher.
         return f"{path}/publishers/google"
     return path if re.search(r"/v[0-9]\w*(?:$|/projects/|/publishers/)", path) else f"{path}/v1beta"
 

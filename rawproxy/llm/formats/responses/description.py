@@ -15,7 +15,7 @@ from rawproxy.llm.formats.responses.read_request import (
 from rawproxy.llm.formats.responses.relay import ResponsesRelay
 from rawproxy.llm.formats.responses.write_request import RESPONSES_PATH, SERVER_TOOLS, write
 
-# They pick the form of Codex's request, and the server that has its conversation's cache.
+# Codex's headers tell OpenAI which form its request has, and which server holds its conversation's cache.
 _CODEX_HEADERS = ("session-id", "session_id", "thread-id", "x-codex-*", "x-openai-internal-*", "x-openai-subagent")
 
 
