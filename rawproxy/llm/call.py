@@ -15,6 +15,7 @@ from rawproxy.llm.adapt.rules import repaired
 from rawproxy.llm.adapt.server_tools import served_by, without_tools
 from rawproxy.llm.adapt.target import Target
 from rawproxy.llm.adapt.undo import Undo
+from rawproxy.llm.demand import read_demand
 from rawproxy.llm.errors.failure import Code, Refused, Repair
 from rawproxy.llm.formats.chat.decode import CompletionsDecoder
 from rawproxy.llm.formats.chat.description import CHAT_DIALECT
@@ -56,7 +57,7 @@ class Operation:
 class Call:
     """One client's request. It is parsed below its top level only when a target needs that."""
 
-    __slots__ = ("_fields", "_headers", "_marked", "_operation", "asked", "model", "pinned", "stream")
+    __slots__ = ("_fields", "_headers", "_marked", "_operation", "asked", "demand", "model", "pinned", "stream")
 
     def __init__(self, operation: Operation, fields: Members, headers: Mapping[str, str], marked: bool) -> None:
         """`marked` says that the body may hold ids or signatures that we made."""
@@ -72,6 +73,7 @@ class Call:
         else:
             api.check(fields)
         self.pinned = api.is_pinned(fields)
+        self.demand = read_demand(fields, api.form, has_prompts=operation.path == "/completions")
         self._operation = operation
         self._fields = fields
         self._marked = marked

@@ -1,15 +1,15 @@
 """What a request's top level says about how much it may spend, and about who is behind it."""
 
-import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from rawproxy.llm.jsonio import dig
 from rawproxy.llm.node import peek
 
 MAX_COUNT = 10**9
+MAX_USER_BYTES = 256 * 1024  # A larger member names nobody, since parsing it would hold up other streams.
 
 # By the form of a client's API: the members that state its output limit, and those that ask for several answers. A
 # member of another API is not believed, since a vendor that does not know it writes on regardless.
@@ -20,6 +20,7 @@ _LIMITS = {
     "gemini": ("maxOutputTokens", "max_output_tokens"),
 }
 _CHOICES = {"openai": ("n", "best_of"), "gemini": ("candidateCount", "candidate_count")}
+_IN_BACKGROUND = {"responses": "background", "openai": "deferred"}  # The second is xAI's.
 _GEMINI_CONFIGS = ("generationConfig", "generation_config")
 _USER_PATHS = (("user", ()), ("safety_identifier", ()), ("metadata", ("user_id",)))
 
@@ -30,15 +31,19 @@ class Demand(Struct, frozen=True):
     in_background: bool  # The vendor is asked to go on after it has answered, or after the client has left.
 
 
-def read_demand(fields: Mapping[str, Any], form: str) -> Demand:
-    """`fields` is a request's top level, and `form` is that of the client's API."""
+def read_demand(fields: Mapping[str, Any], form: str, has_prompts: bool = False) -> Demand:
+    """`fields` is a request's top level, and `form` is that of the client's API.
+
+    `has_prompts` says that it asks for text completions, of one prompt or of each in a list.
+    """
     if form == "gemini":
         configs = [peek(fields, name).value for name in _GEMINI_CONFIGS if name in fields]
         fields = {name: value for config in configs if isinstance(config, dict) for name, value in config.items()}
     choices = _largest(fields, _CHOICES.get(form, ())) or 1
-    if form == "openai" and "prompt" in fields:
-        choices *= _prompts(fields)
-    in_background = form == "responses" and "background" in fields and peek(fields, "background").value is True
+    if has_prompts:
+        choices *= _count_prompts(peek(fields, "prompt").value)
+    switch = _IN_BACKGROUND.get(form)
+    in_background = switch is not None and switch in fields and peek(fields, switch).value is True
     return Demand(_largest(fields, _LIMITS[form]) or None, choices, in_background)
 
 
@@ -47,23 +52,23 @@ def _largest(fields: Mapping[str, Any], names: tuple[str, ...]) -> int:
     largest = 0
     for name in names:
         if name in fields:
-            with contextlib.suppress(TypeError, ValueError, OverflowError):
-                largest = max(largest, min(int(peek(fields, name).value), MAX_COUNT))
+            try:
+                count = int(peek(fields, name).value)
+            except (TypeError, ValueError, OverflowError):
+                continue
+            largest = max(largest, min(count, MAX_COUNT))
     return largest
 
 
-def _prompts(fields: Mapping[str, Any]) -> int:
-    """A completion may have a list of prompts, and each is answered. A list of numbers is one prompt's tokens."""
-    if bytes(memoryview(fields["prompt"])[:1]) != b"[":
-        return 1
-    prompts = peek(fields, "prompt").value
-    return len(prompts) if prompts and not isinstance(prompts[0], int) else 1
+def _count_prompts(prompt: Any) -> int:
+    """A list of numbers is the tokens of one prompt."""
+    return len(prompt) if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else 1
 
 
 def user_in(fields: Mapping[str, Any]) -> str:
     """Returns the name of the user that a request's top level gives, as it is written. It is empty if there is none."""
     for name, path in _USER_PATHS:
-        if name in fields:
+        if name in fields and not (isinstance(fields[name], Raw) and len(fields[name]) > MAX_USER_BYTES):
             user = dig(peek(fields, name).value, path)
             if type(user) in (str, int) and user != "":
                 return str(user)

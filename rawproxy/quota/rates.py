@@ -50,8 +50,11 @@ class Rates:
     def _fits(self, name: str, unit: str, amount: int, limit: int, outranked: bool, now: float) -> bool:
         window = self._activities.window(name, unit, SPAN_S)
         used = window.used(now)
+        if amount > limit:
+            # It could never fit, and would only hold up its line. But our estimate may be wrong, so the vendor decides.
+            return used < limit
         if used <= 0:
-            return True  # Even a call that seems larger than the limit gets its try, as our estimate may be wrong.
+            return True
         if outranked:
             pace = max(limit * PACE_S / WINDOW_S, LEAST_PACE)
             if used >= pace and window.latest(PACE_S) >= pace:

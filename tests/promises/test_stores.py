@@ -5,10 +5,13 @@ import json
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from rawproxy.quota.spent import day_of
+from tests.quota.parts import stored
 from tests.support.harness import HELLO, events, text_of
 from tests.support.process import ROOT
 from tests.support.redis_server import RedisServer
@@ -53,7 +56,7 @@ def sees(proxy, requests):
     wait_until(lambda: counts() == [requests, requests * 10, requests * 20], f"{requests} requests in /status")
 
 
-def test_counts_and_tickets_outlive_an_upgrade(release, start):
+def test_counts_and_tickets_outlive_an_upgrade(release, start, store):
     old = start(release)
     assert [ask(old) for _ in range(3)] == [200] * 3
     ticket = json.load(old.request("POST", "/v1/tickets", {"model": "chat", "messages": HELLO}, WEB))
@@ -62,6 +65,11 @@ def test_counts_and_tickets_outlive_an_upgrade(release, start):
     assert text_of(events(new.request("GET", ticket["url"]))) == "Hello"
     sees(new, 4)
     assert ask(new) == 429
+
+    def by_user():
+        return {names: spent.tokens for names, spent in stored(store, day_of(time.time()), ["client", "user"]).items()}
+
+    wait_until(lambda: by_user() == {("web", ""): 120}, "all of it to be reported with no user")
 
 
 def test_a_rolling_upgrade_and_a_rollback_count_everything_once(releases, start):
@@ -94,22 +102,6 @@ def test_usage_shows_what_both_versions_counted(releases, start, store, tmp_path
     wait_until(lambda: usage() == [["web", None, 2, 20, 40, None, 2], ["web", "mock/m", 1, 10, 20, None, 1]])
 
 
-@pytest.fixture
-def store_of_both_releases(releases, start):
-    """Release 0.2 has taken over the first process's counts, but not those of the last two. There are four requests."""
-    for name in ("0.1", "0.2", "0.1", "0.1"):
-        proxy = start(releases[name])
-        assert [ask(proxy), proxy.stop()] == [200, 0]
-
-
-def test_two_instances_that_start_at_once_count_both_releases_once(store_of_both_releases, start):
-    with ThreadPoolExecutor(2) as pool:
-        proxies = list(pool.map(start, [TODAY, TODAY]))
-    for proxy in proxies:
-        sees(proxy, 4)
-        assert ask(proxy) == 429
-
-
 MIGRATE_ONE_ACCOUNT_AND_DIE = """
 import os, signal, sys, time
 from rawproxy.quota.migration import Migration
@@ -123,7 +115,14 @@ Migration(counts).run(day_of(time.time()))
 """
 
 
-def test_a_migration_that_is_killed_half_way_is_finished_by_the_next_start(store_of_both_releases, start, store):
+@pytest.mark.parametrize("writers", ["0.1 0.1 0.1", "0.2", "0.1 0.2 0.1 0.1"])
+def test_after_a_migration_is_killed_two_instances_start_at_once_and_count_all_once(releases, start, store, writers):
+    """Each writer serves one request. Release 0.2 takes over what came before it, and leaves nothing of its own."""
+    for name in writers.split():
+        proxy = start(releases[name])
+        assert [ask(proxy), proxy.stop()] == [200, 0]
     killed = subprocess.run([sys.executable, "-c", MIGRATE_ONE_ACCOUNT_AND_DIE, store], cwd=ROOT)
-    assert killed.returncode == -signal.SIGKILL
-    sees(start(TODAY), 4)
+    assert killed.returncode == (0 if writers == "0.2" else -signal.SIGKILL)
+    with ThreadPoolExecutor(2) as pool:
+        for proxy in pool.map(start, [TODAY, TODAY]):
+            sees(proxy, len(writers.split()))

@@ -124,12 +124,13 @@ def test_a_request_reserves_its_limit_or_16384_tokens(start, vendor, fields, mod
         ("openai", {"max_tokens": "7", "n": "2", "best_of": 4, "prompt": ["a", "b"]}, Demand(7, 8, False)),
         ("openai", {"max_tokens": -1, "max_output_tokens": 1, "n": None, "prompt": [1, 2]}, Demand(None, 1, False)),
         ("anthropic", {"max_tokens": 1e300, "background": True}, Demand(10**9, 1, False)),
+        ("openai", {"deferred": True}, Demand(None, 1, True)),
         ("responses", {"max_output_tokens": [], "background": True}, Demand(None, 1, True)),
         ("gemini", {"generation_config": {"max_output_tokens": "64", "candidateCount": 8}}, Demand(64, 8, False)),
     ],
 )
 def test_limits_and_choices_are_read_as_vendors_read_them(form, body, demand):
-    assert read_demand(split_object(json.dumps(body).encode()), form) == demand
+    assert read_demand(split_object(json.dumps(body).encode()), form, "prompt" in body) == demand
 
 
 def test_a_reservation_grows_with_a_stream_that_passes_it(start, vendor):

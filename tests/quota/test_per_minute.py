@@ -109,6 +109,13 @@ def test_a_request_that_is_never_sent_uses_none_of_the_rate(start, vendor):
     assert [ask(proxy)[0] for _ in range(2)] == [200, 503]
 
 
+def test_a_prompt_that_seems_larger_than_the_whole_rate_holds_up_nobody(start, vendor):
+    proxy = start()
+    proxy.reload(with_rate(vendor, "{tokens_per_minute: 1000}", more="defaults: {timeouts: {queue: 0}}"))
+    long_prompt = [{"role": "user", "content": "word " * 2000}]
+    assert [ask(proxy, messages=messages)[0] for messages in (HELLO, long_prompt, HELLO)] == [200] * 3
+
+
 class StrictLimit:
     """A vendor that counts a call's whole usage as it arrives, in a window that slides."""
 

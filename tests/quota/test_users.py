@@ -138,6 +138,19 @@ def test_a_store_that_loses_its_data_reopens_no_users_quota(start, store, reques
 
 
 @shared_stores
+def test_a_clock_that_jumps_ahead_and_back_loses_no_users_spending(start, store, clock):
+    one, two = (Simulated(start(store=store, clients=by_header("{tokens_per_day: 60}"))) for _ in range(2))
+    for clock.now in NOON, NOON + 500 * 86400, NOON + 2:
+        one.end(one.begin(user="ann"))
+        one.sync()
+        two.sync()
+    for instance in one, two:
+        with pytest.raises(Refused):
+            instance.begin(user="ann")
+    assert tokens_by_user(store) == {"ann": 60}
+
+
+@shared_stores
 def test_what_was_spent_before_users_were_named_shows_with_no_user(start, store, vendor, clock):
     proxy = start(store=store)
     ask(proxy)

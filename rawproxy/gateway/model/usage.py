@@ -10,7 +10,6 @@ from rawproxy.config.schema import Rate
 from rawproxy.gateway.model.attempt import Attempt
 from rawproxy.gateway.model.reading import CHARS_PER_TOKEN, DocumentReading, EventReading
 from rawproxy.llm.call import Call
-from rawproxy.llm.demand import read_demand
 from rawproxy.llm.endpoints.table import Endpoint
 from rawproxy.llm.errors.failure import Code
 from rawproxy.llm.events import End, Usage
@@ -150,7 +149,7 @@ class TextMeter(Meter):
 
     def __init__(self, ledger: Ledger, admission: Admission, endpoint: Endpoint, call: Call, body: bytes) -> None:
         super().__init__(ledger, admission, estimate_input(body))
-        self._demand = read_demand(call.fields, call.form)
+        self._demand = call.demand
         self._may_echo = endpoint.path == "/completions"  # Its answer's text may be only the prompt.
         self.provisional: Provisional | None = None  # It is set if a background response was charged its reservation.
 
