@@ -18,7 +18,9 @@ def cannot_count(attempt: Attempt, failure: Failure) -> bool:
     Many vendors copy an API without that endpoint. It says nothing of their health, or of the client's request.
     """
     if not attempt.same_dialect:
-        return attempt.record.status in (200, 400, 422, *NO_SUCH_ENDPOINT)
+        # Bedrock has a permission just for counting, so its 403 must not take the credential away from other calls.
+        lacks_permission = attempt.record.status == 403 and "bedrock" in attempt.selection.target.provider.dialects
+        return lacks_permission or attempt.record.status in (200, 400, 422, *NO_SUCH_ENDPOINT)
     vendors_words = failure.message.removeprefix(attempt.selection.name)
     lacks_model = failure.code is Code.MODEL_NOT_FOUND and attempt.selection.model in vendors_words
     return attempt.record.status in NO_SUCH_ENDPOINT and not lacks_model

@@ -3,6 +3,7 @@
 The request is written as it would be for an answer, and then the members that only an answer needs are removed.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -43,10 +44,15 @@ COUNTERS = {
         "response.input_tokens",
     ),
     "gemini": Counter(":countTokens", ("systemInstruction", "contents", "tools"), "totalTokens"),
+    "bedrock": Counter(
+        "/count-tokens", ("system", "messages", "toolConfig", "additionalModelRequestFields"), "inputTokens"
+    ),
 }
 _COUNTING_DIALECTS = (*COUNTERS, "vertex-anthropic")
 # Gemini's API takes members other than `contents` only inside this one. Vertex takes them at the top level.
 _WRAPPER = "generateContentRequest"
+# Bedrock counts for a foundation model. An inference profile is named for its model, with a geography in front.
+_GEOGRAPHY = re.compile(r"^[a-z-]+\.(?=anthropic\.)")
 
 
 class CountingCall(Call):
@@ -57,6 +63,8 @@ class CountingCall(Call):
 
     def prepare(self, profiles: Mapping[str, Profile], model: str, *settings: Any, **named: Any) -> Outbound:
         counting = {name: replace(profile, body={}) for name, profile in profiles.items() if name in _COUNTING_DIALECTS}
+        if "bedrock" in counting and counting["bedrock"].models.traits(model).maker != "anthropic":
+            del counting["bedrock"]  # It counts only for Claude.
         if self.form == "anthropic" and "anthropic" not in counting and not peek(self._fields, "messages").value:
             raise bad_field("messages", "is required, as no target that speaks anthropic gets this request as it is")
         if not counting:
@@ -81,7 +89,10 @@ def _only_to_count(outbound: Outbound, model: str) -> Outbound:
     dialect = DIALECTS[outbound.dialect]
     counter = COUNTERS[dialect.form]
     members = split_object(outbound.body) | {"model": model}
-    body = {name: members[name] for name in counter.members if name in members}
+    body: Members = {name: members[name] for name in counter.members if name in members}
+    if dialect.form == "bedrock":
+        body = {"input": {"converse": body}}
+        model = _GEOGRAPHY.sub("", model)
     written = dialect.address(Written(counter.path, body, tuple(outbound.headers)), model, False)
     return Outbound(dialect.name, written.path, list(written.headers), dumps(written.body), False, None)
 

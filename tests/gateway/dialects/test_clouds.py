@@ -1,5 +1,7 @@
 """Refusals that are particular to the clouds, repaired through the real gateway."""
 
+import json
+
 import pytest
 
 from tests.gateway.dialects.clients import chat, messages
@@ -84,3 +86,20 @@ def test_a_tool_loop_at_a_strict_vertex(start):
         history = [{"role": "user", "content": "Hello"}, turn.to_dict(), result]
         assert (chat(proxy, model, tools=TOOLS, messages=history).text, vertex.refused) == ("Done", [])
         assert vertex.requests[0].target.startswith("/v1/projects/p/locations/global/publishers/google/models/gemini-3")
+
+
+def test_bedrock_counts_claudes_tokens_and_a_role_that_may_not_gets_an_estimate(start, cloud):
+    def count():
+        body = {"model": "aws/us.anthropic.claude-haiku-4-5", "messages": [{"role": "user", "content": "Hi"}]}
+        response = proxy.request("POST", "/v1/messages/count_tokens", body)
+        return response.getheader("X-Rawproxy-Estimated"), json.loads(response.read())["input_tokens"]
+
+    cloud.plays(
+        whole({"message": "User is not authorized to perform: bedrock:CountTokens"}, 403), whole({"inputTokens": 77})
+    )
+    proxy = start(cloud.url)
+    assert count()[0] == "true"
+    assert count() == (None, 77)
+    sent = cloud.requests[-1]
+    assert sent.target == "/model/anthropic.claude-haiku-4-5/count-tokens"
+    assert sent.json == {"input": {"converse": {"messages": [{"role": "user", "content": [{"text": "Hi"}]}]}}}
