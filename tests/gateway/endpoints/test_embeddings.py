@@ -1,6 +1,8 @@
 """Embeddings from each vendor, through OpenAI's SDK and Google's."""
 
+import contextlib
 import json
+import time
 
 import openai
 import pytest
@@ -9,6 +11,7 @@ from google.genai import errors, types
 from tests.gateway.endpoints.conftest import TOKEN
 from tests.gateway.endpoints.vendors import KEY, vector
 from tests.support.clouds import botocore_authorization, loopback_only  # noqa: F401
+from tests.support.harness import Proxy
 from tests.support.vendor import Gate, error, hang, wait_until, whole
 
 TITAN = "bedrock/amazon.titan-embed-text-v2:0"
@@ -268,3 +271,18 @@ def test_a_large_request_with_a_lone_surrogate_goes_through_the_child_process(pr
 def test_vectors_may_be_larger_than_a_request_may(start):
     status, answer = embed(start(rest="limits: {body: 64KiB}"), "oa/embed", texts(20), dimensions=512)
     assert (status, len(answer["data"])) == (200, 20)
+
+
+def test_the_parts_of_a_batch_wait_for_room_under_a_rate(tmp_path, cleanup, vendor):
+    now = [time.time()]
+    limited = "models: {'*': {rate: {requests_per_minute: 5}}}"
+    config = f"""
+        providers: {{p: {{vendor: bedrock, region: us-east-1, base_url: "{vendor.url}", keys: {KEY}, {limited}}}}}
+        routes: {{model: '*', to: p}}
+    """
+    proxy = cleanup.enter_context(contextlib.closing(Proxy(tmp_path, config, wall_clock=lambda: now[0])))
+    batch = proxy.send("POST", "/v1/embeddings", {"model": "amazon.titan-embed-text-v2:0", "input": texts(8)})
+    wait_until(lambda: proxy.queued() == 3 and not any(proxy.open_streams.values()))
+    assert len(vendor.requests) == 5
+    now[0] += 63
+    assert len(json.load(batch.getresponse())["data"]) == 8
