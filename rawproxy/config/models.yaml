@@ -62,6 +62,7 @@
 #   extra_parts              in chat, those that OpenAI lacks: audio_url, video_url, document_url, file_url
 #   cache_marks              it caches only what is marked; cache_breakpoints: it takes marks, and needs none
 #   continuation             how it goes on with an assistant's turn: prefill, prefix, partial or continue_final_message
+#   echoes_prefix            its continuation begins by repeating that turn; unless set, this is assumed only for `prefix`
 # The last resort
 #   basic_form               its server knows only plain functions and basic blocks, so other requests are translated
 #   plain_form               history, schemas: send these in their plainest form. A refusal that no rule knows sets both.

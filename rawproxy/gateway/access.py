@@ -86,7 +86,7 @@ class Access:
     def _check_local(self, request: Request, connection: Connection) -> None:
         """With no tokens, anyone who can make a local program send a request could spend the vendors' keys."""
         host = request.headers.get("host", "localhost")
-        if any(name in request.headers for name in _FORWARDING_HEADERS):
+        if not request.headers.keys().isdisjoint(_FORWARDING_HEADERS):
             raise Refused(Code.FORBIDDEN, f"this request was forwarded, and the gateway has no tokens: {_FIX}")
         if not _is_local(host) and connection.over_tcp:
             raise Refused(Code.FORBIDDEN, f"the Host header is not local, and the gateway has no tokens: {_FIX}")

@@ -11,6 +11,7 @@ Room is made in this order:
 from collections.abc import Callable, Iterator, Mapping
 
 from rawproxy.config.schema import Client
+from rawproxy.gateway.heap import return_free_memory
 from rawproxy.llm.errors.failure import Code, Failure, Refused
 from rawproxy.net.connection import Connection
 from rawproxy.net.timers import Timed, Timers
@@ -18,6 +19,7 @@ from rawproxy.net.timers import Timed, Timers
 SMALL_BYTES = 64 * 1024  # An answer smaller than this is a cost of its connection. It is not counted and never waits.
 LARGE_SEND_BUFFER_BYTES = 256 * 1024  # Likewise for what a client has yet to read.
 DRAIN_CHECK_S = 0.1
+MAX_OVERDRAWN = 16  # This many large answers of each kind may go on while the others are paused.
 
 # The fractions below are of the limit.
 ANSWERS_PAUSE_AT = 3 / 4  # Answers pause early, so that they cannot keep out every new request.
@@ -38,14 +40,20 @@ class _Holder:
 
 
 class _Answers:
-    """The large answers of one kind. One of them at a time may go over the limit, or they could all wait for ever."""
+    """The large answers of one kind. A few of them may go over the limit, or they could all wait for ever."""
 
     __slots__ = ("overdrawn", "paused", "size")
 
     def __init__(self) -> None:
         self.size = 0
         self.paused: dict[AnswerShare, Callable[[], None]] = {}  # The oldest is first. The value resumes it.
-        self.overdrawn: AnswerShare | None = None
+        self.overdrawn: list[AnswerShare] = []
+
+    def overdraft_covers(self, answer: "AnswerShare", most: float) -> bool:
+        """The first overdrawn answer may always grow. The others may while all of them together are under `most`."""
+        if answer not in self.overdrawn:
+            return False
+        return answer is self.overdrawn[0] or sum(each.size for each in self.overdrawn) <= most
 
 
 class Memory(Timed):
@@ -61,6 +69,7 @@ class Memory(Timed):
         self._holders: dict[str, _Holder] = {}
         self._timers = timers
         self._send_buffers: dict[Connection, int] = {}
+        self._has_swollen = False  # Answers have held much memory, which the process has yet to give back.
 
     def configure(self, limit: int, clients: Mapping[str, Client]) -> None:
         self.limit = limit
@@ -105,17 +114,21 @@ class Memory(Timed):
     def may_grow(self, answer: "AnswerShare", kind: _Answers) -> bool:
         """Returns whether more of an answer may be read. If there is no room, it may get its kind's overdraft."""
         small_part = self.limit * SMALL_PART
-        if kind.overdrawn is answer or kind.size <= small_part:
+        if kind.size <= small_part or kind.overdraft_covers(answer, small_part):
             return True
+        if not self._has_swollen:
+            self._has_swollen = True
+            self._timers.set_alarm(self, self._timers.now() + DRAIN_CHECK_S)
         if self.used <= self.limit and (
             self.used - self.droppable <= self.limit * ANSWERS_PAUSE_AT or answer.holder.size <= small_part
         ):
             return True
-        # Each overdraft could end as one more send buffer, so none is given while those keep us over the limit.
-        if kind.overdrawn is None and not (self._send_buffers and self.used > self.limit):
-            kind.overdrawn = answer
-            return True
-        return False
+        # Each overdraft ends as one more answer that waits to be sent, so none is given while those fill the memory.
+        unsent = self._send_buffers if kind is self.ready else self.ready.size
+        waits_for_clients = unsent and self.used > self.limit
+        if len(kind.overdrawn) < MAX_OVERDRAWN and answer not in kind.overdrawn and not waits_for_clients:
+            kind.overdrawn.append(answer)
+        return kind.overdraft_covers(answer, small_part)
 
     def free(self, size: int) -> None:
         self.used -= size
@@ -124,11 +137,13 @@ class Memory(Timed):
             self._resume(self.generating)
 
     def _resume(self, kind: _Answers) -> None:
-        while kind.paused:
-            answer = next(iter(kind.paused))
-            if not self.may_grow(answer, kind):
+        for answer in list(kind.overdrawn):
+            if answer in kind.paused and self.may_grow(answer, kind):
+                kind.paused.pop(answer)()
+        while oldest := next((each for each in kind.paused if each not in kind.overdrawn), None):
+            if not self.may_grow(oldest, kind):
                 return
-            kind.paused.pop(answer)()
+            kind.paused.pop(oldest)()
 
     # Send buffers.
 
@@ -149,7 +164,10 @@ class Memory(Timed):
             size = self._send_buffers.pop(connection)
             self.ready.size -= size
             self.free(size)
-        if self._send_buffers:
+        if self._has_swollen and self.ready.size + self.generating.size < self.limit * SMALL_PART / 8:
+            self._has_swollen = False
+            return_free_memory()
+        if self._send_buffers or self._has_swollen:
             self._timers.set_alarm(self, now + DRAIN_CHECK_S)
 
 
@@ -249,6 +267,13 @@ class AnswerShare:
         self._memory = memory
         self._kind = memory.ready
 
+    def add(self, size: int) -> None:
+        """Counts bytes that exist already, so that it is too late to wait for room."""
+        self.size += size
+        self._kind.size += size
+        self.holder.size += size
+        self._memory.used += size
+
     def hold(self, size: int, is_ready: bool, resume: Callable[[], None]) -> bool:
         """Notes how much of the answer is held now, and returns whether more may be read. If not, `resume` says when.
 
@@ -260,12 +285,8 @@ class AnswerShare:
             self.close()
         if size < SMALL_BYTES:
             return True
-        added = size - self.size
-        self.size = size
         self._kind = kind
-        kind.size += added
-        self.holder.size += added
-        memory.used += added
+        self.add(size - self.size)
         if memory.droppable:
             memory.make_room(0, self.holder)
         if memory.may_grow(self, kind):
@@ -280,8 +301,8 @@ class AnswerShare:
             return
         kind = self._kind
         kind.paused.pop(self, None)
-        if kind.overdrawn is self:
-            kind.overdrawn = None
+        if self in kind.overdrawn:
+            kind.overdrawn.remove(self)
         kind.size -= size
         self.holder.size -= size
         self.size = 0

@@ -45,7 +45,7 @@ class Operation:
     """What a client's URL asks for."""
 
     api: Api
-    path: str  # the operation's path at a vendor of the same form
+    path: str  # The operation's path at a vendor that speaks the same API.
     relay_to: tuple[str, ...] = ()  # For one that is never translated, the dialects whose vendors have it.
     has_history: bool = True  # It takes a conversation, which may hold ids and signatures that we made.
     # These two are set where the URL says them, so that the body need not.
@@ -65,7 +65,7 @@ class Call:
         self.model = peek(fields, "model").need(str) if operation.model is None else operation.model
         if not 0 < len(self.model) <= MAX_MODEL_CHARS or not self.model.isprintable():
             raise bad_field("model", f"must be 1 to {MAX_MODEL_CHARS} printable characters")
-        self.stream = bool(peek(fields, "stream").get(bool)) or api is UNIFIED_API
+        self.stream = ("stream" in fields and bool(peek(fields, "stream").get(bool))) or api is UNIFIED_API
         if operation.stream is not None:
             self.stream = operation.stream
         if operation.relay_to:
@@ -78,8 +78,9 @@ class Call:
         self._fields = fields
         self._marked = marked
         self._headers = DIALECTS[api.form].passed_headers(headers)
-        wants_usage = dig(peek(fields, "stream_options").value, ("include_usage",)) is True
-        stored = peek(fields, "store").value is not False
+        options = peek(fields, "stream_options").value if "stream_options" in fields else None
+        wants_usage = isinstance(options, dict) and options.get("include_usage") is True
+        stored = "store" not in fields or peek(fields, "store").value is not False
         self.asked = Asked(self.model, self.stream, None, wants_usage, stored, api.wants_thoughts(fields))
         self.asked.compacts = operation.compacts
 
@@ -155,7 +156,7 @@ class Call:
                 raise Refused(Code.BAD_REQUEST, "the body is nested too deep") from None
             if name != usual and not refusals:
                 outbound.adapted.insert(0, "dialect")
-            return self.expect(outbound)
+            return outbound if outbound.expected is None else self.expect(outbound)
         raise Refused.of(refusals[0])
 
     def _translate(self, target: Target, profile: Profile, model: str, drop: frozenset[str]) -> Outbound:
@@ -230,7 +231,7 @@ class Call:
         asks_usage = dialect is CHAT_DIALECT and profile.ask_usage and not self.asked.usage
         if asks_usage and self.stream:
             streaming.ask_for_usage(fields)
-        choices = count(peek(fields, "n").value) or 1
+        choices = (count(peek(fields, "n").value) or 1) if "n" in fields else 1
 
         undo = None
         if traits := relay.traits_to_fit(fields, profile, model, repairs, is_relayed):

@@ -95,6 +95,7 @@ class Traits:
     cache_marks: bool = False
     cache_breakpoints: bool = False
     continuation: str | None = None
+    echoes_prefix: bool | None = None
 
     basic_form: bool = False
     plain_form: tuple[str, ...] = ()

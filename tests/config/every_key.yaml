@@ -36,6 +36,7 @@ providers:
     models:
       "*":
         continuation: continue_final_message
+        echoes_prefix: false
         price: {input: 1.25, output: 10, cache_read: 0.125, above: {"200000": {input: 2.5}}}
         rate: {requests_per_minute: 500, tokens_per_minute: 2000000}
       odd:
@@ -90,6 +91,7 @@ providers:
         media: image
         extra_parts: audio_url
         continuation: prefill
+        echoes_prefix: true
     repairs:
       - {when: no top_k here, set: {refuses: [top_k]}, move_on: false}
   pods:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 from rawproxy.gateway.exchange import Exchange
+from rawproxy.gateway.gateway import Gateway
+from rawproxy.gateway.memory import AnswerShare
 from rawproxy.gateway.model.stored_state import Resolved
 from rawproxy.gateway.state.origins import Origin, note_origin
 from rawproxy.gateway.state.responses import StoredResponses
@@ -36,21 +38,24 @@ _ID_PATHS = {
 BeforeEnd = Callable[[bytes], asyncio.Future[None]]
 
 
-def keeper_for(exchange: Exchange, call: Call, body: bytes, resolved: Resolved) -> "ResponseKeeper | None":
+def keeper_for(
+    gateway: Gateway, exchange: Exchange, call: Call, body: bytes, resolved: Resolved
+) -> "ResponseKeeper | None":
     """Returns None if no later request can come back to this one's answer."""
     if exchange.endpoint.counts or not (call.asked.stored or peek(call.fields, "background").value):
         return None
     may_store = exchange.endpoint.path == RESPONSES_PATH and exchange.config.responses.keep is not None
-    return ResponseKeeper(exchange, body if may_store else None, resolved.earlier_keys)
+    return ResponseKeeper(gateway, exchange, body if may_store else None, resolved.earlier_keys)
 
 
 class ResponseKeeper:
-    def __init__(self, exchange: Exchange, body: bytes | None, earlier_keys: Sequence[str]) -> None:
+    def __init__(self, gateway: Gateway, exchange: Exchange, body: bytes | None, earlier_keys: Sequence[str]) -> None:
         """`body` is the request with nothing left to fill in. It is None if a translated answer is not to be stored."""
         self.vendor_id = ""  # The id of a relayed response, once it is known.
-        self._gateway = exchange.gateway
+        self._gateway = gateway
+        self._share = exchange.share
         self._client = exchange.record.client or ""
-        self._responses = StoredResponses(exchange.gateway.state, exchange.config, self._client)
+        self._responses = StoredResponses(gateway.state, exchange.config, self._client)
         self._body = body
         self._earlier_keys = earlier_keys
         self._input_keys: list[str] | None = None  # It is set once the input has been stored.
@@ -115,10 +120,15 @@ class ResponseKeeper:
     def _keep_end(self, last_events: bytes) -> asyncio.Future[None]:
         """Stores a translated stream's response. The future is done once its last events may be sent."""
         self._encoder = None
-        return self._gateway.state.start(self._wait_for(self._store_streamed(last_events)))
+        share = self._share.for_answer()
+        share.add(len(last_events))  # They repeat the whole text several times, and may have to wait their turn.
+        return self._gateway.state.start(self._wait_for(self._store_streamed(last_events, share)))
 
-    async def _store_streamed(self, last_events: bytes) -> None:
-        await self._store_response(await self._gateway.work.run(len(last_events), stored.response_in, last_events))
+    async def _store_streamed(self, last_events: bytes, share: AnswerShare) -> None:
+        try:
+            await self._store_response(await self._gateway.work.run(len(last_events), stored.response_in, last_events))
+        finally:
+            share.close()
 
     # Both.
 

@@ -90,7 +90,10 @@ class Resume:
 
     def join(self, selection: Selection) -> None:
         """Joins a continuation, whose first output has just come, to the text so far."""
-        self._splice.join(echoes="prefix" in _continuations(selection.target, selection.model).values())
+        dialect = next(iter(_continuations(selection.target, selection.model)))
+        traits = selection.dialect(dialect).profile.models.traits(selection.model)
+        echoes = traits.continuation == "prefix" if traits.echoes_prefix is None else traits.echoes_prefix
+        self._splice.join(echoes)
 
 
 def _continuations(target: Target, model: str) -> dict[str, str]:

@@ -44,7 +44,7 @@ async def forward(gateway: Gateway, exchange: ModelExchange, body: bytes, header
     if is_responses:
         call.asked.previous_id = stored.previous_id
         call.asked.storable = exchange.config.responses.keep is not None
-        exchange.delivery.response_keeper = keeper_for(exchange, call, body, stored)
+        exchange.delivery.response_keeper = keeper_for(gateway, exchange, call, body, stored)
     await find_answer(gateway, exchange.delivery, route, call, body, headers, len(body), stored)
     exchange.share.close()
 

@@ -34,6 +34,7 @@ def continued(body: bytes, way: str, text: str, spent_tokens: int) -> bytes:
         raise Refused(Code.BAD_REQUEST, "an answer with a set format, or several choices, cannot be continued")
     if not text:
         return body
+    request.pop("echo", None)  # It would make vLLM and llama.cpp repeat the text so far.
     on_turn, on_request = _SWITCHES[way]
     last = request["messages"][-1]
     was_unfinished = all(last.get(name) for name in on_turn) and on_request.items() <= request.items()

@@ -172,6 +172,8 @@ def test_it_may_be_cut_twice_and_the_limit_counts_what_was_said(start, vendor, m
         ("prefix", "Haha", ["Ha"], "HahaHa"),
         ("prefill", "Ha", ["Ha", "!"], "HaHa!"),
         ("continue_final_message", "0," * 40, ["0,"] * 60, "0," * 100),
+        ("prefill, echoes_prefix: true", "It", ["I", "t echoes"], "It echoes"),
+        ("prefix, echoes_prefix: false", "0,", ["0,0,"], "0,0,0,"),
         ("partial", "\n", ["\nHi"], "\nHi"),
     ],
 )

@@ -48,8 +48,10 @@ _REASONING_MEMBERS = {"reasoning_effort", "thinking_budget", *(path[0] for path,
 
 def check(fields: Members) -> None:
     need_array(fields, "messages")
-    peek(fields, "stream_options")["include_usage"].get(bool)
-    peek(fields, "n").get(int)
+    if "stream_options" in fields:
+        peek(fields, "stream_options")["include_usage"].get(bool)
+    if "n" in fields:
+        peek(fields, "n").get(int)
 
 
 def read(body: JsonNode) -> ModelRequest:
