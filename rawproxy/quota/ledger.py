@@ -187,7 +187,8 @@ class Ledger:
 
     def fits_rate(self, client: Client, provider: str, key: str, rate: Rate, input_tokens: int) -> bool:
         """Returns whether a call with this key would stay under the vendor's limit."""
-        self.progress.catch_up()
+        if rate.tokens_per_minute:
+            self.progress.catch_up()
         name = rates.name_of(provider, key, rate.name)
         return self._rates.has_room(name, rate, input_tokens, client.priority, self.now())
 

@@ -66,7 +66,8 @@ class Rates:
         return used + amount <= limit
 
     def _expected(self, name: str, input_tokens: int) -> int:
-        return input_tokens + max(round(self._typical_extra.get(name, 0)), 0)
+        extra = self._typical_extra.get(name, 0)
+        return input_tokens + round(extra) if extra > 0 else input_tokens
 
     def count(self, name: str, rate: Rate, input_tokens: int, now: float) -> RateUse:
         """Counts a call that is about to be sent."""

@@ -50,7 +50,9 @@ class UserRound(Struct):
         """This blocks, as `read` does."""
         for number, charges in self.batches.items():
             rows = [(*names, *columns_of(spent)) for names, spent in charges.items()]
-            store.add(UserBatch(process, number, self.at, rows))
+            before, after = store.add(UserBatch(process, number, self.at, rows))
+            # If nobody else has written since we last read, all that has changed is what we know already.
+            self.versions = {period: after if read == before else read for period, read in self.versions.items()}
         if self.write_back:
             totals = self.write_back.items()
             rows = [(*names, user, *columns_of(spent)) for names, users in totals for user, spent in users.items()]

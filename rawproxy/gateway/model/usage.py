@@ -27,6 +27,7 @@ UNSEEN_TOKENS_PER_S = 50  # A model is taken to write this fast while we cannot 
 MIN_THINKING_S = 1  # A shorter silence in a stream that has output is ordinary delay, and not hidden reasoning.
 MAX_EMPTY_ANSWER_BYTES = 64 * 1024
 
+_NO_USAGE = Usage(0, 0)
 _TEXT_OR_CALL = re.compile(rb'"(?:text|content|reasoning|reasoning_content|thinking|name|data)": *"[^"]')
 
 
@@ -130,10 +131,10 @@ class CountingMeter(Meter):
     __slots__ = ()
 
     def _expected(self, selection: Selection) -> Usage:
-        return Usage(0, 0)
+        return _NO_USAGE
 
     def usage(self, attempt: Attempt) -> tuple[Usage, bool]:
-        return Usage(0, 0), False
+        return _NO_USAGE, False
 
     def fits_rate(self, selection: Selection, rate: Rate) -> bool:
         return True
@@ -154,7 +155,11 @@ class TextMeter(Meter):
         self.provisional: Provisional | None = None  # It is set if a background response was charged its reservation.
 
     def _expected(self, selection: Selection) -> Usage:
-        return Usage(self._input, self._reserved_output(selection) if self._admission.units else 0)
+        if self._admission.units:
+            return Usage(self._input, self._reserved_output(selection))
+        if self._admission.counts or selection.target.provider.rates:
+            return Usage(self._input, 0)
+        return _NO_USAGE  # No limit will look at it, and a stream would keep it for as long as it runs.
 
     def _reserved_output(self, selection: Selection) -> int:
         return self._most_output(selection, self._demand.output_limit or OUTPUT_STEP)

@@ -105,8 +105,11 @@ class UserCounts(Protocol):
     It has each user's total for every day and month. A write gives the totals that it changes a higher version.
     """
 
-    def add(self, batch: UserBatch) -> None:
-        """Adds a batch, unless that has been done before. A day's users after the first MAX_USERS are OTHER_USERS."""
+    def add(self, batch: UserBatch) -> tuple[int, int]:
+        """Adds a batch, unless that has been done before. Returns the store's newest version before and after.
+
+        A day's users after the first MAX_USERS are counted as OTHER_USERS.
+        """
 
     def write_back(self, rows: Sequence[Row], at: float) -> None:
         """Replaces each total that has fewer requests than its row: a period, a client, a user and the counts."""

@@ -30,7 +30,8 @@ end
 
 -- The version follows the clock, so that it goes on rising if Redis loses its data.
 local version_key = key('version', {_WORKING_S})
-local version = string.format('%.0f', math.max((redis.call('GET', version_key) or 0) + 1, tonumber(ARGV[1])))
+local before = redis.call('GET', version_key) or '0'
+local version = string.format('%.0f', math.max(before + 1, tonumber(ARGV[1])))
 local function note_change(period, field)
     redis.call('ZADD', key('changes:' .. period, {_WORKING_S}), version, field)
 end
@@ -41,7 +42,7 @@ end
 """
 _ADD = f"""{_COMMON}
 local last_batch = key('batch:' .. ARGV[3], {_WORKING_S})
-if tonumber(redis.call('GET', last_batch) or 0) >= tonumber(ARGV[4]) then return end
+if tonumber(redis.call('GET', last_batch) or 0) >= tonumber(ARGV[4]) then return {{before, before}} end
 redis.call('SET', last_batch, ARGV[4])
 for _, row in ipairs(cjson.decode(ARGV[2])) do
     local day, client, user, target, counts = unpack(row)
@@ -54,6 +55,7 @@ for _, row in ipairs(cjson.decode(ARGV[2])) do
     end
 end
 finish()
+return {{before, version}}
 """
 _WRITE_BACK = f"""{_COMMON}
 for _, row in ipairs(cjson.decode(ARGV[2])) do
@@ -87,9 +89,11 @@ class RedisUsers:
         self._redis = client
 
     @errors()
-    def add(self, batch: UserBatch) -> None:
+    def add(self, batch: UserBatch) -> tuple[int, int]:
         rows = [(row[0], _quoted(row[1]), _quoted(row[2]), _quoted(row[3]), row[4:]) for row in batch.rows]
-        self._redis.eval(_ADD, 0, int(batch.at * 1000), msgspec.json.encode(rows), batch.process, batch.number)
+        arguments = int(batch.at * 1000), msgspec.json.encode(rows), batch.process, batch.number
+        before, after = self._redis.eval(_ADD, 0, *arguments)
+        return int(before), int(after)
 
     @errors()
     def write_back(self, rows: Sequence[Row], at: float) -> None:

@@ -32,12 +32,13 @@ class SqliteUsers:
     def __init__(self, file: SqliteFile) -> None:
         self._file = file
 
-    def add(self, batch: UserBatch) -> None:
+    def add(self, batch: UserBatch) -> tuple[int, int]:
         with self._file.connection() as db:
             db.execute("BEGIN IMMEDIATE")
+            before = _newest_version(db)
             query = "SELECT 1 FROM user_batches_v3 WHERE process = ? AND number >= ?"
             if db.execute(query, (batch.process, batch.number)).fetchall():
-                return
+                return before, before
             version = _next_version(db, batch.process, batch.number, batch.at)
             rows = batch.rows
             if unplaced := _without_a_place(db, rows):
@@ -45,6 +46,7 @@ class SqliteUsers:
             db.executemany(_ADD_TO_TARGET, rows)
             db.executemany(_ADD_TO_TOTAL, [(*row[:3], version, *row[4:]) for row in rows])
             db.executemany(_ADD_TO_TOTAL, [(month_of(row[0]), row[1], row[2], version, *row[4:]) for row in rows])
+            return before, version
 
     def write_back(self, rows: Sequence[Row], at: float) -> None:
         with self._file.connection() as db:
@@ -63,10 +65,13 @@ class SqliteUsers:
             return db.execute(query, (msgspec.json.encode(periods).decode(),)).fetchall()
 
 
+def _newest_version(db: sqlite3.Connection) -> int:
+    return int(db.execute("SELECT coalesce(max(version), 0) FROM user_batches_v3").fetchone()[0])
+
+
 def _next_version(db: sqlite3.Connection, process: str, number: int, at: float) -> int:
     """Notes a write, and returns its version. That follows the clock, so it goes on rising if the file is deleted."""
-    (latest,) = db.execute("SELECT coalesce(max(version), 0) FROM user_batches_v3").fetchone()
-    version = max(int(latest) + 1, int(at * 1000))
+    version = max(_newest_version(db) + 1, int(at * 1000))
     db.execute("REPLACE INTO user_batches_v3 VALUES (?, ?, ?)", (process, number, version))
     return version
 
