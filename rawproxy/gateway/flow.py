@@ -104,15 +104,16 @@ class Flow(BatchedReads):
         self._client.queue_unsent(data)
 
     def on_leftover(self, data: bytes | None, problem: Exception | None, now: float) -> None:
-        if data:
-            self._read_slowly(data)
         if problem is None:
+            if data:
+                self._read_slowly(data)
             self.after_read(data, now)
         elif data is None:
             self.crash(problem)  # It was raised while the read was being forwarded.
         else:
-            self.close_lane()
+            # The connection is told first, so that it is not pooled if these bytes complete the answer.
             self.connection.end_reading(problem)
+            self._read_slowly(data)
             self.stop_batching()
 
     def on_batching(self, active: bool, now: float) -> None:

@@ -225,10 +225,11 @@ class Batcher:
     def read(self, descriptors: Iterable[int], streams: Mapping[int, BatchedReads]) -> None:
         """Reads each of these streams once. The pump takes those that have a lane, which is nearly all."""
         now = self.timers.now()
-        others = self.timers.lanes.run(descriptors, now)
-        if not others:
-            return
-        reads = [(streams[each], streams[each].connection.read_for_batch()) for each in others if each in streams]
+        if others := self.timers.lanes.run(descriptors, now):
+            self._read_without_pump([streams[each] for each in others if each in streams], now)
+
+    def _read_without_pump(self, streams: list[BatchedReads], now: float) -> None:
+        reads = [(stream, stream.connection.read_for_batch()) for stream in streams]
         with self.timers.held_writes:
             for stream, data in reads:
                 try:
@@ -242,9 +243,9 @@ class Batcher:
                     stream.crash(error)
 
 
-def _next_due(due: float, period: float) -> float:
+def _next_due(due: float, period: float, now: float) -> float:
     """Lost time is not made up. Past saturation a period stretches, so each read gets bigger and cheaper."""
-    return max(due, time.monotonic() - ALARM_STEP_S) + period
+    return (due if due > now - ALARM_STEP_S else now - ALARM_STEP_S) + period
 
 
 def _call_at(due: float, callback: Callable[[], None]) -> None:
@@ -259,9 +260,9 @@ class _Polls:
         self._window = window
         self._period = max(window * POLL_WINDOWS, 0.001)  # The loop would spin on less.
         self._poller: Poller[BatchedReads] = Poller()
-        self._ready: list[int] = []  # The descriptors that are left of this round.
+        self._call_later = asyncio.get_running_loop().call_later
         self._due = time.monotonic() + self._period
-        _call_at(self._due, self._run)
+        self._call_later(self._period, self._start_round)
 
     def add(self, descriptor: int, stream: BatchedReads) -> None:
         self._poller.watch(descriptor, stream)
@@ -269,20 +270,30 @@ class _Polls:
     def remove(self, descriptor: int) -> None:
         self._poller.forget(descriptor)
 
-    def _run(self) -> None:
+    def _start_round(self) -> None:
+        """With few streams this runs with cold caches and is much of their cost, so it makes few calls."""
         streams = self._poller.watchers
         if not streams:
             del self._batcher.schedules[ReadMode.POLLED, self._window]
             self._poller.close()
             return
-        if not self._ready:
-            self._ready = list(dict(self._poller.ready(len(streams))))
-            self._due = _next_due(self._due, self._period)
-        batch = self._ready[:BATCH_STREAMS]
-        del self._ready[:BATCH_STREAMS]
-        _call_at(0 if self._ready else self._due, self._run)
-        if batch:
-            self._batcher.read(batch, streams)
+        ready = dict(self._poller.ready(len(streams)))
+        now = time.monotonic()
+        self._due = _next_due(self._due, self._period, now)
+        if len(ready) > BATCH_STREAMS:
+            self._continue_round(list(ready))
+            return
+        self._call_later(self._due - now, self._start_round)
+        if ready:
+            self._batcher.read(ready, streams)
+
+    def _continue_round(self, descriptors: list[int]) -> None:
+        """Reads one batch of a large round, and lets other sockets have their turn before the next."""
+        if len(descriptors) > BATCH_STREAMS:
+            self._call_later(0, self._continue_round, descriptors[BATCH_STREAMS:])
+        else:
+            _call_at(self._due, self._start_round)
+        self._batcher.read(descriptors[:BATCH_STREAMS], self._poller.watchers)
 
 
 Slot = dict[int, BatchedReads]  # The streams that are read together, by descriptor.
@@ -313,7 +324,7 @@ class _Ticks:
     def _run(self) -> None:
         due, slot = self._slots.popleft()
         if slot:
-            self._slots.append((_next_due(due, self._window), slot))
+            self._slots.append((_next_due(due, self._window, time.monotonic()), slot))
         if self._slots:
             _call_at(self._slots[0][0], self._run)
         else:

@@ -68,6 +68,13 @@ static bool skip(Span *span, Span expected) {
     return take(span, expected.size, &taken);
 }
 
+/* Takes everything up to and including the next `byte`, if there is one. */
+static bool skip_past(Span *span, int byte) {
+    const unsigned char *found = memchr(span->at, byte, span->size);
+    Span taken;
+    return found && take(span, (size_t)(found - span->at) + 1, &taken);
+}
+
 /* Returns what has been taken from `start` to leave `rest`. */
 static Span taken_since(Span start, Span rest) { return (Span){start.at, start.size - rest.size}; }
 
@@ -371,7 +378,7 @@ static enum outcome decrypt(Lane *lane, Span data, Buffer *plaintext) {
     int closed = 0;
     if (data.size > BIO_BYTES) {
         PyObject *tls = lane->refs[SOURCE_TLS];
-        if (append_result(plaintext, PyObject_CallMethod(tls, "decrypt", "y#", data.at, data.size)) < 0) return FAILED;
+        if (append_result(plaintext, PyObject_CallMethod(tls, "decrypt", "N", bytes_of(data))) < 0) return FAILED;
         if ((closed = truth_of(PyObject_GetAttrString(tls, "peer_closed"))) < 0) return FAILED;
     } else {
         int pending = truth_of(call_with(lane->refs[INCOMING], write_name, data));
@@ -390,7 +397,7 @@ static enum outcome decrypt(Lane *lane, Span data, Buffer *plaintext) {
 
 /* Returns the ciphertext of `data`, as `Tls.encrypt` would. */
 static PyObject *encrypt(Lane *lane, Span data) {
-    if (data.size > BIO_BYTES) return PyObject_CallMethod(lane->refs[CLIENT_TLS], "encrypt", "y#", data.at, data.size);
+    if (data.size > BIO_BYTES) return PyObject_CallMethod(lane->refs[CLIENT_TLS], "encrypt", "N", bytes_of(data));
     if (truth_of(call_with(lane->refs[CLIENT_ENGINE], write_name, data)) < 0) return NULL;
     return PyObject_CallMethodObjArgs(lane->refs[OUTGOING], read_name, NULL);
 }
@@ -511,13 +518,12 @@ static enum outcome append_frame(Pump *pump, Lane *lane, const Frame *frame, siz
 static enum outcome forward_lines(Pump *pump, Lane *lane, Span read, double now) {
     Span chunk = SPAN("");
     long long lines = 0;
-    int last_byte = 0;
     while (read.size) {
         if (!take_chunk(&read, &chunk)) return DECLINED;
         append(&pump->payload, chunk);
-        while (chunk.size) lines += (last_byte = next(&chunk)) == '\n';
+        while (skip_past(&chunk, '\n')) lines++;
     }
-    if (last_byte != '\n') return DECLINED;
+    if (!lines || chunk.size) return DECLINED;
     StreamStats *stats = (StreamStats *)lane->refs[STATS];
     stats->frames += lines / lane->lines_per_event;
     stats->byte_at = now;
@@ -612,9 +618,14 @@ static enum outcome read_and_forward(Pump *pump, Lane *lane, double now) {
 
 /* ---- The pump's methods ---- */
 
+/* Claims the pump's buffers for one call. */
 static bool begin(Pump *pump) {
-    if (pump->running) PyErr_SetString(PyExc_RuntimeError, "the pump was called from one of its own callbacks");
-    return !pump->running && (pump->running = true);
+    if (pump->running) {
+        PyErr_SetString(PyExc_RuntimeError, "the pump was called from one of its own callbacks");
+        return false;
+    }
+    pump->running = true;
+    return true;
 }
 
 /* Makes the last writes, and gives the owners what was left for them. They may call the pump again. */
@@ -624,8 +635,8 @@ static enum outcome end(Pump *pump, enum outcome outcome, double now) {
     pump->running = false;
     Py_ssize_t unsent_count = PyList_Size(pump->unsent), leftover_count = PyList_Size(pump->leftovers);
     if (outcome == DONE && (unsent_count || leftover_count)) {
-        PyObject *arguments = Py_BuildValue(
-            "(NNd)", PyList_GetSlice(pump->unsent, 0, unsent_count), PyList_GetSlice(pump->leftovers, 0, leftover_count), now);
+        PyObject *unsent = PyList_GetSlice(pump->unsent, 0, unsent_count);
+        PyObject *arguments = Py_BuildValue("(NNd)", unsent, PyList_GetSlice(pump->leftovers, 0, leftover_count), now);
         if (!arguments || PyList_SetSlice(pump->unsent, 0, unsent_count, NULL) < 0 ||
             PyList_SetSlice(pump->leftovers, 0, leftover_count, NULL) < 0 ||
             truth_of(PyObject_CallObject(pump->hand_over, arguments)) < 0)
@@ -700,7 +711,10 @@ static void stats_free(PyObject *self) {
 /* Stores a reference, with None as NULL. If a `type` is given, the object must have it. */
 static bool hold(Lane *lane, enum reference slot, PyObject *object, PyTypeObject *type) {
     if (object == Py_None) return true;
-    if (type && Py_TYPE(object) != type) return PyErr_Format(PyExc_TypeError, "expected %R, not %R", type, object);
+    if (type && Py_TYPE(object) != type) {
+        PyErr_Format(PyExc_TypeError, "expected %R, not %R", type, Py_TYPE(object));
+        return false;
+    }
     lane->refs[slot] = Py_NewRef(object);
     return true;
 }
@@ -712,7 +726,8 @@ static bool hold_attribute(Lane *lane, enum reference slot, PyObject *object, co
 static PyObject *lane_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
     static char *names[] = {
         "owner", "source", "client", "stats", "max_bytes", "lines_per_event", "template", "forbidden", "unwrap",
-        "merges", "keeps_last_frame", "encode", "client_program", "counter", "chars", "kept", "kept_bytes", "room", NULL};
+        "merges", "keeps_last_frame", "encode", "client_program", "counter", "chars", "kept", "kept_bytes", "room",
+        NULL};
     PyObject *owner, *source, *source_tls, *client, *client_tls, *stats;
     PyObject *template = Py_None, *forbidden = Py_None, *unwrap = Py_None, *encode = Py_None, *program = Py_None;
     PyObject *counter = Py_None, *chars = Py_None, *kept = Py_None, *kept_bytes = Py_None;
@@ -729,18 +744,18 @@ static PyObject *lane_new(PyTypeObject *type, PyObject *arguments, PyObject *key
         (lane->client = PyObject_AsFileDescriptor(client)) >= 0 &&
         (lane->refs[OWNER] = Py_NewRef(owner)) && hold(lane, STATS, stats, NULL) &&
         hold(lane, SOURCE_TLS, source_tls, NULL) && hold(lane, CLIENT_TLS, client_tls, NULL) &&
-        hold_attribute(lane, SOURCE_ENGINE, source_tls, "engine") && hold_attribute(lane, INCOMING, source_tls, "incoming") &&
-        hold_attribute(lane, CLIENT_ENGINE, client_tls, "engine") && hold_attribute(lane, OUTGOING, client_tls, "outgoing") &&
+        hold_attribute(lane, SOURCE_ENGINE, source_tls, "engine") &&
+        hold_attribute(lane, INCOMING, source_tls, "incoming") &&
+        hold_attribute(lane, CLIENT_ENGINE, client_tls, "engine") &&
+        hold_attribute(lane, OUTGOING, client_tls, "outgoing") &&
         hold_attribute(lane, PROGRAM, template, "program") && hold(lane, FORBIDDEN, forbidden, &PyBytes_Type) &&
         hold(lane, UNWRAP, unwrap, NULL) && hold(lane, ENCODE, encode, NULL) &&
         hold(lane, CLIENT_PROGRAM, program, &PyBytes_Type) && hold(lane, KEPT, kept, &PyByteArray_Type) &&
         hold(lane, COUNTER, counter, counter_type) && hold(lane, CHARS, chars, counter_type) &&
         hold(lane, KEPT_BYTES, kept_bytes, counter_type);
-    if (made && (lane->lines_per_event > 0) == (lane->refs[PROGRAM] != NULL))
-        made = PyErr_Format(PyExc_ValueError, "a lane needs either a template or lines_per_event");
-    if (made && (lane->lines_per_event < 0 || lane->max_bytes < 0))
-        made = PyErr_Format(PyExc_ValueError, "a count must not be negative");
-    if (!made) Py_CLEAR(lane);
+    bool is_valid = lane->max_bytes >= 0 && (lane->refs[PROGRAM] ? !lane->lines_per_event : lane->lines_per_event > 0);
+    if (made && !is_valid) PyErr_SetString(PyExc_ValueError, "a lane needs either a template or lines_per_event");
+    if (!made || !is_valid) Py_CLEAR(lane);
     return (PyObject *)lane;
 }
 
@@ -800,15 +815,18 @@ static PyMemberDef stats_members[] = {
     MEMBER(StreamStats, output_at, T_DOUBLE),   MEMBER(StreamStats, written_at, T_DOUBLE),
     MEMBER(StreamStats, longest_gap, T_DOUBLE), MEMBER(StreamStats, last_frame, T_OBJECT),
     {0}};
-static PyMethodDef pump_methods[] = {{"run", pump_run, METH_VARARGS, NULL}, {"feed", pump_feed, METH_VARARGS, NULL}, {0}};
+static PyMethodDef pump_methods[] = {
+    {"run", pump_run, METH_VARARGS, NULL}, {"feed", pump_feed, METH_VARARGS, NULL}, {0}};
 
 static PyType_Slot counter_slots[] = {{Py_tp_dealloc, free_object}, {Py_tp_members, counter_members}, {0}};
 static PyType_Slot stats_slots[] = {
     {Py_tp_new, stats_new}, {Py_tp_dealloc, stats_free}, {Py_tp_members, stats_members}, {0}};
 static PyType_Slot lane_slots[] = {
-    {Py_tp_new, lane_new}, {Py_tp_dealloc, lane_free}, {Py_tp_traverse, lane_traverse}, {Py_tp_members, lane_members}, {0}};
+    {Py_tp_new, lane_new}, {Py_tp_dealloc, lane_free}, {Py_tp_traverse, lane_traverse},
+    {Py_tp_members, lane_members}, {0}};
 static PyType_Slot pump_slots[] = {
-    {Py_tp_new, pump_new}, {Py_tp_dealloc, pump_free}, {Py_tp_traverse, pump_traverse}, {Py_tp_methods, pump_methods}, {0}};
+    {Py_tp_new, pump_new}, {Py_tp_dealloc, pump_free}, {Py_tp_traverse, pump_traverse},
+    {Py_tp_methods, pump_methods}, {0}};
 
 static PyTypeObject *add_type(PyObject *module, const char *name, size_t size, unsigned flags, PyType_Slot *slots) {
     PyType_Spec spec = {name, (int)size, 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_IMMUTABLETYPE | flags, slots};
