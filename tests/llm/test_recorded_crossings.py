@@ -10,6 +10,8 @@ import pytest
 
 from rawproxy.llm.endpoints.table import ENDPOINTS, GEMINI_ENDPOINTS
 from rawproxy.llm.errors.failure import Refused
+from rawproxy.routing.repairs import PLAIN_FORM
+from tests.llm.adapt.worn import profile_of
 from tests.llm.drive import CHAT, MESSAGES, RESPONSES, outbound
 from tests.support import recorded
 from tests.support.strict import refusal
@@ -124,3 +126,21 @@ def test_recorded_requests_cross_whole_and_are_accepted(dialect, vendor, model):
     print(dict(outcomes))  # the figures in docs/dialects.md
     assert not faults, faults
     assert outcomes["accepted"] >= 0.98 * sum(count for name, count in outcomes.items() if name not in EXCUSED)
+
+
+def test_the_plain_form_of_a_recorded_request_is_accepted_and_loses_nothing():
+    faults = []
+    for each in recorded.requests():
+        call = WAYS_IN[each.dialect].parse(json.dumps({"model": "asked"} | each.request).encode(), {})
+        profiles = {each.dialect: profile_of(each.dialect, each.vendor)}
+        out = call.prepare(profiles, each.model, frozenset(), False, repairs=[PLAIN_FORM])
+        if not out.made_plain:
+            continue
+        body = json.loads(out.body)
+        if refused := refusal(each.dialect, each.model, body, each.vendor, trusting=True):
+            faults.append((each.name, json.dumps(refused[1])[:300]))
+        arrived = "\n".join(strings(body))
+        for content in contents({name: each.request.get(name) for name in HISTORY}):
+            if not any(form in arrived for form in forms(content)):
+                faults.append((each.name, f"lost {content[:80]!r}"))
+    assert not faults, faults
