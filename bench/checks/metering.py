@@ -13,6 +13,7 @@ from bench.processes import serving
 from bench.results import Finding
 from bench.run import drive, scratch_site
 from bench.scenarios import Scenario
+from bench.tools import compiled
 
 REPEATS = 5
 ALLOWED = 1.05  # for a token
@@ -62,6 +63,7 @@ def _medians(scenario: Scenario, figure: str, collector: str) -> list[float]:
 
 
 def check() -> Finding:
+    compiled("streamrig")  # The runs start together, and must not each build it.
     with _collector() as collector:
         token, request = _medians(*TOKENS, collector), _medians(*REQUESTS, collector)
     summary = (
