@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from rawproxy.observe.history import CLIENTS_FAULTS, STEP_S, STEPS, STEPS_PER_MINUTE, Recent
+from rawproxy.observe.history import CLIENTS_FAULTS, CUT_IN_A_ROW, STEP_S, STEPS, STEPS_PER_MINUTE, Recent
 from rawproxy.observe.overview import Overview
 from rawproxy.observe.record import CANCELLED
 from rawproxy.observe.verdicts import FAILING_SHARE, KEY_TROUBLES, Word, duration, plural, shortened
@@ -22,8 +22,10 @@ _TARGET_TROUBLES: dict[Word, tuple[Level, str]] = {
     Word.RESTING: ("error", "is resting, so requests avoid it"),
     Word.FAILING: ("error", "is failing"),
     Word.SILENT: ("error", "is silent"),
+    Word.EMPTY: ("error", "gives empty answers"),
     Word.STUTTERING: ("warning", "is stuttering"),
     Word.LUMPY: ("warning", "answers in one lump, so it or something in front of it buffers"),
+    Word.SLOW: ("warning", "is slower than usual"),
 }
 
 
@@ -37,6 +39,7 @@ def notices(status: Mapping[str, Any], now: Overview) -> list[Notice]:
     found = [
         *_about_the_process(status, now),
         *_at_most(_about_failures(now.recent), "route or code"),
+        *_at_most(_about_cuts(now.recent), "route whose streams are cut"),
         *_at_most(_about_targets(now), "target"),
         *_at_most(_about_replicas(now), "target with a replica in trouble"),
         *_at_most(_about_keys(now), "key"),
@@ -112,6 +115,13 @@ def _failure_notices(recent: Recent, steps: int, period: str) -> dict[tuple[str,
         text = f"{what} failed with {code} in the last {period}. The latest{when}: {shortened(reason)}"
         found[route, code] = Notice("warning" if is_mild else "error", text)
     return found
+
+
+def _about_cuts(recent: Recent) -> Iterator[Notice]:
+    for route, run in recent.cuts.items():
+        if run.count >= CUT_IN_A_ROW and recent.now - run.latest_at < STEPS * STEP_S:
+            what = f"Clients of {route} keep leaving in mid-answer, each after {duration(run.after_s)}"
+            yield Notice("warning", f"{what}. Look for a timeout in the client, or in a proxy in front of rawproxy.")
 
 
 def _about_targets(now: Overview) -> Iterator[Notice]:

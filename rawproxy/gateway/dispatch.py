@@ -92,6 +92,11 @@ class Dispatch:
         code = _CODE_OF_STATUS.get(status, Code.BAD_REQUEST)
         exchange.refuse(Failure(code, message, retry_after_s=1 if status == 503 else None), status)
 
+    def note_failed_handshake(self, downstream: Downstream, message: str) -> None:
+        exchange = Exchange(self._gateway, downstream, None)
+        exchange.note_failure(Failure(Code.BAD_REQUEST, message))
+        exchange.finish(Code.BAD_REQUEST)
+
     def _service_of(self, request: Request) -> Service | None:
         """Our fixed paths come first, then the config's path routes, for which this returns None, and then the rest."""
         config = self._gateway.config

@@ -257,7 +257,8 @@ class Exchange(Handler):
         record = self.record
         if record.reason is None and not self.finished:
             record.reason = self.gateway.redactor.hide(failure.log_message or failure.message)[:MAX_REASON_CHARS]
-        if self.client is None and failure.code in (Code.UNAUTHORIZED, Code.FORBIDDEN):
+        had_no_head = not record.method
+        if had_no_head or (self.client is None and failure.code in (Code.UNAUTHORIZED, Code.FORBIDDEN)):
             record.peer = self.downstream.connection.peer_host
 
     def finish(self, code: str, status: int | None = None) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import logging
+import ssl
 import time
 from email.utils import formatdate
 from typing import Protocol
@@ -54,6 +55,10 @@ class App(Protocol):
     def refuse(self, downstream: "Downstream", request: Request | None, status: int, message: str) -> None:
         """Answers a request that is not fit to serve, or that there is no room for."""
         downstream.respond(status, [("Content-Type", "text/plain; charset=UTF-8")], f"{message}\n".encode())
+
+    def note_failed_handshake(self, downstream: "Downstream", message: str) -> None:
+        """Hears of a client whose TLS handshake failed, and who can therefore be sent nothing."""
+        return
 
 
 class ServerLimits(Protocol):
@@ -357,6 +362,8 @@ class Downstream(ConnectionProtocol):
         self.drop()
 
     def connection_lost(self, error: Exception | None) -> None:
+        if error is not None and self._splitter is not None and (why := _why_handshake_failed(self.connection, error)):
+            self._app.note_failed_handshake(self, f"the client's TLS handshake failed: {why}")
         self.drop()
 
     def drop(self) -> None:
@@ -376,6 +383,24 @@ class Downstream(ConnectionProtocol):
         handler.crash(error)
         if self.handler is handler:
             self._give_up()
+
+
+def _why_handshake_failed(connection: Connection, error: Exception) -> str | None:
+    """Returns None if the handshake had succeeded, or never began, as with a load balancer's check of the port."""
+    tls: ssl.SSLObject | None = connection.get_extra_info("ssl_object")
+    if tls is None or tls.version() is not None:
+        return None
+    if isinstance(error, ssl.SSLError):
+        reason = error.reason or "no reason was given"
+        if reason == "HTTP_REQUEST":
+            return "it sent plain HTTP; its URL must start with https://"
+        if "ALERT" in reason and ("CERTIFICATE" in reason or "UNKNOWN_CA" in reason):
+            return f"it does not trust our certificate ({reason})"
+        if "CERTIFICATE" in reason:
+            return f"it has no certificate that `client_ca` accepts ({reason})"
+        return reason
+    # A cipher is chosen once the client's first message has come. Some clients then hang up with no alert.
+    return "it hung up half-way, as some do if they do not trust our certificate" if tls.cipher() else None
 
 
 @functools.lru_cache(maxsize=1)

@@ -12,6 +12,11 @@ MAX_FAILURES = 1000
 MAX_ATTEMPTS = 8  # Only so many of a request's last attempts are kept.
 LONG_PAUSE_S = 1.0  # A client that leaves a stream which has paused for this long may have given up on it.
 
+_WHY_EMPTY = {
+    "EMPTY_ANSWER": "stopped with no output, so the client got an empty answer",
+    "CONTENT_BLOCKED": "gave no output because of its content filter, so the client got an empty answer",
+}
+
 
 class FailedRequest(Struct, omit_defaults=True, kw_only=True):
     """One row. The fields mean what they mean in the access log, and `target` is that of the last attempt."""
@@ -38,6 +43,8 @@ def why_it_failed(record: Record) -> str | None:
     if record.code == OK:
         if record.status is not None and record.status >= 500:  # A path route passes on any status.
             return f"the upstream answered {record.status}, which was passed on"
+        if record.attempts and (last := record.attempts[-1]).empty:
+            return f"{last.target} {_WHY_EMPTY[last.empty]}"
         return None
     if record.code == CANCELLED:
         return _why_the_client_left(record)
@@ -115,5 +122,6 @@ def _searchable_text(row: FailedRequest) -> str:
     values = [row.time, row.request_id, row.client, row.user, row.peer, row.path, row.model, row.route]
     values += [str(row.status or ""), row.code, row.reason, row.trace_id]
     for attempt in row.attempts:
-        values += [attempt.target, attempt.replica, attempt.code, attempt.vendor_code, attempt.vendor_request_id]
+        values += [attempt.target, attempt.replica, attempt.code, attempt.empty]
+        values += [attempt.vendor_code, attempt.vendor_request_id]
     return " ".join(filter(None, values)).casefold()

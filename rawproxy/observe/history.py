@@ -5,9 +5,10 @@ from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from rawproxy.observe.record import CANCELLED, OK, AttemptRecord, Record
+from rawproxy.observe.slowdown import Slowdown
 
 STEP_S = 2
 STEPS = 150
@@ -16,6 +17,12 @@ STEPS_PER_MINUTE = 60 // STEP_S
 # An attempt that is abandoned before any output counts against its target only if it had waited this long, and at
 # least twice as long as the target usually takes.
 MIN_UNANSWERED_S = 0.25
+MIN_PACED_TOKENS = 16  # A shorter answer says little about how fast its target writes.
+
+# Streams that their clients leave were cut by a timeout if this many in a row had lasted equally long.
+CUT_IN_A_ROW = 5
+SAME_DURATION = 0.03  # Two durations count as equal if they differ by less than this share.
+CUTS_APART_S = 1.0  # Streams that end together count once, since one closed tab or one killed job explains them.
 
 # With these codes a vendor finds fault with the request, and says nothing about its own health.
 _ABOUT_THE_REQUEST = frozenset({"BAD_REQUEST", "CONTEXT_TOO_LONG", "CONTENT_BLOCKED"})
@@ -42,6 +49,8 @@ class TargetStep(Struct, omit_defaults=True, gc=False):
     gap_sum: float = 0
     gap_max: float = 0  # This also covers the silences of streams that are still open.
     lumps: int = 0
+    empty: int = 0  # Those of `attempts` that ended properly with no output.
+    filtered: int = 0  # Those of `empty` that a content filter stopped.
     last_error: str | None = None
 
 
@@ -53,6 +62,16 @@ class TargetTrend(Struct, gc=False):
     trouble: str | None = None  # What went wrong with its latest attempt, if anything did.
     tried_at: float = 0  # When that attempt ended.
     last_reason: str = ""  # Why its latest failed attempt failed.
+    first_token: Slowdown = field(default_factory=lambda: Slowdown(margin_s=1))
+    each_token: Slowdown = field(default_factory=lambda: Slowdown(margin_s=0.05))
+
+
+class Cuts(Struct, frozen=True, gc=False):
+    """The latest run of streams which their clients left in mid-answer, each after the same time."""
+
+    count: int
+    after_s: float
+    latest_at: float
 
 
 class Count(Struct, gc=False):
@@ -112,6 +131,7 @@ class Recent:
     failures: list[dict[tuple[str, str], Count]]
     events: list[dict[str, Count]]
     loop_lags: list[dict[int, Durations]]
+    cuts: dict[str, Cuts]
 
 
 class History:
@@ -125,6 +145,7 @@ class History:
         self.client_faults = Window[str, Count](Count, STEPS_PER_MINUTE, now)  # The description is the code.
         self.queue_waits = Window[str, Durations](Durations, STEPS_PER_MINUTE, now)  # By route.
         self.loop_lags = Window[int, Durations](Durations, STEPS_PER_MINUTE, now)  # By the worker's pid.
+        self.cuts: dict[str, Cuts] = {}  # By route.
 
     def add(self, record: Record, now: float) -> None:
         self.requests.of(record.route or "", now).count += 1
@@ -135,8 +156,20 @@ class History:
             _count(self.client_faults.of(record.client, now), record.code)
         if record.queued_s is not None:
             self.queue_waits.of(record.route or "", now).add(record.queued_s)
+        if record.code == CANCELLED and record.first_token_s is not None:
+            self._note_left(record.route or "", record.duration_s, now)
+
+    def _note_left(self, route: str, after_s: float, now: float) -> None:
+        """Users press "stop" at any moment, but a timeout in the client or in a load balancer always takes as long."""
+        run = self.cuts.get(route)
+        if run is None or abs(after_s - run.after_s) > SAME_DURATION * run.after_s:
+            self.cuts[route] = Cuts(1, after_s, now)
+        elif now - run.latest_at >= CUTS_APART_S:
+            self.cuts[route] = Cuts(run.count + 1, run.after_s, now)
 
     def note_failure(self, record: Record, reason: str, now: float) -> None:
+        if record.code == OK and record.attempts and record.attempts[-1].empty:
+            return  # A model may rightly have nothing to add, so only its target's verdict tells of these.
         code = f"status {record.status}" if record.code == OK else record.code
         description = f"{reason} (from {record.peer})" if record.peer else reason
         _count(self.failures.of((record.route or "", code), now), description)
@@ -162,6 +195,7 @@ class History:
             self.failures.steps(now),
             self.events.steps(now),
             self.loop_lags.steps(now),
+            dict(self.cuts),
         )
 
     def _add_attempt(self, attempt: AttemptRecord, record: Record, now: float) -> None:
@@ -177,6 +211,8 @@ class History:
             trend.tried_at = now
         elif attempt.first_token_s is not None or (attempt.code or record.code) == OK:
             step.attempts += 1
+            step.empty += attempt.empty is not None
+            step.filtered += attempt.empty == "CONTENT_BLOCKED"
             trend.trouble = None
         elif _kept_us_waiting(attempt, trend):
             step.unanswered += 1
@@ -188,7 +224,9 @@ class History:
             trend.unanswered_in_a_row = 0
             weight = 1 / 8 if trend.usual_wait_s else 1
             trend.usual_wait_s += weight * (attempt.first_token_s - trend.usual_wait_s)
-            _add_times(step, attempt.first_token_s, attempt)
+            if attempt.streamed and not attempt.empty:
+                _add_times(step, attempt.first_token_s, attempt)
+                _watch_speed(trend, attempt.first_token_s, attempt, record, now)
 
 
 def _count(count: Count, description: str) -> None:
@@ -197,8 +235,7 @@ def _count(count: Count, description: str) -> None:
 
 
 def _add_times(step: TargetStep, first_token_s: float, attempt: AttemptRecord) -> None:
-    if attempt.longest_gap_s is None:
-        return  # It was not streamed, so its first output was its whole answer.
+    assert attempt.longest_gap_s is not None
     step.first_tokens += 1
     step.first_token_sum += first_token_s
     step.first_token_max = max(step.first_token_max, first_token_s)
@@ -208,6 +245,15 @@ def _add_times(step: TargetStep, first_token_s: float, attempt: AttemptRecord) -
         step.gaps += 1
         step.gap_sum += attempt.longest_gap_s
         step.gap_max = max(step.gap_max, attempt.longest_gap_s)
+
+
+def _watch_speed(trend: TargetTrend, first_token_s: float, attempt: AttemptRecord, record: Record, now: float) -> None:
+    if attempt.target.endswith("*"):
+        return  # A wildcard stands for many models, each with a speed of its own.
+    trend.first_token.add(first_token_s, now)
+    tokens = record.output_tokens or 0  # These are of all attempts together, so only a lone attempt can be judged.
+    if record.code == OK and len(record.attempts) == 1 and tokens >= MIN_PACED_TOKENS and attempt.duration_s:
+        trend.each_token.add((attempt.duration_s - first_token_s) / tokens, now)
 
 
 def _kept_us_waiting(attempt: AttemptRecord, trend: TargetTrend) -> bool:

@@ -28,6 +28,7 @@ class AttemptRecord(Struct, omit_defaults=True):
     first_token_s: float | None = None  # Counted from this attempt's start.
     longest_gap_s: float | None = None  # The vendor's longest silence after its first token.
     lump: bool = False  # The vendor was asked to stream, but sent its whole answer at once.
+    empty: str | None = None  # Why it ended properly with no output: EMPTY_ANSWER or CONTENT_BLOCKED.
     replica: str | None = None
     hedge: bool = False  # It was started beside a slow attempt.
     resume: bool = False  # It was asked to go on with an answer that had been cut.
@@ -53,7 +54,7 @@ class Record(Struct, omit_defaults=True):
     status: int | None = None
     code: str = OK  # Otherwise an error code, or CANCELLED.
     reason: str | None = None  # Why the exchange failed.
-    peer: str | None = None  # The address of a caller that was refused before it proved who it is.
+    peer: str | None = None  # The address of a caller that was refused before it could prove who it is.
     trace_id: str | None = None
     attempts: list[AttemptRecord] = field(default_factory=list)
     duration_s: float = 0

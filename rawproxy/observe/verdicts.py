@@ -14,6 +14,9 @@ STUTTER_S = 0.5  # A target stutters if its streams' longest gaps average this m
 UNANSWERED_SHARE = 0.25
 UNANSWERED_IN_A_ROW = 3
 LONE_UNANSWERED_S = 1.0  # A single unanswered attempt counts only if it had waited this long.
+# A model may rightly have nothing to add, so empty answers too count only when they are many.
+EMPTY_SHARE = 0.25
+MIN_EMPTY = 3
 
 MAX_QUOTED_CHARS = 400
 
@@ -26,8 +29,10 @@ class Word(StrEnum):
     RESTING = "resting"
     FAILING = "failing"
     SILENT = "silent"
+    EMPTY = "gives empty answers"
     STUTTERING = "stuttering"
     LUMPY = "answers in one lump"
+    SLOW = "slower than usual"
     SHORT_OF_KEYS = "short of keys"
     STEADY = "steady"
     IN_USE = "in use"
@@ -65,6 +70,8 @@ def _add(total: TargetStep, part: TargetStep) -> None:
     total.gaps += part.gaps
     total.gap_sum += part.gap_sum
     total.lumps += part.lumps
+    total.empty += part.empty
+    total.filtered += part.filtered
     total.last_error = part.last_error or total.last_error
 
 
@@ -75,8 +82,10 @@ def _words(target: TargetNow, minute: TargetStep, trend: TargetTrend) -> list[Wo
         Word.RESTING: target.rests_s > 0,
         Word.FAILING: minute.errors > 0 and minute.errors >= FAILING_SHARE * minute.attempts,
         Word.SILENT: _is_silent(target, minute, trend),
+        Word.EMPTY: minute.empty >= max(MIN_EMPTY, EMPTY_SHARE * minute.attempts),
         Word.STUTTERING: gaps > 0 and gap_sum >= STUTTER_S * gaps,
         Word.LUMPY: minute.lumps > gaps,
+        Word.SLOW: minute.gaps > 0 and (trend.first_token.is_slow or trend.each_token.is_slow),
         Word.SHORT_OF_KEYS: target.keys_code is not None,
         Word.STEADY: gaps > 0,
         Word.IN_USE: bool(target.open_streams or minute.attempts or minute.refused or minute.unanswered),
@@ -117,6 +126,12 @@ def _remarks(target: TargetNow, minute: TargetStep, trend: TargetTrend) -> Itera
         yield f"its streams' longest gaps average {duration(minute.gap_sum / minute.gaps)}"
     if minute.lumps:
         yield f"{minute.lumps:,} of {plural(minute.lumps + minute.gaps, 'stream')} came whole"
+    if minute.empty:
+        filtered = f", {minute.filtered:,} of them because of a content filter" if minute.filtered else ""
+        yield f"{minute.empty:,} of {plural(minute.attempts, 'attempt')} ended with no output{filtered}"
+    for what, slowdown in ("its first token", trend.first_token), ("each token", trend.each_token):
+        if minute.gaps and slowdown.is_slow:
+            yield f"{what} takes {duration(slowdown.slow_s)}, and usually {duration(slowdown.usual_s)}"
     if minute.refused:
         yield f"{plural(minute.refused, 'bad request')} from clients"
 

@@ -30,6 +30,12 @@ ANSWERED = request(answered())
 LOST_HEDGE = request(AttemptRecord("p/m", "CANCELLED", duration_s=0.1), answered("other/m"))
 NEEDLESS_HEDGE = request(AttemptRecord("p/m", "CANCELLED", duration_s=0.1, hedge=True), answered("other/m"))
 FAILED = request(AttemptRecord("p/m", "TIMEOUT"), code="TIMEOUT")
+EMPTY = request(AttemptRecord("p/m", first_token_s=0.2, longest_gap_s=0, empty="CONTENT_BLOCKED"))
+LATE = request(answered(wait_s=2.5))
+
+
+def written_in(seconds):
+    return request(AttemptRecord("p/m", first_token_s=0.2, longest_gap_s=0.3, duration_s=seconds), output_tokens=100)
 
 
 def history_of(records, now=0):
@@ -58,6 +64,14 @@ def history_of(records, now=0):
         ([ANSWERED] * 100, Pace(streams=10, silent=8), "silent"),
         ([ANSWERED] * 100, Pace(streams=10, silent=1), "steady"),
         ([], Pace(streams=1, gaps=1, gap_sum=0.8, gap_max=0.8), "stuttering"),
+        ([ANSWERED, EMPTY] * 3, Pace(), "gives empty answers"),
+        ([ANSWERED] * 20 + [EMPTY] * 3, Pace(), "steady"),
+        ([ANSWERED] * 10 + [LATE] * 10, Pace(), "slower than usual"),
+        ([ANSWERED] * 10 + [LATE] * 10 + [ANSWERED], Pace(), "steady"),
+        ([ANSWERED] * 10 + [request(answered(wait_s=0.9))] * 10, Pace(), "steady"),
+        ([ANSWERED] * 10 + [ANSWERED, *[LATE] * 5] * 10 + [LATE] * 10, Pace(), "steady"),
+        ([LATE] * 30, Pace(), "steady"),
+        ([written_in(2)] * 10 + [written_in(20)] * 10, Pace(), "slower than usual"),
     ],
 )
 def test_a_targets_verdict(records, pace, word):
@@ -73,7 +87,7 @@ def test_a_target_that_failed_does_not_turn_idle_by_waiting():
 
 
 def notices_of(history, now=1, targets=None, queues=None):
-    snapshot = Snapshot(1, "", 0, 0, 0, 0, True, targets or {}, [], b"", queues or {})
+    snapshot = Snapshot(1, "", 0, 0, 0, 0, 0, True, targets or {}, [], b"", queues or {})
     found = notices(QUIET, Overview({1: snapshot}, frozenset(), history.recent(now)))
     return [f"{notice.level}: {notice.text}" for notice in found]
 
@@ -88,6 +102,37 @@ def test_failures_that_matter_get_a_notice_which_fades():
     assert notices_of(history, 400) == []
     assert notices_of(history_of([fine] * 100 + [overloaded])) == []
     assert notices_of(history_of([request(code="NOT_FOUND")] * 2)) == []
+
+
+def test_a_slowdown_is_named_with_its_figures_until_it_has_become_usual():
+    history = history_of([ANSWERED] * 10 + [LATE] * 10)
+    assert notices_of(history, targets={"p/m": TargetNow()}) == [
+        "warning: p/m is slower than usual: its first token takes 2.5 s, and usually 200 ms."
+    ]
+    history.add(LATE, 4000)
+    assert notices_of(history, 4001, targets={"p/m": TargetNow()}) == []
+
+
+def test_empty_answers_get_one_notice():
+    assert notices_of(history_of([EMPTY] * 3), targets={"p/m": TargetNow()}) == [
+        "error: p/m gives empty answers: 3 of 3 attempts ended with no output, 3 of them because of a content filter."
+    ]
+
+
+@pytest.mark.parametrize(
+    ("durations", "apart_s", "is_timeout"),
+    [([15.0, 15.1, 14.9, 15.0, 15.2], 5, True), ([15, 4, 9, 15, 30], 5, False), ([15] * 20, 0, False)],
+)
+def test_clients_that_all_leave_after_the_same_time_have_a_timeout(durations, apart_s, is_timeout):
+    history = History(0)
+    for number, duration_s in enumerate(durations):
+        left = request(answered(), code="CANCELLED", route="chat", first_token_s=0.2, duration_s=duration_s)
+        history.add(left, number * apart_s)
+    found = notices_of(history, 30)
+    assert ["Clients of chat keep leaving in mid-answer, each after 15 s" in text for text in found] == [
+        True
+    ] * is_timeout
+    assert notices_of(history, 400) == []
 
 
 def test_a_trouble_that_only_the_log_knows_gets_a_notice():

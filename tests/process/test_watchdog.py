@@ -40,7 +40,7 @@ def test_a_stuck_worker_is_shown_is_not_ready_and_is_replaced(site):
         os.kill(recovers, signal.SIGCONT)
     wait_until(lambda: proxy.admin("/readyz")[0] == 200)
     assert ask(proxy)["type"] == "done"
-    proxy.said(f"worker {stays} was killed by signal 9")
+    proxy.said(f"worker {stays} was killed by signal 9 after it had got stuck")
     wait_until(lambda: proxy.metric("rawproxy_workers") == 2)
     assert recovers in proxy.workers() and stays not in proxy.workers()
 

@@ -29,15 +29,16 @@ function attemptLines({ attempts = [] }) {
 function failureRow(failure) {
   const { request_id, method, path, model, client, user, peer, route, target, status, code, reason } = failure;
   const last = failure.attempts?.at(-1) ?? {};
+  // The code is OK for an empty answer, and for an error's status that a path route passed on.
+  const fault = code === "OK" ? last.empty : code;
   return element(
     "tr",
     "",
     timeCell(failure.time),
-    cell(element("code", "", request_id), small(`${method} ${path}`), model && small(`model ${model}`)),
+    cell(element("code", "", request_id), method && small(`${method} ${path}`), model && small(`model ${model}`)),
     cell(client ?? "–", user && small(`user ${user}`), peer && small(`from ${peer}`)),
     cell(target ?? "–", last.replica && small(last.replica), !target && route && small(`route ${route}`)),
-    // A path route's exchange has the code OK even when the status that it passes on is an error.
-    cell(code !== "OK" && chip(MILD_CODES.test(code) ? "warn" : "bad", code), status && small(`status ${status}`)),
+    cell(fault && chip(MILD_CODES.test(fault) ? "warn" : "bad", fault), status && small(`status ${status}`)),
     cell(reason, last.vendor_request_id && small(`vendor's id ${last.vendor_request_id}`), ...attemptLines(failure)),
   );
 }

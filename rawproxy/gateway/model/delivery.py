@@ -154,8 +154,11 @@ class Delivery(Listener):
     def _hold_back(
         self, attempt: Attempt, why_empty: Failure | None, send: Callable[[], Awaitable[None]]
     ) -> Failure | None:
-        """Turns an answer with no output into a failure, if the route's `failover_on` lists the reason for that."""
-        if why_empty is None or why_empty.code not in self._failover_on:
+        """Notes that an answer has no output, and turns it into a failure if the route's `failover_on` says so."""
+        if why_empty is None:
+            return None
+        attempt.record.empty = why_empty.code.value
+        if why_empty.code not in self._failover_on:
             return None
         self._note_first_output(attempt, self._timers.now())  # The target is healthy, and will bill for it.
         attempt.lease.succeeded()
@@ -240,7 +243,7 @@ class StreamDelivery(Delivery):
         self.answer.add(events, now)
 
     def on_end(self, attempt: Attempt, preamble: list[Event], now: float) -> None:
-        if self._failover_on and attempt.record.first_token_s is None and not attempt.record.resume:
+        if attempt.record.first_token_s is None and not attempt.record.resume:
             send = partial(self._send_empty, attempt, preamble)
             if failure := self._hold_back(attempt, empty.why_empty(preamble), send):
                 self._set_outcome(attempt, failure)
@@ -336,7 +339,7 @@ class DocumentDelivery(Delivery):
     def on_end(self, attempt: Attempt, preamble: list[Event], now: float) -> None:
         failure = None
         if isinstance(attempt.reading, EventReading):
-            if self._failover_on and self._encoder is None:
+            if self._encoder is None:
                 send = partial(self._send_empty, attempt, preamble)
                 failure = self._hold_back(attempt, empty.why_empty(preamble), send)
             if failure is None:
@@ -369,7 +372,9 @@ class DocumentDelivery(Delivery):
             document = reworded(document, endpoint.api.form)
             if not document:
                 return attempt.recorder.blame(NOT_COUNTED)
-        if self._failover_on and self._failover_on & empty.CODES:
+        # Reading the document again costs time, so the vendor's count decides, unless a failover depends on it.
+        counts_no_output = reading.usage is not None and reading.usage.output == 0
+        if counts_no_output or (self._failover_on and self._failover_on & empty.CODES):
             why = await self._work.run(
                 len(document), empty.why_document_is_empty, document, endpoint.path, attempt.errors
             )

@@ -113,7 +113,7 @@ class Supervisor:
         reload = None if self._config is config else self._config.contents
         drain_s = self._deadline - time.monotonic() if self._draining.is_set() else None
         channel.send(Order(reload, drain_s, self._config.revoked_files))
-        await self._follow(pid, number, channel)
+        was_stuck = await self._follow(pid, number, channel)
         await channel.close(0)
         while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
             await asyncio.sleep(POLL_S)
@@ -121,10 +121,11 @@ class Supervisor:
         del self._channels[pid]
         self._table.release_worker(number)
         status = os.waitstatus_to_exitcode(ended[1])
-        return f"worker {pid} " + (f"was killed by signal {-status}" if status < 0 else f"exited with status {status}")
+        how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+        return f"worker {pid} {how}" + (" after it had got stuck" if was_stuck else "")
 
-    async def _follow(self, pid: int, number: int, channel: Channel) -> None:
-        """Takes a worker's reports until it ends, and kills it if they stop."""
+    async def _follow(self, pid: int, number: int, channel: Channel) -> bool:
+        """Takes a worker's reports until it ends, and kills it if they stop. Returns whether it ended while stuck."""
         monitor = self._monitor
         silence = Silence(STARTING_S)
         watching = asyncio.create_task(watch_worker(pid, silence, lambda: self._on_stuck(pid, number)))
@@ -138,7 +139,9 @@ class Supervisor:
                 log.exception("a report of worker %d could not be counted", pid)
         watching.cancel()
         monitor.snapshots.pop(pid, None)
+        was_stuck = pid in monitor.stuck
         monitor.stuck.discard(pid)
+        return was_stuck
 
     def _on_stuck(self, pid: int, number: int) -> None:
         self._monitor.stuck.add(pid)
