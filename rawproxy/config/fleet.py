@@ -102,11 +102,11 @@ def weights_of(node: Node, written: Sequence[Node | None]) -> list[float | None]
     """Reads the weights of the priority group `node`. `written` has each target's, or None if it has none."""
     weights = [None if each is None else _weight(each) for each in written]
     if len(weights) == 1 and weights[0] is not None:
-        node.warn("`weight` has no effect on a target with no equals; put equals in a list of their own: [[a, b]]")
+        node.warn("`weight` has no effect on a lone target; put those that share requests in an inner list: [[a, b]]")
     elif all(each == 0 for each in weights):
-        node.warn("every `weight` is 0, so these equals share alike; raise one, or remove them")
+        node.warn("every `weight` is 0, so these targets share alike; raise one, or remove them")
     elif None in weights and any(each is not None and "%" in each.text() for each in written):
-        node.warn("an equal with no `weight` has 1, not what is left of 100%; give each its `weight`")
+        node.warn("a target with no `weight` has 1, not what is left of 100%; give each its `weight`")
     return weights
 
 
@@ -119,7 +119,7 @@ def warn_of_route(route: ModelRoute, fields: Mapping[str, Node]) -> None:
     has_groups = len(targets) > len(route.targets)
     spreads_keys = route.balance == "affinity" and any(len(provider.keys) > 1 for provider in providers)
     if "balance" in fields and not (has_replicas or has_groups or spreads_keys):
-        fields["balance"].warn("`balance` has no effect without replicas or equals to choose among; remove it")
+        fields["balance"].warn("`balance` has no effect without replicas or a priority group to choose in; remove it")
     if route.hedge and not has_replicas and len(targets) == 1:
         fields["hedge"].warn("`hedge` has no effect, as there is no other replica or target; add one, or remove it")
     elif route.hedge and all(route.hedge >= target.settings.timeouts.first_token for target in targets):

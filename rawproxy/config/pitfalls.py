@@ -60,7 +60,7 @@ def warn_of_repeats(items: Iterable[tuple[Node, str]], problem: str) -> None:
 
 def warn_of_target_model(node: Node, model: str) -> None:
     if re.search(r"\bweight\b", model, re.IGNORECASE):
-        fix = "write equals as [[{target: provider/model, weight: 9}, {target: other/model, weight: 1}]]"
+        fix = "write a priority group as [[{target: provider/model, weight: 9}, {target: other/model, weight: 1}]]"
         node.warn(f"the weight in this target is sent to the vendor as part of the model's name; {fix}")
     elif re.search(r"[\s=;|?]", model):
         fix = "write several targets as [a/m, b/m], and settings on lines of their own"

@@ -95,12 +95,12 @@ class Usage(Struct):
 
     input: int
     output: int
-    cached: int = 0  # input that was read from a cache
-    reasoning: int = 0  # output that was reasoning
-    cache_write: int = 0  # input that was written to a cache
-    cache_write_1h: int = 0  # the part of `cache_write` that is kept for an hour
-    cache_write_12h: int = 0  # the part of `cache_write` that is kept for twelve hours
-    searches: int = 0  # web searches
+    cached: int = 0  # The input that was read from a cache.
+    reasoning: int = 0  # The output that was reasoning.
+    cache_write: int = 0  # The input that was written to a cache.
+    cache_write_1h: int = 0  # The part of `cache_write` that is kept for an hour.
+    cache_write_12h: int = 0  # The part of `cache_write` that is kept for twelve hours.
+    searches: int = 0  # These are web searches.
     file_searches: int = 0
     server_tools: int = 0  # runs of the vendor's other tools that have a fee, such as image generation
     input_audio: int = 0

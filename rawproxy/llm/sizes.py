@@ -34,14 +34,15 @@ def attached_bytes(request: bytes) -> int:
     """Estimates how much of a request is attached files. It leaves out base64 in a prompt, which is billed as text."""
     step = max(MIN_SAMPLE_STEP, len(request) // MAX_SAMPLES)
     total = 0
-    at = step
-    while at < len(request):
-        if _BASE64.match(request, at) and (end := request.find(b'"', at)) > 0:
+    end = 0
+    for found in filter(None, map(_BASE64.match, itertools.repeat(request), range(step, len(request), step))):
+        at = found.start()
+        # A sample before `end` lies in the string that was just measured.
+        if at > end and (closing := request.find(b'"', at)) > 0:
             start = request.rfind(b'"', 0, at)
+            end = closing
             if _ATTACHMENT_KEY.search(request, max(start - _KEY_BYTES, 0), start):
                 total += end - start
-            at = end
-        at += step
     return total
 
 

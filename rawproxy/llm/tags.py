@@ -13,7 +13,8 @@ from rawproxy.llm.jsonio import dumps
 
 # Every id and signature that we make contains this, so one search of a request shows whether it holds any.
 MARK = "rawproxy_"
-FEW_UNDERSCORES = 32
+FEW_UNDERSCORES = 12
+SHORT_BODY_BYTES = 4096
 _ESCAPED = "toolu_x_"
 _WORDS = ("type", "id", "name", "tool_use_id", "thoughtSignature")
 _OBJECTS = ("input", "content", "caller", "toolCall", "toolResponse", "executableCode", "codeExecutionResult")
@@ -93,6 +94,8 @@ def holds_mark(body: bytes) -> bool:
     Finding one byte is thirty times as quick as finding a word, so the first few underscores are checked one by one.
     """
     mark = MARK.encode()
+    if len(body) < SHORT_BODY_BYTES:
+        return mark in body
     end = 0
     for _ in range(FEW_UNDERSCORES):
         end = body.find(b"_", end) + 1

@@ -330,11 +330,12 @@ def test_paths_and_headers():
     assert "multimodal-generation" in outbound(call_to(CHAT, LINKED_IMAGE), "dashscope").path
 
 
-def test_the_mark_is_found_among_any_number_of_underscores():
+@pytest.mark.parametrize("start", [b"", b"a" * 10_000], ids=["short", "long"])
+def test_the_mark_is_found_among_any_number_of_underscores(start):
     for before in range(2 * FEW_UNDERSCORES):
-        assert holds_mark(b"a_" * before + MARK.encode() + b"x_")
-        assert holds_mark(b"_" * before + MARK.encode())
-        assert not holds_mark(b"a_" * before + b"rawproxy proxy_")
+        assert holds_mark(start + b"a_" * before + MARK.encode() + b"x_")
+        assert holds_mark(start + b"_" * before + MARK.encode())
+        assert not holds_mark(start + b"a_" * before + b"rawproxy proxy_")
 
 
 def test_converse_gets_claudes_answer_schema_closed_and_its_bounds_in_words():

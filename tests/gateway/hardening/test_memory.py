@@ -114,12 +114,13 @@ def test_an_image_is_relayed_whole_between_its_neighbours(proxy, vendor, dial, r
 
 @pytest.mark.parametrize("lead", [b"", b"event: a\0b\n", b"data: \n"], ids=["plain", "odd name", "two lines"])
 def test_an_image_is_not_joined_to_the_end_that_comes_with_it(proxy, vendor, dial, lead):
-    chunk = {"object": "chat.completion.chunk", "choices": [{"index": 0, "delta": {"images": ["a" * 3 * MIB]}}]}
+    chunk = {"id": "c1", "created": 1, "model": "m"}
+    chunk |= {"object": "chat.completion.chunk", "choices": [{"index": 0, "delta": {"images": ["a" * 3 * MIB]}}]}
     event = b"%bdata: %b\n\n" % (lead, json.dumps(chunk).encode())
     vendor.plays(stream(text("Hi"), event + finish() + DONE))
     body = json.dumps(message(HELLO, stream=True))
     client = dial(proxy).ask("POST", "/v1/chat/completions", f"Content-Length: {len(body)}").send(body)
-    assert client.message()[1].count(event) == 1
+    assert client.message()[1].count(event.removeprefix(b"data: \n")) == 1  # An empty first line is not sent on.
     assert proxy.record().writes_out >= 3
 
 
