@@ -262,6 +262,7 @@ def test_a_custom_stream_that_repeats_its_text():
 @pytest.mark.parametrize(("path", "stream"), [(RESPONSES, True), (MESSAGES, False)])
 def test_an_answer_that_must_be_kept_has_a_bound(path, stream, monkeypatch):
     monkeypatch.setattr(base, "MAX_KEPT_BYTES", 100)
+    monkeypatch.setattr(base, "GROWTH_STEP_BYTES", 50)
     assert b"the answer is over" in answer(path, "openai", text("x" * 60) * 2 + DONE, {"stream": stream})
     assert b"the answer is over" not in answer(MESSAGES, "openai", text("x" * 60) * 2 + DONE)
 

@@ -60,7 +60,8 @@ FAULTS = {
 }
 # These differ from one run to the next, or are for a person to read. Of them, only the type is promised.
 VARYING = re.compile(
-    r"(.*_)?id|created|.*_at|.*_s|time|url|message|pid|hash|config|day|connections|writes_out|responseId|createTime"
+    r"(.*_)?id|created|.*_at|.*_s|time|url|message|reason|pid|hash|config|day|connections|writes_out"
+    r"|responseId|createTime"
 )
 STEADY_HEADERS = {"content-type", "cache-control", "x-accel-buffering", "access-control-allow-origin"}
 
