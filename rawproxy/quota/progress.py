@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 from rawproxy.net.timers import Timed, Timers
 
-LOOK_EVERY_S = 1.0
-# A look at one stream takes a few microseconds. Looking no more often than this for each keeps that to a trifle.
-LEAST_S_PER_STREAM = 0.002
+ALARM_S = 1.0
+# A look at one stream costs as much as three of its tokens. So the more streams there are, the less often we look.
+LEAST_S_PER_STREAM = 0.02
+LONGEST_S = 5.0
 
 
 class Progress(Timed):
@@ -29,7 +30,7 @@ class Progress(Timed):
         """Looks at once, unless that was done a moment ago. Call it before judging a request by the counts."""
         if self._streams:
             now = self._timers.now()
-            if now - self._looked_at >= min(len(self._streams) * LEAST_S_PER_STREAM, LOOK_EVERY_S):
+            if now - self._looked_at >= min(len(self._streams) * LEAST_S_PER_STREAM, LONGEST_S):
                 self._look(now)
 
     def on_alarm(self, now: float) -> None:
@@ -40,7 +41,7 @@ class Progress(Timed):
 
     def _set_alarm(self, now: float) -> None:
         self._is_alarmed = True
-        self._timers.set_alarm(self, now + LOOK_EVERY_S)
+        self._timers.set_alarm(self, now + ALARM_S)
 
     def _look(self, now: float) -> None:
         self._looked_at = now
