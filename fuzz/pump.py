@@ -1,6 +1,7 @@
 """What must hold for any bytes at all: the compiled pump, its twin and the slow path give a client the same answer."""
 
 import contextlib
+import json
 import re
 import socket
 from dataclasses import replace
@@ -24,6 +25,8 @@ from rawproxy.net import lanes
 from rawproxy.net.heldwrites import HeldWrites
 from rawproxy.pump import StreamStats, twin
 from rawproxy.wire.body import LAST_CHUNK, ChunkedBody, chunk
+from rawproxy.wire.sse import EventParser
+from rawproxy.wire.template import FrameTemplate, Hole, Maybe, MaybeLine, program_of
 from rawproxy.wire.utf8 import BoundaryBuffer
 
 # Without the extension, the first is the twin too.
@@ -35,6 +38,11 @@ CLIENTS = {
     "anthropic": ENDPOINTS["/v1/messages"],
     "responses": ENDPOINTS["/v1/responses"],
     "gemini": replace(GEMINI_ENDPOINTS["streamGenerateContent?alt=sse"], model="m"),
+}
+# No dialect is the same as these, so their answers are always translated.
+OTHER_CLIENTS = {
+    "unified": ENDPOINTS["/v1/stream"],
+    "gemini array": replace(GEMINI_ENDPOINTS["streamGenerateContent"], model="m"),
 }
 GEMINI_REQUEST = (
     b'{"contents":[{"parts":[{"text":"Hi"}]}],"generationConfig":{"thinkingConfig":{"includeThoughts":true}}}'
@@ -111,7 +119,7 @@ class Answer(Harness):
 
     def __init__(self, pump, client, dialect, mode="coalesce", limits=Limits(), wrap=lambda encoder: encoder):  # noqa: B008
         super().__init__(pump)
-        call = CLIENTS[client].parse(GEMINI_REQUEST if client == "gemini" else REQUEST, {})
+        call = (CLIENTS | OTHER_CLIENTS)[client].parse(GEMINI_REQUEST if "gemini" in client else REQUEST, {})
         outbound = call.prepare({dialect: PROFILE}, "m", frozenset(), False)
         self.relayed = outbound.same_dialect
         self.reading = EventReading(outbound, PROFILE.errors, limits, KEY, streamed=True)
@@ -224,9 +232,49 @@ def pump(data: bytes) -> None:
 
 
 def lane(data: bytes) -> None:
-    """The input goes into an open lane: as a frame's text, as a frame, and as a read with its own chunk framing."""
-    opening = [chunk(TEXT_FRAME % b"a")] * 4
+    """The input goes straight into open lanes: as a frame's text, as a frame, and as a read with its chunk framing.
+
+    This is hundreds of times quicker than `pump`. Both pumps must do the same, and what they accept must be valid.
+    """
     for read in chunk(TEXT_FRAME % data) * 2, chunk(data or b"\n"), data:
-        lines_agree([*opening, read, *opening])
-        for client, mode in ("openai", "coalesce"), ("responses", "coalesce"), ("anthropic", "off"):
-            agrees(client, "openai", [*opening, read, *opening], mode)
+        for options in _LANES:
+            first, second = (_feed(each, read, options) for each in PUMPS)
+            assert first == second, (read, options)
+            written, kept, *_ = first
+            if not written:
+                continue
+            body = ChunkedBody()
+            payload = body.feed(read)
+            assert body.between_chunks
+            if "client_program" in options:
+                frames = [json.loads(event) for _, event in EventParser(MAX_EVENT_BYTES).feed(payload)]
+                assert json.loads(b'"%b"' % kept) == "".join(each["choices"][0]["delta"]["content"] for each in frames)
+
+
+_TEMPLATE = FrameTemplate(
+    (
+        *(MaybeLine(b"id:"), b"data:", Maybe(b" "), b'{"id":', Hole.STRING, b',"created":', Hole.NUMBER),
+        *(b',"choices":[{"index":0,"delta":{"content":', Hole.TEXT, b"}}]", Hole.BLANKS, b"}"),
+        *(Maybe(b"\r"), b"\n") * 2,
+    )
+)
+_CLIENT_PROGRAM = program_of((b"id: ", Hole.OFFSET, b"\ndata: ", Hole.TEXT, b"\n\n"))
+_LANES = (
+    {"lines_per_event": 2},
+    {"template": _TEMPLATE, "merges": True, "keeps_last_frame": True, "forbidden": b"key"},
+    {"template": _TEMPLATE, "client_program": _CLIENT_PROGRAM, "room": 1000},
+)
+
+
+def _feed(module, read, options):
+    """Returns what one pump writes for a read, what it keeps, and its counts."""
+    stats, counter, kept = module.StreamStats(), module.Counter(), bytearray()
+    shared = {"counter": counter, "kept": kept} if "client_program" in options else {}
+    ours, client = socket.socketpair()
+    with ours, client:
+        lane = module.Lane(None, (ours, None), (ours, None), stats, MAX_EVENT_BYTES, **options, **shared)
+        leftovers = []
+        forwarded = module.Pump([], lambda *handed: leftovers.append(handed)).feed(lane, read, 1)
+        assert not leftovers
+        written = client.recv(1 << 16) if forwarded else b""
+    return written, kept, counter.value, stats.frames, stats.chars, stats.last_frame

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import rawproxy.pump
-from fuzz.pump import CLIENTS, KEY, PUMPS, TEXT_FRAME, Answer, agrees, lines_agree
+from fuzz.pump import CLIENTS, KEY, OTHER_CLIENTS, PUMPS, TEXT_FRAME, Answer, agrees, lines_agree
 from rawproxy.config.schema import Limits
 from rawproxy.llm.errors.failure import Code, Refused
 from rawproxy.llm.stream.codec import Encoder
@@ -59,6 +59,11 @@ def test_random_and_damaged_streams(client, mode):
     assert sum(agrees(client, "openai", random_reads(random.Random(seed)), mode) for seed in range(60)) > 100
 
 
+@pytest.mark.parametrize("client", OTHER_CLIENTS)
+def test_random_and_damaged_streams_for_clients_that_are_never_relayed(client):
+    assert sum(agrees(client, "openai", random_reads(random.Random(seed))) for seed in range(20)) > 30
+
+
 def test_random_and_damaged_streams_on_a_path_route():
     assert sum(lines_agree(random_reads(random.Random(seed))) for seed in range(60)) > 100
     assert lines_agree([chunk(b"data: a\r\n\r\n") * 2, b"00B\r\ndata: b\r\n\r\n\r\n", chunk(b"x" * 3000 + b"\n")]) == 3
@@ -98,6 +103,12 @@ def test_a_read_that_ends_inside_a_chunk_is_left_to_the_decoder():
     wire = chunk(text("b")) * 2 + chunk(text("c") * 2)
     for cut in [cut for cut in range(1, len(wire)) if b"\n" in wire[max(cut - 5, 0) : cut + 5]]:
         agrees("openai", "openai", [*OPENING, wire[:cut], wire[cut:], chunk(text("d"))])
+
+
+def test_two_wrong_chunk_sizes_do_not_make_a_right_one():
+    size = len(text("b"))
+    read = b"%x\r\n%b\r\n%x\r\n%b\r\n" % (size + 1, text("b"), size - 1, text("b"))
+    assert agrees("anthropic", "openai", [*OPENING, read]) == agrees("anthropic", "openai", OPENING)
 
 
 def test_merged_frames_keep_the_last_envelope_and_a_lone_one_is_untouched(pump):

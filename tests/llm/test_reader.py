@@ -156,6 +156,14 @@ def test_a_key_that_is_echoed_inside_a_longer_read_is_hidden():
     assert "".join(event.text for event in events[:-1]) == "a" * 9 + "[redacted]"
 
 
+def test_a_providers_error_code_is_seen_in_a_field_that_a_template_would_skip():
+    errors = ErrorTable(code=("request_id",), ok=("0",))
+    call = ENDPOINTS["/v1/stream"].parse(json.dumps(REQUEST).encode(), {})
+    reader = Reader(call.prepare({"openai": Profile(errors)}, "m", frozenset(), False).decoder, errors, False, 1 << 20)
+    frames = [frame({"content": "a"}, request_id=code) for code in "00000001"]
+    assert read(reader, "each", frames)[-1].vendor_code == "1"
+
+
 def test_frames_that_never_repeat_stop_costing_tries():
     shape._templates.clear()
     read(new_reader(), "each", [frame({"content": "a"}, serial=number) for number in range(500)])

@@ -45,7 +45,7 @@ def test_on_valid_and_damaged_input(name):
     rng = random.Random(name)
     for seed in SEEDS[name]:
         CHECKS[name](seed)
-        for _ in range({"reader": 30, "pump": 3, "lane": 10}.get(name, 200)):
+        for _ in range({"reader": 30, "pump": 3}.get(name, 200)):
             CHECKS[name](damaged(seed, rng))
 
 
