@@ -18,7 +18,7 @@ from rawproxy.quota.store.redis_shelves import V3
 
 RESUBSCRIBE_S = 0.25
 PING_S = 5
-MAX_PUBLISHING = 8  # each takes a connection
+MAX_PUBLISHING = 8  # Each message that is being published takes a connection.
 
 _INBOX = V3 + "inbox:"
 _decode = msgspec.msgpack.Decoder(Message).decode

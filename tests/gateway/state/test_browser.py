@@ -83,7 +83,8 @@ def test_an_event_source_reconnects_by_itself(open_tab, vendor, writer):
     writer.ends()
     tab.page.wait_for_function("source.readyState === EventSource.CLOSED")
     assert tab.page.evaluate("seen") == ["Half", " more", "done"]
-    assert (tab.proxy.records[-1].status, len(vendor.requests)) == (204, 1)
+    wait_until(lambda: tab.proxy.records[-1].status == 204)
+    assert len(vendor.requests) == 1
 
 
 def test_a_silent_link_a_reload_and_another_instance(open_tab, vendor, writer, redis_server):
@@ -144,4 +145,5 @@ def test_without_reconnect_a_cut_ends_the_answer(open_tab, vendor):
         return tab.page.text_content("output") == "Half [connection lost]"
 
     wait_until(has_given_up)
-    assert (tab.proxy.records[-1].status, len(vendor.requests)) == (204, 1)
+    wait_until(lambda: tab.proxy.records[-1].status == 204)
+    assert len(vendor.requests) == 1

@@ -290,7 +290,7 @@ def test_when_memory_is_full_only_a_reader_that_is_away_loses(start_proxy, vendo
         assert proxy.memory_used <= 1 << 19
     present.ends()
     assert (reader.rest()[1], len(reader.text) > 1_500_000) == ("done", True)
-    assert vendor.requests[0].peer.closed.is_set()
+    assert vendor.requests[0].peer.closed.wait(5)
     assert Reading(proxy, away_url, last_id).rest() == ("", "OVERLOADED")
     assert (transcript(proxy, away_url), len(vendor.requests)) == (503, 2)
 

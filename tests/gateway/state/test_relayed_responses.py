@@ -9,7 +9,7 @@ import pytest
 from tests.gateway.state.parts import CLIENTS, WEB, responses_of
 from tests.support.storing_vendor import StoringVendor
 from tests.support.strict import Answer, ServerError, Thought
-from tests.support.vendor import error, whole
+from tests.support.vendor import error, wait_until, whole
 
 KEYS = [f"sk-the-key-of-account-{number}" for number in range(3)]
 
@@ -49,14 +49,16 @@ def sent(vendors):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_follow_up_goes_straight_to_its_own_target_replica_and_key(start_proxy, vendors, stream):
     proxy = start_proxy(config(vendors))
-    for number in range(8):
+    number = 0
+    # Which account a conversation gets is a matter of chance, so this goes on until there have been several.
+    while len({(vendor, each.headers["authorization"]) for vendor in vendors for each in vendor.requests}) < 4:
+        number += 1
         first = say(proxy, f"one{number}", stream=stream)
         assert say(proxy, "two", first.id, model="other" if number % 2 else "chat").output_text == f"one{number}|two"
         more = {"role": "user", "content": "more"}
         assert say(proxy, [{"type": "item_reference", "id": first.output[-1].id}, more]).output_text == "more"
         assert say(proxy, [more, *first.output, more]).output_text == "more|more"
-    assert sent(vendors) == 32
-    assert len({(vendor, request.headers["authorization"]) for vendor in vendors for request in vendor.requests}) > 2
+    assert sent(vendors) == 4 * number
 
 
 def test_a_follow_up_goes_to_the_target_that_was_failed_over_to(start_proxy, vendors):
@@ -119,7 +121,8 @@ def test_retrieve_stream_list_cancel_and_delete(start_proxy, vendors):
         responses.delete(plain.id)
         with pytest.raises(openai.NotFoundError):
             responses.retrieve(plain.id)
-    assert (sent(vendors), proxy.memory_used) == (9, 0)
+    assert sent(vendors) == 9
+    wait_until(lambda: proxy.memory_used == 0)
 
 
 def test_one_client_cannot_reach_anothers(start_proxy, vendors):
@@ -136,6 +139,17 @@ def test_one_client_cannot_reach_anothers(start_proxy, vendors):
     with pytest.raises(openai.NotFoundError):
         say(proxy, [{"type": "item_reference", "id": own.output[-1].id}], token="app-token")
     assert sent(vendors) == 1
+
+
+def test_a_client_cannot_take_an_id_over_by_having_it_echoed(start_proxy, vendors, vendor):
+    proxy = start_proxy(config([*vendors[:2], vendor], "b/gpt-4.1"))
+    echoed = {"type": "message", "id": "msg_1", "role": "user", "content": []}
+    compaction = {"id": "resp_2", "object": "response.compaction", "output": [echoed, {"type": "compaction"}]}
+    vendor.plays(whole({"id": "resp_1", "status": "completed", "output": [echoed]}), whole(compaction))
+    say(proxy, "secret")
+    responses_of(proxy, "app-token").compact(model="chat", input=[echoed])
+    with pytest.raises(openai.NotFoundError):
+        say(proxy, [{"type": "item_reference", "id": "msg_1"}], token="app-token")
 
 
 def test_while_the_store_is_down_only_this_instances_origins_work(start_proxy, vendors, redis_server):

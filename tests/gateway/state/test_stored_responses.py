@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import subprocess
 
 import openai
@@ -12,7 +13,8 @@ from tests.quota.parts import Clock
 from tests.support.harness import Proxy
 from tests.support.process import serve
 from tests.support.strict import Answer, Call, ServerError, StrictVendor, Thought
-from tests.support.vendor import DONE, finish, frame, hang, stream, text
+from tests.support.typed_vendors import Bedrock, DashScope, Ollama
+from tests.support.vendor import DONE, finish, frame, hang, stream, text, wait_until
 
 TARGETS = {
     "anthropic": "anthropic/claude-opus-5",
@@ -36,8 +38,8 @@ def config(vendors, more="", to=None):
     """
 
 
-def plain_config(vendor):
-    return f"providers: {{mock: {{dialect: openai, base_url: {vendor.url}}}}}\nroutes: [{{model: chat, to: mock}}]"
+def plain_config(vendor, dialect="openai"):
+    return f"providers: {{mock: {{dialect: {dialect}, base_url: {vendor.url}}}}}\nroutes: [{{model: chat, to: mock}}]"
 
 
 @pytest.fixture
@@ -109,6 +111,19 @@ def test_a_tool_loop_goes_on_at_any_worker_and_fails_over_through_every_dialect(
     assert response.output_text.count("<") == 3
     assert all(vendor.conversations and not vendor.refused for vendor in vendors)
     assert [call.arguments for call in vendors[2].conversations[-1].calls] == [{"path": path} for path in "abc"]
+
+
+@pytest.mark.parametrize("kind", [Bedrock, DashScope, Ollama])
+def test_a_tool_loop_goes_on_in_the_dialects_that_have_no_strict_mock(start_proxy, cleanup, kind):
+    vendor = cleanup.enter_context(contextlib.closing(kind()))
+    vendor.answers(Answer("Reading.", Call("read", {"path": "a"})))
+    proxy = start_proxy(plain_config(vendor, kind.__name__.lower()))
+    response = say(proxy, "<question>", tools=[READ])
+    for turn in range(3):
+        result = {"type": "function_call_output", "call_id": response.output[-1].call_id, "output": f"<result {turn}>"}
+        response = say(proxy, [result], response.id, tools=[READ])
+    said = re.findall(rb"<[\w ]+>", vendor.requests[-1].body)
+    assert (said, vendor.refused) == ([b"<question>", b"<result 0>", b"<result 1>", b"<result 2>"], [])
 
 
 def test_a_translated_conversation_can_go_on_at_a_relayed_target(start_proxy, claude, cleanup):
@@ -219,7 +234,7 @@ def test_a_small_request_cannot_name_more_than_a_body_may_hold(start, claude):
     item = say(proxy, "one").output[-1]
     with pytest.raises(openai.APIStatusError, match=r"limits\.body"):
         say(proxy, [{"type": "item_reference", "id": item.id}] * 11)
-    assert proxy.memory_used == 0
+    wait_until(lambda: proxy.memory_used == 0)
 
 
 def test_a_chain_of_200_turns_takes_memory_in_proportion_to_its_text(start_proxy, vendor):

@@ -143,6 +143,9 @@ def ids_in(document: bytes) -> list[str]:
         items = [split_object(item) for item in split_items(members.get("output")) if item.startswith(b"{")]
     except ValueError:
         return []
+    if _string(members.get("object")) == "response.compaction":
+        # The items before the summary repeat the client's input, so their ids might be anybody's.
+        items = items[-1:]
     ids = [_string(each.get("id")) for each in (members, *items)]
     return list(filter(None, ids)) if ids[0] else []
 
