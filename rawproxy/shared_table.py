@@ -117,7 +117,7 @@ class SharedTable:
         with self._lock:
             return self.total(name) < most and self.add(name, 1)
 
-    # The workers' lives.
+    # Which workers are alive.
 
     def show_life(self) -> None:
         """Tells the others that this worker's loop is turning. Call it more often than every `SILENT_S`."""
@@ -135,7 +135,7 @@ class SharedTable:
             if name_hash and self._expires_at[row := _row_at(position)] == _HELD:
                 self._cells_of(row)[worker] = 0
 
-    # Rows.
+    # Finding and claiming rows.
 
     def _find(self, name: Name) -> int | None:
         name_hash, first = _hash_and_bucket(name)
@@ -173,7 +173,10 @@ class SharedTable:
 
 
 class _Lock:
-    """A lock on a file, because the kernel takes that kind back from a process that dies. One worker needs none."""
+    """A lock between workers. It is a file lock, since the kernel frees that kind when a process dies.
+
+    With only one worker, it does nothing.
+    """
 
     def __init__(self, table: SharedTable) -> None:
         self._table = table

@@ -47,7 +47,8 @@ def notices(status: Mapping[str, Any], now: Overview) -> list[Notice]:
         *_at_most(_about_budgets(status["clients"]), "spent budget"),
         *_about_the_config(status["config"]),
     ]
-    # Some troubles, such as a tunnel's dead upstream, show only in the log. Beside an error, that would be an echo.
+    # Some troubles, such as a tunnel's dead upstream, show only in the log. But if there is already an error notice,
+    # the log probably just repeats it.
     if not any(notice.level == "error" for notice in found):
         found += _about_the_log(now, status["config"]["warnings"])
     return sorted(found, key=lambda notice: notice.level != "error")
@@ -92,7 +93,7 @@ def _failure_notices(recent: Recent, steps: int, period: str) -> dict[tuple[str,
         for route, each in step.items():
             requests[route] += each.count
     failures = Counter[tuple[str, str]]()
-    latest: dict[tuple[str, str], tuple[int, str]] = {}  # Its age in steps, and its reason.
+    latest: dict[tuple[str, str], tuple[int, str]] = {}  # How many steps ago the latest failure was, and its reason.
     for age, failed in enumerate(reversed(recent.failures[-steps:])):
         for kind, each in failed.items():
             failures[kind] += each.count

@@ -110,7 +110,7 @@ def web_origin(node: Node) -> str:
 
 
 def listeners(node: Node, taken: dict[Address, Node], *, http: bool) -> tuple[Listener, ...]:
-    """`taken` collects the addresses of the whole file, so that none is used twice."""
+    """Reads one or more listeners. `taken` collects the whole file's addresses, so that none is used twice."""
     if not node.items():
         raise node.must_be("an address, such as 127.0.0.1:8080")
     return tuple(listener(item, taken, http=http) for item in node.items())

@@ -31,7 +31,8 @@ class OwnPrice:
     """A `price` in the config."""
 
     quotes: Quotes
-    like: tuple[str, str] | None = None  # the seller and the listed model that supply the rates that `quotes` lacks
+    # The seller and model in the price list that supply the rates which `quotes` lacks.
+    like: tuple[str, str] | None = None
 
 
 class _Found(NamedTuple):
@@ -51,8 +52,9 @@ class _Terms(NamedTuple):
 class Prices:
     """One provider's prices."""
 
-    own: tuple[tuple[str, OwnPrice], ...] = ()  # by the pattern of a model's name, the most exact first
-    seller: str | None = None  # whose list prices apply
+    # Each is a pattern of model names and its price. The most specific comes first.
+    own: tuple[tuple[str, OwnPrice], ...] = ()
+    seller: str | None = None  # The vendor in the price list whose prices apply.
     regional: bool = False  # The provider's address keeps its calls within one region.
     # The prices of ordinary calls, by the model asked for, the model that answered, and the minute.
     _remembered: dict[tuple[str, str, float], _Found | None] = field(default_factory=dict, compare=False, repr=False)
@@ -70,7 +72,10 @@ class Prices:
         return self._cost_in_full(model.lower(), usage, now)
 
     def _remember(self, key: tuple[str, str, float], usage: Usage) -> _Found | None:
-        """Finds the price for ordinary calls, which use only text. It is None if even those need the full reckoning."""
+        """Finds and caches the price of calls that use only text tokens.
+
+        It is None if the model has no price, or if even such calls cost more than their tokens.
+        """
         model, _, minute = key
         names = self._names(model.lower(), usage)
         found = self._find(names, _Terms("", "", int(minute)))
@@ -139,7 +144,7 @@ def is_regional(address: str) -> bool:
 
 
 def _without_steps(usage: Usage) -> Usage:
-    """Returns the part of a call's usage that belongs to the answer itself."""
+    """Returns a call's usage less that of its `steps`, which other models or earlier passes used."""
     if not usage.steps:
         return usage
     counts = ("input", "output", "cached", "cache_write", "cache_write_1h")

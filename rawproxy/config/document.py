@@ -73,7 +73,10 @@ def shipped_file(name: str, source: Source | None = None) -> Node:
 
 
 def _compose_shipped(name: str) -> Any:
-    """libyaml is ten times as fast. It is not for users' files, as its errors differ and it cannot pause."""
+    """Parses with libyaml, which is ten times as fast as PyYAML's own parser.
+
+    Users' files are not parsed this way, since libyaml words its errors differently and cannot pause for the loop.
+    """
     loader = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
     return yaml.compose(Path(__file__).with_name(name).read_bytes(), Loader=loader)
 
@@ -81,17 +84,18 @@ def _compose_shipped(name: str) -> Any:
 def _syntax_error(error: yaml.MarkedYAMLError, text: str, file: str, source: Source) -> ConfigError:
     lines = [re.sub(r"(?<![^ \t])#.*", "", line[:1000]) for line in text.splitlines()]
     marks = [min(mark.line, len(lines) - 1) for mark in (error.problem_mark, error.context_mark) if mark]
-    # What was left open is a better place to look than where the parser gave up.
+    # If a quote or bracket was left open, the line that opened it is a better suspect than the line where the parser
+    # gave up.
     left_open = re.search("quoted|simple key|flow (?:seq|map)", error.context or "")
     suspects = marks if left_open else marks[:1]
-    # A setting with a bad colon is taken for text, and the fault shows at the next one.
+    # YAML takes a setting with a bad colon for plain text, and only reports an error at the next setting.
     before = [number for number in range(suspects[-1]) if lines[number].strip()][-1:]
     places = [(number, causes) for number in suspects for causes in (_BAD_COLON, _BAD_VALUE)]
     for number, causes in [*places, *((number, _BAD_COLON) for number in before)]:
         for symptom, cause in causes.items():
             if re.search(symptom, lines[number]):
                 return source.error(f"{file}:{number + 1}", cause)
-    # PyYAML quotes aliases and tags, and an unquoted key can be taken for either.
+    # PyYAML's message quotes an alias or a tag. That is removed, since it may really be an unquoted API key.
     problem = re.sub(r" '[^'<\s]{3,}'", "", error.problem or "")
     fix = "check the indent, quotes and brackets"
     return source.error(f"{file}:{suspects[-1] + 1}", f"not valid YAML ({problem}); {fix}")
@@ -104,7 +108,7 @@ class _Converter:
         self._count = 0
 
     def convert(self, item: yaml.Node, name: str, start: yaml.Node, depth: int) -> Node:
-        """Errors will name the line of `start`, which for a setting is the line of its name."""
+        """Converts a YAML node. Errors will name the line of `start`, which for a setting is the line of its name."""
         node = Node(None, False, name, f"{self._file}:{start.start_mark.line + 1}", self._source)
         self._source.give_way()
         self._count += 1

@@ -14,7 +14,7 @@ from rawproxy.config.source import Source
 from rawproxy.llm.adapt.continuation import continuation_of
 from rawproxy.llm.errors.failure import Code
 
-# After any other failure, the next target is tried anyway.
+# The outcomes that `failover_on` may list. After any other failure, the next target is tried anyway.
 _FAILOVER_ON = ("context_too_long", "content_blocked", "bad_request", "empty_answer")
 PROVIDER_KEYS = ("discover", "max_streams")
 ROUTE_OPTIONS: Readers = {
@@ -41,7 +41,10 @@ def replica_urls(node: Node) -> list[Node]:
 def with_fleet(
     provider: Provider, replicas: Sequence[Mapping[str, ProviderDialect]], fields: Mapping[str, Node]
 ) -> Provider:
-    """`replicas` has the dialects of each URL in `base_url`."""
+    """Returns the provider with its replicas, `discover` and `max_streams`.
+
+    `replicas` has the dialects of each URL in `base_url`.
+    """
     options: dict[str, Any] = {}
     if len(replicas) > 1 and len(named := _named(replicas, fields["base_url"])) > 1:
         options["replicas"] = named
@@ -140,7 +143,10 @@ def _may_continue(target: Target) -> bool:
 
 
 def warn_of_queue(fields: Mapping[str, Node], providers: Iterable[Provider]) -> None:
-    """`fields` are those of a route, a provider, a client or `defaults`, and apply to `providers`."""
+    """Warns of queue settings where no provider has a limit to queue for.
+
+    `fields` are those of a route, a provider, a client or `defaults`, and apply to `providers`.
+    """
     if any(provider.max_streams or provider.rates for provider in providers):
         return
     timeouts = (
@@ -152,5 +158,8 @@ def warn_of_queue(fields: Mapping[str, Node], providers: Iterable[Provider]) -> 
 
 
 def withdraw_queue_warnings(source: Source) -> None:
-    """Requests also wait for room in a budget, but providers are read before the clients that have one."""
+    """Takes back the warnings that `timeouts.queue` has no effect.
+
+    It does have one once a client has a budget, but the providers were read before the clients.
+    """
     source.warnings[:] = [warning for warning in source.warnings if "`timeouts.queue` has no effect" not in warning]

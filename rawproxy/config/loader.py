@@ -96,7 +96,7 @@ def load(
         path_routes=tuple(routes.by_path),
         tunnels=tunnels,
         clients=clients,
-        # Longest first, so that hiding one never leaves the rest of another showing.
+        # The longest come first. Otherwise hiding a secret that is part of another would leave the rest showing.
         secrets=tuple(sorted(source.secrets, key=lambda secret: (-len(secret), secret))),
         files=source.files,
         token_files=source.token_files,
@@ -127,15 +127,17 @@ def _providers(sections: list[Node], origins: Origins) -> dict[str, ProviderEntr
 
 def _clients(section: Node, providers: Collection[Provider]) -> dict[str, Client]:
     clients = {}
-    owners: dict[str, str] = {}
+    client_by_hash: dict[str, str] = {}
     for name, node in section.entries().items():
         if not node.is_mapping or not name.strip():
             raise node.error("a client is a name with settings under it; write `NAME: {token: ...}`")
         fields = node.fields(["token", "expires", "models", "quota", "users", "priority"], required=["token"])
         tokens = read_tokens(fields["token"], name)
         for digest in tokens.all_hashes():
-            if owners.setdefault(digest, name) != name:
-                raise fields["token"].error(f"clients {owners[digest]} and {name} share a token; give each its own")
+            if client_by_hash.setdefault(digest, name) != name:
+                raise fields["token"].error(
+                    f"clients {client_by_hash[digest]} and {name} share a token; give each its own"
+                )
         models = tuple(map(values.name_in_list, fields["models"].items())) if "models" in fields else None
         quota = read_quota(fields["quota"]) if "quota" in fields else Quota()
         priority = fleet.priority(fields["priority"]) if "priority" in fields else 0

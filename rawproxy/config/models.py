@@ -83,7 +83,10 @@ PROVIDER_TRAITS = ("max_completion_tokens", "short_tool_ids", "reasoning_content
 
 
 def read_traits(node: Node, beside: Collection[str] = ()) -> dict[str, Any]:
-    """`beside` names other settings that may stand among the traits. A trait with no value goes back to its default."""
+    """Reads a model's traits. One that is written with no value goes back to its default.
+
+    `beside` names other settings that may stand among the traits.
+    """
     return {
         name: getattr(Traits(), name) if value.value is None else _READERS[name](value)
         for name, value in node.fields([*_READERS, *beside]).items()
@@ -144,7 +147,10 @@ def _of_all_models(provider: Mapping[str, Node]) -> Entry:
 
 
 def model_table(dialect: str, vendor: str, preset: Mapping[str, Node], own: Mapping[str, Node]) -> ModelTable:
-    """Layers the shipped traits and the operator's. The most specific of the operator's wins, in any written order."""
+    """Layers the operator's traits over the shipped ones.
+
+    Among the operator's patterns the most specific wins, whatever the order in which they are written.
+    """
     shipped = _shipped()
     written = _entries(own["models"]) if "models" in own else []
     entries = (

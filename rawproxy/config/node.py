@@ -15,7 +15,7 @@ from rawproxy.config.source import ConfigError, MissingFile, Source
 
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?:(?P<name>[A-Za-z_]\w*)(?::-(?P<default>[^{}]*))?\})?", re.ASCII)
 
-# What other gateways call our settings, where the spelling is no clue.
+# Other gateways' names for our settings. A search for a similar spelling would not find these.
 _KNOWN_AS = {
     "api_key": "keys",
     "apikey": "keys",

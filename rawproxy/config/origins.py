@@ -1,4 +1,4 @@
-"""How an upstream is reached: whom we trust, what we show it, and which egress proxy it goes through."""
+"""How an upstream is reached: the authorities that we trust, our client certificate, and the egress proxy."""
 
 import base64
 import ipaddress
@@ -18,13 +18,16 @@ ORIGIN_KEYS = ("ca_file", "client_cert", "proxy")
 
 
 class Origins:
-    """Keeps one TLS context per set of files: each costs a read of the system's store, and a pool of its own."""
+    """Makes origins. Those with the same certificate files share one TLS context.
+
+    Each context costs a read of the system's trust store, and has its own pool of connections.
+    """
 
     def __init__(self) -> None:
         self._contexts: dict[tuple[Path | None, Pair | None], ssl.SSLContext] = {}
 
-    def make(self, url: Url, fields: Mapping[str, Node], owner: Node) -> Origin:
-        """`fields` are those of `owner`, a provider or a path route."""
+    def make(self, url: Url, fields: Mapping[str, Node], parent: Node) -> Origin:
+        """Returns the origin for a URL. `fields` are the settings of `parent`, a provider or a path route."""
         client_cert = fields.get("client_cert")
         if client_cert and not url.secure:
             raise client_cert.error("a certificate can be shown only over TLS; use https://, or remove `client_cert`")
@@ -32,7 +35,7 @@ class Origins:
             fields["ca_file"].warn("`ca_file` has no effect, as the address is not TLS; use https://, or remove it")
         tls = self._context(fields.get("ca_file"), client_cert) if url.secure else None
         if "proxy" not in fields:
-            return Origin(url.address, tls, _proxy_from_environment(url, owner))
+            return Origin(url.address, tls, _proxy_from_environment(url, parent))
         node = fields["proxy"]
         if values.is_off(node):
             return Origin(url.address, tls)
@@ -47,13 +50,13 @@ class Origins:
         return self._contexts[files]
 
 
-def _proxy_from_environment(url: Url, owner: Node) -> EgressProxy | None:
-    environ = owner.source.environ
+def _proxy_from_environment(url: Url, parent: Node) -> EgressProxy | None:
+    environ = parent.source.environ
     name, text = _variable(environ, "https_proxy" if url.secure else "http_proxy")
     exempt = re.split(r"[,\s]+", _variable(environ, "no_proxy")[1].lower())
     if not text or url.address.is_local or any(_covers(entry, url.address) for entry in exempt):
         return None
-    return _proxy(text, f"the environment variable {name}", owner)
+    return _proxy(text, f"the environment variable {name}", parent)
 
 
 def _variable(environ: Mapping[str, str], name: str) -> tuple[str, str]:

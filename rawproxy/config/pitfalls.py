@@ -23,7 +23,7 @@ _SECRET_MISTAKES = {
     r"\".*\"|'.*'": "has quotes around it, which are used as part of it; remove them from the variable or file",
     r"[A-Z][A-Z_]*_[A-Z]+=[^=].*": "starts with NAME=, which is used as part of it; keep only what follows",
 }
-# Their models have names such as openai/gpt-oss-120b, so a prefix is likely to be meant for them.
+# These vendors' models have names such as openai/gpt-oss-120b, so a prefix is probably part of the name.
 _NAMES_WITH_A_MAKER = ("openrouter", "together", "fireworks", "groq", "siliconflow", "vllm", "sglang", "ollama")
 _KEY_HEADER = "^authorization$|(?:api|access|auth|subscription|functions)[-_]?key|token$|secret$"
 _FIXED_ENDPOINTS = (*ENDPOINTS, "/v1/models", "/v1/tickets")
@@ -91,7 +91,10 @@ def endpoints_under(prefix: str) -> list[str]:
 
 
 def warn_of_hidden_path(node: Node, prefix: str) -> None:
-    """The root gets no warning, since a route for it is plainly meant to take whatever is left."""
+    """Warns of a path route that the model endpoints partly hide.
+
+    The root gets no warning, since a route for it is clearly meant to take whatever is left.
+    """
     if prefix and (hidden := endpoints_under(prefix)):
         fix = "give it another `path`, or a narrower one"
         node.warn(f"the route for {prefix}/ never gets {', '.join(hidden)}, as the model endpoints come first; {fix}")
@@ -125,10 +128,10 @@ def warn_of_model_settings(fields: Mapping[str, Node]) -> None:
 
 
 def check_for_loop(node: Node, provider: Provider, listening: Iterable[Address], routes: Iterable[ModelRoute]) -> None:
-    """Refuses a provider at our own address, unless nothing uses it or it may be meant to lead to another route."""
-    is_presets = not any(name.lower() == "base_url" for name in node.entries())
-    is_fatal = any(
-        is_presets or target.model is None or matches(route.model, target.model)
+    """Refuses a provider at our own address if a request to it would loop. Otherwise it only warns."""
+    has_preset_address = not any(name.lower() == "base_url" for name in node.entries())
+    would_loop = any(
+        has_preset_address or target.model is None or matches(route.model, target.model)
         for route in routes
         for group in route.targets
         for target in group
@@ -140,6 +143,6 @@ def check_for_loop(node: Node, provider: Provider, listening: Iterable[Address],
             if address.host in ("127.0.0.1", "localhost") and address.port in ports:
                 fix = "give it another `base_url`, or change `listen`"
                 problem = f"provider {provider.name} is at {address}, where rawproxy itself listens; {fix}"
-                if is_fatal:
+                if would_loop:
                     raise node.error(problem)
                 node.warn(problem)

@@ -1,7 +1,7 @@
 """Looks up vendors' list prices in genai-prices, which the `prices` extra installs. Nothing is fetched.
 
-Only its rates are used, since its arithmetic would cost each request a quarter of a millisecond. A *seller* is a vendor
-as that list names it.
+We take only its rates and do the sums ourselves, since its own calculation would cost each request a quarter of a
+millisecond. A *seller* is a vendor as that list names it.
 """
 
 import functools

@@ -54,7 +54,7 @@ def read_errors(layers: Sequence[Node], own_repairs: Node | None = None) -> Erro
 
 
 def _code_text(node: Node) -> str:
-    """A vendor's code is compared as text, and JSON spells a boolean in lower case, so `True` becomes `true`."""
+    """Reads one of a vendor's codes as text. An unquoted `True` becomes `true`, as JSON spells it."""
     text = node.text()
     return text.lower() if not node.quoted and text.lower() in ("true", "false") else text
 

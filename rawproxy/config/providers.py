@@ -1,4 +1,4 @@
-"""Reads a provider: what the user wrote, over its vendor's preset, over its dialect's common rules."""
+"""Reads a provider. The user's settings override its vendor's preset, which overrides its dialect's defaults."""
 
 import re
 from dataclasses import dataclass, replace
@@ -42,7 +42,7 @@ _PROVIDER_KEYS = (
 )
 _PRESET_KEYS = (*_SHARED_KEYS, "example_url", "note")
 
-# The endpoint that people paste along with a base URL.
+# People often paste an endpoint, such as /chat/completions, at the end of a base URL. This finds it.
 _ENDPOINT = re.compile("|".join(f"{dialect.endpoint}$" for dialect in DIALECTS.values() if dialect.endpoint))
 
 
@@ -137,13 +137,14 @@ def _profile(name: str, dialect: str, vendor: str, layers: list[Fields], provide
     streams = _each("stream", layers)
     if dialect == "custom" and not streams:
         raise provider.error("the custom dialect needs to know where the text is; add `stream: {text: PATH}`")
+    ask_usage = [values.boolean(node) for node in _each("ask_usage", layers)]
     return Profile(
         errors=profiles.read_errors(_each("errors", layers), layers[-1].get("repairs")),
         body={key: values.json_value(each) for body in _each("body", layers) for key, each in body.entries().items()},
         stream=profiles.read_stream(streams) if dialect == "custom" else None,
         vendor=vendor or name,
         models=models.model_table(dialect, vendor, *layers[-2:]),
-        ask_usage=[True, *map(values.boolean, _each("ask_usage", layers))][-1],
+        ask_usage=ask_usage[-1] if ask_usage else True,
     )
 
 
@@ -181,7 +182,10 @@ def _base_urls(node: Node, preset: Fields, own: Fields) -> dict[str, Url]:
 
 
 def _base_for(url: Url, dialect: str, sharing: list[str]) -> Url:
-    """Returns the URL that a dialect adds its paths to. `url` may be meant for another of the dialects `sharing` it."""
+    """Returns the URL that a dialect adds its paths to.
+
+    `sharing` lists all the dialects that use `url`, which may have been written with any one of them in mind.
+    """
     if dialect == "custom":
         return replace(url, path=url.path or "/")
     path = _ENDPOINT.sub("", url.path.rstrip("/"))
@@ -197,7 +201,10 @@ def _warn_of_other_dialect(node: Node, url: Url, dialects: list[str]) -> None:
 
 
 def _warn_of_bare_host(node: Node, urls: dict[str, Url], preset: Fields) -> None:
-    """OpenAI's SDK adds no /v1, and neither do we; but the 404 that follows would not say so."""
+    """Warns of a `base_url` that seems to lack its /v1.
+
+    Like OpenAI's SDK we do not add one, and the vendor's 404 would not say what is wrong.
+    """
     usual = preset.get("base_url") or preset.get("example_url")
     usual = usual.entries().get("openai") if usual and usual.is_mapping else usual
     if usual and "openai" in urls and not urls["openai"].path and (path := addresses.url(usual).path):

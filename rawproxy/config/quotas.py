@@ -1,4 +1,4 @@
-"""Reads clients' quotas and users and vendors' rates, and checks that the rest of the config lets them be kept."""
+"""Reads clients' quotas and vendors' rates, and checks that the rest of the config lets them be enforced."""
 
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence

@@ -34,9 +34,8 @@ class Routes:
         elif kinds == {"path"}:
             self._add_path_route(node.fields(_PATH_KEYS, required=["to"]), node)
         else:
-            node.fields(
-                dict.fromkeys(_MODEL_KEYS + _PATH_KEYS)
-            )  # This reports a misspelling, which is the likelier fault.
+            # A misspelt setting is the likelier fault, and this call reports one.
+            node.fields(dict.fromkeys(_MODEL_KEYS + _PATH_KEYS))
             raise node.error("a route needs either `model` or `path`; start each route with `- model:` or `- path:`")
 
     def _add_model_route(self, fields: dict[str, Node]) -> None:

@@ -23,7 +23,7 @@ FileContents = Mapping[Path, bytes]
 
 @dataclass(frozen=True, slots=True)
 class Timeouts:
-    """In seconds."""
+    """All are in seconds. docs/configuration.md says when each starts and ends."""
 
     connect: float = 5
     first_byte: float = 10
@@ -36,11 +36,11 @@ class Timeouts:
 
 @dataclass(frozen=True, slots=True)
 class Flush:
-    mode: str = "coalesce"  # The others are smooth and off.
+    mode: str = "coalesce"  # It is coalesce, smooth or off.
     max_chars: int = 4
     max_wait: float = 0.05
     max_lag: float = 1
-    tick: str = "auto"  # The others are always and never.
+    tick: str = "auto"  # Whether reads are batched: auto, always or never.
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +51,7 @@ class Settings:
     heartbeat: float | None = 15
     adapt: bool = True  # A refused request is repaired and sent again.
     cache: bool = True  # A translated request with no cache marks gets some, if its target needs them.
-    retry_first: int = 0  # Repeats of a target before the next one has its try.
+    retry_first: int = 0  # How many times a target is retried before the next one is tried.
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,7 +121,8 @@ class Provider:
     max_streams: int | None = None  # The limit applies to each replica.
     identity: Identity | None = None
     prices: Prices = field(default_factory=Prices)
-    rates: tuple[tuple[str, Rate], ...] = ()  # By the pattern of a model's name, the most exact first.
+    # Each is a pattern of model names and its rate. The most specific comes first.
+    rates: tuple[tuple[str, Rate], ...] = ()
 
     # The gateway keeps the fixed part of its requests' heads here, so that a reload forgets them with the provider.
     known_heads: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
@@ -137,7 +138,10 @@ class Provider:
         return bool(self.replicas or self.discover)
 
     def dialect_at(self, replica: str, name: str) -> ProviderDialect:
-        """A discovered replica is named by its IP address. A provider without replicas has one, with no name."""
+        """Returns where and how one replica speaks a dialect.
+
+        A discovered replica is named by its IP address. For a provider without replicas, `replica` is empty.
+        """
         dialect = self.replicas.get(replica, self.dialects)[name]
         return replace(dialect, origin=dialect.origin.at(replica)) if self.discover and replica else dialect
 
@@ -166,7 +170,7 @@ class ModelRoute:
     targets: tuple[tuple[Target, ...], ...]  # The priority groups, in order of preference.
     drop: frozenset[str] = frozenset()  # These server tools are removed from requests.
     missing_keys: tuple[str, ...] = ()  # The variables that would give keys to the targets that were left out.
-    balance: str = "least_streams"  # The other is affinity.
+    balance: str = "least_streams"  # It is least_streams or affinity.
     hedge: float | None = None  # After this many seconds without output, a second attempt starts.
     resume: bool = False
     reconnect: float | None = None  # A ticket's answer waits this many seconds for its browser to come back.
@@ -198,7 +202,7 @@ class Quota:
     tokens_per_day: int | None = None
     streams: int | None = None
     tokens_per_month: int | None = None
-    cost_per_day: Decimal | None = None  # US dollars
+    cost_per_day: Decimal | None = None  # Costs are in US dollars.
     cost_per_month: Decimal | None = None
     tokens_per_minute: int | None = None
 
@@ -261,7 +265,7 @@ class Outline:
     inode: int = 0  # It stays the same when the file is rewritten in place.
     # The names of the settings of each client and provider, by section and name, as in ("clients", "web").
     settings: Mapping[tuple[str, str], frozenset[str]] = field(default_factory=dict)
-    open_end: tuple[str, ...] = ()  # The section and entry that further lines would continue.
+    open_end: tuple[str, ...] = ()  # The last section and entry, to which lines added at the end would belong.
 
 
 @dataclass(frozen=True, slots=True)

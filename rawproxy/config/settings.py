@@ -82,7 +82,7 @@ def read_limits(node: Node) -> Limits:
     limits = Limits(**written)
     if limits.body <= limits.bodies:
         return limits
-    # One body has to fit among all bodies, so the limit that was not written follows the one that was.
+    # `body` may not exceed `bodies`. If only one of the two was written, the other is moved to match it.
     if "bodies" not in written:
         return replace(limits, bodies=limits.body)
     if "body" not in written:

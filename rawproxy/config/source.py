@@ -62,7 +62,10 @@ class Source:
         return self._hash.hexdigest()
 
     def read(self, path: Path) -> bytes:
-        """Raises OSError. Links are left unresolved in `files`, since a Kubernetes update swaps one."""
+        """Reads a file, and adds it to those that are watched. Raises OSError.
+
+        Symbolic links are left unresolved in `files`, since Kubernetes updates a file by swapping a link.
+        """
         self._files[path.absolute()] = None
         if self._given_contents is None:
             with path.open("rb") as file:

@@ -29,7 +29,10 @@ def hash_of(token: str) -> str:
 
 
 def read_tokens(node: Node, client: str) -> Tokens:
-    """Leaves out revoked tokens. A client with none left stays in the config, so that nothing opens to everyone."""
+    """Reads a client's tokens, leaving out revoked ones.
+
+    A client with none left stays in the config, since a config with no clients would let everyone in.
+    """
     plain, hashes = [], []
     for item in node.items() or [node]:
         forms = item.fields(["file", "sha256"]) if item.is_mapping else {}

@@ -41,7 +41,8 @@ _SECRET_NAME = re.compile("auth|key|token|secret|pass|cookie|sig|credential", re
 
 def duration(node: Node, least: float = 0.001, most: float = 7 * DAY) -> float:
     text = "".join(node.text().lower().split())
-    text += "s" if re.fullmatch(_NUMBER, text) else ""
+    if re.fullmatch(_NUMBER, text):
+        text += "s"
     parts = re.findall(f"({_NUMBER})([a-z]+)", text[:100])
     if "".join(map("".join, parts)) != text or any(unit not in _SECONDS for _, unit in parts):
         raise node.must_be("a positive time, such as 50ms, 1.5s or 10m")
@@ -91,7 +92,7 @@ def boolean(node: Node) -> bool:
 
 
 def name_in_list(node: Node) -> str:
-    """YAML reads `a, b` as one text, which would silently match nothing."""
+    """Reads a name that has no comma. YAML reads `a, b` as one text, which would silently match nothing."""
     if "," in node.text():
         raise node.must_be("one name, or several in brackets, as in [a, b]")
     return node.text()
@@ -110,7 +111,10 @@ def json_path(node: Node) -> JsonPath:
 
 
 def json_value(node: Node) -> Any:
-    """Only what JSON itself would take for a number or a boolean is one: `off` and `007` stay text."""
+    """Returns the node as a JSON value. Text becomes a number or a boolean only if JSON would read it so.
+
+    So `off` and `007` stay text, unlike in YAML.
+    """
     if isinstance(node.value, dict):
         return {name: json_value(each) for name, each in node.value.items()}
     if isinstance(node.value, list):
@@ -144,7 +148,10 @@ def header_text(node: Node, text: str) -> str:
 
 
 def headers(*layers: Node) -> dict[str, str]:
-    """A later layer replaces an earlier one's header, in any letter case. Null is an empty value."""
+    """Merges layers of headers. A later layer replaces an earlier one's header, in any letter case.
+
+    A header that is null gets an empty value.
+    """
     found: dict[str, tuple[str, str]] = {}
     for layer in layers:
         seen = set()
@@ -153,11 +160,11 @@ def headers(*layers: Node) -> dict[str, str]:
             if key in seen:
                 raise node.error(f"the {name} header is set twice; keep one")
             seen.add(key)
-            found[key] = name, _header_from_file(node) if node.is_mapping else _header_in_place(node, name)
+            found[key] = name, _header_from_file(node) if node.is_mapping else _inline_header(node, name)
     return dict(found.values())
 
 
-def _header_in_place(node: Node, name: str) -> str:
+def _inline_header(node: Node, name: str) -> str:
     text = "" if node.value is None else header_text(node, node.raw_text().strip())
     note_if_secret(node, name, text)
     if text and _SECRET_NAME.search(name):
@@ -166,7 +173,7 @@ def _header_in_place(node: Node, name: str) -> str:
 
 
 def _header_from_file(node: Node) -> str:
-    """What is kept in a file is taken for a secret, whatever the header's name."""
+    """Reads a header's value from a file. It is treated as a secret, whatever the header's name."""
     fields = node.fields(["file", "prefix"], required=["file"])
     text = _file_text(fields["file"])
     if not re.fullmatch(f"[ -~]{{1,{MAX_SECRET}}}", text):

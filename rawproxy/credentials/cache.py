@@ -30,7 +30,7 @@ _LIKE_A_SECRET = re.compile(r"(?=[\w+/=.~-]*[A-Z])(?=[\w+/=.~-]*[0-9])[\w+/=.~-]
 
 
 class CredentialCache:
-    """It outlives reloads. Providers with the same identity share its credential."""
+    """The credentials of all identities. It outlives reloads, and providers with the same identity share one."""
 
     def __init__(self, redactor: Redactor, clock: Callable[[], float] = time.time) -> None:
         self._redactor = redactor
@@ -57,12 +57,13 @@ class _Entry:
         self._credential = Credential("")
         self._usable_until = self._refresh_at = self._fetch_began = 0.0
         self._fetching: asyncio.Future[None] | None = None
-        self._stuck = 0  # So many fetches were given up on, and are still running.
+        self._stuck = 0  # The number of fetches that we gave up on, and whose threads are still running.
         self._problem = ""  # Why the last fetch failed, in words that a client may see.
 
     async def get(self, timeout_s: float) -> Credential:
         now = self._clock()
-        # A thread cannot be ended, so the wait doubles with each that is left behind: a year would leave twenty.
+        # A stuck thread cannot be killed. So the time limit doubles with each one that we abandon, and even a year of
+        # stuck fetches leaves only twenty threads.
         if self._fetching and now >= self._fetch_began + STUCK_S * 2**self._stuck:
             self._give_up(now)
         if now >= self._refresh_at and self._fetching is None:

@@ -19,5 +19,5 @@ def fetch(scope: str) -> Credential:
         found = google.auth.credentials.with_scopes_if_required(found, [scope])
         found.refresh(send)
     expires_at = found.expiry.replace(tzinfo=UTC).timestamp() if found.expiry else math.inf
-    billed = found.quota_project_id  # A person's own login is refused without it.
+    billed = found.quota_project_id  # Google refuses a person's own login unless it names a project to bill.
     return Credential(found.token, expires_at, headers={"x-goog-user-project": billed} if billed else {})

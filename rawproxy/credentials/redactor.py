@@ -13,13 +13,14 @@ MAX_RETIRED = 256
 
 _WORD = re.compile(r"[A-Za-z0-9]+")  # No encoder escapes these characters.
 _OWN_TOKEN = re.compile(r"rp(?:_|%5[fF]|\\+u005[fF])[A-Za-z0-9]{32,}")
-# A mark is four characters of a secret, by which it is filed. It is the last four, since tokens often begin alike.
+# Secrets are indexed by a *mark*: their last run of four letters or digits. It is the last because tokens often begin
+# alike.
 _MARKS = re.compile(r"(?=([A-Za-z0-9]{4}))")
 _LAST_MARK = re.compile(r".*([A-Za-z0-9]{4})", re.DOTALL)
 
 
 class Redactor:
-    """Hides secrets in logs and messages. It looks them up by their marks, so thousands cost no more than one."""
+    """Hides secrets in logs and messages. An index of them makes thousands cost no more than one."""
 
     def __init__(self, secrets: Collection[str] = ()) -> None:
         self._current: Collection[str] = ()
@@ -35,7 +36,7 @@ class Redactor:
         if secrets is not self._current:
             before = set(self._current)
             self._current = secrets
-            self._file(set(secrets) - before)
+            self._index(set(secrets) - before)
             self.add(*before.difference(secrets))
 
     def add(self, *secrets: str) -> None:
@@ -43,17 +44,17 @@ class Redactor:
         for secret in secrets:
             self._retired.pop(secret, None)
             self._retired[secret] = None
-        self._file(secrets)
+        self._index(secrets)
         if len(self._retired) > MAX_RETIRED:
             forgotten = list(self._retired)[:-MAX_RETIRED]
             self._retired = dict.fromkeys(list(self._retired)[-MAX_RETIRED:])
             for secret in set(forgotten).difference(self._current):
-                self._unfile(secret)
+                self._unindex(secret)
 
     def learn_token(self, token: str) -> None:
         """Hides a client's token from now on. The config held only its hash, so we first saw it in a request."""
         if not _OWN_TOKEN.fullmatch(token):
-            self._file([token])
+            self._index([token])
 
     def hide(self, text: str) -> str:
         """Returns the text with each secret replaced. Call it before shortening, which could leave half a secret."""
@@ -69,12 +70,12 @@ class Redactor:
             text = _without(text, secret)
         return text
 
-    def _file(self, secrets: Iterable[str]) -> None:
+    def _index(self, secrets: Iterable[str]) -> None:
         for secret in secrets:
             if len(secret) >= MIN_SECRET_CHARS:
                 self._by_mark.setdefault(_mark(secret), set()).add(secret)
 
-    def _unfile(self, secret: str) -> None:
+    def _unindex(self, secret: str) -> None:
         mark = _mark(secret)
         self._by_mark[mark] = self._by_mark.get(mark, set()) - {secret}
         if not self._by_mark[mark]:

@@ -20,7 +20,7 @@ class Backlog:
     __slots__ = ("_events", "_half_flag", "_tail", "added", "size", "taken")
 
     def __init__(self) -> None:
-        self.added = 0  # The characters of prose that have ever been added.
+        self.added = 0  # This and `taken` are running totals of the characters of prose.
         self.taken = 0
         self.size = 0  # The size of all that is held, in characters or bytes.
         self._events: deque[Event] = deque()
@@ -41,7 +41,10 @@ class Backlog:
             self.size += _size(event)
 
     def take(self, chars: int) -> list[Event]:
-        """Returns that much prose, up to the end of a grapheme, with the other events before and just after it."""
+        """Removes and returns `chars` characters of prose, rounded up to the end of a grapheme.
+
+        Other events that come before that text, or just after it, are returned too.
+        """
         self._join_tail()
         events = self._events
         out: list[Event] = []

@@ -39,7 +39,8 @@ class Coalescer(Flusher):
         return []
 
     def poll(self, now: float) -> list[Event]:
-        # A timer is always a little late. If that counted, it would add up until a slow stream was a window behind.
+        # The write is dated when it was due, since a timer is always a little late. Otherwise the delays would add up,
+        # until a slow stream was a whole `max_wait` behind.
         return self.drain(min(self.due, now))
 
     def drain(self, now: float) -> list[Event]:

@@ -28,7 +28,10 @@ class Flusher:
 
 
 def merge_into(held: list[Event], delta: Delta) -> None:
-    """Appends a delta, or joins it to its neighbour. The later envelope is kept, since counters vary by frame."""
+    """Appends a delta, or joins it to the last one if that is of the same block.
+
+    The joined delta takes the later envelope (the frame's bytes around the text), since that may hold a counter.
+    """
     last = held[-1] if held else None
     if isinstance(last, Delta) and last.channel is delta.channel and last.block == delta.block:
         last.text += delta.text

@@ -21,7 +21,10 @@ _LEADS = re.compile("[\u200d\u0e40-\u0e44\u0ec0-\u0ec4\u1100-\u115f\u0600-\u0605
 
 
 def next_boundary(text: str, at: int, half_flag: bool = False) -> int:
-    """Returns the first place to cut from `at` (at least 1) on. `half_flag` says that earlier text ended in one."""
+    """Returns the first grapheme boundary at or after `at`, which must be at least 1.
+
+    `half_flag` says that the text before this one ended between the two letters of a flag emoji.
+    """
     limit = min(at + MAX_CLUSTER, len(text))
     while at < limit and _joined(text, at, half_flag):
         at += 1

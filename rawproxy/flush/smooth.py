@@ -1,9 +1,10 @@
-"""The mode `smooth`: an even stream is coalesced, and a lump is paid out, one piece per `max_wait`.
+"""The mode `smooth`: an even stream is coalesced, and a lump of text is sent in pieces, one per `max_wait`.
 
 Text is counted in windows of `max_wait`, since one lump may come as many small reads. A window that brings far more
-than those before it is a lump, and opens a backlog. From then on each window's text has a deadline, and goes out at
-the slowest steady pace that meets them all. For a vendor that writes steadily behind a buffer, that is the vendor's
-own pace, however the buffer cuts it up. While no lumps come the deadlines draw nearer, until the backlog is gone.
+than those before it is a lump, and starts a backlog. From then on each window's text has a deadline, and goes out at
+the slowest steady pace that meets them all. For a vendor that writes steadily behind a buffer, that is the vendor's own
+pace, however the buffer cuts it up. While no lumps come, text is held for less and less time, until the backlog is
+gone.
 """
 
 import math
@@ -15,15 +16,15 @@ from rawproxy.flush.coalesce import ASCII_PER_CHAR, Coalescer
 from rawproxy.flush.flusher import Flusher
 from rawproxy.llm.events import Event
 
-# Amounts are UTF-8 bytes, which weigh scripts by about how much they say.
+# Amounts of text are in UTF-8 bytes, so that a CJK character counts for more than a letter.
 SMALL_BYTES = 48  # This is a few tokens, and is never a lump.
 LUMP_RATIO = 3  # A lump is this many times the biggest recent window.
 FADE = 0.9  # With each window, the size that we remember as the biggest shrinks by this factor.
 PAUSE_WINDOWS = 2.5  # After a longer wait, the earlier windows are forgotten.
 HEADROOM = 1.5  # A lump is spread over this many times the time that the vendor takes to write as much.
-CATCH_UP = 0.25  # So many seconds of lag are given back in each second without a lump. The pace rises by a third.
+CATCH_UP = 0.25  # The lag shrinks by this many seconds in each second without a lump, so the pace rises by a third.
 EASE = 1.3  # A piece differs from the one before by at most this factor, until a deadline is near.
-MAX_HELD = 256 * 1024  # Past this size, nobody can be reading along.
+MAX_HELD = 256 * 1024  # Half of a larger backlog is sent at once, since nobody can be reading that fast.
 
 
 @dataclass(slots=True)
@@ -59,7 +60,7 @@ class _Rhythm:
         if window.amount > self._small + LUMP_RATIO * self._usual:
             window.lump = True
             wanted = HEADROOM * window.amount / self._pace if self._pace else math.inf
-            # On the tick, text has waited for up to a window before it gets here.
+            # When reads are batched, text has already waited for up to a window before it gets here.
             self.lag = max(self.lag, min(wanted, self._max_lag - self._wait))
         return window
 
@@ -95,9 +96,10 @@ class Smoother(Flusher):
         self._rhythm = _Rhythm(max(SMALL_BYTES, max_chars * ASCII_PER_CHAR), self._wait, max_lag)
         self._backlog = Backlog()
         self._waiting_windows: deque[_Window] = deque()  # These are the windows whose text is in the backlog.
-        self._piece = 0.0  # The size of the last piece that was paid out, or 0 without a backlog.
+        self._piece = 0.0  # The size of the last piece that was sent, or 0 without a backlog.
         self._first_lump: float | None = None  # When the stream's first lump came.
-        self._since_lump = 0  # Twice the bytes that have followed the first lump, less those of the lump.
+        # Twice the bytes that have followed the first lump, minus the lump's own. See `_was_only_fast`.
+        self._since_lump = 0
 
     @property
     def held_bytes(self) -> int:
@@ -119,7 +121,7 @@ class Smoother(Flusher):
                 window.lump = False
                 return self.drain(now)
         if self._backlog.size > MAX_HELD:
-            return self._pay(self._backlog.size - MAX_HELD // 2, now)
+            return self._release(self._backlog.size - MAX_HELD // 2, now)
         self.due = self.written_at + self._wait
         return self.poll(now) if now >= self.due else []
 
@@ -127,10 +129,10 @@ class Smoother(Flusher):
         if not self._backlog.size:
             return self._sent(self._coalescer.poll(now))
         self._piece = max(1, self._piece / EASE, *(self._share(window, now) for window in self._waiting_windows))
-        return self._pay(math.ceil(self._piece), now)
+        return self._release(math.ceil(self._piece), now)
 
     def drain(self, now: float) -> list[Event]:
-        return self._pay(self._backlog.size, now) if self._backlog.size else self._sent(self._coalescer.drain(now))
+        return self._release(self._backlog.size, now) if self._backlog.size else self._sent(self._coalescer.drain(now))
 
     def _share(self, window: _Window, now: float) -> float:
         """Returns how big this piece has to be, for the text up to this window's end to be out by its deadline."""
@@ -166,7 +168,7 @@ class Smoother(Flusher):
         self._since_lump += -amount if age < 0.5 else 2 * amount
         return age <= PAUSE_WINDOWS and self._since_lump >= 0
 
-    def _pay(self, chars: int, now: float) -> list[Event]:
+    def _release(self, chars: int, now: float) -> list[Event]:
         events = self._backlog.take(chars)
         while self._waiting_windows and self._waiting_windows[0].upto <= self._backlog.taken:
             self._waiting_windows.popleft()

@@ -36,7 +36,7 @@ Value = TypeVar("Value")
 class TargetStep(Struct, omit_defaults=True, gc=False):
     """What one target did in one step. Only streams are timed."""
 
-    attempts: int = 0  # Those that either answered or failed by the target's own fault.
+    attempts: int = 0  # The attempts that either answered, or failed by the target's own fault.
     errors: int = 0  # Those of `attempts` that failed.
     refused: int = 0  # Attempts that were refused for a fault in the request.
     unanswered: int = 0  # Attempts that had given no output when the client left or a hedge won.
@@ -160,7 +160,10 @@ class History:
             self._note_left(record.route or "", record.duration_s, now)
 
     def _note_left(self, route: str, after_s: float, now: float) -> None:
-        """Users press "stop" at any moment, but a timeout in the client or in a load balancer always takes as long."""
+        """Counts streams that their clients left after the same time, which points to a timeout.
+
+        Users press "stop" at any moment, but a timeout in the client or in a load balancer always takes as long.
+        """
         run = self.cuts.get(route)
         if run is None or abs(after_s - run.after_s) > SAME_DURATION * run.after_s:
             self.cuts[route] = Cuts(1, after_s, now)
@@ -169,7 +172,7 @@ class History:
 
     def note_failure(self, record: Record, reason: str, now: float) -> None:
         if record.code == OK and record.attempts and record.attempts[-1].empty:
-            return  # A model may rightly have nothing to add, so only its target's verdict tells of these.
+            return  # An empty answer may be the right one, so it counts only in its target's verdict.
         code = f"status {record.status}" if record.code == OK else record.code
         description = f"{reason} (from {record.peer})" if record.peer else reason
         _count(self.failures.of((record.route or "", code), now), description)

@@ -10,7 +10,7 @@ from rawproxy.observe.verdicts import Verdict, verdicts
 
 
 class Overview:
-    """It is cheap to make and never changes, so the work of merging can be left to a thread."""
+    """The whole instance at one moment. It is cheap to make and never changes, so a thread can do the merging."""
 
     def __init__(
         self, snapshots: Mapping[int, Snapshot], stuck: frozenset[int], recent: Recent, log: Sequence[LogLine] = ()

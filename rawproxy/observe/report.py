@@ -47,7 +47,7 @@ class Pace(Struct):
 
 
 class TargetNow(Struct):
-    """A target with replicas has the failures and the cooldown of its best replica."""
+    """How one target stands. If it has replicas, the failures and the cooldown are those of the best one."""
 
     open_streams: int = 0
     failures: int = 0  # The number in a row.

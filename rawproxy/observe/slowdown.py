@@ -34,7 +34,8 @@ class Slowdown(Struct, gc=False):
             self._add_slow(seconds, now)
             return
         if self.slow_in_a_row and not self.is_slow:
-            self._learn(self.slow_s, self.slow_in_a_row)  # So short a run is part of the target's usual mix.
+            # A short run of slow times is normal, so it goes into the average.
+            self._learn(self.slow_s, self.slow_in_a_row)
         self._end_run()
         self._learn(seconds, 1)
 

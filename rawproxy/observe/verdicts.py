@@ -8,7 +8,7 @@ from typing import NamedTuple
 from rawproxy.observe.history import STEPS_PER_MINUTE, Recent, TargetStep, TargetTrend
 from rawproxy.observe.report import TargetNow
 
-FAILING_SHARE = 0.1  # of the last minute's attempts
+FAILING_SHARE = 0.1  # A target is failing if this share of the last minute's attempts failed.
 STUTTER_S = 0.5  # A target stutters if its streams' longest gaps average this much.
 # A healthy target loses a few hedges, and users press "stop". So unanswered attempts count only when they are many.
 UNANSWERED_SHARE = 0.25
@@ -24,7 +24,7 @@ KEY_TROUBLES = {"RATE_LIMIT": "rate-limited", "AUTH_FAILED": "refused", "QUOTA_E
 
 
 class Word(StrEnum):
-    """The first that applies is the verdict."""
+    """The possible verdicts, worst first. A target's verdict is the first that applies to it."""
 
     RESTING = "resting"
     FAILING = "failing"
@@ -96,7 +96,7 @@ def _words(target: TargetNow, minute: TargetStep, trend: TargetTrend) -> list[Wo
 
 
 def _is_silent(target: TargetNow, minute: TargetStep, trend: TargetTrend) -> bool:
-    """A target that hangs shows either in its open streams, or in the attempts that were given up on."""
+    """Whether the target seems to hang: half its open streams are silent, or many attempts were given up on."""
     if target.pace.silent and 2 * target.pace.silent >= target.pace.streams:
         return True
     if minute.unanswered < 2 and minute.unanswered_max < LONE_UNANSWERED_S:

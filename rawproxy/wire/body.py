@@ -81,7 +81,7 @@ class SizedBody(Body):
 
 
 class ChunkedBody(Body):
-    """Strict about CRLF and hex digits, since a proxy that guesses at framing can be made to smuggle a request."""
+    """A chunked body. It is strict, since a proxy that guesses at framing can be made to smuggle a request."""
 
     __slots__ = ("_line", "_remaining", "_trailer_room", "_trailers", "_wants_crlf", "between_chunks")
 
@@ -89,7 +89,7 @@ class ChunkedBody(Body):
         super().__init__()
         self.between_chunks = True
         self._line = b""  # It is the start of a size line or a trailer, whose end has not come.
-        self._remaining = 0  # So many bytes of the current chunk have yet to come.
+        self._remaining = 0  # The number of bytes of the current chunk that have yet to come.
         self._wants_crlf = False
         self._trailers: Fields | None = None  # It becomes a list at the last chunk.
         self._trailer_room = MAX_TRAILER_BYTES

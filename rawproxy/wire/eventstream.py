@@ -20,7 +20,10 @@ _FIXED_SIZES = {0: 0, 1: 0, 2: 1, 3: 2, 4: 4, 5: 8, 8: 8, 9: 16}  # For true, fa
 
 
 class MessageParser:
-    """`feed` never raises, so that the messages before a bad one are not lost: check `fault`."""
+    """Splits a stream into messages.
+
+    `feed` never raises, so that the messages before a bad one are not lost. Check `fault` after each call.
+    """
 
     __slots__ = ("_held", "_max_bytes", "_wanted", "fault")
 
@@ -28,7 +31,7 @@ class MessageParser:
         self.fault: str | None = None  # It describes what came in place of a message. Nothing is read after that.
         self._max_bytes = max_bytes
         self._held = bytearray()
-        self._wanted = 0  # It is not worth looking again until so many bytes are held.
+        self._wanted = 0  # The next message cannot be complete until this many bytes are held.
 
     @property
     def between_messages(self) -> bool:

@@ -1,5 +1,7 @@
-"""HTTP/1.1 heads. An ordinary one is read by a pattern. Any other is left to h11, which takes five times as long, and
-what h11 lets through that a proxy must not is refused here.
+"""Reads and writes HTTP/1.1 heads.
+
+An ordinary head is read by a pattern. Any other is left to h11, which takes five times as long. We then refuse a few
+things that h11 accepts, but that are unsafe in a proxy.
 
 Text is Latin-1, so that every byte survives. Heads are always rebuilt, never relayed raw.
 """
@@ -34,7 +36,7 @@ _UPGRADE_OFFER = h11.Request(method="GET", target="/", headers=[("Host", "-"), (
 
 
 class BadHead(Exception):
-    """Its message never quotes the head, which may hold a key."""
+    """A head that we refuse. The message never quotes the head, which may hold a key."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
@@ -162,7 +164,7 @@ def parse_response(raw: bytes, *, upgrade_offered: bool = False) -> Response:
 
 
 def _ordinary_parts(head_lines: list[str]) -> tuple[list[str], dict[str, str], bool, int | None] | None:
-    """Returns a head's `lines`, `headers`, `chunked` and `length`, or None unless all of them are beyond doubt."""
+    """Returns a head's `lines`, `headers`, `chunked` and `length`, or None if any is unusual and needs h11."""
     lines = head_lines[1:-2]
     if head_lines[-2:] != _END_OF_HEAD or len(lines) > MAX_FIELDS:
         return None

@@ -16,7 +16,7 @@ def event(data: bytes, name: str = "") -> bytes:
 
 
 class LineParser:
-    """Each line that is not blank is an event with no name.
+    """Parses newline-delimited JSON. Each line that is not blank is an event with no name.
 
     `feed` never raises, so that the events before an oversized one are not lost: check `overflowed`.
     """
@@ -94,7 +94,10 @@ class EventParser(LineParser):
         self._stray: bytearray | None = None
 
     def close(self) -> list[RawEvent]:
-        """An event without its closing blank line is discarded, but stray lines have no closing to wait for."""
+        """Returns what is left at the end of the input.
+
+        An event without its closing blank line is discarded, as the standard says. Lines that are not SSE are returned.
+        """
         events = self.feed(b"\n") if self._partial else []
         if self._stray is not None:
             events.append((STRAY, bytes(self._stray)))

@@ -62,7 +62,7 @@ class FrameTemplate:
         self.pattern = self.pattern_after(b"".join(map(_pattern_of, parts[: parts.index(Hole.TEXT)])))
 
     def pattern_after(self, lead: bytes) -> re.Pattern[bytes]:
-        """Returns the pattern, with the source `lead` for its first group."""
+        """Returns a pattern for the frame, in which the regular expression `lead` matches what precedes the text."""
         tail = self.parts[self.parts.index(Hole.TEXT) + 1 :]
         return re.compile(b"(%b%b%b)" % (lead, _TEXT_GROUP, b"".join(map(_pattern_of, tail))))
 

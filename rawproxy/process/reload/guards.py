@@ -47,7 +47,10 @@ def _lost_clients(running: Config, new: Config) -> Iterator[str]:
 
 
 def _open_listeners(running: Config, new: Config) -> Iterator[str]:
-    """The loader judged the addresses in the file. Those that the file no longer lists are still bound."""
+    """Yields a problem for each public listener that the reload would leave open without a token.
+
+    The loader checks only the addresses in the file, but one that the file no longer lists is still bound.
+    """
     opened = _served_without_token(new) - _served_without_token(running)
     if _MODELS in _served_without_token(new) and not new.anonymous:
         opened.add(_MODELS)

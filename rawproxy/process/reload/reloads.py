@@ -45,7 +45,7 @@ class Reloads:
         self.config = match_to_sockets(old, result)
         self.needs_restart = needs_restart(old, result)
         self._metrics.configure(self.config)
-        if asked or self.error or result.digest != old.digest:  # A file that was only touched is no news.
+        if asked or self.error or result.digest != old.digest:  # Nothing is logged for a file that was only touched.
             self._announce(old)
         return True
 

@@ -1,4 +1,4 @@
-"""Deleting a token's file revokes it even while reloads are refused, since access must not wait on another fault."""
+"""Revokes a token whose file was deleted. That works even while another fault makes every reload fail."""
 
 from collections.abc import Collection
 from dataclasses import replace

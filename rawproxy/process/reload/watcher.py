@@ -70,7 +70,8 @@ class Watcher:
     def __init__(
         self, load: Callable[[], Config], seen: Stamps, on_loaded: Callable[[Config | ConfigError, bool], None]
     ) -> None:
-        # The supervisor takes this before it forks. A fork during a load could copy one of OpenSSL's locks while held.
+        # The supervisor takes this lock before it forks. A child that was forked during a load could inherit one of
+        # OpenSSL's locks in the locked state.
         self.loading = threading.Lock()
         self._load = load
         self._seen = seen
@@ -104,7 +105,7 @@ class Watcher:
             result = try_load(self._load)
         if stamps(before) != before:
             return  # Someone is writing. The files will be loaded again when that stops.
-        # A load that fails has not come to all of the files, and the others must stay watched.
+        # A load that fails may not have reached all of the files, and the others must stay watched.
         kept = before if isinstance(result, ConfigError) else {}
         self._seen = kept | {
             path: before.get(path, stamp) for path, stamp in stamps_as_read(result.files, began).items()

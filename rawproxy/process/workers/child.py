@@ -81,7 +81,7 @@ def _run_in_child(inheritance: Inheritance, config: Config, number: int, links: 
 
 
 def _close_inherited_sockets(keep: set[int]) -> None:
-    """A peer sees a socket close only when every copy has closed, so the child must not keep the parent's.
+    """Closes the child's copies of the parent's sockets, since a peer sees no close until every copy has closed.
 
     Each descriptor is pointed at /dev/null, and so its number stays taken. Otherwise an inherited Python object could
     later close a new socket that had been given the same number.
@@ -152,9 +152,11 @@ class _Child:
         worker.drain(0)
 
     async def _reload(self, worker: Worker) -> None:
-        """A config holds TLS contexts, which cannot be sent. So the worker builds it again from the same bytes.
+        """Loads each new config from the bytes that the main process accepted.
 
-        It does not read the files, since they may have changed again into something that the main process refuses.
+        The config itself cannot be sent, since it holds TLS contexts.
+
+        The files are not read again, since they may have changed into something that the main process refuses.
         """
         while True:
             order = await self._reloads.get()
@@ -167,8 +169,7 @@ class _Child:
                 continue
             revoked_files = order.revoked_files
             if not self._reloads.empty():
-                revoked_files |= (
-                    worker.gateway.config.revoked_files
-                )  # An order that came meanwhile may have added some.
+                # An order that came during the load may have revoked more files.
+                revoked_files |= worker.gateway.config.revoked_files
             self._inheritance.setup.redactor.learn(loaded.secrets)
             worker.configure(revoke(match_to_sockets(worker.gateway.config, loaded), revoked_files))

@@ -150,7 +150,10 @@ class Supervisor:
             os.kill(pid, signal.SIGKILL)
 
     def _fork(self, config: Config, number: int) -> tuple[int, Links]:
-        ours, theirs = map(Links._make, zip(socket_pair(), socket_pair(), strict=True))
+        our_orders, their_orders = socket_pair()
+        our_hub, their_hub = socket_pair()
+        ours = Links(our_orders, our_hub)
+        theirs = Links(their_orders, their_hub)
         with theirs.orders, theirs.hub:
             return fork(self._inheritance, config, number, theirs), ours
 
