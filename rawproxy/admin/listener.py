@@ -15,6 +15,7 @@ from rawproxy.admin.status import ReloadState, spending, status
 from rawproxy.config.schema import KIB, Limits
 from rawproxy.http.downstream import App, Downstream, Handler
 from rawproxy.http.server import Server
+from rawproxy.net.address import is_local_host, names_this_machine
 from rawproxy.net.timers import Timers
 from rawproxy.observe import history, metrics
 from rawproxy.observe.access import to_json
@@ -27,6 +28,7 @@ LIMITS = Limits(head=32 * KIB, connections=64, head_timeout=10, send_timeout=10)
 READY = "ready"
 DEFAULT_FAILURES = 100  # /failures gives this many rows unless `limit` says otherwise.
 MAX_QUERY_CHARS = 512
+PROBES = ("/healthz", "/readyz")
 PAGE_SCRIPTS = ("tables", "targets", "failures", "spending", "admin")  # Later ones use what earlier ones define.
 
 Answer = Callable[[Downstream, Request], None]
@@ -48,6 +50,8 @@ class Admin(App):
         self._monitor = monitor
         self._refresh = refresh
         self._page = _page()
+        listener = reloads.config.admin
+        self._is_on_loopback = listener is not None and is_local_host(listener.address.host)
         self._answers: dict[str, Answer] = {
             "/": lambda downstream, _: downstream.respond(200, *self._page),
             "/healthz": lambda downstream, _: downstream.respond(200, _TEXT, b"ok\n"),
@@ -66,13 +70,20 @@ class Admin(App):
         return READY if now.serving else "stuck" if now.stuck else "no worker"
 
     def serve(self, downstream: Downstream, request: Request) -> None:
-        answer = self._answers.get(request.path.removesuffix("/") or "/")
+        path = request.path.removesuffix("/") or "/"
+        answer = self._answers.get(path)
         if answer is None:
             self.refuse(downstream, request, 404, f"this listener serves {' '.join(self._answers)}")
         elif request.method not in ("GET", "HEAD"):
             downstream.respond(405, [*_TEXT, ("Allow", "GET, HEAD")], b"this listener takes GET\n")
+        elif path not in PROBES and self._is_by_foreign_name(request):
+            self.refuse(downstream, request, 403, "this listener is on loopback, so its Host header must be local too")
         else:
             answer(downstream, request)
+
+    def _is_by_foreign_name(self, request: Request) -> bool:
+        """Any web site can point its own name at 127.0.0.1, and its page could then read users' names and spending."""
+        return self._is_on_loopback and not names_this_machine(request.headers.get("host", "localhost"))
 
     def _readyz(self, downstream: Downstream, request: Request) -> None:
         downstream.respond(200 if self.state == READY else 503, _TEXT, f"{self.state}\n".encode())

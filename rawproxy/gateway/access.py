@@ -1,23 +1,22 @@
 """Who gets in: clients' tokens, and the rules that guard a gateway which has none."""
 
-import functools
 import time
 from collections.abc import Callable
-from urllib.parse import unquote, unquote_plus, urlsplit
+from urllib.parse import unquote, unquote_plus
 
 from rawproxy.config.schema import Client, Config
 from rawproxy.config.tokens import hash_of
 from rawproxy.credentials.redactor import Redactor
 from rawproxy.llm.errors.failure import Code, Refused
 from rawproxy.llm.patterns import matches
-from rawproxy.net.address import is_local_host
+from rawproxy.net.address import names_this_machine
 from rawproxy.net.connection import Connection
 from rawproxy.wire.body import Fields
 from rawproxy.wire.heads import Request
 
 TOKEN_HEADERS = ("authorization", "x-api-key", "x-goog-api-key", "api-key")
 PREFLIGHT_MAX_AGE_S = 600
-FOREIGN_PAGE = "this request comes from another site's page: add its origin to `cors`"
+MAX_QUOTED_ORIGIN_CHARS = 256
 
 _FORWARDING_HEADERS = ("forwarded", "x-forwarded-for", "via")
 _FIX = "list `clients` with tokens in the config, or set `anonymous: true`"
@@ -88,10 +87,10 @@ class Access:
         host = request.headers.get("host", "localhost")
         if not request.headers.keys().isdisjoint(_FORWARDING_HEADERS):
             raise Refused(Code.FORBIDDEN, f"this request was forwarded, and the gateway has no tokens: {_FIX}")
-        if not _is_local(host) and connection.over_tcp:
+        if not names_this_machine(host) and connection.over_tcp:
             raise Refused(Code.FORBIDDEN, f"the Host header is not local, and the gateway has no tokens: {_FIX}")
         if "origin" in request.headers and self.is_foreign(request, connection):
-            raise Refused(Code.FORBIDDEN, FOREIGN_PAGE)
+            raise foreign_page_refusal(request)
 
     def is_foreign(self, request: Request, connection: Connection) -> bool:
         """Whether the request comes from another site's page that `cors` does not allow.
@@ -125,7 +124,7 @@ class Access:
     def preflight_fields(self, request: Request) -> Fields:
         """Returns the headers that answer a browser's CORS preflight. Raises Refused."""
         if not self._allows(request.headers.get("origin", "")):
-            raise Refused(Code.FORBIDDEN, "this page's origin may not call the gateway: add it to `cors`")
+            raise foreign_page_refusal(request)
         return [
             ("Access-Control-Allow-Methods", "GET, POST, DELETE"),
             ("Access-Control-Allow-Headers", request.headers.get("access-control-request-headers", "authorization")),
@@ -133,15 +132,13 @@ class Access:
         ]
 
 
+def foreign_page_refusal(request: Request) -> Refused:
+    origin = request.headers.get("origin")
+    remedy = f"add {origin[:MAX_QUOTED_ORIGIN_CHARS]}" if origin else "add its origin"
+    return Refused(Code.FORBIDDEN, f"this request comes from another site's page: to allow it, {remedy} to `cors`")
+
+
 def _keys_in(parameter: str) -> set[str]:
     """Returns the tokens that a query's `key=...` may mean. People paste one that has a `+` without escaping it."""
     name, _, value = parameter.partition("=")
     return {unquote(value), unquote_plus(value)} if value and unquote(name).lower() == "key" else set()
-
-
-@functools.lru_cache(maxsize=8)  # Parsing an address each time would add a twentieth to a request's delay.
-def _is_local(host_header: str) -> bool:
-    try:
-        return is_local_host(urlsplit(f"//{host_header}").hostname or "")
-    except ValueError:
-        return False

@@ -1,5 +1,7 @@
 """The admin listener of a real process, and a real Prometheus scraping it."""
 
+import contextlib
+import http.client
 import json
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +23,19 @@ def test_it_answers_only_what_it_serves(site):
     assert proxy.admin("/v1/models")[0] == 404
     assert proxy.request("GET", "/metrics").status == 404
     assert proxy.metric("rawproxy_exchanges_total") == 1
+
+
+def test_on_loopback_it_tells_nothing_to_a_page_under_another_name(site):
+    proxy = site.serve()
+
+    def status(path, host):
+        with contextlib.closing(http.client.HTTPConnection(proxy.admin_url.removeprefix("http://"))) as connection:
+            connection.request("GET", path, headers={"Host": host})
+            return connection.getresponse().status
+
+    for path in "/status", "/failures", "/history", "/metrics":
+        assert (status(path, "elsewhere.example.com:9090"), status(path, "localhost:1234")) == (403, 200)
+    assert status("/readyz", "elsewhere.example.com") == 200
 
 
 def test_readiness_does_not_depend_on_a_vendor(site):

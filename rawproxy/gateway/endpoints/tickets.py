@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from rawproxy.config.schema import ModelRoute
-from rawproxy.gateway.access import FOREIGN_PAGE
+from rawproxy.gateway.access import foreign_page_refusal
 from rawproxy.gateway.endpoints import reconnect
 from rawproxy.gateway.endpoints.reconnect import NO_STORE, nothing_to_read
 from rawproxy.gateway.endpoints.ticket_exchange import TicketExchange
@@ -105,7 +105,7 @@ async def serve_holder(exchange: TicketExchange, request: Request) -> None:
     """The id is the credential, so nothing else is asked for."""
     if exchange.gateway.access.is_foreign(request, exchange.downstream.connection):
         exchange.for_event_source = False  # Such a page could not read an error event either. The ticket stays good.
-        raise Refused(Code.FORBIDDEN, FOREIGN_PAGE)
+        raise foreign_page_refusal(request)
     ticket_id = request.path.removeprefix(REDEEM_PREFIX).removesuffix("/")
     exchange.has_ids = _has_reconnect(ticket_id)
     if request.method == "DELETE":

@@ -79,6 +79,7 @@ def test_a_listed_origin_gets_preflights_answers_and_errors(start):
     assert [each.headers["Access-Control-Allow-Origin"] for each in (preflight, answer, refusal)] == [APP] * 3
     foreign = proxy.request("OPTIONS", "/v1/stream", None, {"Origin": "https://elsewhere.example.com", **asking})
     assert (foreign.status, foreign.headers["Access-Control-Allow-Origin"]) == (403, None)
+    assert "add https://elsewhere.example.com to `cors`" in proxy.record(4).reason
 
 
 @pytest.mark.parametrize(
