@@ -17,6 +17,12 @@ If even that would not do, `basic_form.py` has the request translated into its o
 Last, for any request, come `streaming.py`, the provider's `body` setting (`provider_body.py`), and the dialect's
 `address`, which may move the model into the URL. For an answer that was cut, `continuation.py` then adds the text.
 
-Two things happen before a call gets here: the gateway fills in the responses that it has stored, and asks for a
-summary where a target cannot compact. Both are in `formats/responses/stored.py`.
+A few changes are made outside this package:
+
+- `formats/responses/stored.py` fills in the responses that we have stored, before anything else reads the request. It
+  also asks for a summary where a target cannot compact.
+- Calls that ask for no answer in text have a `prepare` of their own, in `llm/endpoints/`: token counts, embeddings,
+  audio, images and Realtime.
+- `gateway/model/vendor_http.py` writes the HTTP head, with the key and the provider's `headers`.
+- A path route's body is never changed. `gateway/relay/heads.py` rewrites its head.
 """

@@ -28,7 +28,7 @@ def _mend_history(request: ModelRequest, target: Target) -> None:
 
 
 def _drop_void_settings(request: ModelRequest, target: Target) -> None:
-    """Some clients say "no limit" with 0 or -1, and "no stop sequence" with an empty one. Most vendors refuse those."""
+    """Drops a limit of 0 or -1, and empty stop sequences. Clients mean "none" by them, but vendors refuse them."""
     if request.max_tokens is not None and request.max_tokens <= 0:
         request.max_tokens = None
     if "" in request.stop:
@@ -44,20 +44,23 @@ def _check_media(request: ModelRequest, target: Target) -> None:
 
 
 def _name_lost_hints(request: ModelRequest, target: Target) -> None:
-    """The dialect has no field for these, so its writer will not send them."""
+    """Lists in `adapted` the sampling settings that will be lost, since the dialect has no field for them."""
     for name in _HINTS:
         if name not in target.dialect.hints and getattr(request, name):
             request.note(name)
 
 
 def _keep_cache_key(request: ModelRequest, target: Target) -> None:
-    """The key steers a conversation to OpenAI's machine that has its cache. Other servers may refuse the field."""
+    """Keeps `prompt_cache_key` only for OpenAI's models, since other servers may refuse the field."""
     if target.traits.maker != "openai":
         request.cache_key = None
 
 
 def _allow_logprobs(request: ModelRequest, target: Target) -> None:
-    """A model that gives none while it reasons is told not to reason, unless the client asked for both."""
+    """Refuses a request for logprobs that the target cannot give.
+
+    Some models give none while they reason. Those are told not to reason, unless the client asked for both.
+    """
     if request.logprobs is None:
         return
     traits = target.traits
@@ -72,7 +75,7 @@ def _allow_logprobs(request: ModelRequest, target: Target) -> None:
 
 
 def _drop_repeated_tools(request: ModelRequest, target: Target) -> None:
-    """OpenAI takes a tool that is declared twice, word for word, and these vendors do not."""
+    """Drops exact repeats of a tool. OpenAI accepts those, but Anthropic, Bedrock and Gemini do not."""
     last = {tool.name: tool for tool in request.tools}
     if len(last) == len(request.tools) or target.form not in ("anthropic", "bedrock", "gemini"):
         return
@@ -83,7 +86,7 @@ def _drop_repeated_tools(request: ModelRequest, target: Target) -> None:
 
 
 def _hide_forbidden_tools(request: ModelRequest, target: Target) -> None:
-    """Where no field can forbid a tool, the only sure way is not to show it."""
+    """Removes the tools that `allowed_tools` leaves out, if the target has no field for such a list."""
     is_openais = target.traits.maker == "openai" and target.dialect.name in ("openai", "responses")
     has_field = is_openais or (target.form == "gemini" and request.tool_choice == "required")
     if not request.allowed_tools or has_field:
@@ -97,7 +100,7 @@ def _hide_forbidden_tools(request: ModelRequest, target: Target) -> None:
 
 
 def _move_media_out_of_results(request: ModelRequest, target: Target) -> None:
-    """Where a result can hold only text, its media follow the turn's results as the user's."""
+    """Moves images and files out of tool results and into the user's turn, if a result can hold only text."""
     if not request.media or (target.dialect.media_in_results and target.traits.media_in_results):
         return
     for message in request.messages:
@@ -112,7 +115,7 @@ def _move_media_out_of_results(request: ModelRequest, target: Target) -> None:
         message.parts[at:at] = moved
 
 
-# In the order in which they apply.
+# The passes run in this order.
 PASSES: tuple[Callable[[ModelRequest, Target], None], ...] = (
     _mend_history,
     server_tools.force_lone_server_tool,
@@ -124,10 +127,10 @@ PASSES: tuple[Callable[[ModelRequest, Target], None], ...] = (
     _drop_repeated_tools,
     _hide_forbidden_tools,
     server_tools.keep_server_tools,
-    caching.place_marks,
+    caching.set_cache_marks,
     _move_media_out_of_results,
     effort.add_output_limit,
-    effort.settle_reasoning,
-    converse.settle_tools,
-    converse.free_high_effort,
+    effort.choose_reasoning,
+    converse.declare_tools,
+    converse.drop_settings_at_high_effort,
 )

@@ -1,7 +1,8 @@
 """Decides when a request must be translated even though its target speaks the client's own API.
 
 Many servers copy only the basics of an API: plain functions, texts, images, calls and results. Agents use much more,
-such as free-text tools, namespaces and tool references. A translation into the same dialect says all that in basics.
+such as free-text tools, namespaces and tool references. Translating the request into its own dialect expresses all of
+those with the basics.
 """
 
 from rawproxy.llm.adapt.draft import objects
@@ -18,14 +19,15 @@ _BASIC_BLOCKS = {
         ("text", "image", "tool_use", "tool_result", "thinking"),
     ),
 }
-# Chat has so many dialects of its own that only the blocks which some editors borrow from other APIs count.
+# Vendors have added many blocks of their own to chat. So there, only the blocks that some editors borrow from other
+# APIs count as not basic.
 _BORROWED_IN_CHAT = ("tool_use", "tool_result", "image", "input_text", "output_text", "input_image")
 
 
 def is_needed(fields: Members, form: str, traits: Traits) -> bool:
-    """`traits` include what refusals have revealed.
+    """Whether the request uses more than the basics, and a refusal has shown that the target knows only those.
 
-    The last-resort repair asks for this too, but not for a model of one of the big makers, whose servers know it all.
+    The last-resort repair (`plain_form`) assumes the same, unless the model is from one of the big makers.
     """
     if not (traits.basic_form or ("history" in traits.plain_form and traits.maker is None)):
         return False

@@ -8,7 +8,7 @@ from rawproxy.llm.request import CacheMark, ModelRequest
 MAX_MARKS = 4  # Anthropic, Bedrock and OpenAI have the same limit.
 
 
-def place_marks(request: ModelRequest, target: Target) -> None:
+def set_cache_marks(request: ModelRequest, target: Target) -> None:
     traits = target.traits
     marks = [tool.cache for tool in request.tools if tool.cache]
     marks += [part for message in request.messages for part in message.parts if type(part) is CacheMark]
@@ -21,14 +21,17 @@ def place_marks(request: ModelRequest, target: Target) -> None:
 
 
 def _add_marks(request: ModelRequest) -> None:
-    """Writing a cache costs extra, so only what is likely to come again is marked."""
+    """Marks the tools, the system prompt and the latest turns.
+
+    Writing a cache costs extra, so a first request with no tools, which may never be continued, gets no marks.
+    """
     messages = request.messages
     last_answer = next((at for at in reversed(range(len(messages))) if messages[at].role == "assistant"), None)
     if not request.tools and last_answer is None:
         return
     ends = {0} if request.system() else set()
     if last_answer is not None:
-        # The end of the last request is marked too, since a vendor looks back only some twenty blocks from a mark.
+        # The end of the previous request is marked too, since a vendor looks back only some twenty blocks from a mark.
         ends |= {last_answer - 1, len(messages) - 1}
     for at in ends - {-1}:
         messages[at].parts.append(CacheMark())
@@ -51,7 +54,7 @@ def _within_limit(marks: list[CacheMark], most: int) -> list[CacheMark | None]:
 
 
 def _replace_marks(request: ModelRequest, marks: list[CacheMark | None]) -> None:
-    """Puts these in the places of the request's marks, in order. None removes one."""
+    """Replaces the request's marks with these, in order. None removes one."""
     coming = iter(marks)
     request.tools = [replace(tool, cache=next(coming)) if tool.cache else tool for tool in request.tools]
     for message in request.messages:

@@ -11,7 +11,7 @@ from rawproxy.llm.traits import Traits
 
 
 def serving(profiles: Mapping[str, Profile], model: str, form: str) -> list[str]:
-    """The dialects that serve the model. Those of the client's form lead, and the rest keep the provider's order."""
+    """Returns the dialects that serve the model: those of the client's form first, then the provider's order."""
     if len(profiles) == 1:
         return list(profiles)
     traits = next(iter(profiles.values())).models.traits(model)
@@ -22,12 +22,15 @@ def serving(profiles: Mapping[str, Profile], model: str, form: str) -> list[str]
 
 
 def _is_translated(name: str, form: str) -> bool:
-    """The custom dialect takes chat's requests as they are, but its answers must be translated."""
+    """Whether the dialect needs a translation. `custom` does: it takes chat's requests, but not its answers."""
     return DIALECTS[name].form != form or name == "custom"
 
 
 def needed(profile: Profile, model: str, fields: Members, own_form: bool, repairs: Sequence[Repair]) -> str | None:
-    """The dialect that this request needs, if any. A request leaves the client's own form only after a refusal."""
+    """Returns the dialect that this request must use, if any.
+
+    `own_form` says that the usual dialect is the client's own. The request leaves that one only after a refusal.
+    """
     if own_form and not repairs:
         return None
     traits = repaired(Traits() if own_form else profile.models.traits(model), repairs)

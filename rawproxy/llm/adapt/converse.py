@@ -7,8 +7,8 @@ from rawproxy.llm.request import ModelRequest, Tool
 NO_TOOLS = "Answer without calling a tool."
 
 
-def settle_tools(request: ModelRequest, target: Target) -> None:
-    """Converse has no way to forbid calls, and refuses a history of calls unless some tool is declared."""
+def declare_tools(request: ModelRequest, target: Target) -> None:
+    """Declares tools as Converse needs: it cannot forbid calls, and refuses past calls unless a tool is declared."""
     if target.form != "bedrock":
         return
     called = dict.fromkeys(call.name for call in request.calls)
@@ -29,8 +29,8 @@ def settle_tools(request: ModelRequest, target: Target) -> None:
         request.note("whole_answer")
 
 
-def free_high_effort(request: ModelRequest, target: Target) -> None:
-    """Nova refuses an output limit and sampling settings at its highest effort."""
+def drop_settings_at_high_effort(request: ModelRequest, target: Target) -> None:
+    """Drops the output limit and the sampling settings, which Nova refuses at its highest effort."""
     if target.traits.maker != "amazon" or request.effort != "high":
         return
     if request.max_tokens == min(target.traits.max_output or DEFAULT_MAX_TOKENS, DEFAULT_MAX_TOKENS):

@@ -17,7 +17,7 @@ from rawproxy.llm.request import Json, ModelRequest
 from rawproxy.llm.traits import Traits
 
 T = TypeVar("T")
-Slot = tuple[Any, str | int]  # an object or a list, and a key in it
+Slot = tuple[Any, str | int]  # A slot is a JSON object or list, and a key or index in it.
 
 
 class Draft:
@@ -38,7 +38,7 @@ class Draft:
         return self.request is not None
 
     def with_own_notes(self, traits: Traits) -> "Draft":
-        """A draft of the same body, for passes whose changes are to go by another name."""
+        """Returns a draft that shares this body, but has other traits and an empty list of adaptations."""
         return Draft(replace(self.written, adapted=[]), self.form, traits, self.request)
 
     def note(self, adaptation: str) -> None:
@@ -46,7 +46,7 @@ class Draft:
             self.adapted.append(adaptation)
 
     def get(self, name: str) -> Any:
-        """The value of the field that we call `name`, wherever this form keeps it."""
+        """Returns the value of the setting that we call `name`, wherever this form keeps it."""
         found = slots(self.body, self._paths(name))
         return found[0][0][found[0][1]] if found else None
 
@@ -68,7 +68,7 @@ class Draft:
             holder[key] = value
 
     def each(self, paths: str) -> list[Json]:
-        """The objects at these paths."""
+        """Returns the objects at these paths, which are separated by spaces."""
         return objects(self.body, paths)
 
     def tools(self) -> list[Json]:
@@ -112,7 +112,7 @@ def objects(root: Json, paths: str) -> list[Json]:
 
 
 def slots(root: Json, paths: str) -> list[Slot]:
-    """The places at these paths that hold something."""
+    """Returns the slots at these paths that hold a value."""
     found: list[Slot] = []
     for steps in _steps_of(paths):
         reached: list[Slot] = [([root], 0)]
@@ -130,7 +130,7 @@ def _steps_of(paths: str) -> list[list[str]]:
 
 
 def made_slot(root: Json, path: str) -> Slot:
-    """The place at this path, once the objects on the way to it have been made."""
+    """Returns the slot at this path, and makes any missing objects on the way to it."""
     *steps, last = path.split(".")
     for step in steps:
         if not isinstance(root.get(step), dict):
@@ -140,7 +140,10 @@ def made_slot(root: Json, path: str) -> Slot:
 
 
 def _items(outers: list[Slot], kind: str) -> list[Slot]:
-    """The items of the lists in these places, or only those of one type. Google takes an object for a list of one."""
+    """Returns the items of the lists in these slots. If `kind` is given, it returns only items of that type.
+
+    A lone object counts as a list of one, as it does at Google.
+    """
     items: list[Slot] = []
     for holder, key in outers:
         if type(value := holder[key]) is list:
@@ -153,7 +156,10 @@ def _items(outers: list[Slot], kind: str) -> list[Slot]:
 
 
 def _members(outers: list[Slot], name: str) -> list[Slot]:
-    """This member of the objects in these places. Google takes its name in snake case too, which is then respelled."""
+    """Returns the slots of the member `name` in each of these objects.
+
+    Google also accepts names in snake case. Such a member is renamed to `name`.
+    """
     found: list[Slot] = []
     other = snake_case(name)
     for holder, key in outers:

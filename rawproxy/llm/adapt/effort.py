@@ -1,4 +1,4 @@
-"""Settles how much a translated request asks its model to reason, and the output limit that reasoning shares."""
+"""Chooses how much a translated request asks its model to reason, and the output limit that reasoning shares."""
 
 from rawproxy.llm.adapt.target import Target
 from rawproxy.llm.request import BUDGETS, ModelRequest
@@ -6,11 +6,11 @@ from rawproxy.llm.traits import Traits
 
 MIN_CLAUDE_BUDGET = 1024
 DEFAULT_MAX_TOKENS = 32000
-UNKNOWN_MAX_TOKENS = 8192  # for a model whose own limit we do not know
+UNKNOWN_MAX_TOKENS = 8192  # This is for a model whose own limit we do not know.
 
 
-def settle_reasoning(request: ModelRequest, target: Target) -> None:
-    """Leaves in `effort` and `budget` exactly what a writer is to ask for. None leaves it to the model."""
+def choose_reasoning(request: ModelRequest, target: Target) -> None:
+    """Sets `effort` and `budget` to exactly what the writer is to ask for. None lets the model decide."""
     effort = _effort(request, target)
     budget = None if effort in (None, "none") else _budget(request, target, effort)
     if budget is None and effort not in (None, "none") and _shares_limit(target):
@@ -25,7 +25,7 @@ def settle_reasoning(request: ModelRequest, target: Target) -> None:
 
 def _effort(request: ModelRequest, target: Target) -> str | None:
     traits = target.traits
-    # Converse has no field for it, and passes on only those that the model is known to take.
+    # Converse has no field for the effort. So there we ask only a model whose own field we know.
     is_askable = traits.reasoning != "none" and (traits.reasoning is not None or target.form != "bedrock")
     wanted = request.effort
     if wanted is None and traits.efforts and request.think not in (None, traits.reasons_by_default):
@@ -54,13 +54,19 @@ def _shares_limit(target: Target) -> bool:
 
 
 def budget_within(limit: int, wanted: int, traits: Traits) -> int | None:
-    """A budget that leaves half of the limit for the answer, or else the least. None if even that is too much."""
+    """Returns a thinking budget of at most half the output limit, but no less than Claude's minimum.
+
+    Returns None if even that minimum would leave no room for an answer.
+    """
     budget = max(MIN_CLAUDE_BUDGET, traits.budget(min(wanted, limit // 2)))
     return budget if budget < limit else None
 
 
 def add_output_limit(request: ModelRequest, target: Target) -> None:
-    """Anthropic's form insists on a limit, and without one Converse stops some models after a few hundred tokens."""
+    """Adds an output limit if the client gave none.
+
+    Anthropic's API requires one, and without one Converse stops some models after a few hundred tokens.
+    """
     if request.max_tokens:
         return
     most = target.traits.max_output

@@ -11,14 +11,14 @@ from rawproxy.llm.traits import Traits
 
 
 def _drop_emptied(draft: Draft) -> None:
-    """Leaves out the objects of a translation whose only member a pass has taken out."""
+    """Removes the settings objects that earlier passes have left empty in a translated request."""
     for name in "output_config", "outputConfig", "additionalModelRequestFields":
         if draft.is_translation and draft.body.get(name) == {}:
             del draft.body[name]
 
 
-# In the order in which they apply. A pass does nothing unless a trait or the form calls for it. It checks the types of
-# what it is about to change, and leaves a malformed part alone, since the vendor will explain that best.
+# The passes run in this order. A pass does nothing unless a trait or the form calls for it. It checks the types of what
+# it is about to change, and leaves a malformed part alone, since the vendor will explain that best.
 PASSES: tuple[Callable[[Draft], None], ...] = (
     plain_form.make_history_plain,
     turns.order_turns_for_form,

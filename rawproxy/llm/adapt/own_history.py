@@ -23,33 +23,33 @@ from rawproxy.llm.node import JsonNode
 from rawproxy.llm.request import NEUTRAL_TEXT, Json, Message, Reasoning, ToolResult, ToolUse, add_turn, only, present
 
 
-class Source(Struct):
-    """Where a part came from."""
+class Provenance(Struct):
+    """The JSON that a part came from."""
 
-    piece: Json  # a block of a message, or else the whole message
-    message: Json | None = None  # the message that holds the block
+    piece: Json  # It is a block of a message, or else the whole message.
+    message: Json | None = None  # The message that holds the block. It is empty for a block inside a result.
 
 
 class OwnCall(ToolUse, kw_only=True):
-    source: Source
+    source: Provenance
 
 
 class OwnResult(ToolResult, kw_only=True):
-    source: Source
+    source: Provenance
 
 
 class OwnReasoning(Reasoning, kw_only=True):
-    source: Source
+    source: Provenance
 
 
 class Other(Struct):
     """Whatever the rules need not look into, such as text or an image."""
 
-    source: Source
+    source: Provenance
 
 
 def mend_own_history(draft: Draft) -> None:
-    """Does nothing to a history that is malformed in some other way, which the vendor will explain best."""
+    """Makes the history sound. One that cannot even be read is left alone, as the vendor will explain that best."""
     form = _FORMS[draft.form](draft)
     turns = draft.body.get(draft.layout.turns)
     if not isinstance(turns, list):
@@ -82,14 +82,14 @@ class _Form(ABC):
         """Gives the turns for some parts. One with no `source` is new: a text, or an interrupted call's result."""
 
     def user_turn(self, parts: list[Any]) -> Json:
-        """A new turn of the user's, for results that no call was waiting for."""
+        """Returns a new user turn, for the content of tool results that answer no call."""
         if all(isinstance(part, str) for part in parts):
             return {"role": "user", "content": "\n\n".join(parts)}
         blocks = [self.layout.text(part) if isinstance(part, str) else part.source.piece for part in parts]
         return {"role": "user", "content": blocks}
 
     def whole_turns(self, parts: list[Any]) -> list[Json]:
-        """For the forms in which a result is a turn of its own, and not a block in the user's."""
+        """Returns a turn for each part. This is for the forms in which a tool result is a turn of its own."""
         turns: list[Json] = []
         for is_new, run in groupby(parts, _is_stray_content):
             neighbours = list(run)
@@ -109,12 +109,12 @@ class _Chat(_Form):
                 yield role, self._assistants_parts(turn)
             elif role == "tool":
                 call_id = turn["tool_call_id"].get(str) or ""
-                yield "user", [OwnResult(call_id, _result_parts(turn["content"]), source=Source(turn.value))]
+                yield "user", [OwnResult(call_id, _result_parts(turn["content"]), source=Provenance(turn.value))]
             elif not _is_blank(turn["content"]):
-                yield _side_of(role), [Other(Source(turn.value))]
+                yield _side_of(role), [Other(Provenance(turn.value))]
 
     def _assistants_parts(self, turn: JsonNode) -> list[Any]:
-        source = Source(turn.value, turn.value)
+        source = Provenance(turn.value, turn.value)
         says_something = not _is_blank(turn["content"]) or any(map(turn.has, ("refusal", "audio", "function_call")))
         parts: list[Any] = [Other(source) if says_something else OwnReasoning("", source=source)]
         for call in turn["tool_calls"].each():
@@ -123,7 +123,7 @@ class _Chat(_Form):
             arguments = "{}" if is_custom else arguments_text(spec["arguments"])
             name = spec["name"].get(str) or ""
             parts.append(
-                OwnCall(call["id"].get(str) or "", name, arguments, source=Source(call.need(dict), turn.value))
+                OwnCall(call["id"].get(str) or "", name, arguments, source=Provenance(call.need(dict), turn.value))
             )
         return parts
 
@@ -160,12 +160,12 @@ class _Responses(_Form):
 
     def __init__(self, draft: Draft) -> None:
         super().__init__(draft)
-        self._kinds: dict[str, str] = {}  # the type of each call that has been written, by its id
+        self._kinds: dict[str, str] = {}  # The type of each call that has been written, by its id.
 
     def read(self, turns: list[Any]) -> Iterable[tuple[str, list[Any]]]:
         for item in JsonNode(turns).each():
             kind = item["type"].get(str) or "message"
-            source = Source(item.value)
+            source = Provenance(item.value)
             call_id = item["call_id"].get(str) or ""
             if kind == "message":
                 if not _is_blank(item["content"]):
@@ -201,7 +201,7 @@ class _Responses(_Form):
 
 
 def _may_need_reasoning(item: Json) -> bool:
-    """Given the `id` of such an item, OpenAI asks for the reasoning that led to it."""
+    """Whether OpenAI would demand the reasoning that led to this item, if it were sent with its `id`."""
     return item.get("type") in ("function_call", "custom_tool_call")
 
 
@@ -211,7 +211,7 @@ class _Messages(_Form):
             role = _side_of(turn.string("role"))
             if role == "system":  # It may hold settings and no content.
                 is_empty = _is_blank(turn["content"]) and turn.value.keys() <= {"role", "content"}
-                yield role, [] if is_empty else [Other(Source(turn.value))]
+                yield role, [] if is_empty else [Other(Provenance(turn.value))]
             else:
                 blocks = JsonNode(self._blocks(turn["content"].value)).each()
                 yield role, [self._part(block, turn.value, role) for block in blocks if not _is_blank_text(block)]
@@ -220,7 +220,7 @@ class _Messages(_Form):
         return [self.layout.text(content)] if isinstance(content, str) else content
 
     def _part(self, block: JsonNode, turn: Json, role: str) -> Any:
-        source = Source(block.value, turn)
+        source = Provenance(block.value, turn)
         match block.string("type"), role:
             case "tool_use", "assistant":
                 name = block["name"].get(str) or ""
@@ -260,12 +260,14 @@ class _Messages(_Form):
 class _Gemini(_Form):
     def __init__(self, draft: Draft) -> None:
         super().__init__(draft)
-        self._calls: dict[str, tuple[int, Json]] = {}  # each call's place and its `functionCall`, by our id for it
+        self._calls: dict[str, tuple[int, Json]] = {}  # Each call's position and its `functionCall`, by our id for it.
 
     def read(self, turns: list[Any]) -> Iterable[tuple[str, list[Any]]]:
         finder = CallFinder()
         for at, (is_model, contents) in enumerate(groupby(ProtoNode(turns).each(), is_models)):
-            found = [(part, Source(part.need(dict), each.value)) for each in contents for part in each["parts"].each()]
+            found = [
+                (part, Provenance(part.need(dict), each.value)) for each in contents for part in each["parts"].each()
+            ]
             found = [(part, source) for part, source in found if not _is_blank_text(part)]
             if is_model:
                 parts = [self._models_part(*each, call_id_at(at, number)) for number, each in enumerate(found)]
@@ -275,18 +277,18 @@ class _Gemini(_Form):
                 call_ids = iter(finder.answered_by([part for part, _ in found]))
                 yield "user", [self._users_part(part, source, next(call_ids)) for part, source in found]
 
-    def _models_part(self, part: ProtoNode, source: Source, spare_id: str) -> Any:
+    def _models_part(self, part: ProtoNode, source: Provenance, spare_id: str) -> Any:
         call = part["functionCall"]
         if call.value is None:
             return OwnReasoning("", source=source) if part["thought"].value else Other(source)
         name = call["name"].get(str) or ""
         return OwnCall(call["id"].get(str) or spare_id, name, arguments_text(call["args"]), source=source)
 
-    def _users_part(self, part: ProtoNode, source: Source, call_id: str | None) -> Any:
+    def _users_part(self, part: ProtoNode, source: Provenance, call_id: str | None) -> Any:
         if call_id is None:
             return Other(source)
         response = part["functionResponse"]
-        media: list[Any] = [Other(Source(each.need(dict), {})) for each in response["parts"].each()]
+        media: list[Any] = [Other(Provenance(each.need(dict), {})) for each in response["parts"].each()]
         text, is_error = result_text(response)
         return OwnResult(call_id, [text, *media], is_error, source=source)
 
@@ -360,12 +362,12 @@ def _result_parts(content: JsonNode) -> list[Any]:
         elif block["type"].value == "tool_reference":
             parts.append(arguments_text(block))
         else:
-            parts.append(Other(Source(block.value, {})))
+            parts.append(Other(Provenance(block.value, {})))
     return parts
 
 
 def _is_stray_content(part: Any) -> bool:
-    """Whether it was inside a result that no call was waiting for."""
+    """Whether the part was inside a tool result that answers no call."""
     return isinstance(part, str) or (isinstance(part, Other) and part.source.message == {})
 
 
@@ -380,7 +382,7 @@ def _messages_of(parts: list[Any]) -> list[Json]:
 
 
 def _merged(messages: list[Json]) -> Json:
-    """The members of all these messages. Of those that several have, the first that says anything stays."""
+    """Merges the messages' members. If several have the same member, the first value that is not empty wins."""
     merged: Json = {}
     for message in messages:
         merged |= {name: value for name, value in message.items() if not merged.get(name)}

@@ -14,7 +14,7 @@ from rawproxy.llm.request import Json
 
 # References can make a schema of a few lines grow without end, so what is written out has a bound.
 MAX_GROWTH = 8
-SPARE_BYTES = 2048  # on top of that, for the smallest schemas
+SPARE_BYTES = 2048  # This much more is allowed, for the sake of the smallest schemas.
 MAX_REFERENCE_DEPTH = 8
 
 _TYPES = ("string", "number", "integer", "boolean", "object", "array", "null")
@@ -106,8 +106,11 @@ class _Rewriter:
         return schema
 
     def _rewrite(self, schema: Any, open_references: tuple[str, ...]) -> Json:
-        """`open_references` are those that are being written out around this schema."""
-        if isinstance(schema, str):  # Hand-written schemas have a bare type in place of one.
+        """Returns one schema in portable form.
+
+        `open_references` are those that are being written out around it. Opening one of them again would never end.
+        """
+        if isinstance(schema, str):  # Some hand-written schemas have just a type's name where a schema should be.
             schema = {"type": schema}
         rest, open_references = self._flattened(schema if isinstance(schema, dict) else {}, open_references)
         description = rest.pop("description", None)
@@ -196,7 +199,10 @@ class _Rewriter:
         return members
 
     def _items(self, rest: Json, open_references: tuple[str, ...]) -> Json:
-        """An array's `items`. A tuple's may be any of its members, and the description keeps their order."""
+        """Returns an array's `items`.
+
+        For a tuple, any of its members is allowed, and the description gives their order.
+        """
         items = rest.get("items")
         members = items if isinstance(items, list) else rest.get("prefixItems")
         if not isinstance(members, list):
@@ -233,7 +239,7 @@ def _merged(base: Json, own: Json) -> Json:
 
 
 def _types_of(schema: Json) -> list[str]:
-    """The types that a schema states or implies, with `null` last. None at all means that any value will do."""
+    """Returns the types that a schema states or implies, with `null` last. An empty list means any value."""
     stated = schema.get("type")
     names = stated if isinstance(stated, list) else [stated]
     if not stated:
@@ -252,7 +258,7 @@ def _for_type(kind: str, shape: Json) -> Json:
 
 
 def _anything(with_arrays: bool = True) -> list[Json]:
-    """Some vendors refuse a schema with no type, so one that takes any value lists them, to two levels."""
+    """Returns choices that together accept any value, to two levels. Some vendors refuse a schema with no type."""
     choices: list[Json] = [{"type": kind} for kind in ("string", "number", "boolean")]
     choices.append({"type": "object", "properties": {}})
     if with_arrays:

@@ -34,7 +34,7 @@ def turn_off(draft: Draft) -> None:
 
 
 def drop_reasoning(draft: Draft) -> None:
-    """For a model that cannot reason, or cannot be told how much to."""
+    """Removes the reasoning settings, for a model that cannot reason or cannot be told how much to."""
     if draft.traits.reasoning != "none" or _thinking_type(draft) == "disabled":
         return
     for name in "effort", "reasoning":
@@ -44,7 +44,7 @@ def drop_reasoning(draft: Draft) -> None:
 
 
 def switch_reasoning(draft: Draft) -> None:
-    """For vendors of the chat form that have a switch where OpenAI has the effort `none`."""
+    """Turns the effort into an on/off switch, for chat vendors that have one in place of the effort `none`."""
     if draft.form != "openai" or draft.traits.reasoning_switch in (None, "reasoning_effort"):
         return
     effort = draft.get("effort")
@@ -59,7 +59,10 @@ def switch_reasoning(draft: Draft) -> None:
 
 
 def restyle_thinking(draft: Draft) -> None:
-    """Turns a budget into an effort or the reverse, and `disabled` into the least, for a model that always thinks."""
+    """Turns a thinking budget into an effort or the reverse, whichever the model takes.
+
+    For a model that always thinks, `disabled` becomes its lowest effort.
+    """
     if draft.form not in ("anthropic", "gemini"):
         return
     traits = draft.traits
@@ -127,7 +130,7 @@ def _set_claudes_budget(draft: Draft, wanted: int) -> None:
 
 
 def drop_unusable_budget(draft: Draft) -> None:
-    """Claude refuses a budget beside a forced tool or after a call without thinking, so a translation asks for none."""
+    """Drops a translation's thinking budget where Claude refuses one: with a forced tool, or after unsigned calls."""
     if not draft.is_translation or draft.form not in ("anthropic", "bedrock") or not draft.get("budget"):
         return
     if draft.forces_tool() or not may_think(draft.turns()):
@@ -142,11 +145,14 @@ def stop_unsigned_thinking(draft: Draft) -> None:
 
 
 def may_think(messages: list[Json]) -> bool:
-    """Claude takes a budget only if the turn in which it is still calling tools opened with its signed thinking."""
+    """Whether Claude accepts a thinking budget with this history.
+
+    If it is in the middle of calling tools, its turn must have opened with signed thinking.
+    """
     opening = None
     for message in reversed(messages):
         content = message.get("content")
-        # A block of Converse's has no `type`, and its one member says what it is.
+        # In Converse a block has no `type`. The name of its only member says what it is.
         kinds = [block.get("type") or next(iter(block), None) for block in content] if isinstance(content, list) else []
         if message.get("role") == "assistant":
             opening = kinds[:1]

@@ -34,7 +34,7 @@ def has_other_tools(fields: Members) -> bool:
 
 
 def refuse_what_text_cannot_answer(fields: Members) -> None:
-    """The custom dialect takes a chat request as it is, but brings back only text."""
+    """Refuses a request for more than text, such as tool calls, since the custom dialect brings back only text."""
     refuse_extra_output(JsonNode({name: peek(fields, name).value for name in fields if name != "messages"}))
     tools = peek(fields, "tools")
     if tools.value:
@@ -44,7 +44,7 @@ def refuse_what_text_cannot_answer(fields: Members) -> None:
 def traits_to_fit(
     fields: Members, profile: Profile, model: str, repairs: Sequence[Repair], is_relayed: bool
 ) -> Traits | None:
-    """The traits that such a request is fitted to. None, as nearly always, means that it is not fitted at all.
+    """Returns the traits that a relayed request is fitted to. It is nearly always None, which means no fitting.
 
     `is_relayed` is False where the client sees our own events, though its request is in the vendor's form.
     """
@@ -52,7 +52,8 @@ def traits_to_fit(
         return None
     known = profile.models.traits(model)
     applied: dict[str, Any] = {}
-    if known.ignores_max_completion_tokens:  # No refusal would ever show that the client's limit was lost.
+    # The vendor would ignore the client's limit in silence, so no repair would follow.
+    if known.ignores_max_completion_tokens:
         applied["max_completion_tokens"] = False
     if not is_relayed and known.think_tags:
         applied["think_tags"] = True

@@ -22,7 +22,10 @@ _NOT_EXACT |= {"minProperties", "maxProperties", "dependentRequired", "dependent
 
 
 def wrap_roots(draft: Draft) -> None:
-    """Moves a schema that is refused at a tool's root under a property. Earlier calls follow, as models copy them."""
+    """Wraps a tool's schema in an object with one property, if the vendor refuses that schema at the root.
+
+    The history's calls to that tool are wrapped too, since models imitate them.
+    """
     rules = draft.traits.schemas
     if "no_root_union" not in rules and "plain_keys" not in rules:
         return
@@ -62,7 +65,7 @@ def make_portable(draft: Draft) -> None:
 
 
 def complete_schemas(draft: Draft) -> None:
-    """Spells out what JSON Schema implies, and some vendors want said."""
+    """Adds the `type`, `properties` and `items` that JSON Schema lets one omit, but that some vendors require."""
     if "complete" not in draft.traits.schemas:
         return
     for root in _tool_schemas(draft):
@@ -76,7 +79,7 @@ def complete_schemas(draft: Draft) -> None:
 
 
 def name_answer_schema(draft: Draft) -> None:
-    """Some clients give the answer's schema no name, or put it in place of the object that should hold both."""
+    """Gives the answer's schema a name. Some clients send none, or the bare schema in place of `{name, schema}`."""
     spec = draft.get_typed("answer_spec", dict) if "named" in draft.traits.schemas else None
     if not spec:
         return
@@ -100,7 +103,8 @@ def describe_keywords(draft: Draft) -> None:
 def close_objects(draft: Draft) -> None:
     """Forbids further properties wherever a schema is enforced.
 
-    That would leave a map, or an object that names no properties, empty. A schema with one is not enforced instead.
+    A map, or an object that names no properties, could then only be empty. So enforcing is turned off for a schema that
+    has one.
     """
     if "closed" not in draft.traits.schemas:
         return
@@ -170,7 +174,7 @@ def _enforced_format(draft: Draft, schema: Json | None) -> str:
 
 
 def _instruct_json(draft: Draft, schema: Json | None) -> bool:
-    """Returns False, with nothing changed, if the system prompt is malformed."""
+    """Asks for JSON in the system prompt. Returns False, with nothing changed, if that prompt is malformed."""
     is_object = not (schema and schema.get("type")) or _is(schema, "object")
     words = JSON_ONLY if is_object else JSON_ONLY.replace("object", "value")
     if schema:
@@ -193,9 +197,8 @@ def _wrapped(schema: Json) -> Json:
             each["$ref"] = f"#/properties/{WRAPPER}{target[1:]}"
     inner = {keyword: value for keyword, value in schema.items() if keyword not in _ONLY_AT_ROOT}
     if "properties" not in inner and inner.keys() & {"anyOf", "oneOf"}:
-        inner.pop(
-            "type", None
-        )  # Each choice has its own type. An object with no properties might be closed, and empty.
+        # Each choice has its own type. If the outer `object` stayed, a later pass might forbid all its properties.
+        inner.pop("type", None)
     outer = {"type": "object", "properties": {WRAPPER: inner}, "required": [WRAPPER], "additionalProperties": False}
     return outer | {keyword: schema[keyword] for keyword in _ONLY_AT_ROOT if keyword in schema}
 
@@ -212,7 +215,7 @@ def _describe(draft: Draft, roots: list[Json], keywords: Collection[str]) -> Non
 
 
 def _tools_and_schemas(draft: Draft) -> list[tuple[Json, Slot]]:
-    """Each tool that has a schema, with the place of that schema."""
+    """Returns each tool that has a schema, with that schema's slot."""
     found = [(tool, slot) for tool in draft.tools() for slot in slots(tool, draft.layout.schema)]
     return [(tool, (holder, key)) for tool, (holder, key) in found if type(holder[key]) is dict]
 
@@ -222,7 +225,7 @@ def _tool_schemas(draft: Draft) -> list[Json]:
 
 
 def _enforced_schemas(draft: Draft) -> list[Json]:
-    """Those of the strict tools, and that of the answer."""
+    """Returns the schemas that the vendor must enforce: those of strict tools, and that of the answer."""
     schemas = [holder[key] for tool, (holder, key) in _tools_and_schemas(draft) if tool.get("strict")]
     answer = draft.get_typed("answer_schema", dict)
     return [*schemas, answer] if answer else schemas

@@ -21,7 +21,10 @@ _LIMITS = {"allowed_domains": "Use only search results from {}.", "blocked_domai
 
 
 def served_by(targets: Iterable[tuple[Mapping[str, Profile], str]], form: str) -> frozenset[str]:
-    """The kinds that some target can run beside a client's own tools. A target of the client's form counts for all."""
+    """Returns the server tools that any of the targets can run beside a client's own tools.
+
+    A target of the client's own form counts as having them all, since it gets the request as it is.
+    """
     kinds: set[str] = set()
     for profiles, model in targets:
         for name, profile in profiles.items():
@@ -112,7 +115,10 @@ def without_tools(fields: Members, drop: frozenset[str]) -> Members:
 
 
 def _undropped(tool: JsonNode, drop: frozenset[str]) -> object:
-    """What is left of a tool. `web_search` stands for `web_search_20250305` too, and for Google's `googleSearch`."""
+    """Returns a tool without its dropped parts, or None if nothing is left.
+
+    Dropping `web_search` also drops `web_search_20250305`, and Google's `googleSearch`.
+    """
     kind = tool["type"].get(str)
     if kind is None:
         members = tool.need(dict)
@@ -140,5 +146,5 @@ def _needs_dropped(fields: Members, kept: list[object], drop: frozenset[str]) ->
         return False
     is_forced = (choice["type"] if isinstance(choice.value, dict) else choice).value in ("required", "any")
     is_claude_codes_search = f'"{_SEARCH_REQUEST}'.encode() in bytes(fields.get("messages", b""))[:256]
-    # Gemini CLI's search request has no telling words, but no other request of its offers a search and nothing else.
+    # Gemini CLI's search request has no fixed wording. But it is the only one that offers a search and no other tool.
     return is_forced or is_claude_codes_search or "contents" in fields

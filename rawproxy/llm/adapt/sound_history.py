@@ -19,7 +19,7 @@ UNNAMED_TOOL = "unnamed_tool"
 
 
 def make_sound(messages: list[Message]) -> bool:
-    """Changes `messages` in place. Returns whether a turn, a call or a result had to be mended."""
+    """Changes `messages` in last_list. Returns whether a turn, a call or a result had to be mended."""
     if _is_plainly_sound(messages):
         return False
     calls = [part for message in messages for part in message.parts if isinstance(part, ToolUse)]
@@ -34,9 +34,9 @@ def make_sound(messages: list[Message]) -> bool:
 
 
 def _is_plainly_sound(messages: list[Message]) -> bool:
-    """One quick pass that spares nearly every history the mending. On any doubt it returns False."""
+    """Checks in one quick pass that no mending is needed. It may return False for a history that is sound."""
     used_ids = {""}
-    waiting: set[str] = set()  # the latest turn's calls that have no result yet
+    waiting: set[str] = set()  # The latest turn's calls that have no result yet.
     for message in messages:
         is_reply = message.role != "assistant"
         last = None
@@ -61,8 +61,11 @@ def _is_plainly_sound(messages: list[Message]) -> bool:
 
 
 def _give_calls_their_own_ids(messages: list[Message]) -> None:
-    """Some vendors give calls no id, or number each turn's calls afresh. Others refuse an empty or a repeated id."""
-    unanswered: dict[str, deque[str]] = {}  # the new ids of the latest calls, by the id that the client gave them
+    """Gives a new id to each call whose id is empty or repeated, and to its result.
+
+    Some vendors give calls no id, or number each turn's calls afresh. Others refuse such a history.
+    """
+    unanswered: dict[str, deque[str]] = {}  # The new ids of the latest calls, by the id that the client gave them.
     for at, message in enumerate(messages):
         calls = only(ToolUse, message.parts)
         unusable = {call.id for call in calls if call.id in unanswered or not call.id}
@@ -111,7 +114,7 @@ def _says_something(part: Part) -> bool:
 
 
 def _drop_trailing_reasoning(parts: list[Part]) -> None:
-    """Anthropic and OpenAI refuse reasoning that nothing follows, as when the call that it led to is gone."""
+    """Drops reasoning at the end of a turn, which Anthropic and OpenAI refuse. Its call may have been removed."""
     at = len(parts) - 1
     while not _says_something(parts[at]):
         if isinstance(parts[at], Reasoning):
@@ -121,8 +124,8 @@ def _drop_trailing_reasoning(parts: list[Part]) -> None:
 
 def _with_one_result_for_each_call(messages: list[Message]) -> list[Message]:
     sound: list[Message] = []
-    call_ids: list[str] = []  # of the assistant's latest turn
-    replies: list[Message] = []  # the user's and the system's turns since then
+    call_ids: list[str] = []  # The calls of the assistant's latest turn.
+    replies: list[Message] = []  # The user's and the system's turns since then.
     for message in messages:
         if message.role != "assistant":
             replies.append(message)
@@ -135,22 +138,25 @@ def _with_one_result_for_each_call(messages: list[Message]) -> list[Message]:
 
 
 def _with_results_first(call_ids: list[str], replies: list[Message]) -> list[Message]:
-    """The turns between two of the assistant's, opening with one result for each call and holding no other."""
+    """Reorders the turns that follow an assistant's turn, so that they open with one result for each call.
+
+    A missing result is made up. A result that answers none of the calls becomes the user's text.
+    """
     waiting = dict.fromkeys(call_ids)
     results: list[Part] = []
     others = [Message(reply.role, []) for reply in replies]
     for reply, other in zip(replies, others, strict=True):
-        place = other.parts  # where the last part went, since a cache mark stays behind its part
+        last_list = other.parts  # The list that got the last part. A cache mark must follow that part.
         for part in reply.parts:
             if isinstance(part, CacheMark):
-                place.append(part)
+                last_list.append(part)
             elif isinstance(part, ToolResult) and part.id in waiting:
                 del waiting[part.id]
-                place = results
-                place.append(part)
+                last_list = results
+                last_list.append(part)
             else:
-                place = other.parts
-                place += _as_user_text(part) if isinstance(part, ToolResult) else [part]
+                last_list = other.parts
+                last_list += _as_user_text(part) if isinstance(part, ToolResult) else [part]
     results += [ToolResult(call_id, [INTERRUPTED]) for call_id in waiting]
     ordered: list[Message] = []
     for message in Message("user", results), *others:
@@ -159,6 +165,6 @@ def _with_results_first(call_ids: list[str], replies: list[Message]) -> list[Mes
 
 
 def _as_user_text(result: ToolResult) -> list[Part]:
-    """A result that no call is waiting for, under a label that says that a tool wrote it."""
+    """Returns a result that answers no call as user text, with a label which says that a tool wrote it."""
     media = [part for part in result.parts if not isinstance(part, str)]
     return [STRAY_RESULT.format(result.id, result.text()), *media]

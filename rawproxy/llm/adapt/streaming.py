@@ -15,7 +15,7 @@ def ask_for_stream(written: Written, dialect: Dialect) -> None:
 
 
 def ask_for_whole_answer(written: Written, dialect: Dialect) -> None:
-    """The decoder reads a whole answer as if it had been streamed, so only the request has to change."""
+    """Asks the vendor not to stream. The decoder reads a whole answer as if it had been streamed."""
     written.body = {name: value for name, value in written.body.items() if name != "stream_options"}
     if "stream" in written.body:
         written.body["stream"] = False
@@ -24,5 +24,5 @@ def ask_for_whole_answer(written: Written, dialect: Dialect) -> None:
 
 
 def ask_for_usage(fields: Members) -> None:
-    """A chat stream reports no usage unless it is asked to."""
+    """Asks for usage at the end of a chat stream, which otherwise reports none."""
     fields["stream_options"] = (peek(fields, "stream_options").value or {}) | {"include_usage": True}

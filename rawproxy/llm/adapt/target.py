@@ -9,7 +9,7 @@ from rawproxy.llm.traits import Traits
 class Target(Struct, frozen=True):
     dialect: Dialect
     traits: Traits
-    served: frozenset[str] = frozenset()  # the server tools that some target of the route has
+    served: frozenset[str] = frozenset()  # The server tools that some target of the route has.
     may_add_cache_marks: bool = True
 
     @property

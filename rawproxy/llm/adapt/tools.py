@@ -30,7 +30,7 @@ def respell_names(draft: Draft) -> None:
 
 
 def respell_ids(draft: Draft) -> None:
-    """An answer never names an earlier call, so there is nothing to undo."""
+    """Replaces the call ids that the model refuses. Nothing needs undoing, as an answer never names an old call."""
     if not draft.traits.call_id:
         return
     pattern = re.compile(draft.traits.call_id)
@@ -44,7 +44,10 @@ def respell_ids(draft: Draft) -> None:
 
 
 def keep_forced_tool(draft: Draft) -> None:
-    """A client that forces a tool depends on the call. So reasoning gives way before we ask in words."""
+    """Keeps a forced tool call working on a model that restricts forcing.
+
+    The client depends on the call. So we first turn reasoning off if that helps, and otherwise ask for it in words.
+    """
     rule = draft.traits.forced_tool
     if rule == "always" or not draft.forces_tool():
         return
@@ -67,7 +70,7 @@ def keep_forced_tool(draft: Draft) -> None:
 
 
 def keep_tools_in_chat(draft: Draft) -> None:
-    """Some models reason beside tools only in another dialect. If it must be chat, reasoning gives way."""
+    """Turns reasoning off for a model that cannot both reason and use tools in chat."""
     if draft.form == "openai" and draft.traits.prefers_for_tools and draft.tools() and is_reasoning(draft):
         turn_off(draft)
 

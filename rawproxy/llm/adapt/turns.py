@@ -79,7 +79,7 @@ def _system_first(draft: Draft, turns: list[Json]) -> list[Json]:
 
 
 def _is_before_answer(turns: list[Json], at: int) -> bool:
-    """Anthropic allows a system turn only between the user's turn and the assistant's."""
+    """Whether a system turn lies between the user's turn and the assistant's, where Anthropic allows one."""
     follows_user = at > 0 and turns[at - 1]["role"] == "user"
     return follows_user and (at + 1 == len(turns) or turns[at + 1]["role"] == "assistant")
 
@@ -111,14 +111,14 @@ def _user_first(draft: Draft, turns: list[Json]) -> list[Json]:
 
 
 def _is_assistants(layout: Layout, turn: Json) -> bool:
-    """In Responses, the assistant's calls and reasoning are turns with a type and no role."""
+    """Whether it is the assistant's turn. In Responses, its calls and reasoning have a type and no role."""
     return turn.get("role") == layout.assistant or str(turn.get("type")).endswith(("_call", "reasoning"))
 
 
 def _single_calls(draft: Draft, turns: list[Json]) -> list[Json]:
     """Some chat templates take one call to a turn. Parallel calls then take turns, each followed by its result."""
     ordered: list[Json] = []
-    later: list[Json] = []  # the latest turn's calls that have yet to be placed
+    later: list[Json] = []  # The latest turn's calls that are still waiting for a turn of their own.
     for turn in turns:
         calls = turn.get("tool_calls")
         if turn.get("role") == "tool" and later:
@@ -147,14 +147,14 @@ def _assistant_after_tool(draft: Draft, turns: list[Json]) -> list[Json]:
 
 
 def _results_apart(draft: Draft, turns: list[Json]) -> list[Json]:
-    """Gemini at Vertex takes a turn that has both results and anything else for the model's own."""
+    """Puts tool results in a turn of their own. Gemini at Vertex mistakes a mixed turn for one of the model's."""
     if draft.form != "gemini":
         return turns
     return [each for turn in turns for each in _split_after_results(draft.layout, turn)]
 
 
 def _split_after_results(layout: Layout, turn: Json) -> list[Json]:
-    """Two turns for one of Gemini's or Converse's that has both results and other blocks. Otherwise that one."""
+    """Splits a Gemini or Converse turn into its tool results and its other blocks, if it has both."""
     blocks = turn.get(layout.content)
     if not isinstance(blocks, list) or len(blocks) < 2:
         return [turn]
@@ -194,7 +194,10 @@ def _user_last(draft: Draft, turns: list[Json]) -> list[Json]:
 
 
 def _trimmed_prefill(draft: Draft, turns: list[Json]) -> list[Json]:
-    """A last turn that ends in whitespace cannot be continued. To trim it would reword it, so it is answered."""
+    """Adds a user turn after a last assistant turn that ends in whitespace.
+
+    The vendor refuses to continue such a turn, and trimming it would change the client's text.
+    """
     content = turns[-1].get(draft.layout.content)
     text = content[-1].get("text") if content and isinstance(content, list) else content
     return _user_last(draft, turns) if text and text[-1].isspace() else turns
@@ -215,14 +218,14 @@ def _as_users(layout: Layout, turn: Json) -> Json:
 
 
 def joined_content(layout: Layout, *contents: Any) -> str | list[Json]:
-    """Several contents as one, which is a text if all of them are."""
+    """Joins the contents of several turns. The result is a text if all of them are, and otherwise a list of blocks."""
     if all(isinstance(content, str | None) for content in contents):
         return "\n\n".join(filter(None, contents))
     lists = ([layout.text(content)] if isinstance(content, str) else content for content in contents if content)
     return [part for parts in lists for part in parts]
 
 
-# In the order in which they apply.
+# The rules run in this order.
 RULES: dict[str, Callable[[Draft, list[Json]], list[Json]]] = {
     "no_developer": _no_developer,
     "system_first": _system_first,

@@ -6,7 +6,7 @@ from msgspec import Struct, field
 
 
 class Undo(Struct):
-    """It is false when nothing is left to do."""
+    """What must be done to the answer. An Undo with nothing to do is false."""
 
     names: dict[str, str] = field(default_factory=dict)  # The client's name for each tool, by the vendor's.
     wrapped: set[str] = field(default_factory=set)  # These tools' arguments come wrapped in a member named `input`.

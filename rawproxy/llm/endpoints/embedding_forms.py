@@ -61,7 +61,7 @@ class EmbeddingForm:
     has_titles: bool = False
     has_media: bool = False
     takes_empty_text: bool = False
-    beside: str = ""  # Its path starts beside this ending of a base URL, and not below it.
+    beside: str = ""  # If the base URL ends in this, that ending is removed before the path is added.
 
 
 # OpenAI, and all who copy it.

@@ -54,7 +54,7 @@ _TASK_OF_INPUT_TYPE = {
     "document": "RETRIEVAL_DOCUMENT",
     "passage": "RETRIEVAL_DOCUMENT",
 }
-# Google's client libraries may send a task type's number, which is its place here, instead of its name.
+# Google's client libraries may send a task type's number, which is its position here, instead of its name.
 _TASKS = (
     *("TASK_TYPE_UNSPECIFIED", "RETRIEVAL_QUERY", "RETRIEVAL_DOCUMENT", "SEMANTIC_SIMILARITY", "CLASSIFICATION"),
     *("CLUSTERING", "QUESTION_ANSWERING", "FACT_VERIFICATION", "CODE_RETRIEVAL_QUERY"),
@@ -68,7 +68,7 @@ class Sent(Struct):
 
     form: str  # The vendor's form, as a key of FORMS.
     client_form: str
-    first: int  # The place of its first input in the client's list.
+    first: int  # The position of its first input in the client's list.
     count: int
     later_parts: list[tuple[int, int]]  # The start and end of each part that is left, among this call's inputs.
     estimate: Usage
@@ -172,11 +172,11 @@ class EmbeddingCall(Call):
         """Returns the start and end of each part. Most vendors take only one set of options for a whole request."""
         starts = [0]
         size = 0
-        for place, each in enumerate(self._inputs):
+        for position, each in enumerate(self._inputs):
             size += len(each)
-            is_full = place - starts[-1] == max_inputs or (max_bytes is not None and size > max_bytes)
-            if place and (is_full or (options and options[place] != options[place - 1])):
-                starts.append(place)
+            is_full = position - starts[-1] == max_inputs or (max_bytes is not None and size > max_bytes)
+            if position and (is_full or (options and options[position] != options[position - 1])):
+                starts.append(position)
                 size = len(each)
         return list(itertools.pairwise([*starts, self.count]))
 
@@ -230,7 +230,9 @@ class EmbeddingCall(Call):
     def _nodes(self, count: int) -> list[ProtoNode]:
         if self._list_name is None:
             return [ProtoNode(self._parsed(1)[0])]
-        return [ProtoNode(each, f"requests[{place}]") for place, each in enumerate(self._parsed(count), self._first)]
+        return [
+            ProtoNode(each, f"requests[{position}]") for position, each in enumerate(self._parsed(count), self._first)
+        ]
 
     def _read_openai_inputs(self, form: EmbeddingForm) -> _Inputs:
         request = JsonNode({name: peek(self._fields, name).value for name in self._fields if name != "input"})
@@ -318,13 +320,13 @@ def write_items(sent: Sent, vectors: Sequence[Raw]) -> bytes:
         raise ValueError(f"it has {len(vectors)} vectors for {sent.count} inputs")
     check_dimensions(sent, vectors[0])
     items = []
-    for place, vector in enumerate(vectors, sent.first):
+    for position, vector in enumerate(vectors, sent.first):
         written = bytes(vector) if sent.is_relayed else _in_clients_encoding(vector, sent.as_base64)
         written = written.translate(None, b" \n")  # Google and OpenAI put each number on an indented line of its own.
         if sent.client_form == "gemini":
             items.append(b'{"values":%b}' % written)
         else:
-            items.append(b'{"object":"embedding","index":%d,"embedding":%b}' % (place, written))
+            items.append(b'{"object":"embedding","index":%d,"embedding":%b}' % (position, written))
     return b",".join(items)
 
 

@@ -60,7 +60,7 @@ def is_form(content_type: str) -> bool:
 
 
 def read_form(body: bytes, content_type: str) -> Form:
-    """Raises ValueError, whose message can follow the words "the body"."""
+    """Finds the parts of a form. Raises ValueError, with a message that reads on from "the body ..."."""
     boundary = _parameter(content_type, "multipart/form-data", "boundary")
     if boundary is None or not boundary.isascii():
         raise ValueError("needs a Content-Type of multipart/form-data with one boundary")

@@ -1,7 +1,7 @@
 """The paths that lead to an endpoint unless a path route takes them, and the well-known paths that we do not serve.
 
-These are Gemini's paths, Azure's, those of a base URL that was typed without `/v1`, and those of the endpoints that
-were added after path routes could already be pointed at them.
+They are Gemini's paths, Azure's, those of a base URL that was typed without `/v1`, and those of endpoints that an
+existing config may already serve by a path route.
 """
 
 import re

@@ -125,7 +125,7 @@ def estimate_input(fields: Members, size: Size) -> Usage:
 
 
 def estimate_speech(fields: Members, size: Size) -> Usage:
-    """Plain audio has no place for usage. A vendor reports it only at the end of a stream of events."""
+    """Estimates a call for speech. A vendor reports its usage only if the answer is a stream of events."""
     text = peek(fields, "input").value
     chars = len(text) if isinstance(text, str) else size.text
     usage = estimate_input(fields, Size(chars, 0))
@@ -136,13 +136,13 @@ def estimate_speech(fields: Members, size: Size) -> Usage:
 
 
 def estimate_transcription(fields: Members, size: Size) -> Usage:
-    """A transcript that is plain text or subtitles has no place for usage."""
+    """Estimates a transcription. No usage is reported with one that is plain text or subtitles."""
     is_plain_text = _response_format(fields) in _TEXT_FORMATS and peek(fields, "stream").value is not True
     return _estimate_listening(size, unreported=is_plain_text)
 
 
 def estimate_translation(fields: Members, size: Size) -> Usage:
-    """Only the verbose form of a translation says how long the recording was."""
+    """Estimates a translation of audio. Only the `verbose_json` answer says how long the recording was."""
     return _estimate_listening(size, unreported=_response_format(fields) != "verbose_json")
 
 
@@ -160,7 +160,7 @@ def _estimate_listening(size: Size, unreported: bool) -> Usage:
 
 
 def estimate_images(fields: Members, size: Size) -> Usage:
-    """`n` multiplies the price, so a value that we cannot read is refused rather than taken for 1."""
+    """Estimates a call for images. `n` multiplies the price, so an unreadable one is refused, not taken for 1."""
     written = peek(fields, "n").value
     digits = "1" if written in (None, "") else str(written).removesuffix(".0")
     if not (digits.isascii() and digits.isdecimal() and len(digits) < 8 and 0 < int(digits) <= MAX_IMAGES):

@@ -119,8 +119,8 @@ GEMINI_ENDPOINTS = {
 _APIS = [endpoint.api for endpoint in (*ENDPOINTS.values(), *GEMINI_ENDPOINTS.values())]
 
 
-def _api_at(place: int) -> Api:
-    return _APIS[place]
+def _api_at(index: int) -> Api:
+    return _APIS[index]
 
 
 # A call may be pickled to the child process and back. Its API is compared by identity, so it must not be copied.

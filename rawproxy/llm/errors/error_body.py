@@ -9,8 +9,8 @@ from typing import Any
 from rawproxy.llm.events import JsonPath
 from rawproxy.llm.jsonio import dig
 
-MAX_MESSAGE = 2000  # characters
-MAX_CODE = 100  # characters
+MAX_MESSAGE_CHARS = 2000
+MAX_CODE_CHARS = 100
 MAX_ITEMS = 8  # No more items than this are read from any one list.
 MAX_BODY = 16 * 1024  # No more bytes than this are searched in a body that is not JSON.
 MAX_WRAPPINGS = 3
@@ -43,12 +43,12 @@ class ErrorBody:
 def as_text(value: Any) -> str | None:
     """Returns a code as text, since vendors send the same one as a string or as a number."""
     if isinstance(value, str):
-        return _shortened(value, MAX_CODE) or None
-    return json.dumps(value)[:MAX_CODE] if isinstance(value, int | float) else None
+        return _shortened(value, MAX_CODE_CHARS) or None
+    return json.dumps(value)[:MAX_CODE_CHARS] if isinstance(value, int | float) else None
 
 
 def first_of_list(document: Any) -> Any:
-    """Google sends some errors as a list of one. Any other value is returned as it is."""
+    """Returns a list's first item, or any other value as it is. Google sends some errors as a list of one."""
     return document[0] if isinstance(document, list) and document else document
 
 
@@ -66,7 +66,7 @@ def read_error_body(status: int, document: Any, body: bytes, message_path: JsonP
         # Xiaomi's message is only "Param Incorrect", and its reason is in `param`.
         words = ": ".join(filter(None, (words, param)))
         param = None
-    message = _shortened(words, MAX_MESSAGE) or _describe(status, text if document is None else "")
+    message = _shortened(words, MAX_MESSAGE_CHARS) or _describe(status, text if document is None else "")
     return ErrorBody(
         document=document,
         status=status if status >= 300 else _inner_status(error, text) or status,
@@ -146,7 +146,7 @@ def _describe(status: int, text: str) -> str:
     if text.startswith("<"):
         return f"answered {how} with an HTML page"
     if text and text[0] not in "{[" and "\ufffd" not in text:
-        return f"answered {how}: {_shortened(' '.join(text.split()), MAX_MESSAGE)}"
+        return f"answered {how}: {_shortened(' '.join(text.split()), MAX_MESSAGE_CHARS)}"
     return f"answered {how} with no message"
 
 
@@ -165,7 +165,7 @@ def _inner_status(error: dict[str, Any], text: str) -> int | None:
     for value in map(as_text, [*named, in_comment and in_comment[1]]):
         if value and re.fullmatch(r"[45][0-9][0-9]", value):
             return int(value)
-    # These types also come with a 401 or a 402, so they count only where there is no status.
+    # The bad-request types also come with a 401 or a 402, so they count only if the body names no status.
     return 400 if any(map(_BAD_REQUEST_TYPE.search, _codes(error))) else None
 
 

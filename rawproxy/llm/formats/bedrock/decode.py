@@ -44,7 +44,8 @@ _LATENCY = ("performanceConfig", "latency")  # An answer that is optimized for l
 
 
 def read_usage(usage: Any) -> Usage:
-    cached, written = count(usage, "cacheReadInputTokens"), count(usage, "cacheWriteInputTokens")
+    cached = count(usage, "cacheReadInputTokens")
+    written = count(usage, "cacheWriteInputTokens")
     by_ttl = {dig(each, ("ttl",)): count(each, "inputTokens") for each in dig(usage, ("cacheDetails",)) or ()}
     return Usage(
         input=count(usage, "inputTokens") + cached + written,

@@ -23,7 +23,7 @@ _decode_chunk = msgspec.json.Decoder(_Chunk).decode
 
 
 class Unwrapper:
-    """A fault in the framing becomes an `error` event, like an exception of the vendor's."""
+    """Turns one answer's bytes into SSE. Bad framing becomes an `error` event, as a vendor's exception does."""
 
     __slots__ = ("_max_event", "_parser", "_whole")
 
@@ -48,13 +48,17 @@ class Unwrapper:
         return b"\n\n" if self._whole else b""
 
     def rechunk(self, read: bytes) -> bytes:
-        """For the pump: HTTP chunks of one message each, as chunks of one event each. On any doubt, nothing.
+        """Converts a read for the pump: each HTTP chunk with one message becomes a chunk with one SSE event.
+
+        It returns no bytes if the read is anything else.
 
         It changes no state, so the same read may still go to `feed`.
         """
         if not self._parser.between_messages:
             return b""
-        parser, chunks, at = MessageParser(self._max_event), [], 0
+        parser = MessageParser(self._max_event)
+        chunks = []
+        at = 0
         while at < len(read):
             start = read.find(b"\r\n", at) + 2
             end = start + int.from_bytes(read[start : start + 4])  # A message starts with its length.

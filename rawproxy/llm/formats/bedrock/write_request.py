@@ -26,7 +26,8 @@ from rawproxy.llm.tags import untag_signature
 from rawproxy.llm.traits import Traits
 
 WHOLE_PATH = "/converse"
-HEADERS = (("Accept", "application/json"),)  # For a stream too, where it is the type of each event's payload.
+# A stream needs this too, since there it names the type of each event's payload.
+HEADERS = (("Accept", "application/json"),)
 
 # Converse refuses a cache mark directly after a block of these kinds.
 _NO_POINT_AFTER = {"cachePoint", "reasoningContent", "document", "video"}
@@ -157,7 +158,7 @@ def _output_config(output: JsonOutput) -> Json:
 
 
 def _reasoning(request: ModelRequest, traits: Traits) -> Json:
-    """Converse has no field for reasoning. It passes each model's own fields on to it."""
+    """Returns the model's own fields for reasoning. Converse has none, but passes these on to the model."""
     effort = request.effort
     if effort is None:
         return {}
@@ -173,7 +174,7 @@ def _reasoning(request: ModelRequest, traits: Traits) -> Json:
 
 
 def path_segment(model: str, safe: str = "") -> str:
-    """A model's name in a URL. A client may have chosen it, so it must not lead our credentials to another path."""
+    """Escapes a model's name for a URL. A client may have chosen it, so it must not lead to another path."""
     if not model.strip("."):
         raise bad_field("model", "must be a model's id")
     return quote(model, safe=safe)

@@ -99,7 +99,7 @@ def _refuse_other_answers(body: JsonNode) -> None:
 
 
 def _read_reasoning_settings(request: ModelRequest, body: JsonNode) -> None:
-    """Chat's clients are written for many vendors, each of which has added a switch or a budget of its own."""
+    """Reads whether and how much to reason, from any of the switches and budgets that vendors have added to chat."""
     if body.value.keys().isdisjoint(_REASONING_MEMBERS):
         return
     for path, on, off in _SWITCHES:
@@ -126,7 +126,7 @@ def _read_message(request: ModelRequest, message: JsonNode) -> None:
 
 
 def _read_rest_of_answer(message: JsonNode) -> list[Part]:
-    """What the assistant's message has beside its reasoning and its content."""
+    """Reads what an assistant's message has besides reasoning and content: a refusal, and tool calls."""
     members = message.value
     if members.get("audio"):
         raise message["audio"].untranslatable()
@@ -205,7 +205,7 @@ def _read_tools(request: ModelRequest, body: JsonNode) -> None:
 
 
 def _read_reasoning(message: JsonNode) -> list[Part]:
-    """Chat has one text for all of a turn's reasoning, so each signature of ours ends with the length of its share.
+    """Reads a turn's reasoning, and splits it among our signatures by the length that each one ends with.
 
     A signature is good only for its exact text, and some clients keep just the last delta of that. So if the lengths
     do not add up, the signatures go back without any text.
@@ -260,7 +260,7 @@ def _read_tool_choice(request: ModelRequest, choice: JsonNode) -> None:
 
 
 def _read_functions(request: ModelRequest, body: JsonNode) -> None:
-    """The form that came before `tools`. Its answers have room for only one call."""
+    """Reads `functions`, the form that came before `tools`. Its answers have room for only one call."""
     request.legacy_calls = True
     request.parallel_tools = False
     for function in body["functions"].each():

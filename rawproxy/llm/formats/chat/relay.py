@@ -21,7 +21,7 @@ from rawproxy.llm.request import Json
 from rawproxy.llm.stream.framing import is_heartbeat
 from rawproxy.llm.tags import new_id
 
-MAX_HELD_BYTES = 4 << 20  # of the chunks that wait for a tool's name
+MAX_HELD_BYTES = 4 << 20  # This bounds the chunks that wait for a tool's name.
 
 _HEAD = ("id", "object", "created", "model", "system_fingerprint", "service_tier")
 # Merging two chunks may lose these members: ids, padding, counters, and copies of the text.
@@ -127,7 +127,7 @@ class ChatRelay(ChunkDecoder):
         return [_role_chunk(frame.json, index) for index in range(opened, choice["index"])]
 
     def _correct_calls(self, state: ChoiceState, choice: Json) -> bool:
-        """Returns whether anything changed."""
+        """Corrects a choice's pieces of tool calls in place. Returns whether anything changed."""
         delta = choice["delta"]
         if state.calls is not None and text_names(delta):
             state.calls.release()  # Text has followed the waiting calls, so their names are complete.
@@ -163,14 +163,14 @@ class ChatRelay(ChunkDecoder):
             own = [extra for extra in own if extra[0] != "reasoning_details"]
         for piece in delta.get("tool_calls") or ():
             own += extras_of(piece, _MERGEABLE_IN_CALL)
-        # Clients add these members up, so even one that repeats the last chunk's counts.
+        # Clients concatenate these members. So one of them is new information even if it repeats the last chunk's.
         if any(name in _ADDED_UP or isinstance(value, list) for name, value in own):
             return True
         shared = [extra for extra in extras_of(chunk, _MERGEABLE_IN_CHUNK) if type(extra[1]) not in (int, float)]
         return self._is_news(own + shared)
 
     def _missing_finish(self) -> list[Event]:
-        """`[DONE]` ends a stream by itself, but the SDKs want a finish reason on every choice."""
+        """Returns a chunk that finishes any choices which are still open at `[DONE]`, since the SDKs need that."""
         if self._choices and all(state.finished for state in self._choices):
             return []
         opening = {} if self._choices else {"role": "assistant", "content": ""}
