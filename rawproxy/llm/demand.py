@@ -21,7 +21,7 @@ _LIMITS = {
 }
 _CHOICES = {"openai": ("n", "best_of"), "gemini": ("candidateCount", "candidate_count")}
 _IN_BACKGROUND = {"responses": "background", "openai": "deferred"}  # The second is xAI's.
-_GEMINI_CONFIGS = ("generationConfig", "generation_config")
+GEMINI_CONFIGS = ("generationConfig", "generation_config")
 _USER_PATHS = (("user", ()), ("safety_identifier", ()), ("metadata", ("user_id",)))
 
 
@@ -37,7 +37,7 @@ def read_demand(fields: Mapping[str, Any], form: str, has_prompts: bool = False)
     `has_prompts` says that it asks for text completions, of one prompt or of each in a list.
     """
     if form == "gemini":
-        configs = [peek(fields, name).value for name in _GEMINI_CONFIGS if name in fields]
+        configs = [peek(fields, name).value for name in GEMINI_CONFIGS if name in fields]
         fields = {name: value for config in configs if isinstance(config, dict) for name, value in config.items()}
     choices = _largest(fields, _CHOICES.get(form, ())) or 1
     if has_prompts:

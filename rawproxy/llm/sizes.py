@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections.abc import Iterator
 
 from rawproxy.llm.errors.failure import Code, Refused
 from rawproxy.llm.events import Delta, Event
@@ -32,8 +33,12 @@ def media_bytes(data: bytes) -> int:
 
 def attached_bytes(request: bytes) -> int:
     """Estimates how much of a request is attached files. It leaves out base64 in a prompt, which is billed as text."""
+    return sum(end - start for start, end in attachments(request))
+
+
+def attachments(request: bytes) -> Iterator[tuple[int, int]]:
+    """Yields where each attached file's string starts and ends. One that fits between two samples may be missed."""
     step = max(MIN_SAMPLE_STEP, len(request) // MAX_SAMPLES)
-    total = 0
     end = 0
     for found in filter(None, map(_BASE64.match, itertools.repeat(request), range(step, len(request), step))):
         at = found.start()
@@ -42,8 +47,7 @@ def attached_bytes(request: bytes) -> int:
             start = request.rfind(b'"', 0, at)
             end = closing
             if _ATTACHMENT_KEY.search(request, max(start - _KEY_BYTES, 0), start):
-                total += end - start
-    return total
+                yield start, end
 
 
 def _longest_wide_string(data: bytes) -> int:

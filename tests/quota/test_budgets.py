@@ -1,6 +1,8 @@
 """A budget is overrun by one request at most, and whatever a vendor may bill is charged."""
 
+import base64
 import json
+import random
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +11,7 @@ import pytest
 
 from rawproxy.llm.demand import Demand, read_demand
 from rawproxy.llm.jsonio import split_object
+from rawproxy.llm.most_usage import most_usage
 from tests.quota.parts import ANSWER, APP, ENDLESS, WEB, ask, config
 from tests.support.harness import HELLO, events
 from tests.support.process import serve, write_config
@@ -49,6 +52,59 @@ def test_a_rush_overruns_a_budget_by_one_request_at_most(start, vendor, quota, f
     vendor.plays(answer_of(output))
     statuses = rush(start(quota, models=PRICE), 60, **fields)
     assert (statuses.count(200), statuses.count(429), len(vendor.requests)) == (admitted, 60 - admitted, admitted)
+
+
+def said(*parts):
+    return {"messages": [{"role": "user", "content": list(parts)}], "max_tokens": 1}
+
+
+def file(size, start=b""):
+    return {"type": "file", "file": {"file_data": base64.b64encode(start + random.Random(1).randbytes(size)).decode()}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "billed"),
+    [
+        (said({"type": "text", "text": "龍" * 20_000}), 24_000),
+        (said({"type": "text", "text": "1234567," * 20_000}), 140_000),
+        (said({"type": "text", "text": file(30_000)["file"]["file_data"]}), 26_000),
+        (said(*[file(20_000)] * 4), 4 * 1600),
+        (said(file(150_000, b"%PDF-1.7")), 40_000),
+        (said(file(3_000_000)), 4800),
+    ],
+    ids=["chinese", "digits", "base64", "screenshots", "pdf", "photograph"],
+)
+def test_dense_input_reserves_no_less_than_vendors_bill(fields, billed):
+    body = json.dumps(fields, ensure_ascii=False).encode()
+    assert billed <= most_usage(split_object(body), body).input < 8 * billed
+
+
+@pytest.mark.parametrize(
+    ("fields", "fit"),
+    [
+        ({"max_tokens": 10_000}, 10),
+        ({"max_tokens": 10_000, "modalities": ["text", "audio"]}, 2),
+        (said({"type": "text", "text": "word" * 50_000, "cache_control": {"type": "ephemeral"}}), 4),
+        (said({"type": "text", "text": "word" * 50_000, "cache_control": {"ttl": "1h"}}), 2),
+    ],
+)
+def test_a_request_reserves_at_the_rates_that_it_asks_for(start, vendor, fields, fit):
+    vendor.plays(ENDLESS)
+    price = "{'*': {price: {input: 2, output: 10, output_audio: 50, cache_write: 5, cache_write_1h: 10}}}"
+    proxy = start("{cost_per_day: 1}", more=NO_WAIT, models=price)
+    body = {"model": "chat", "messages": HELLO, "stream": True, **fields}
+    running = [proxy.request("POST", CHAT, body, WEB) for _ in range(fit + 1)]
+    assert [each.status for each in running] == [200] * fit + [429]
+
+
+def test_a_dearer_tier_or_region_is_reserved_and_a_cheaper_one_is_not_relied_on():
+    def terms(**fields):
+        usage = most_usage(split_object(json.dumps(fields).encode()), b"")
+        return usage.tier, bool(usage.geography)
+
+    assert terms(service_tier="priority") == ("priority", False)
+    assert terms(speed="fast", inference_geo="us") == ("fast", True)
+    assert terms(service_tier="flex", inference_geo="global") == ("", False)
 
 
 def test_that_holds_across_workers_though_requests_end_faster_than_the_store_tells(cleanup, tmp_path, vendor, real_day):

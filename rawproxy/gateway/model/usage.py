@@ -13,6 +13,7 @@ from rawproxy.llm.call import Call
 from rawproxy.llm.endpoints.table import Endpoint
 from rawproxy.llm.errors.failure import Code
 from rawproxy.llm.events import End, Usage
+from rawproxy.llm.most_usage import most_usage
 from rawproxy.llm.price import DOLLAR
 from rawproxy.llm.sizes import MIN_SAMPLE_STEP, attached_bytes
 from rawproxy.llm.traits import Traits
@@ -146,20 +147,37 @@ class CountingMeter(Meter):
 class TextMeter(Meter):
     """For a call to a model that writes text."""
 
-    __slots__ = ("_demand", "_may_echo", "provisional")
+    __slots__ = ("_demand", "_may_echo", "_most", "provisional")
 
     def __init__(self, ledger: Ledger, admission: Admission, endpoint: Endpoint, call: Call, body: bytes) -> None:
         super().__init__(ledger, admission, estimate_input(body))
         self._demand = call.demand
+        self._most = most_usage(call.fields, body) if admission.units else None
         self._may_echo = endpoint.path == "/completions"  # Its answer's text may be only the prompt.
         self.provisional: Provisional | None = None  # It is set if a background response was charged its reservation.
 
     def _expected(self, selection: Selection) -> Usage:
-        if self._admission.units:
-            return Usage(self._input, self._reserved_output(selection))
+        if self._most is not None:
+            return self._most_at(selection, self._most)
         if self._admission.counts or selection.target.provider.rates:
             return Usage(self._input, 0)
         return _NO_USAGE  # No limit will look at it, and a stream would keep it for as long as it runs.
+
+    def _most_at(self, selection: Selection, most: Usage) -> Usage:
+        """Completes the result of `most_usage` for one target."""
+        output = self._reserved_output(selection)
+        # With no stated limit the amount is a guess for text, and at the rate of media it would shut others out.
+        media = output if self._demand.output_limit else 0
+        traits = _traits_of(selection)
+        # We may add cache marks of our own, and some models write to their cache without any.
+        cache_write = most.input if traits.cache_marks or traits.cache_breakpoints else most.cache_write
+        return replace(
+            most,
+            output=output,
+            output_audio=most.output_audio * media,
+            output_image=most.output_image * media,
+            cache_write=cache_write,
+        )
 
     def _reserved_output(self, selection: Selection) -> int:
         return self._most_output(selection, self._demand.output_limit or OUTPUT_STEP)

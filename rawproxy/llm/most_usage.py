@@ -1,0 +1,80 @@
+"""The most that a request for text is likely to be billed for, which is what it reserves of a budget.
+
+If requests reserved less than they are billed, a rush of them would overrun a budget by that proportion. Reserving too
+much only makes others wait near a budget's end. So everything here errs high, unlike the estimate that may be charged.
+"""
+
+import string
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import Raw
+
+from rawproxy.llm.demand import GEMINI_CONFIGS
+from rawproxy.llm.events import Usage
+from rawproxy.llm.node import peek
+from rawproxy.llm.sizes import MIN_SAMPLE_STEP, attachments
+
+MAX_SAMPLE_BYTES = 32 * 1024
+MAX_SETTING_BYTES = 256 * 1024  # A larger member is not read, since parsing it would hold up other streams.
+BYTES_PER_TOKEN = 4
+MEDIA_BYTES_PER_TOKEN = 128  # This is speech at a low bit rate. A photograph has fewer tokens than that.
+# A small file may be billed as if it were text, up to these amounts: an image by its pixels, and a PDF by its pages.
+IMAGE_TOKENS = 5000
+PDF_TOKENS = 200_000
+
+_PDF = b"JVBERi"  # This is how a PDF starts, in base64.
+_DATA_URL_HEAD_BYTES = 128
+# Numbers, ids and base64 take up to a token for each of these. Other alphabets take up to one for every two bytes.
+_DENSE = (string.digits + string.ascii_uppercase).encode()
+_NOT_ASCII = bytes(range(128, 256))
+_DEARER_TIERS = ("priority", "fast")
+
+
+def most_usage(fields: Mapping[str, Any], body: bytes) -> Usage:
+    """Returns a request's input, with the terms that make its tokens dearer. `fields` is its top level.
+
+    The result has no output. But `output_audio` or `output_image` is 1 if the request asks for that kind.
+    """
+    usage = Usage(_most_input(body), 0)
+    if b'"cache_control"' in body:
+        usage.cache_write = usage.input
+        usage.cache_write_1h = usage.input if b'"1h"' in body else 0
+    for name in "service_tier", "serviceTier", "speed":
+        if (tier := str(_setting(fields, name)).lower()) in _DEARER_TIERS:
+            usage.tier = tier
+    if _setting(fields, "inference_geo") not in (None, "global"):
+        usage.geography = "regional"
+    kinds = [_setting(fields, "modalities")]
+    for name in GEMINI_CONFIGS:
+        if isinstance(config := _setting(fields, name), dict):
+            kinds += config.get("responseModalities"), config.get("response_modalities")
+    asked = {str(kind).lower() for each in kinds if isinstance(each, list) for kind in each}
+    usage.output_audio = int("audio" in asked)
+    usage.output_image = int("image" in asked and "audio" not in asked)
+    return usage
+
+
+def _setting(fields: Mapping[str, Any], name: str) -> Any:
+    if name not in fields or (isinstance(fields[name], Raw) and len(fields[name]) > MAX_SETTING_BYTES):
+        return None
+    return peek(fields, name).value
+
+
+def _most_input(body: bytes) -> int:
+    tokens = 0
+    text_start = 0
+    for start, end in attachments(body) if len(body) > MIN_SAMPLE_STEP else ():
+        most = PDF_TOKENS if _PDF in body[start : start + _DATA_URL_HEAD_BYTES] else IMAGE_TOKENS
+        tokens += max(min((end - start) // BYTES_PER_TOKEN, most), (end - start) // MEDIA_BYTES_PER_TOKEN)
+        tokens += _text_tokens(body, text_start, start)
+        text_start = end
+    return tokens + _text_tokens(body, text_start, len(body))
+
+
+def _text_tokens(body: bytes, start: int, end: int) -> int:
+    step = (end - start) // MAX_SAMPLE_BYTES | 1  # An even step would see only half of each two-byte pattern.
+    sample = body[start:end:step]
+    dense = len(sample) - len(sample.translate(None, _DENSE))
+    wide = len(sample) - len(sample.translate(None, _NOT_ASCII))
+    return step * (dense + wide // 2 + (len(sample) - dense - wide) // BYTES_PER_TOKEN)
