@@ -1,24 +1,34 @@
-"""Serves the Realtime API. The handshake is routed like any call, and then the WebSocket's bytes pass both ways."""
+"""Serves the Realtime API. The handshake is routed like any call, and then the WebSocket's messages pass both ways."""
+
+import itertools
+import os
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from rawproxy.config.schema import Client
+from rawproxy.credentials.redactor import without_key
+from rawproxy.gateway.access import may_use
 from rawproxy.gateway.endpoints.call_delivery import CallDelivery
 from rawproxy.gateway.endpoints.metering import CallMeter
-from rawproxy.gateway.exchange import OK
+from rawproxy.gateway.exchange import OK, Exchange
+from rawproxy.gateway.memory import SMALL_BYTES
 from rawproxy.gateway.model.attempt import Attempt
 from rawproxy.gateway.model.exchange import ModelExchange
 from rawproxy.gateway.model.plan import find_route
 from rawproxy.gateway.model.serve import admit, find_answer
 from rawproxy.gateway.relay.heads import WEBSOCKET_FIELDS, wants_websocket
 from rawproxy.gateway.relay.tunnel import Pipe
-from rawproxy.llm.endpoints.realtime import RealtimeCall, token_in_protocols
+from rawproxy.llm.call import MAX_MODEL_CHARS
+from rawproxy.llm.endpoints.realtime import RealtimeCall, error_event, token_in_protocols, with_vendors_models
 from rawproxy.llm.errors.failure import Code, Failure, Refused
 from rawproxy.llm.events import Event, Usage
 from rawproxy.net.connection import Connection
 from rawproxy.wire.heads import Request, Response, response_head
+from rawproxy.wire.websocket import CLOSE, TEXT, Message, MessageReader, write_message
 
-_ACCEPTANCE_HEADERS = ("sec-websocket-accept", "sec-websocket-protocol", "sec-websocket-extensions")
+_ACCEPTANCE_HEADERS = ("sec-websocket-accept", "sec-websocket-protocol")
+_POLICY_VIOLATION = (1008).to_bytes(2)  # This is the status in a closing frame.
 _NO_UPGRADE = Failure(Code.UPSTREAM_ERROR, "did not accept the WebSocket")
 
 
@@ -67,12 +77,95 @@ class RealtimeDelivery(CallDelivery):
         head = response_head(101, exchange.fields + accepted + WEBSOCKET_FIELDS)
         client, from_client = exchange.downstream.detach()
         exchange.gateway.exchanges.discard(exchange)  # It runs on as a tunnel, and is logged when that ends.
-
-        def end_session() -> None:
-            attempt.lease.succeeded()
-            exchange.finish(OK, 101)
-
-        Pipe(exchange.gateway, on_end=end_session).join(client, connection, head + early_data, from_client)
+        Session(exchange, attempt, client, connection).start(head, from_client, early_data)
 
     def on_end(self, attempt: Attempt, preamble: list[Event], now: float) -> None:
         self.on_failure(attempt, attempt.recorder.blame(_NO_UPGRADE))
+
+
+class Session:
+    """Passes whole messages. It checks and renames the models that the client names, and keeps our key from it."""
+
+    def __init__(self, exchange: Exchange, attempt: Attempt, client: Connection, vendor: Connection) -> None:
+        self._exchange = exchange
+        self._attempt = attempt
+        self._client = client
+        self._vendor = vendor
+        self._client_reader = MessageReader(exchange.config.limits.event)
+        self._vendor_reader = MessageReader(exchange.config.limits.event)
+        self._code: str = OK
+        self._pipe = Pipe(exchange.gateway, on_end=self._on_end)
+
+    def start(self, head: bytes, early_from_client: bytes, early_from_vendor: bytes) -> None:
+        self._pipe.join(self._client, self._vendor, head, b"", self._from_client, self._from_vendor)
+        if frames := self._from_vendor(early_from_vendor):
+            self._client.write(frames)
+        if frames := self._from_client(early_from_client):
+            self._vendor.write(frames)
+
+    def _from_client(self, data: bytes) -> bytes:
+        return self._pass(data, self._client_reader, self._for_vendor, Code.BAD_REQUEST)
+
+    def _from_vendor(self, data: bytes) -> bytes:
+        return self._pass(data, self._vendor_reader, self._for_client, Code.UPSTREAM_ERROR)
+
+    def _pass(self, data: bytes, reader: MessageReader, change: Callable[[Message], bytes], fault: Code) -> bytes:
+        """Returns the frames to send on. `fault` is the code that ends the session if this side's are malformed."""
+        if self._exchange.finished:
+            return b""
+        try:
+            messages = reader.feed(data)
+            self._count_memory()
+            return b"".join(map(change, messages))
+        except ValueError as error:
+            sender = "the client" if reader is self._client_reader else self._attempt.selection.name
+            self._end_with(Failure(fault, f"{sender} sent {error}"))
+        except Refused as refusal:
+            self._end_with(refusal.failure)
+        return b""
+
+    def _count_memory(self) -> None:
+        """Counts the unfinished messages in limits.bodies, unless they are small. Raises Refused."""
+        share = self._exchange.share
+        held = max(self._client_reader.held_bytes + self._vendor_reader.held_bytes - SMALL_BYTES, 0)
+        if held > share.size:
+            share.take(held - share.size)
+        elif held < share.size:
+            share.give_back(share.size - held)
+
+    def _for_client(self, message: Message) -> bytes:
+        payload = without_key(self._attempt.secret, message.payload)
+        return message.frames if payload is message.payload else write_message(message.opcode, payload)
+
+    def _for_vendor(self, message: Message) -> bytes:
+        if message.opcode >= CLOSE:
+            return message.frames
+        client = self._exchange.client
+        is_restricted = client is not None and client.models is not None
+        payload = with_vendors_models(message.payload, self._vendors_name, is_restricted)
+        return message.frames if payload is message.payload else write_message(message.opcode, payload, os.urandom(4))
+
+    def _vendors_name(self, model: str) -> str:
+        """Returns what this session's provider calls a model. Raises Refused if the client may not use it."""
+        exchange = self._exchange
+        selection = self._attempt.selection
+        if model in (exchange.record.model, selection.model):  # A client may send back the name that the vendor gave.
+            return selection.model
+        if len(model) > MAX_MODEL_CHARS or not may_use(exchange.client, model):
+            raise Refused(Code.FORBIDDEN, f"this token may not use the model {model[:MAX_MODEL_CHARS]!r}")
+        route = exchange.config.route_for(model)
+        for target in itertools.chain.from_iterable(route.targets if route else ()):
+            if target.provider.name == selection.target.provider.name:
+                return target.model_for(model)
+        return model
+
+    def _end_with(self, failure: Failure) -> None:
+        self._code = failure.code
+        self._exchange.note_failure(failure)
+        event = error_event(failure, self._exchange.record.request_id)
+        self._client.write(write_message(TEXT, event) + write_message(CLOSE, _POLICY_VIOLATION))
+        self._pipe.drop()
+
+    def _on_end(self) -> None:
+        self._attempt.lease.succeeded()
+        self._exchange.finish(self._code, 101)

@@ -14,6 +14,8 @@ from rawproxy.net.protocol import ConnectionProtocol
 
 log = logging.getLogger("rawproxy")
 
+Filter = Callable[[bytes], bytes]  # It is given what one side has sent, and returns what the other is to get.
+
 
 def listen_tunnel(gateway: Gateway, sock: Socket, current: Callable[[], tuple[Tunnel, Listener]]) -> None:
     """Serves a tunnel's listener. `current` is called for each client, so that a reload applies to the next one."""
@@ -35,11 +37,19 @@ class Pipe:
         gateway.connections.add(self)
         gateway.tunnels.add(self)
 
-    def join(self, client: Connection, upstream: Connection, to_client: bytes, to_upstream: bytes) -> None:
-        """Takes over both connections, and sends each the bytes that were waiting for it."""
+    def join(
+        self,
+        client: Connection,
+        upstream: Connection,
+        to_client: bytes,
+        to_upstream: bytes,
+        from_client: Filter | None = None,
+        from_upstream: Filter | None = None,
+    ) -> None:
+        """Takes over both connections, and sends each the bytes that were waiting for it, unfiltered."""
         self.connections = [client, upstream]
-        client.set_protocol(_PipeEnd(self, upstream))
-        upstream.set_protocol(_PipeEnd(self, client))
+        client.set_protocol(_PipeEnd(self, upstream, from_client))
+        upstream.set_protocol(_PipeEnd(self, client, from_upstream))
         for connection, other, waiting in ((client, upstream, to_client), (upstream, client, to_upstream)):
             connection.send_timeout = self._gateway.limits.send_timeout
             if waiting:
@@ -70,14 +80,16 @@ class Pipe:
 class _PipeEnd(ConnectionProtocol):
     """The protocol of one of a pipe's two connections. It passes whatever happens there to the other."""
 
-    __slots__ = ("_other", "_pipe")
+    __slots__ = ("_filter", "_other", "_pipe")
 
-    def __init__(self, pipe: Pipe, other: Connection) -> None:
+    def __init__(self, pipe: Pipe, other: Connection, data_filter: Filter | None) -> None:
         self._pipe = pipe
         self._other = other
+        self._filter = data_filter
 
     def data_received(self, data: bytes) -> None:
-        self._other.write(data)
+        if self._filter is None or (data := self._filter(data)):
+            self._other.write(data)
 
     def pause_writing(self) -> None:
         self._other.pause_reading()

@@ -1,12 +1,13 @@
-"""The opening handshake of OpenAI's Realtime API, which is a WebSocket (RFC 6455). Its frames are never read."""
+"""OpenAI's Realtime API, which is a WebSocket: its handshake, and the events in which a client names models."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import parse_qsl, urlencode
 
 from rawproxy.llm.call import Call, Operation
 from rawproxy.llm.endpoints.relayed import openai_dialect
-from rawproxy.llm.errors.failure import Code, Refused
+from rawproxy.llm.errors.failure import Code, Failure, Refused
+from rawproxy.llm.jsonio import dig, dumps, has_more_values, loads
 from rawproxy.llm.node import Members, bad_field
 from rawproxy.llm.outbound import Outbound
 from rawproxy.llm.profile import Profile
@@ -16,7 +17,17 @@ DEFAULT_TRANSCRIPTION_MODEL = "gpt-4o-transcribe"
 # A browser cannot set a WebSocket's headers, so OpenAI lets it send these among the subprotocols that it offers.
 _TOKEN_PROTOCOL = "openai-insecure-api-key."
 _ACCOUNT_PROTOCOLS = (_TOKEN_PROTOCOL, "openai-organization.", "openai-project.")
-_HANDSHAKE_HEADERS = ("sec-websocket-key", "sec-websocket-version", "sec-websocket-extensions")
+# The client's extensions are not offered to the vendor, since we could not read compressed messages.
+_HANDSHAKE_HEADERS = ("sec-websocket-key", "sec-websocket-version")
+
+MAX_EVENT_VALUES = 50_000  # An event that may name a model is parsed on the loop.
+# The objects in a client's event that may have a `model`. The last is the beta API's.
+_MODEL_HOLDERS = (
+    ("session",),
+    ("response",),
+    ("session", "audio", "input", "transcription"),
+    ("session", "input_audio_transcription"),
+)
 
 
 def token_in_protocols(headers: Mapping[str, str]) -> str | None:
@@ -58,3 +69,34 @@ class RealtimeCall(Call):
         query = {"intent": "transcription"} if self._only_transcribes else {"model": model}
         path = f"{self._operation.path}?{urlencode(query)}"
         return Outbound(openai_dialect(profiles), path, [*self._headers, *self._handshake], b"", True, None)
+
+
+def with_vendors_models(event: bytes, vendors_name: Callable[[str], str], is_restricted: bool) -> bytes:
+    """Returns a client's event with each model under the vendor's name for it, or the event itself if nothing changes.
+
+    It raises Refused where `vendors_name` does. If the client `is_restricted` to some models, an event that may name
+    one is always written anew, so that the vendor's parser cannot find a model in it that ours did not.
+    """
+    if b'"model"' not in event and b"\\u006" not in event:  # Each letter of that name may be written as an escape.
+        return event
+    if has_more_values(event, MAX_EVENT_VALUES):
+        raise Refused(Code.TOO_LARGE, f"an event has over {MAX_EVENT_VALUES} JSON values")
+    try:
+        document = loads(event)
+    except ValueError:
+        if is_restricted:
+            raise Refused(Code.BAD_REQUEST, "an event is not JSON") from None
+        return event
+    must_rewrite = is_restricted
+    for path in _MODEL_HOLDERS:
+        holder = dig(document, path)
+        if isinstance(holder, dict) and isinstance(model := holder.get("model"), str) and model:
+            holder["model"] = vendors_name(model)
+            must_rewrite |= holder["model"] != model
+    return dumps(document) if must_rewrite else event
+
+
+def error_event(failure: Failure, event_id: str) -> bytes:
+    kind = "invalid_request_error" if failure.status < 500 else "server_error"
+    error = {"type": kind, "code": failure.code.lower(), "message": failure.message, "gateway_code": failure.code.value}
+    return dumps({"type": "error", "event_id": event_id, "error": error})

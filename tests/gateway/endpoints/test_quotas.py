@@ -50,7 +50,7 @@ def start_for_each(start):
     def start_for_each(settings):
         clients = "".join(f"  c{place}: {{token: {TOKEN}{place}, {settings}}}\n" for place in range(len(CALLS)))
         headers = {operation: {"x-api-key": f"{TOKEN}{place}"} for place, operation in enumerate(CALLS)}
-        return start(rest=f"clients:\n{clients}"), headers
+        return start(rest=f"store: usage.db\nclients:\n{clients}"), headers
 
     return start_for_each
 
@@ -63,7 +63,11 @@ def test_a_token_and_its_models_are_checked(start, vendor):
 
 
 @pytest.mark.parametrize(
-    "quota", ["requests_per_minute: 1", "tokens_per_day: 1", "tokens_per_minute: 1", "cost_per_day: 0.000001"]
+    "quota",
+    [
+        *("requests_per_minute: 1", "tokens_per_minute: 1", "tokens_per_day: 1", "tokens_per_month: 1"),
+        *("cost_per_day: 0.000001", "cost_per_month: 0.000001"),
+    ],
 )
 def test_one_call_uses_up_a_small_quota(start_for_each, quota):
     proxy, headers = start_for_each(f"quota: {{{quota}}}")

@@ -5,12 +5,13 @@ import threading
 
 import openai
 import pytest
-from websockets.exceptions import InvalidStatus
+from websockets.exceptions import ConnectionClosedError, InvalidStatus
 from websockets.sync.client import connect
 from websockets.sync.server import serve
 
 from tests.gateway.endpoints.conftest import TOKEN
 from tests.gateway.endpoints.vendors import KEY
+from tests.support.process import serve as serve_process
 from tests.support.vendor import error, wait_until, whole
 
 
@@ -37,17 +38,26 @@ def live():
 
 
 @pytest.fixture
-def start(start_proxy, live, down):
-    return lambda client="": start_proxy(f"""
+def config(live, down):
+    return lambda client="", rest="": (
+        f"""
+        {rest}
         providers:
           live: {{vendor: openai, base_url: "http://127.0.0.1:{live.socket.getsockname()[1]}/v1", keys: {KEY}}}
           down: {{dialect: openai, base_url: "{down.url}"}}
         routes:
           - {{model: voice, to: live/gpt-realtime}}
+          - {{model: ears, to: live/whisper-1}}
           - {{model: backed, to: [down/other, live/gpt-realtime], retries: 0}}
           - {{model: "gpt-*", to: live}}
         clients: {{app: {{token: {TOKEN}, {client}}}}}
-    """)
+    """
+    )
+
+
+@pytest.fixture
+def start(start_proxy, config):
+    return lambda *settings: start_proxy(config(*settings))
 
 
 def session(proxy, query="model=voice", token=TOKEN):
@@ -68,7 +78,7 @@ def test_a_session_is_relayed_with_our_key_and_holds_a_stream(start, live):
         connection.input_audio_buffer.append(audio="QUJD" * 100_000)
         assert json.loads(connection.recv_bytes())["audio"] == "QUJD" * 100_000
         assert refusal(proxy)[0] == 429
-        assert proxy.open_streams["live/gpt-realtime"] == proxy.running == 1
+        wait_until(lambda: proxy.open_streams["live/gpt-realtime"] == proxy.running == 1)
     record = proxy.record(2)
     assert (record.status, record.code, record.client, record.model, record.cost) == (101, "OK", "app", "voice", None)
     assert live.requests[0].path == "/v1/realtime?model=gpt-realtime"
@@ -116,6 +126,64 @@ def test_other_refusals(start, live):
     assert refusal(proxy, "model=voice&call_id=rtc_1")[0] == 400
     assert proxy.request("GET", "/v1/realtime?model=voice", headers={"x-api-key": TOKEN}).status == 426
     assert live.requests == []
+
+
+def settings(model, transcriber):
+    return {"type": "realtime", "model": model, "audio": {"input": {"transcription": {"model": transcriber}}}}
+
+
+@pytest.mark.parametrize("client", ["", "models: [voice, ears]"])
+def test_models_inside_a_session_get_the_vendors_names(start, client):
+    with start(client).openai(TOKEN) as sdk, sdk.realtime.connect(model="voice") as connection:
+        connection.recv()
+        for model in "voice", "gpt-realtime":
+            connection.session.update(session=settings(model, "ears"))
+            assert json.loads(connection.recv_bytes())["session"] == settings("gpt-realtime", "whisper-1")
+
+
+def test_a_model_that_the_client_may_not_use_ends_the_session(start):
+    proxy = start("models: [voice]")
+    plain = json.dumps({"type": "session.update", "session": settings("voice", "ears")})
+    beta = '{"session": {"input_audio_transcription": {"\\u006dodel": "ears"}}}'
+    for number, event in enumerate([plain, plain.encode(), list(plain), beta], 1):  # A list is sent as fragments.
+        with session(proxy) as socket:
+            socket.recv()
+            socket.send(event)
+            assert json.loads(socket.recv())["error"]["message"] == "this token may not use the model 'ears'"
+            with pytest.raises(ConnectionClosedError, match="1008"):
+                socket.recv()
+        assert (proxy.record(number).status, proxy.record(number).code) == (101, "FORBIDDEN")
+    assert proxy.open_streams["live/gpt-realtime"] == proxy.running == 0
+
+
+def test_messages_pass_unchanged_but_for_our_key(start):
+    proxy = start("", "limits: {event: 256KiB}")
+    with session(proxy) as socket:
+        socket.recv()
+        for message in "", '{ "model" : "\\u00e9" }', b"\xff" * 126, "é" * 70_000:
+            socket.send(message)
+            assert socket.recv() == message
+        assert socket.ping().wait(30)
+        socket.send(["Bad key ", KEY[:9], KEY[9:]])
+        assert socket.recv() == "Bad key [redacted]"
+        socket.send("a" * 300_000)
+        assert "limits.event" in json.loads(socket.recv())["error"]["message"]
+    assert (proxy.record().code, proxy.memory_used) == ("BAD_REQUEST", 0)
+
+
+def test_a_session_is_counted_and_traced(tmp_path, config, new_vendor):
+    protobufs = pytest.importorskip("opentelemetry.proto.collector.trace.v1.trace_service_pb2")
+    collector = new_vendor().plays(whole(b"", content_type="application/x-protobuf"))
+    rest = f"admin: 127.0.0.1:0\n        tracing: {{endpoint: '{collector.url}'}}"
+    with serve_process(tmp_path, config("", rest)) as proxy:
+        with session(proxy) as socket:
+            socket.recv()
+        assert proxy.record()["code"] == "OK"
+        assert proxy.metric("gen_ai_server_request_duration_seconds_count", gen_ai_operation_name="realtime") == 1
+        assert proxy.stop() == 0
+    exports = [protobufs.ExportTraceServiceRequest.FromString(each.body) for each in collector.requests]
+    spans = [span for each in exports for batch in each.resource_spans for span in batch.scope_spans[0].spans]
+    assert [span.name for span in spans if span.kind == span.SPAN_KIND_CLIENT] == ["realtime gpt-realtime"]
 
 
 def test_a_shutdown_ends_a_session_and_logs_it(start):
