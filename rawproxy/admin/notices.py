@@ -9,7 +9,7 @@ from msgspec import Struct
 from rawproxy.observe.history import CLIENTS_FAULTS, CUT_IN_A_ROW, STEP_S, STEPS, STEPS_PER_MINUTE, Recent
 from rawproxy.observe.overview import Overview
 from rawproxy.observe.record import CANCELLED
-from rawproxy.observe.verdicts import FAILING_SHARE, KEY_TROUBLES, Word, duration, plural, shortened
+from rawproxy.observe.verdicts import FAILING_SHARE, KEY_TROUBLES, STUTTER_S, Word, duration, plural, shortened
 
 MAX_OF_A_KIND = 5  # One fault can affect a thousand replicas or clients, and must not bury the other notices.
 MAX_WARNINGS = 10
@@ -75,8 +75,15 @@ def _about_the_process(status: Mapping[str, Any], now: Overview) -> Iterator[Not
         if mean_lag_s >= SHORT_OF_CPU_LAG_S:
             late = duration(mean_lag_s)
             yield Notice("warning", f"Worker {snapshot.pid} is short of CPU, and delays its streams by about {late}.")
+        elif (held_s := _longest_lag_s(now.recent, snapshot.pid)) >= STUTTER_S:
+            held = f"Worker {snapshot.pid} was held up for {duration(held_s)} in the last minute"
+            yield Notice("warning", f"{held}, which can make any target seem to stutter. Is the machine overloaded?")
     if dropped := status["log_lines_dropped"]:
         yield Notice("warning", f"{plural(dropped, 'log line')} dropped: the log could not be written fast enough.")
+
+
+def _longest_lag_s(recent: Recent, pid: int) -> float:
+    return max((step[pid].max for step in recent.loop_lags if pid in step), default=0)
 
 
 def _about_failures(recent: Recent) -> Iterable[Notice]:

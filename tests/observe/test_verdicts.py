@@ -113,6 +113,14 @@ def test_a_slowdown_is_named_with_its_figures_until_it_has_become_usual():
     assert notices_of(history, 4001, targets={"p/m": TargetNow()}) == []
 
 
+def test_a_worker_that_was_held_up_says_so_for_as_long_as_its_gaps_count_against_targets():
+    history = History(0)
+    history.loop_lags.of(1, 0).add(0.8)
+    [notice] = notices_of(history, 40)
+    assert notice.startswith("warning: Worker 1 was held up for 800 ms in the last minute")
+    assert notices_of(history, 70) == []
+
+
 def test_empty_answers_get_one_notice():
     assert notices_of(history_of([EMPTY] * 3), targets={"p/m": TargetNow()}) == [
         "error: p/m gives empty answers: 3 of 3 attempts ended with no output, 3 of them because of a content filter."
