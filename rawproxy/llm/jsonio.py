@@ -16,7 +16,7 @@ _skip = msgspec.json.Decoder(msgspec.Raw).decode
 _encode = msgspec.json.Encoder().encode
 _NO_VALUE_FOLLOWS = bytes(set(range(256)) - set(b",[{"))
 
-LIGHT_BYTES = 16 * 1024  # This little takes a few milliseconds at most, whatever it holds.
+LIGHT_BYTES = 16 * 1024  # JSON of this size takes a few milliseconds at most, whatever it holds.
 MAX_LIGHT_CONTAINERS = 1500  # Translating this many objects and arrays takes about 15 ms.
 MAX_LIGHT_VALUES = 20_000
 MAX_OUTLINED_BYTES = 1024 * 1024
@@ -122,7 +122,7 @@ def _without_surrogates(data: bytes) -> bytes:
 
 
 def has_more_values(data: bytes, most: int) -> bool:
-    """Counts without parsing, since a value of two bytes costs a hundred times that once it is parsed."""
+    """Whether the JSON has over `most` values. It does not parse, which could take a hundred times the memory."""
     if len(data) <= most or len(data.translate(None, _NO_VALUE_FOLLOWS)) <= most:
         return False
     _check_light(data)

@@ -31,8 +31,8 @@ _TYPES_BY_START = {
 class Media(Struct):
     """Either base64 `data` of `media_type`, or a `url`, which we never fetch."""
 
-    kind: str  # image, audio, video or document
-    field: str  # where the client's request has it
+    kind: str  # It is image, audio, video or document.
+    field: str  # Its path in the client's request.
     url: str = ""
     media_type: str = ""
     data: str = ""
@@ -40,7 +40,7 @@ class Media(Struct):
 
     @classmethod
     def inline(cls, field: str, stated_type: str, data: str, name: str = "", kind: str = "document") -> "Media":
-        """Its type is what its first bytes show, or else what the client states, or else what its name suggests."""
+        """Makes media from base64. The type comes from its first bytes, or else the client's word, or else its name."""
         media_type = next((each for each, start in _TYPES_BY_START.items() if start.match(data)), None)
         if media_type is None:
             stated_type = stated_type.lower()
@@ -52,7 +52,7 @@ class Media(Struct):
 
     @classmethod
     def at(cls, url: JsonNode, kind: str, name: str | None = None) -> "Media":
-        """From an address or a data URL. A document that is really an image, a sound or a video is taken as that."""
+        """Makes media from a URL or data URL. A document that is really an image, a sound or a video becomes that."""
         address = url.need(str)
         if head := re.match(r"data:([^;,]*+)[^,]{0,1024};base64,", address):
             return cls.inline(url.path, head[1], address[head.end() :], name or "", kind)
@@ -63,7 +63,7 @@ class Media(Struct):
 
     @classmethod
     def file(cls, data: JsonNode, name: str | None) -> "Media":
-        """From OpenAI's `file_data`. Some clients send bare base64 there, so that only the name gives the type."""
+        """Makes media from OpenAI's `file_data`. That may be bare base64, and then only the name gives the type."""
         if not name or ":" in data.need(str)[:8]:
             return cls.at(data, "document", name)
         return cls.inline(data.path, "", data.value, name)
@@ -72,7 +72,7 @@ class Media(Struct):
         return self.url or f"data:{self.media_type};base64,{self.data}"
 
     def file_name(self) -> str:
-        """OpenAI wants a name for each file, and goes by its suffix."""
+        """Returns its name, or makes one with the right suffix. OpenAI requires a name, and reads the type from it."""
         return self.name or f"document{_TYPES.guess_extension(self.media_type) or '.pdf'}"
 
     def is_text(self) -> bool:

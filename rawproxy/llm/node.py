@@ -31,12 +31,12 @@ class JsonNode(Struct, gc=False):
     """A value, and its path in the request. A null is treated as a value that is absent."""
 
     value: Any
-    key: str | int = ""  # its name or index in `parent`; with no parent, its whole path
+    key: str | int = ""  # Its name or index in `parent`. With no parent, it is the whole path.
     parent: "JsonNode | None" = None
 
     @property
     def path(self) -> str:
-        """It is worked out only when asked for, since a long history has thousands of nodes and few refusals."""
+        """The path in the request. It is made on demand, since a history has thousands of nodes and few refusals."""
         outer = "" if self.parent is None else self.parent.path
         if isinstance(self.key, int):
             return f"{outer}[{self.key}]"
@@ -47,14 +47,14 @@ class JsonNode(Struct, gc=False):
         return JsonNode(members.get(name), name, self)
 
     def string(self, name: str, default: str | None = None) -> str:
-        """A member that must be a string, and may be absent only if there is a `default`. It makes no node."""
+        """Returns a member that must be a string, or `default` if it is absent. It is quicker than `self[name]`."""
         if type(self.value) is dict and type(text := self.value.get(name)) is str:
             return text
         member = self[name]
         return default if member.value is None and default is not None else member.need(str)
 
     def has(self, name: str) -> bool:
-        """Whether a member is there, and is not empty, zero or false. It makes no node."""
+        """Whether a member is there, and is not empty, zero or false."""
         return bool(self.value.get(name) if type(self.value) is dict else self[name].value)
 
     def get(self, kind: type[T]) -> T | None:
@@ -71,7 +71,7 @@ class JsonNode(Struct, gc=False):
         return word
 
     def name(self) -> str:
-        """A tool's or a namespace's name. Some dialects repeat it for each result or member, so it has a bound."""
+        """Reads the name of a tool or namespace. Its length is limited, since some dialects repeat it many times."""
         if len(name := self.need(str)) > MAX_NAME_CHARS:
             raise self.bad(f"must be at most {MAX_NAME_CHARS} characters")
         return name
@@ -98,7 +98,6 @@ Members = dict[str, Any]  # A request's top level. Each value is msgspec.Raw as 
 
 def peek(fields: Mapping[str, Any], name: str) -> JsonNode:
     """Parses one member of a request's top level, and leaves the others unparsed."""
-    """Parses one member of a request's top level."""
     value = fields.get(name)
     try:
         return JsonNode(loads(bytes(value)) if isinstance(value, Raw) else value, name)

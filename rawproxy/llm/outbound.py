@@ -16,5 +16,5 @@ class Outbound(Struct):
     expected: Expected | None = None  # It is set where the request was translated.
     adapted: list[str] = field(default_factory=list)  # The decoder may add to these as it reads the answer.
     settings: bytes = b""  # A translated Response repeats these members of the client's request.
-    made_plain: frozenset[str] = frozenset()  # what the last-resort repair changed: history, schemas
+    made_plain: frozenset[str] = frozenset()  # What the last-resort repair changed: history or schemas.
     beside: str = ""  # If the base URL's path ends in this, `path` takes the place of that ending.

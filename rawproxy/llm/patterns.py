@@ -2,7 +2,7 @@
 
 
 def matches(pattern: str, name: str) -> bool:
-    """Takes each part of the pattern at its first occurrence. A regex could backtrack for long on a client's name."""
+    """Whether the name fits the pattern. It avoids a regex, which a client's name could make backtrack for long."""
     if "*" not in pattern:
         return pattern == name
     first, *middle, last = pattern.split("*")

@@ -40,7 +40,7 @@ FREE: Quotes = {0: dict.fromkeys(QUOTED_PER, Decimal(0))}
 
 
 class Cost(NamedTuple):
-    amount: int  # in picodollars
+    amount: int  # It is in picodollars.
     exact: bool  # It is false if the vendor bills for something whose rate we lack or had to guess.
 
 
@@ -50,13 +50,13 @@ def dollars(amount: int) -> Decimal:
 
 class _Rates(NamedTuple):
     above: int  # They apply to the whole of a request that has more input tokens than this.
-    each: Mapping[str, Decimal]  # picodollars for one of each part
-    stated: frozenset[str]  # the parts whose rate was quoted, and not taken from another part
+    each: Mapping[str, Decimal]  # The picodollars for one unit of each part.
+    stated: frozenset[str]  # The parts whose rate was quoted, and not borrowed from another part.
 
 
 @dataclass(frozen=True, slots=True)
 class Price:
-    by_length: tuple[_Rates, ...]  # from the shortest prompt up
+    by_length: tuple[_Rates, ...]  # The rates for the shortest prompts come first.
     is_free: bool
 
     @classmethod
@@ -80,7 +80,7 @@ class Price:
         )
 
     def text_cost(self, usage: Usage) -> int:
-        """Returns what `cost` would for such a call, in a fifth of the time."""
+        """Returns the cost of a call that used only text tokens. It is five times as quick as `cost`."""
         each = self.by_length[0].each
         for longer in self.by_length[1:]:
             if usage.input > longer.above:

@@ -19,7 +19,7 @@ Json = dict[str, Any]
 # The thinking tokens that stand for each effort, for vendors that take a budget.
 BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384, "xhigh": 24576, "max": 24576}
 MAX_REMEMBERED_IDS = 256
-MAX_TOOL_NAME_CHARS = 64  # the most that every vendor takes
+MAX_TOOL_NAME_CHARS = 64  # Every vendor accepts a name of this length.
 NEUTRAL_TEXT = "."  # It stands where a vendor insists on a text and the client gave none.
 
 
@@ -43,13 +43,13 @@ class ToolUse(Struct):
     signature: str | None = None
 
     def arguments_json(self) -> Raw:
-        """For dialects that hold the arguments as an object. In a sound history they are known to be one."""
+        """Returns the arguments as raw JSON. Once the history is sound, they are known to be an object."""
         return Raw(self.arguments.strip().encode(errors="backslashreplace"))
 
 
 class ToolResult(Struct):
     id: str
-    parts: list["Part"]  # text and media
+    parts: list["Part"]  # These are texts and media.
     is_error: bool = False
 
     def text(self) -> str:
@@ -80,11 +80,13 @@ class Tool(Struct):
 class ServerTool(Struct):
     """A tool that the vendor runs."""
 
-    kind: str  # web_search, web_fetch, code_execution or tool_search; or else the client's type, which no target has
-    field: str  # where the client's request has it
+    # It is web_search, web_fetch, code_execution or tool_search. Any other is the client's own type, which no target
+    # has.
+    kind: str
+    field: str  # Its path in the client's request.
     allowed_domains: list[str] | None = None
     blocked_domains: list[str] | None = None
-    location: Json | None = None  # city, region, country and timezone
+    location: Json | None = None  # It may have a city, region, country and timezone.
     max_uses: int | None = None
     context_size: str | None = None
 
@@ -103,7 +105,7 @@ class Expected(Struct):
     """What the encoder of an answer must know of the request that was translated for it."""
 
     aliases: dict[str, Alias] = field(default_factory=dict)
-    call_ids: set[str] = field(default_factory=set)  # the latest in the history, which a new call may not repeat
+    call_ids: set[str] = field(default_factory=set)  # The history's latest ids, which a new call may not repeat.
     summary: bool = False  # The answer will stand in for the history.
     legacy_calls: bool = False  # The client sent chat's old `functions`, and so expects a `function_call`.
 
@@ -118,14 +120,14 @@ class JsonOutput(Struct):
 
 
 class ModelRequest(Struct, dict=True):
-    """It is read afresh for each target, since `adapt` changes it in place."""
+    """A request in the common model. It is read afresh for each target, since `adapt` changes it in place."""
 
-    names: Mapping[str, str]  # the client's own names for `stop`, `output` and `logprobs`, for use in a refusal
+    names: Mapping[str, str]  # The client's own names for `stop`, `output` and `logprobs`, for use in a refusal.
     messages: list[Message] = field(default_factory=list)
     tools: list[Tool] = field(default_factory=list)
     server_tools: list[ServerTool] = field(default_factory=list)
     aliases: dict[str, Alias] = field(default_factory=dict)
-    tool_choice: str | None = None  # auto, none or required
+    tool_choice: str | None = None  # It is auto, none or required.
     forced_tool: str | None = None  # It is set only where `tool_choice` is `required`.
     allowed_tools: list[str] | None = None  # Only these may be called. The others stay so that the cache matches.
     forced_server_tool: str | None = None  # It is a kind of server tool, and `tool_choice` is then None.
@@ -147,13 +149,13 @@ class ModelRequest(Struct, dict=True):
     compacts: bool = False  # The answer is a summary that will stand in for the history.
     legacy_calls: bool = False
     may_stream: bool = True  # False where the model can answer this request only as one document.
-    adapted: list[str] = field(default_factory=list)  # the names of the changes so far, for the log
+    adapted: list[str] = field(default_factory=list)  # The names of the changes so far, for the log.
 
     def add(self, role: str, parts: list[Part]) -> None:
         add_turn(self.messages, role, [part for part in parts if part != ""] if "" in parts else parts)
 
     def add_tool(self, spec: JsonNode, schema: JsonNode | None, namespace: str | None = None) -> Tool:
-        """With no `schema` it is a free-text tool, which becomes a function of one string."""
+        """Adds a tool. With no `schema` it is a free-text tool, which becomes a function of one string."""
         own_name = spec["name"].name()
         name = flat_name(own_name, namespace)
         if namespace or schema is None:
@@ -169,7 +171,7 @@ class ModelRequest(Struct, dict=True):
         return tool
 
     def merge_tools(self) -> None:
-        """A tool that the history declares again keeps its first place, and gets its last definition."""
+        """Merges tools of the same name. Each keeps its first position, and gets its last definition."""
         self.tools = list({tool.name: tool for tool in self.tools}.values())
 
     def allow_only(self, names: Iterable[str]) -> None:
@@ -184,7 +186,7 @@ class ModelRequest(Struct, dict=True):
             self.think = self.effort != "none"
 
     def set_budget(self, tokens: int) -> None:
-        """Also sets the nearest effort, for vendors that take no budget."""
+        """Sets the thinking budget, and also the nearest effort, for vendors that take no budget."""
         self.budget = tokens
         self.effort = "low" if tokens <= 4096 else "medium" if tokens < 16384 else "high"
 
@@ -205,7 +207,7 @@ class ModelRequest(Struct, dict=True):
         self.note(adaptation)
 
     def system(self) -> list[Part]:
-        """The opening system prompt, for dialects that keep it apart. With nothing after it, it is a turn instead."""
+        """Returns the opening system prompt. If it is the only message, it counts as a turn, and this is empty."""
         return self.messages[0].parts if len(self.messages) > 1 and self.messages[0].role == "system" else []
 
     def turns(self) -> list[Message]:
@@ -214,7 +216,7 @@ class ModelRequest(Struct, dict=True):
 
     @cached_property
     def calls(self) -> list[ToolUse]:
-        """All that the history holds, in order. `adapt` may mend one, but never adds or drops one."""
+        """The history's tool calls, in order. It can be cached, since `adapt` never adds or drops one."""
         return [part for message in self.messages for part in message.parts if type(part) is ToolUse]
 
     def tool_names(self) -> set[str]:
@@ -227,7 +229,7 @@ class ModelRequest(Struct, dict=True):
 
     @cached_property
     def media(self) -> list[Media]:
-        """All that the messages hold, in tools' results too. `adapt` may move one, but never adds or drops one."""
+        """The media in the messages and tool results. It can be cached, since `adapt` never adds or drops any."""
         parts = [part for message in self.messages for part in message.parts if type(part) is not str]
         parts += [inner for part in parts if type(part) is ToolResult for inner in part.parts]
         return [part for part in parts if type(part) is Media]
@@ -241,7 +243,10 @@ class ModelRequest(Struct, dict=True):
 
 
 def add_turn(messages: list[Message], role: str, parts: list[Part]) -> None:
-    """Neighbours of one role make one turn, since several vendors want roles to alternate."""
+    """Appends a turn, or joins it to the last one if that has the same role.
+
+    Several vendors want roles to alternate.
+    """
     if parts and type(parts[0]) is CacheMark:
         # What the mark followed was empty, so the prefix ends with the turn before.
         if messages:

@@ -12,7 +12,8 @@ MIN_SAMPLE_STEP = 4096
 MAX_SAMPLES = 512
 SCAN_BYTES = 64 * 1024
 LARGE_EVENT_BYTES = 256 * 1024
-# An event is parsed on the loop. Media, which are one string, may fill limits.event; text and values cost far more.
+# An event is parsed on the loop. Media are one cheap string, and may fill `limits.event`. Text may fill only an eighth
+# of it, and each JSON value counts as 128 bytes.
 TEXT_PART = 8
 BYTES_PER_VALUE = 128
 MAX_BYTES_PER_CHAR = 4  # Python stores a whole string this wide if it has a single emoji.
@@ -70,7 +71,10 @@ def _longest_wide_string(data: bytes) -> int:
 
 
 def _is_wide(text: bytes) -> bool:
-    """One character beyond ASCII shows that a string is not base64, and can make it four times as big once parsed."""
+    """Whether the text has a character beyond ASCII.
+
+    Then it is not base64, and may be four times as big once parsed.
+    """
     return not text.isascii() or (b"\\" in text and (b"\\ud" in text or b"\\uD" in text))
 
 

@@ -36,7 +36,7 @@ SCHEMA_RULES = (
 
 @dataclass(frozen=True, slots=True)
 class Traits:
-    """Each is explained at the top of config/models.yaml. The defaults change nothing in a request."""
+    """What one model takes. The top of config/models.yaml explains each trait. The defaults change nothing."""
 
     maker: str | None = None
     dialects: tuple[str, ...] | None = None
@@ -113,7 +113,7 @@ class Traits:
         return self.media is None or medium in self.media
 
 
-Entry = tuple[str, Mapping[str, Any]]  # a pattern in lower case, and the traits that it sets
+Entry = tuple[str, Mapping[str, Any]]  # An entry is a pattern in lower case, and the traits that it sets.
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -24,7 +24,7 @@ from rawproxy.llm.request import present
 NO_COUNT = Code.NOT_FOUND
 
 
-class Counter(NamedTuple):
+class CountingEndpoint(NamedTuple):
     """One API's endpoint for counting."""
 
     path: str
@@ -34,17 +34,17 @@ class Counter(NamedTuple):
 
 
 COUNTERS = {
-    "anthropic": Counter(
+    "anthropic": CountingEndpoint(
         "/v1/messages/count_tokens", ("model", "system", "messages", "tools", "tool_choice", "thinking"), "input_tokens"
     ),
-    "responses": Counter(
+    "responses": CountingEndpoint(
         "/responses/input_tokens",
         ("model", "instructions", "input", "tools", "tool_choice", "reasoning", "text"),
         "input_tokens",
         "response.input_tokens",
     ),
-    "gemini": Counter(":countTokens", ("systemInstruction", "contents", "tools"), "totalTokens"),
-    "bedrock": Counter(
+    "gemini": CountingEndpoint(":countTokens", ("systemInstruction", "contents", "tools"), "totalTokens"),
+    "bedrock": CountingEndpoint(
         "/count-tokens", ("system", "messages", "toolConfig", "additionalModelRequestFields"), "inputTokens"
     ),
 }

@@ -113,7 +113,7 @@ class _Collector(Decoder):
         self.finished = self._decoder.finished
         for event in events:
             if isinstance(event, Delta):
-                self.frames.append(frame.json)  # A relay returns a frame of plain text as its delta.
+                self.frames.append(frame.json)  # A relay returns a frame that holds only text as a Delta.
             elif isinstance(event, Frame) and isinstance(event.json, dict):
                 self.frames.append(event.json)
         return [event for event in events if isinstance(event, End | Failure)]

@@ -15,9 +15,9 @@ MAX_EMPTY_BYTES = 1024 * 1024  # A Response repeats the request's instructions a
 
 
 def why_empty(events: Sequence[Event]) -> Failure | None:
-    """Judges a whole answer's events, none of which is output.
+    """Returns the failure for an answer whose events hold no output.
 
-    Returns None if it ran into its limit, since another target would be given the same one.
+    Returns None if the answer ran into its output limit, since another target would be given the same limit.
     """
     reasons = {event.reason for event in events if isinstance(event, Finish)}
     if "content_filter" in reasons:

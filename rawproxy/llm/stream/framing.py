@@ -23,7 +23,7 @@ _FIELDS = (b"data:", b"event:")
 
 
 class LooseEventParser(sse.EventParser):
-    """Reads a well-formed stream exactly as its base class does."""
+    """An SSE parser that also accepts the mistakes above. It reads a well-formed stream as its base class does."""
 
     __slots__ = ("_depth", "_lacks_blank_lines")
 
@@ -33,7 +33,7 @@ class LooseEventParser(sse.EventParser):
         self._lacks_blank_lines = False
 
     def close(self) -> list[sse.RawEvent]:
-        """The last event needs no blank line after it, if it is whole."""
+        """Returns what is left at the end of the input, including a complete event that lacks its blank line."""
         events = super().close()
         if self._data is not None and _is_whole(self._data):
             events.append((self._name, bytes(self._data)))

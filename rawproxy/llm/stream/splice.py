@@ -11,10 +11,11 @@ from rawproxy.llm.events import Channel, Delta, Event, Frame, Usage
 from rawproxy.llm.jsonio import dig, dumps, loads
 from rawproxy.llm.request import Json
 from rawproxy.llm.sizes import MAX_BYTES_PER_CHAR
+from rawproxy.llm.stream.reader import MALFORMED
 from rawproxy.llm.stream.codec import Decoder, Encoder
 
 MAX_CHARS = 1_000_000
-STEP_CHARS = 16 * 1024  # Memory is reserved for so many characters at a time. The first step is not counted.
+STEP_CHARS = 16 * 1024  # Memory is reserved for this many characters at a time. The first step is not counted.
 MAX_FRAME_KINDS = 32
 
 
@@ -67,7 +68,7 @@ class Splice(Encoder):
         self._encoder = encoder
         self._decoder = decoder
         self._reserve = reserve
-        self._room = STEP_CHARS  # So many characters are reserved and not yet used.
+        self._room = STEP_CHARS  # The characters that are reserved and not yet used.
         self._text: io.StringIO | None = io.StringIO()  # It is None once the answer cannot be resumed.
         self._frames: dict[bytes, Json] = {}  # These are the last relayed frames of each kind.
         self._envelope: tuple[bytes, ...] | None = None  # It is the envelope of the latest relayed delta.
@@ -169,7 +170,7 @@ class Splice(Encoder):
         try:
             for event in self._decoder.decode(replace(frame)):
                 self._note(event)
-        except Exception:  # A decoder may raise on what it cannot read, but the frame is still relayed.
+        except (*MALFORMED, Refused):  # A decoder may raise on what it cannot read, but the frame is still relayed.
             self._text = None
         if len(self._frames) > MAX_FRAME_KINDS:
             self._text = None
@@ -182,5 +183,5 @@ def _frame_in(envelope: tuple[bytes, ...], text: str) -> Frame:
 
 
 def _sum(earlier: Usage, later: Usage) -> Usage:
-    """Counts add up, and the names of the model and the tier are the later one's."""
+    """Adds up two usages. The names of the model and the tier are those of the later one."""
     return Usage(*[a + b if isinstance(b, int) else b for a, b in zip(astuple(earlier), astuple(later), strict=True)])

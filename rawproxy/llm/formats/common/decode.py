@@ -14,7 +14,7 @@ from rawproxy.llm.stream.codec import Decoder
 from rawproxy.llm.stream.shape import envelope
 from rawproxy.llm.tags import new_id
 
-MAX_BLOCKS = 4096  # of tool calls, items or content blocks in one answer. No model comes near this.
+MAX_BLOCKS = 4096  # The most tool calls, items or content blocks in one answer. No model comes near this.
 
 
 class Reading(msgspec.Struct, frozen=True):

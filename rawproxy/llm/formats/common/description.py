@@ -17,7 +17,7 @@ from rawproxy.llm.tags import holds_mark
 
 @dataclass(frozen=True, slots=True)
 class Format:
-    """How the probe, which is told nothing, knows a stream by its events.
+    """How `rawproxy probe` recognises a stream's format from its events alone, and finds the text in them.
 
     Paths are dotted, and `*` is each item of a list.
     A test is a path that must lead to something true, or `path=value`, where the value may end in `*`.
@@ -55,19 +55,21 @@ class Dialect:
     # A client's headers that reach a vendor of its own form, and their defaults. None of them picks an account.
     # A name may end in `*`.
     client_headers: Mapping[str, str | None] = field(default_factory=dict)
-    # The path to append to, from that of a `base_url` which may have been written for another dialect that shares it.
+    # Turns the path of `base_url` into the one that this dialect appends to. It is also given all the dialects that
+    # share the URL, which may have been written for any of them.
     base_path: Callable[[str, Collection[str]], str] = lambda path, sharing: path
     whole_path: str | None = None  # If this is set, a client that does not stream has its request sent there.
-    endpoint: str | None = None  # a pattern for the endpoint that people paste along with a base URL
-    telltales: tuple[str, ...] = ()  # how the URLs end that are plainly for this dialect
-    server_tools: tuple[str, ...] = ()  # the kinds that its writer can ask for
-    forces_server_tools: bool = True  # false where the model alone decides whether to use one
-    search_limits: tuple[str, ...] = ()  # of `allowed_domains` and `blocked_domains`, those that it has a field for
-    hints: tuple[str, ...] = ()  # of `top_k`, `seed` and the penalties, those that its writer sends
+    endpoint: str | None = None  # A pattern for the endpoint that people paste at the end of a base URL.
+    telltales: tuple[str, ...] = ()  # A URL that ends in one of these is clearly meant for this dialect.
+    server_tools: tuple[str, ...] = ()  # The kinds of server tool that its writer can ask for.
+    forces_server_tools: bool = True  # It is false where the model alone decides whether to use a server tool.
+    search_limits: tuple[str, ...] = ()  # Which of `allowed_domains` and `blocked_domains` it has a field for.
+    hints: tuple[str, ...] = ()  # Which of `top_k`, `seed` and the penalties its writer sends.
     logprobs: bool = False
     media_in_results: bool = False  # A tool's result can hold images and documents, and not only text.
     format: Format | None = None
-    sample: Callable[[str], Written] | None = None  # the probe's request for a prompt, and how its URL ends
+    # Makes the probe's request for a prompt. Its `path` is how a URL for this dialect ends.
+    sample: Callable[[str], Written] | None = None
 
     def passed_headers(self, headers: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
         """Returns those of a client's headers that go on to the vendor, by their lower-case names."""
@@ -87,6 +89,7 @@ class Api:
     read: Callable[[JsonNode], ModelRequest]
     encoder: Callable[[Asked, str, int], Encoder]
     error_body: Callable[[Failure], tuple[str, bytes]]
+    # Whether a request names something that one vendor's account stores, so that no other could serve it.
     is_pinned: Callable[[Members], bool] = field(default=lambda fields: False)
     holds_ours: Callable[[bytes], bool] = holds_mark  # Whether a body may hold ids or signatures that we made.
     wants_thoughts: Callable[[Members], bool] = field(default=lambda fields: True)

@@ -33,7 +33,7 @@ from rawproxy.pump import Counter
 from rawproxy.wire import sse
 from rawproxy.wire.template import around_text
 
-MAX_KEPT_BYTES = 32 << 20  # of an answer that the API needs whole. This is many times any model's longest.
+MAX_KEPT_BYTES = 32 << 20  # This bounds an answer that must be kept whole. No model's longest comes near it.
 GROWTH_STEP_BYTES = 64 * 1024
 CITATION_BYTES = 512  # A citation takes about this much memory, apart from its words.
 COMMENT = b": keep-alive\n\n"
@@ -57,7 +57,7 @@ class Asked(Struct):
     compacts: bool = False  # The client called /responses/compact, whose answer is not a Response.
 
     def expects(self) -> Expected:
-        """Makes an empty one on first use, so that a relayed stream takes no memory for it."""
+        """Returns `expected`. An empty one is made on first use, so that a relayed stream takes no memory for it."""
         self.expected = self.expected or Expected()
         return self.expected
 
@@ -86,7 +86,7 @@ class Block:
         self.call = call
         self.signature: str | None = None
         self.escaped = bytearray()  # Its text is kept as the inside of a JSON string, ready to be sent again.
-        self.citations: list[Citation] = []  # Their places count from the start of this block.
+        self.citations: list[Citation] = []  # Their offsets count from the start of this block.
         self.logprobs: list[Raw] = []
         self.record: Json = {}  # It is already in the form of the client's API.
 
@@ -119,7 +119,7 @@ class Block:
 
 
 class BlockEncoder(Encoder):
-    """Relays frames of the client's own dialect, and gives a subclass all else as blocks that never overlap.
+    """Relays frames of the client's own dialect. All other events reach a subclass as blocks that never overlap.
 
     Chat lets the arguments of parallel calls interleave, and no other API does. So a call stays open until its
     arguments are whole, and blocks that start before then wait for the end.
@@ -154,7 +154,7 @@ class BlockEncoder(Encoder):
         self._relaying = False
         self._blocks: list[Block] = []
         self._texts: list[tuple[int, Block]] = []  # The text blocks, each with its offset in the whole text.
-        self._started = 0  # So many blocks have been started for the client. The rest wait.
+        self._started = 0  # The number of blocks that have been started for the client. The rest wait.
         self._open: Block | None = None
         self._calls: dict[Hashable, Block] = {}
         self._kept = Counter()  # These are bytes. The pump adds to it too.
@@ -223,7 +223,7 @@ class BlockEncoder(Encoder):
             return text.join(delta.envelope)
         block = self._open
         if block is None or block.channel is not delta.channel or block.call is not None:
-            return self._place(delta, text)
+            return self._delta_in_other_block(delta, text)
         block.char_counter.value += len(delta.text)
         if block.kept:
             self._keep(block, text)
@@ -306,7 +306,7 @@ class BlockEncoder(Encoder):
     def _catch_up(self, frames: Sequence[Json]) -> None:
         """Notes the events that the client was sent after the relayed text, so that they are not sent again."""
 
-    def _place(self, delta: Delta, text: bytes) -> bytes:
+    def _delta_in_other_block(self, delta: Delta, text: bytes) -> bytes:
         """Finds or starts the block for a delta that does not simply continue the open text."""
         out = b""
         if delta.channel is _ARGUMENTS:
@@ -343,7 +343,7 @@ class BlockEncoder(Encoder):
         return block, self._close() + self._begin(block)
 
     def _add_call(self, call: ToolCall) -> bytes:
-        """Most APIs have no place for a call's signature, so it goes into a block of reasoning just before the call."""
+        """Starts a call. Its signature goes in a block of reasoning before it, unless the API has a field for that."""
         out = self._sign(call.signature) if call.signature and not self._signs_calls() else b""
         # Some vendors number each turn's calls afresh, and others refuse a history in which an id comes twice.
         taken = self._asked.expects().call_ids
@@ -365,7 +365,7 @@ class BlockEncoder(Encoder):
         citation = self._from_start(citation)
         at = bisect_left(self._texts, citation.end, key=lambda text: text[0])
         offset, block = self._texts[max(at - 1, 0)]
-        start, end = (min(max(place - offset, 0), block.chars) for place in (citation.start, citation.end))
+        start, end = (min(max(edge - offset, 0), block.chars) for edge in (citation.start, citation.end))
         block.citations.append(Citation(citation.source, start, end, citation.quote))
 
     def _from_start(self, citation: Citation) -> Citation:

@@ -22,23 +22,23 @@ def untyped_text(text: str) -> Json:
 class Layout:
     fields: Mapping[str, str]  # Paths by our name for each field. One that is not listed lies at `options` + its name.
     turns: str
-    tools: str  # the objects that hold a tool's name and schema
-    schema: str  # the schema in one of those
-    calls: str  # the objects that hold an earlier call's name and arguments
-    arguments: str  # the arguments in one of those
-    names: str  # the other places that name a tool
-    ids: str  # the ids of calls and of their results
+    tools: str  # The path to the objects that hold a tool's name and schema.
+    schema: str  # The path to the schema, from one of those objects.
+    calls: str  # The path to the objects that hold an earlier call's name and arguments.
+    arguments: str  # The member that holds the arguments, in one of those objects.
+    names: str  # The paths to all other mentions of a tool's name.
+    ids: str  # The paths to the ids of calls and of their results.
     options: str = ""
-    lacks: tuple[str, ...] = ()  # fields that a writer sets, though the form has no place for them
+    lacks: tuple[str, ...] = ()  # The writer sets these fields, though the vendor has none such. `fit` removes them.
     system: str | None = None  # None where the system prompt is a turn.
-    assistant: str = "assistant"  # the assistant's role
-    content: str = "content"  # the member of a turn that holds its blocks
+    assistant: str = "assistant"  # What the assistant's role is called.
+    content: str = "content"  # The member of a turn that holds its blocks.
     bare_text: bool = True  # A turn's content may be a string in place of a list.
-    text: Callable[[str], Json] = typed_text  # makes a block of text
-    any_tool: Any = "auto"  # The `tool_choice` that leaves it to the model. None where it is left out to say so.
+    text: Callable[[str], Json] = typed_text  # It makes a block of text.
+    any_tool: Any = "auto"  # The `tool_choice` that lets the model decide. None means that the field is left out.
     has_json_mode: bool = True  # It can ask for JSON without giving a schema.
-    turn_rules: tuple[str, ...] = ()  # the rules in `adapt/turns.py` that hold for every model of this form
-    streaming: Json = field(default_factory=lambda: {"stream": True})  # the members that ask for a stream
+    turn_rules: tuple[str, ...] = ()  # The rules in `adapt/turns.py` that hold for every model of this form.
+    streaming: Json = field(default_factory=lambda: {"stream": True})  # The members that ask for a stream.
     streaming_path: str | None = None  # It is set where the path asks for a stream.
 
 

@@ -7,7 +7,7 @@ from rawproxy.llm.media import Media
 from rawproxy.llm.node import JsonNode
 from rawproxy.llm.request import Json, JsonOutput
 
-# OpenAI's `type` and `code`. Codex picks by the code whether to wait, compact its history, retry or give up.
+# OpenAI's `type` and `code` for each of ours. Codex uses the code to decide whether to wait, compact, retry or give up.
 _ERRORS = {
     Code.RATE_LIMIT: ("rate_limit_error", "rate_limit_exceeded"),
     Code.CLIENT_LIMIT: ("rate_limit_error", "rate_limit_exceeded"),
@@ -40,8 +40,8 @@ def error_body(failure: Failure) -> tuple[str, bytes]:
 
 
 def url_citation(citation: Citation, offset: int = 0) -> Json:
-    place = {"start_index": offset + citation.start, "end_index": offset + citation.end}
-    return {"url": citation.source.url, "title": citation.source.title} | place
+    span = {"start_index": offset + citation.start, "end_index": offset + citation.end}
+    return {"url": citation.source.url, "title": citation.source.title} | span
 
 
 def read_audio(spec: JsonNode) -> Media:

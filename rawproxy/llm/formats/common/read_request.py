@@ -9,7 +9,7 @@ from rawproxy.llm.request import CacheMark, Json, Part, ServerTool, ToolResult, 
 
 # Anthropic's and OpenAI's members for a cache mark, each with its longer `ttl`.
 _MARKS = {"cache_control": "1h", "prompt_cache_breakpoint": "12h"}
-_PLACE = ("city", "region", "country", "timezone")
+_LOCATION_FIELDS = ("city", "region", "country", "timezone")
 # The members of a server tool's record that would tell another model nothing.
 _OPAQUE = ("type", "id", "tool_use_id", "container_id", "status", "caller", "encrypted_content", *_MARKS)
 
@@ -31,7 +31,7 @@ def marked(parts: list[Part], holder: JsonNode) -> list[Part]:
 
 
 def tool_call(call_id: str, holder: JsonNode, arguments: str) -> ToolUse:
-    """An earlier call, whose name is in `holder`. A model may have left that out, which `adapt` will mend."""
+    """Returns an earlier call, whose name is in `holder`. The name may be missing, which `adapt` will mend."""
     name = holder.string("name", "")
     return ToolUse(call_id, name if len(name) <= MAX_NAME_CHARS else holder["name"].name(), arguments)
 
@@ -45,7 +45,7 @@ def arguments_text(arguments: JsonNode) -> str:
 
 
 def result(call_id: str, parts: list[Part], is_error: bool = False) -> list[Part]:
-    """A tool's result. A cache mark inside it goes behind it, which is where every vendor takes one."""
+    """Returns a tool's result. A cache mark inside it is moved after it, where every vendor accepts one."""
     marks = only(CacheMark, parts) if len(parts) > 1 else None
     if not marks:
         return [ToolResult(call_id, parts, is_error)]
@@ -53,7 +53,10 @@ def result(call_id: str, parts: list[Part], is_error: bool = False) -> list[Part
 
 
 def message_content(message: JsonNode, role: str) -> JsonNode:
-    """Agents leave messages empty, which `adapt` mends. But a user's message with no such member is likely a typo."""
+    """Returns a message's `content`. Raises Refused if a user or system message has no such member at all.
+
+    That is probably a typo, whereas agents often leave the content empty, which `adapt` mends.
+    """
     content = message["content"]
     if content.value is None and role in ("user", "system") and "content" not in message.value:
         raise content.bad("is required")
@@ -81,7 +84,7 @@ def _legible(value: Any) -> Any:
 
 
 def web_tool(kind: str, spec: JsonNode, domains: JsonNode, location: JsonNode) -> ServerTool:
-    place: Json = present(**{name: location[name].get(str) for name in _PLACE})
+    place: Json = present(**{name: location[name].get(str) for name in _LOCATION_FIELDS})
     return ServerTool(
         kind,
         spec.path,

@@ -28,7 +28,7 @@ _TOOLS_WITH_A_FEE = ("image_generation_call", "code_interpreter_call")
 _UNBILLED_REFUSALS = ("", "cyber", "cryptanalysis", "general_harms")
 _STEP_COUNTS = ("input", "output", "cached", "cache_write", "cache_write_1h")
 
-# Vertex may give a modality's number in place of its name. A document is billed as images.
+# Vertex may give a modality's number in index of its name. A document is billed as images.
 _MODALITIES = {
     **dict.fromkeys(("IMAGE", "2", "DOCUMENT", "5"), "image"),
     **dict.fromkeys(("VIDEO", "3"), "video"),
@@ -203,7 +203,7 @@ def _split_into_steps(usage: Usage, iterations: list[Any], blocks: Sequence[Any]
         asked_model = turns[0].model if turns[0].model != usage.model else ""
         _waive_unbilled_refusals([turn for turn in turns if turn.model != usage.model], blocks)
     elif sum(turn.input for turn in turns) != usage.input or len(turns) < 2:
-        turns = [usage]  # The totals say as much as the turns do, and are what the vendor vouches for.
+        turns = [usage]  # The turns add nothing to the totals, or disagree with them, so the totals are used.
     separate = [*extras, *turns[:-1]]
     for step in separate:
         step.model = step.model or asked_model
@@ -217,13 +217,13 @@ def _waive_unbilled_refusals(declined: list[Usage], blocks: Sequence[Any]) -> No
     """Marks the models that declined before any output and are not billed. `fallback` blocks give their reasons."""
     fallbacks = [block for block in blocks if _name(block, "type") == "fallback"]
     models = dict.fromkeys(turn.model for turn in declined)
-    for place, model in enumerate(models):
+    for index, model in enumerate(models):
         turns = [turn for turn in declined if turn.model == model]
         if any(turn.output for turn in turns):
             continue
         for turn in turns:
-            if place < len(fallbacks):
-                turn.waived = _name(fallbacks[place], "trigger", "category") in _UNBILLED_REFUSALS
+            if index < len(fallbacks):
+                turn.waived = _name(fallbacks[index], "trigger", "category") in _UNBILLED_REFUSALS
             else:
                 turn.uncertain = True
 

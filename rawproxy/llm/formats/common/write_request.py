@@ -11,8 +11,8 @@ class Written(Struct):
     path: str
     body: Json
     headers: tuple[tuple[str, str], ...] = ()
-    adapted: list[str] = field(default_factory=list)  # the names of the changes so far, for the log
-    made_plain: set[str] = field(default_factory=set)  # what the last-resort repair changed: history, schemas
+    adapted: list[str] = field(default_factory=list)  # The names of the changes so far, for the log.
+    made_plain: set[str] = field(default_factory=set)  # What the last-resort repair changed: history or schemas.
 
 
 def cache_control(mark: CacheMark) -> Json:

@@ -23,7 +23,7 @@ class CallFinder:
 
     def __init__(self) -> None:
         self._known_ids: set[str] = set()
-        self._waiting: Counter[str] = Counter()  # the ids of the latest turn's calls that have no result yet
+        self._waiting: Counter[str] = Counter()  # The ids of the latest turn's calls that have no result yet.
         self._ids_by_name: defaultdict[str, deque[str]] = defaultdict(deque)
 
     def open(self, calls: list[ToolUse]) -> None:
@@ -61,7 +61,10 @@ def call_id_at(turn: int, part: int) -> str:
 
 
 def read_contents(request: ModelRequest, contents: ProtoNode) -> None:
-    """Neighbours of one role are one turn, since SDKs keep each chunk of a streamed answer as a content of its own."""
+    """Adds the contents to the request. Adjacent ones of the same role become one turn.
+
+    Google's SDKs keep each chunk of a streamed answer as a content of its own.
+    """
     finder = CallFinder()
     for turn, (is_model, group) in enumerate(itertools.groupby(contents.each(), is_models)):
         parts = [part for content in group for part in content["parts"].each()]
@@ -80,7 +83,7 @@ def is_models(content: ProtoNode) -> bool:
 
 def _model_turn(parts: list[ProtoNode], turn: int) -> list[Part]:
     said: list[Part] = []
-    step: list[Part] = []  # what the model has said since its last call or signature
+    step: list[Part] = []  # What the model has said since its last call or signature.
     for number, part in enumerate(parts):
         thoughts, signature = unpack(part["thoughtSignature"])
         if thoughts is not None:  # A signature of ours holds the step's thoughts as their vendor signed them.
@@ -109,7 +112,7 @@ def _model_text(part: ProtoNode) -> str | None:
 
 
 def _joined(parts: list[Part]) -> list[Part]:
-    """Pieces of a streamed text become that text again."""
+    """Joins adjacent pieces of text, and of unsigned reasoning, which were cut apart by streaming."""
     joined: list[Part] = []
     for kind, run in itertools.groupby(parts, _kind_of_piece):
         if kind is None:

@@ -9,8 +9,8 @@ from rawproxy.llm.request import Json
 from rawproxy.llm.stream.codec import Decoder
 from rawproxy.llm.tags import tag_signature, tag_tool_run
 
-MAX_CITATIONS = 256  # in one frame, because placing each one takes a pass over the text
-MAX_GROUNDED_BYTES = 256 << 10  # of text that is kept to place citations in
+MAX_CITATIONS = 256  # This is for one frame, since locating each citation takes a pass over the text.
+MAX_GROUNDED_BYTES = 256 << 10  # This much of the text is kept, to turn citations' byte offsets into characters.
 MAX_REASON_CHARS = 64  # A reason goes into error messages and the log.
 
 _FILTERED = (
@@ -44,7 +44,7 @@ class GeminiDecoder(Decoder):
         self._usage = GeminiUsage()
         self._vendor = reading.profile.vendor
         self._run: Json = {}  # A call to one of Google's own tools, until its result comes.
-        self._text = bytearray() if reading.searches else None  # Google counts a citation's place in bytes.
+        self._text = bytearray() if reading.searches else None  # Google's citations count bytes of this.
 
     def decode(self, frame: Frame) -> list[Event]:
         if is_done(frame):
@@ -94,7 +94,7 @@ class GeminiDecoder(Decoder):
         return [*events, Signature(tag_tool_run("google-tool", call, part, self._vendor))] if call else events
 
     def _grounding(self, grounding: Json) -> list[Event]:
-        """The search comes last, so that the text which it supports is still open for its citations."""
+        """Returns the citations and then the search, which would close the block of text that they belong to."""
         pages = [sources([chunk.get("web") or {}], "uri") for chunk in grounding.get("groundingChunks") or ()]
         supports = [each for each in grounding.get("groundingSupports") or () if "segment" in each][:MAX_CITATIONS]
         events: list[Event] = []

@@ -20,7 +20,7 @@ _REASONS = {"stop": "STOP", "tool_calls": "STOP", "length": "MAX_TOKENS", "conte
 
 
 class GeminiEncoder(BlockEncoder):
-    """Calls come together in the last chunk, beside the finish reason: older SDKs look for them nowhere else."""
+    """Writes Gemini's chunks. All calls go in the last one, since older SDKs look for them nowhere else."""
 
     __slots__ = ("_after", "_before", "_citations", "_logprobs", "_runs", "_searches")
     # Reasoning is kept because it goes into signatures, and text because citations quote it.
@@ -35,7 +35,7 @@ class GeminiEncoder(BlockEncoder):
         self._logprobs: list[Json] = []
 
     def heartbeat(self) -> bytes:
-        """Google's SDKs take a comment for malformed JSON, and a chunk with nothing in it spoils a chat's history."""
+        """Returns blank lines. Google's SDKs take a comment for bad JSON, and keep an empty chunk in the history."""
         return b"\n\n"
 
     def event(self, event: Event) -> bytes:
@@ -58,7 +58,7 @@ class GeminiEncoder(BlockEncoder):
         return True
 
     def _relay(self, frame: Frame) -> bytes:
-        """The JavaScript SDK reads only events of one line, with no name."""
+        """Writes the frame on one line and with no event name, which is all that the JavaScript SDK can read."""
         return sse.event(dumps(frame.json) if frame.repaired or b"\n" in frame.data else frame.data)
 
     def _opening(self) -> bytes:
@@ -121,7 +121,8 @@ class GeminiEncoder(BlockEncoder):
             elif block.call is not None and (arguments := block.arguments()) is not None:
                 part: Json = {"functionCall": {"id": block.call.id, "name": block.call.name, "args": arguments}}
                 if thoughts or block.call.signature or not parts:
-                    part["thoughtSignature"], thoughts = pack(thoughts, block.call.signature), []
+                    part["thoughtSignature"] = pack(thoughts, block.call.signature)
+                    thoughts = []
                 parts.append(part)
         return parts, thoughts
 
@@ -153,7 +154,7 @@ def _usage(usage: Usage) -> Json:
 
 
 class ArrayEncoder(Encoder):
-    """Without `alt=sse`, the same chunks are the items of one JSON array."""
+    """Writes the same chunks as the items of one JSON array, for a client that did not ask for `alt=sse`."""
 
     __slots__ = ("_events", "_separator")
     content_type = "application/json"
@@ -189,7 +190,7 @@ class ArrayEncoder(Encoder):
         return self._items(self._events.fail(failure)) + b"]"
 
     def heartbeat(self) -> bytes:
-        """Some readers want the bracket to be the very first byte."""
+        """Returns a blank line, or else the opening bracket, which some readers want as the very first byte."""
         if self._separator != b"[":
             return b"\n"
         self._separator = b""

@@ -26,7 +26,7 @@ def error_body(failure: Failure) -> tuple[str, bytes]:
 
 
 def _details(failure: Failure) -> list[Json]:
-    """Google's clients look for the wait here, and not in `Retry-After`."""
+    """Returns the error's `details`. Google's clients look there for the wait, and not in `Retry-After`."""
     details: list[Json] = [{"@type": f"{_RPC}ErrorInfo", "reason": failure.code, "domain": "rawproxy"}]
     if failure.retry_after_s is not None:
         details.append({"@type": f"{_RPC}RetryInfo", "retryDelay": f"{math.ceil(failure.retry_after_s)}s"})

@@ -9,15 +9,15 @@ MAX_QUOTED_CHARS = 2000  # Each citation repeats the text that it supports, so t
 
 
 def grounding_metadata(searches: list[Search], citations: list[Citation], text: str) -> Json:
-    """`text` is the whole answer."""
+    """Returns searches and citations as Gemini's `groundingMetadata`. `text` is the whole answer."""
     sources = [*(citation.source for citation in citations), *(each for search in searches for each in search.sources)]
     by_url: dict[str, Source] = {}
     for source in sources:
         by_url.setdefault(source.url, source)
-    places = {url: at for at, url in enumerate(by_url)}
+    indexes = {url: at for at, url in enumerate(by_url)}
     offsets = _byte_offsets(text, {edge for citation in citations for edge in (citation.start, citation.end)})
     supports = [
-        {"segment": _segment(citation, text, offsets), "groundingChunkIndices": [places[citation.source.url]]}
+        {"segment": _segment(citation, text, offsets), "groundingChunkIndices": [indexes[citation.source.url]]}
         for citation in citations
     ]
     return present(
@@ -33,7 +33,7 @@ def _segment(citation: Citation, text: str, offsets: dict[int, int]) -> Json:
 
 
 def _byte_offsets(text: str, edges: set[int]) -> dict[int, int]:
-    """We count characters, and Google counts bytes of UTF-8."""
+    """Maps each offset in characters to its offset in bytes of UTF-8, which is what Google counts."""
     offsets = {}
     last = size = 0
     for edge in sorted(edges):

@@ -15,7 +15,7 @@ _RENAMED = {"ref": "$ref", "defs": "$defs"}
 
 
 class ProtoNode(JsonNode):
-    """A member's name may be in camel case or in snake case, and a list of one may be that one alone."""
+    """A node of Google's JSON, where a name may be in camel or snake case, and a lone item may stand for a list."""
 
     def __getitem__(self, name: str) -> "ProtoNode":
         members = self.get(dict) or {}
@@ -100,7 +100,7 @@ def _keyword(name: str, value: ProtoNode) -> Any:
 
 
 def with_plain_types(schema: Any) -> Any:
-    """Google takes its own `OBJECT` and `STRING` in a JSON Schema too, and Gemini CLI sends them."""
+    """Lowers the case of a JSON Schema's types. Google accepts `OBJECT` and `STRING`, and Gemini CLI sends them."""
     if isinstance(schema, list):
         return [with_plain_types(each) for each in schema]
     if not isinstance(schema, dict):

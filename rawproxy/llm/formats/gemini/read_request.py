@@ -34,7 +34,7 @@ def is_pinned(fields: Members) -> bool:
 
 
 def wants_thoughts(fields: Members) -> bool:
-    """Thoughts go only to a client that asked for them, since others take an answer's first part for its text."""
+    """Whether the client asked to see reasoning. Any other client would take it for the answer's text."""
     return bool(member(fields, "generationConfig")["thinkingConfig"]["includeThoughts"].get(bool))
 
 
@@ -89,7 +89,7 @@ def _read_schema(as_json_schema: ProtoNode, in_googles_form: ProtoNode) -> Json 
 
 
 def _read_thinking(request: ModelRequest, thinking: ProtoNode) -> None:
-    """A budget of -1, or a mere wish to see the thoughts, leaves the effort to the model."""
+    """Reads `thinkingConfig`. A budget of -1, or `includeThoughts` alone, lets the model choose the effort."""
     budget = thinking["thinkingBudget"].whole_number()
     level = thinking["thinkingLevel"]
     if level.value is not None:

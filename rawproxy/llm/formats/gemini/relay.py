@@ -24,7 +24,7 @@ _KNOWN = ("candidates", "usageMetadata", "modelVersion", "responseId", "createTi
 
 
 class GeminiRelay(RelayDecoder):
-    """A blocked prompt and an odd finish reason pass as they are: Google's clients know what to do with them."""
+    """Relays the chunks. Even a blocked prompt or an odd finish reason passes, as Google's clients handle those."""
 
     __slots__ = ("_running", "_usage")
 
@@ -72,13 +72,13 @@ class GeminiRelay(RelayDecoder):
 
 
 def _has_output(candidate: Json) -> bool:
-    """An empty answer may still have a part, with no text and perhaps a signature."""
+    """Whether a candidate has any output. A part with no text, even with a signature, does not count."""
     parts = dig(candidate, ("content", "parts")) or ()
     return any(part.get("text") or part.keys() - {"text", "thought", "thoughtSignature"} for part in parts)
 
 
 def _finish_of(reason: str | int | None) -> str:
-    """The client sees the vendor's own reason. This one only tells us whether the answer is whole, or was filtered."""
+    """Returns our finish reason, which is only for the gateway's use. The client sees the vendor's own."""
     name = NUMBERED_FINISHES.get(reason, "") if isinstance(reason, int) else string(reason)
     meaning = FINISHES.get(name.removeprefix("IMAGE_"))
     return meaning if meaning in ("stop", "content_filter") else "length"

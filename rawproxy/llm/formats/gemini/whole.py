@@ -20,7 +20,7 @@ def response_of(chunks: list[Json]) -> Json:
 
 
 def _add_part(parts: list[Json], part: Json) -> None:
-    """Text joins the text before it. A signature must stay on the part that it came with, so it ends a run."""
+    """Appends a part, or joins its text to the last one's. A part with a signature takes no more text."""
     last = parts[-1] if parts else {}
     if (
         "text" in last

@@ -29,7 +29,7 @@ def _invoke_decoder(reading: Reading) -> Decoder:
 
 
 def _at_bedrock(written: Written, model: str, stream: bool) -> Written:
-    """Bedrock reads no header of Anthropic's, and refuses a `model` or a `stream` in the body."""
+    """Moves Anthropic's headers into the body, and `model` and `stream` into the path, as Bedrock requires."""
     body = {name: value for name, value in written.body.items() if name not in ("model", "stream")}
     body["anthropic_version"] = "bedrock-2023-05-31"
     if header := dict(written.headers).get("anthropic-beta"):

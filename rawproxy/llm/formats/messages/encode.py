@@ -151,7 +151,10 @@ class MessagesEncoder(BlockEncoder):
         return {"type": "thinking", "thinking": text, "signature": block.signature or _UNSIGNED if whole else ""}
 
     def _arguments(self, block: Block) -> Json:
-        """This API cannot carry broken arguments. They may be left empty only if the stop reason says they were cut."""
+        """Returns a call's arguments. Raises Refused if they are not a JSON object, which this API cannot carry.
+
+        If the stop reason shows that they were cut short, they are left empty instead.
+        """
         arguments = block.arguments()
         if arguments is None and self._finish not in ("length", "content_filter"):
             raise Refused(Code.UPSTREAM_ERROR, "the model's tool arguments are not a JSON object")

@@ -31,7 +31,7 @@ from rawproxy.llm.tags import is_ours, unescape_id
 _NAMES = {"stop": "stop_sequences", "output": "output_config.format"}
 _TOOL_CHOICES = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 _ROLES = ("user", "assistant", "system")
-# The types of block that may stand in each place.
+# The types of block that each role's turn, or a tool's result, may hold.
 _ALLOWED = {
     "system": ("text", "tool_addition", "tool_removal"),
     "user": ("text", "image", "document", "search_result", "tool_result", "container_upload"),
@@ -141,7 +141,7 @@ def _read_tool_choice(request: ModelRequest, choice: JsonNode, tools: JsonNode) 
 
 
 def _read_thinking(request: ModelRequest, thinking: JsonNode, effort: JsonNode) -> None:
-    """Adaptive thinking with no effort leaves it to the model, so it can go to one that cannot think."""
+    """Reads `thinking`. Adaptive thinking with no effort sets none, so a model that cannot think may still answer."""
     kind = thinking["type"].get(str)
     request.think = None if kind is None else kind != "disabled"
     if kind == "enabled":
@@ -179,16 +179,16 @@ def _plain_parts(blocks: Any, role: str) -> list[Part] | None:
     return parts
 
 
-def _read_content(request: ModelRequest, content: JsonNode, place: str) -> list[Part]:
+def _read_content(request: ModelRequest, content: JsonNode, container: str) -> list[Part]:
     if isinstance(content.value, str):
         return [content.value]
-    allowed = _ALLOWED[place]
+    allowed = _ALLOWED[container]
     parts: list[Part] = []
     for block in content.each():
         kind = block.string("type")
         if kind in allowed:
             parts += marked(_read_block(request, block, kind), block)
-        elif place != "assistant" or not kind.endswith(_RECORDS):
+        elif container != "assistant" or not kind.endswith(_RECORDS):
             raise unknown(block, kind)
         elif not is_made_here(block):  # If we made it, the real record is in a tagged signature beside it.
             parts += marked([record_text(block)], block)
@@ -247,7 +247,10 @@ def _read_media(request: ModelRequest, block: JsonNode, kind: str) -> list[Part]
 
 
 def _change_tools(request: ModelRequest, tool: JsonNode, adds: bool) -> str:
-    """Returns what the model is told. A withdrawn tool stays in the list, since the vendor has cached that."""
+    """Reads the addition or removal of a tool, and returns the text that tells the model of it.
+
+    A removed tool stays in the list of tools, so that the vendor's cache still matches.
+    """
     if tool["type"].value == "tool_definition":
         tool = tool["definition"]
         _read_tool(request, tool)

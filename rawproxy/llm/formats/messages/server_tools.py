@@ -6,7 +6,7 @@ from rawproxy.llm.jsonio import dig, loads
 from rawproxy.llm.request import Json
 from rawproxy.llm.tags import tag_tool_run
 
-MAX_HELD_CHARS = 4 << 20  # of one answer's calls and citations
+MAX_HELD_CHARS = 4 << 20  # This bounds the calls and citations of one answer.
 
 
 class ServerRuns:

@@ -42,7 +42,7 @@ def message_of(events: list[Json]) -> Json:
     """Adds up the events of a stream that ended properly."""
     message: Json = {"type": "message", "role": "assistant"}
     blocks: dict[int, Json] = {}
-    pieces: dict[tuple[int, str], list[str]] = {}  # by a block's index and the member that they make up
+    pieces: dict[tuple[int, str], list[str]] = {}  # The key is a block's index and the member that they make up.
     for event in events:
         match event.get("type"):
             case "message_start":
@@ -69,7 +69,10 @@ def message_of(events: list[Json]) -> Json:
 
 
 def _arguments(text: str, stop_reason: str | None) -> object:
-    """Arguments that the token limit cut short are left empty, as Anthropic leaves them."""
+    """Parses a call's arguments.
+
+    Returns None if the token limit cut them short, as Anthropic then leaves them empty.
+    """
     try:
         return loads(text.encode(errors="backslashreplace") or b"{}")
     except ValueError:

@@ -44,7 +44,10 @@ def _from_chat(message: Json, calls: dict[str, ToolUse]) -> Json:
 
 
 def _think(request: ModelRequest, traits: Traits) -> bool | str | None:
-    """A model that cannot think refuses `true`, so that is sent only for a stated effort. Few models take levels."""
+    """Returns the value of `think`: a level for the few models that take one, or else a boolean.
+
+    A model that cannot think refuses `true`, so that is sent only if the client stated an effort.
+    """
     if request.effort in (None, "none"):
         return False if request.think is False else None
     return request.effort if traits.reasoning == "effort" else True

@@ -31,7 +31,7 @@ DELTAS = {
     "response.function_call_arguments.delta": Channel.ARGUMENTS,
     "response.custom_tool_call_input.delta": Channel.ARGUMENTS,
 }
-MAX_EARLY_CHARS = 4 << 20  # of the arguments that come ahead of their calls' names
+MAX_EARLY_CHARS = 4 << 20  # This bounds the arguments that come ahead of their calls' names.
 
 
 class ResponseEventDecoder(RelayDecoder):
@@ -76,7 +76,7 @@ class ResponsesDecoder(ResponseEventDecoder):
     def __init__(self, reading: Reading) -> None:
         super().__init__(reading)
         self._vendor = reading.profile.vendor
-        # These four go by an item's output index.
+        # The next four hold the output indexes of items.
         self._calls: set[int] = set()  # The calls that have started.
         self._early: dict[int, list[str]] = {}  # Arguments that have come before their call's name.
         self._streamed: set[int] = set()  # The items whose text has been passed on.
@@ -127,11 +127,11 @@ class ResponsesDecoder(ResponseEventDecoder):
         if event.get("logprobs"):
             return [Delta(text, channel, index), *logprobs(event["logprobs"])]
         # The fast path ignores `item_id`, so without an index it could not tell two calls' arguments apart.
-        is_plain = channel is not Channel.ARGUMENTS or "output_index" in event
-        return [Delta(text, channel, index, ("delta",) if is_plain else None)]
+        may_be_fast = channel is not Channel.ARGUMENTS or "output_index" in event
+        return [Delta(text, channel, index, ("delta",) if may_be_fast else None)]
 
     def _start_call(self, index: int, item: Json) -> list[Event]:
-        """A call starts once it has a name, which some servers give only at the item's end."""
+        """Starts a call, if the item is one and has a name. Some servers give the name only at the item's end."""
         if item["type"] != "function_call" or index in self._calls or not item.get("name"):
             return []
         self._calls.add(index)
@@ -161,7 +161,8 @@ class ResponsesDecoder(ResponseEventDecoder):
             if is_everything:
                 events += self._whole(index, item) + _citations(item)
             elif item["type"] == "function_call" and index not in self._calls:
-                events += [] if hash(item.get("call_id")) in self._call_ids else self._whole(index, item)
+                if hash(item.get("call_id")) not in self._call_ids:
+                    events += self._whole(index, item)
         if self._early:
             raise ValueError("arguments for a call with no name")
         return events

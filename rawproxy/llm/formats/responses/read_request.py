@@ -156,7 +156,7 @@ def _read_built_in(request: ModelRequest, item: JsonNode, kind: str) -> None:
 
 
 def _read_agent_item(request: ModelRequest, item: JsonNode, kind: str) -> None:
-    """The items with which an agent steers a long conversation."""
+    """Reads one of the items with which an agent steers a long conversation."""
     match kind:
         case "additional_tools":
             _read_tools(request, item["tools"])
@@ -252,7 +252,7 @@ def _read_call(request: ModelRequest, item: JsonNode, kind: str) -> ToolUse:
 
 
 def _read_tools(request: ModelRequest, tools: JsonNode, namespace: str | None = None) -> list[str]:
-    """Returns the names by which the model will know those that the client runs."""
+    """Adds the tools to the request. Returns the names, as the model will see them, of those that the client runs."""
     before = len(request.tools)
     for tool in tools.each():
         kind = tool.string("type")
@@ -272,7 +272,7 @@ def _read_tools(request: ModelRequest, tools: JsonNode, namespace: str | None = 
 
 
 def _read_namespace(request: ModelRequest, namespace: JsonNode) -> None:
-    """Other APIs have no place for a namespace's description, so it is added to that of its first tool."""
+    """Reads a namespace's tools. Its description goes on the first tool, since other APIs have no field for it."""
     before = len(request.tools)
     name = namespace["name"].name()
     if _read_tools(request, namespace["tools"], name) and (about := namespace["description"].get(str)):
@@ -305,7 +305,7 @@ def _server_tool(tool: JsonNode, kind: str) -> ServerTool:
 
 
 def _change_tools(request: ModelRequest, change: JsonNode) -> None:
-    """A withdrawn tool stays in the list, since the vendor has cached that, and the model is told."""
+    """Applies a change to the tools. A removed one stays listed, so that the cache matches, and the model is told."""
     if change["replace"].value is not None:
         request.tools = []
         request.server_tools = []

@@ -10,10 +10,10 @@ from rawproxy.llm.jsonio import dumps, loads
 from rawproxy.llm.request import Json
 from rawproxy.llm.tags import new_id
 
-MAX_KEPT_BYTES = 256 * 1024  # of finished items, which are kept in case the last event leaves them out
+MAX_KEPT_BYTES = 256 * 1024  # This bounds the finished items, which are kept in case the last event leaves them out.
 
-_PLACE = ("type", "item_id", "output_index", "content_index", "summary_index", "sequence_number")
-_MERGEABLE = frozenset((*_PLACE, "delta", "obfuscation"))
+_POSITION = ("type", "item_id", "output_index", "content_index", "summary_index", "sequence_number")
+_MERGEABLE = frozenset((*_POSITION, "delta", "obfuscation"))
 _PREAMBLE = ("response.created", "response.queued", "response.in_progress", "keepalive", "ping", *ENDINGS)
 _OPENING = ("response.created", "response.queued", "response.in_progress")
 
@@ -79,13 +79,13 @@ class ResponsesRelay(ResponseEventDecoder):
     def _open_text(self, delta: Json) -> list[Event]:
         """Returns the events that must come before text. Without them Codex drops the text, and the SDKs raise."""
         item_id = delta.get("item_id") or new_id("msg")
-        place = {"output_index": count(delta, "output_index"), "sequence_number": count(delta, "sequence_number")}
+        position = {"output_index": count(delta, "output_index"), "sequence_number": count(delta, "sequence_number")}
         item: Json = {"type": "message", "id": item_id, "role": "assistant", "status": "in_progress", "content": []}
         part = {"type": "output_text", "text": "", "annotations": []}
         events: list[Json] = [] if self._has_item else [{"type": "response.output_item.added", "item": item}]
         events.append({"type": "response.content_part.added", "item_id": item_id, "content_index": 0, "part": part})
         self._has_item = self._has_part = True
-        return [made_frame(event | place, event["type"], preamble=True) for event in events]
+        return [made_frame(event | position, event["type"], preamble=True) for event in events]
 
     def _read_delta(self, kind: str, frame: Frame) -> list[Event]:
         event = frame.json
@@ -96,7 +96,7 @@ class ResponsesRelay(ResponseEventDecoder):
         if not (text and self._smooth):
             return [frame]
         # The text is paced in events of its own, and what else the frame holds follows once.
-        bare: Json = {name: event[name] for name in _PLACE if name in event}
+        bare: Json = {name: event[name] for name in _POSITION if name in event}
         if "logprobs" in event:
             bare["logprobs"] = []
         rest = made_frame(event | {"delta": ""}, frame.name)

@@ -35,11 +35,12 @@ Entries = dict[str, bytes]
 
 
 class StoredResponse(Struct, array_like=True):
-    """Its fields are a stored format: add to them, and never reorder them."""
+    """A response as it is stored. The fields are stored by position, so add new ones only at the end."""
 
     items: list[str]  # The keys of the whole conversation, in pages. This response's output comes last.
     output_count: int
-    earlier: list[str]  # The other keys of the responses that this one continues, in pages. Its use renews them.
+    # The aliases and large members of the responses that this one continues, in pages. Using this one renews them.
+    earlier: list[str]
     aliases: list[str]  # Under these keys, its output items are found by their ids.
     small_members: dict[str, bytes]  # Each value is JSON.
     large_members: dict[str, str]  # Each value is a key.
@@ -216,7 +217,7 @@ def filled_in(body: bytes, conversation: Sequence[bytes] | None, items_by_id: Ma
 
 
 def since_compaction(conversation: Sequence[bytes]) -> Sequence[bytes]:
-    """The answer to a `compaction_trigger` is a summary, which stands for everything before it."""
+    """Returns what follows the last `compaction_trigger`, whose answer is a summary of everything before it."""
     for position in reversed(range(len(conversation))):
         item = conversation[position]
         if b'"compaction_trigger"' in item and loads(item).get("type") == "compaction_trigger":
@@ -247,7 +248,7 @@ def listed_id(item: bytes, key: str, position: int) -> str:
 
 
 def as_listed(item: bytes, item_id: str) -> Json:
-    """A request may use shorthand, but a listed item has an id, a type, a status and a list of parts."""
+    """Returns an item as a listing shows it: with an id, a type, a status and a list of parts."""
     listed: Json = loads(item) | {"id": item_id}
     listed["type"] = listed.get("type") or "message"
     if listed["type"] != "reasoning":

@@ -37,38 +37,38 @@ def _event(kind: str, **members: object) -> Json:
 
 
 def _events_of_item(index: int, item: Json) -> list[Json]:
-    place = {"item_id": item.get("id"), "output_index": index}
+    position = {"item_id": item.get("id"), "output_index": index}
     emptied: Json = {"status": "in_progress"} if "status" in item else {}
     events = []
     if item["type"] in _CALLS:
         family, member = _CALLS[item["type"]]
         emptied[member] = ""
-        events.append(_event(f"{family}.delta", **place, delta=item[member]))
-        events.append(_event(f"{family}.done", **place, name=item.get("name"), **{member: item[member]}))
+        events.append(_event(f"{family}.delta", **position, delta=item[member]))
+        events.append(_event(f"{family}.done", **position, name=item.get("name"), **{member: item[member]}))
     elif item["type"] in ("message", "reasoning"):
         for name, (family, index_name) in _LISTS.items():
             for at, part in enumerate(item.get(name) or ()):
                 emptied[name] = []
-                events += _part_events(family, place | {index_name: at}, part)
+                events += _part_events(family, position | {index_name: at}, part)
     added = _event("output_item.added", output_index=index, item=item | emptied)
     return [added, *events, _event("output_item.done", output_index=index, item=item)]
 
 
-def _part_events(part_family: str, place: Json, part: Json) -> list[Json]:
+def _part_events(part_family: str, position: Json, part: Json) -> list[Json]:
     emptied = {}
     events = []
     if part["type"] in _PARTS:
         family, member = _PARTS[part["type"]]
         emptied[member] = ""
         logprobs = {"logprobs": part.get("logprobs") or []} if family == "output_text" else {}
-        events.append(_event(f"{family}.delta", **place, **logprobs, delta=part[member]))
-        events.append(_event(f"{family}.done", **place, **logprobs, **{member: part[member]}))
-    added = _event(f"{part_family}.added", **place, part=part | emptied)
-    return [added, *events, _event(f"{part_family}.done", **place, part=part)]
+        events.append(_event(f"{family}.delta", **position, **logprobs, delta=part[member]))
+        events.append(_event(f"{family}.done", **position, **logprobs, **{member: part[member]}))
+    added = _event(f"{part_family}.added", **position, part=part | emptied)
+    return [added, *events, _event(f"{part_family}.done", **position, part=part)]
 
 
 def response_of(events: list[Json]) -> Json:
-    """The last event holds the whole response, though some servers leave its items out."""
+    """Returns the response in the last event. If a server left its items out, they come from the earlier events."""
     response: Json = events[-1]["response"]
     items = [event["item"] for event in events if event.get("type") == "response.output_item.done"]
     return response | {"output": response.get("output") or items or _unfinished_items(events)}

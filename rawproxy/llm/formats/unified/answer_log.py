@@ -149,7 +149,7 @@ class LoggingEncoder(EndUserEncoder):
         self._log = log
 
     def heartbeat(self) -> bytes:
-        """Each reader has heartbeats of its own, since it may be in another process."""
+        """Returns nothing. Each reader sends its own heartbeats, since it may be in another process."""
         return b""
 
     def _piece(self, block: Block, text: bytes) -> bytes:
