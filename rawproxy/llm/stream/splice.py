@@ -11,8 +11,8 @@ from rawproxy.llm.events import Channel, Delta, Event, Frame, Usage
 from rawproxy.llm.jsonio import dig, dumps, loads
 from rawproxy.llm.request import Json
 from rawproxy.llm.sizes import MAX_BYTES_PER_CHAR
-from rawproxy.llm.stream.reader import MALFORMED
 from rawproxy.llm.stream.codec import Decoder, Encoder
+from rawproxy.llm.stream.reader import MALFORMED
 
 MAX_CHARS = 1_000_000
 STEP_CHARS = 16 * 1024  # Memory is reserved for this many characters at a time. The first step is not counted.

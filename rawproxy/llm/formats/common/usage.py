@@ -28,7 +28,7 @@ _TOOLS_WITH_A_FEE = ("image_generation_call", "code_interpreter_call")
 _UNBILLED_REFUSALS = ("", "cyber", "cryptanalysis", "general_harms")
 _STEP_COUNTS = ("input", "output", "cached", "cache_write", "cache_write_1h")
 
-# Vertex may give a modality's number in index of its name. A document is billed as images.
+# Vertex may give a modality's number in place of its name. A document is billed as images.
 _MODALITIES = {
     **dict.fromkeys(("IMAGE", "2", "DOCUMENT", "5"), "image"),
     **dict.fromkeys(("VIDEO", "3"), "video"),

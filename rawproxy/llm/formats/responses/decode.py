@@ -160,8 +160,9 @@ class ResponsesDecoder(ResponseEventDecoder):
         for index, item in enumerate(output):
             if is_everything:
                 events += self._whole(index, item) + _citations(item)
-            elif item["type"] == "function_call" and index not in self._calls:
-                if hash(item.get("call_id")) not in self._call_ids:
+            elif item["type"] == "function_call":
+                has_started = index in self._calls or hash(item.get("call_id")) in self._call_ids
+                if not has_started:
                     events += self._whole(index, item)
         if self._early:
             raise ValueError("arguments for a call with no name")
