@@ -83,7 +83,10 @@ class Access:
         return None
 
     def _check_local(self, request: Request, connection: Connection) -> None:
-        """With no tokens, anyone who can make a local program send a request could spend the vendors' keys."""
+        """Refuses a request that may have come from outside this machine, or from a foreign web page.
+
+        Without tokens, anyone who can make a local program send a request could otherwise spend the vendors' keys.
+        """
         host = request.headers.get("host", "localhost")
         if not request.headers.keys().isdisjoint(_FORWARDING_HEADERS):
             raise Refused(Code.FORBIDDEN, f"this request was forwarded, and the gateway has no tokens: {_FIX}")
@@ -98,7 +101,8 @@ class Access:
         A browser names no origin when it follows a link or loads an image, so Sec-Fetch-Site decides then.
         """
         headers = request.headers
-        origin, site = headers.get("origin"), headers.get("sec-fetch-site")
+        origin = headers.get("origin")
+        site = headers.get("sec-fetch-site")
         if origin is None:
             return site in ("cross-site", "same-site")
         own_origin = f"{'https' if connection.secure else 'http'}://{headers.get('host', 'localhost')}"

@@ -57,7 +57,7 @@ def _service_for(endpoint: Endpoint) -> Service:
 _SERVICES = {path: _service_for(endpoint) for path, endpoint in ENDPOINTS.items()} | {
     "/v1/models": Service(_READ, list_models, ENDPOINTS["/v1/chat/completions"]),
     "/v1/tickets": Service(_POST, tickets.issue, ENDPOINTS["/v1/stream"]),
-    # A HEAD is not taken, since it must not use the ticket up.
+    # HEAD is not allowed, since it would use the ticket up.
     REDEEM_PATH: Service(
         ("GET", "DELETE"), tickets.serve_holder, ENDPOINTS["/v1/stream"], exchange_type=TicketExchange
     ),
@@ -98,7 +98,10 @@ class Dispatch:
         exchange.finish(Code.BAD_REQUEST)
 
     def _service_of(self, request: Request) -> Service | None:
-        """Our fixed paths come first, then the config's path routes, for which this returns None, and then the rest."""
+        """Returns our service for the request, or None if a page or a path route is to get it.
+
+        The main endpoints win over any path route. The others are served only where no path route matches.
+        """
         config = self._gateway.config
         if not config.model_routes:
             return None

@@ -61,7 +61,10 @@ class Outlet(Protocol):
 
 
 class Exchange(Handler):
-    """By itself it gives answers that need no upstream. A subclass releases what it adds in `on_finish`."""
+    """One request and its response. This class serves those that need no upstream.
+
+    A subclass that holds anything more releases it in `on_finish`.
+    """
 
     __slots__ = (
         "_body_ended",
@@ -282,7 +285,7 @@ class Exchange(Handler):
             self._log()
 
     def _cancel_task(self) -> None:
-        """The task's `finally` blocks run on the loop's next turn. A task that ends its own exchange just returns."""
+        """Cancels the request's task, unless that is the caller. Its `finally` blocks run on the loop's next turn."""
         task = self._task
         self._task = None
         if task is not None and task is not asyncio.current_task():

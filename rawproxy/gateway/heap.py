@@ -6,7 +6,10 @@ objects above them would keep the process at its largest size for good.
 
 
 def return_free_memory() -> None:
-    """It takes a few milliseconds for each 32 MiB that it returns. With another C library it does nothing."""
+    """Calls glibc's `malloc_trim`, which takes a few milliseconds for each 32 MiB.
+
+    With another libc it does nothing.
+    """
     import ctypes  # It is imported here, since most processes never need it.
 
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):

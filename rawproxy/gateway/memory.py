@@ -17,9 +17,10 @@ from rawproxy.net.connection import Connection
 from rawproxy.net.timers import Timed, Timers
 
 SMALL_BYTES = 64 * 1024  # An answer smaller than this is a cost of its connection. It is not counted and never waits.
-LARGE_SEND_BUFFER_BYTES = 256 * 1024  # Likewise for what a client has yet to read.
+LARGE_SEND_BUFFER_BYTES = 256 * 1024  # A client's unread bytes are counted only above this size.
 DRAIN_CHECK_S = 0.1
-MAX_OVERDRAWN = 16  # This many large answers of each kind may go on while the others are paused.
+# When memory is full, this many large answers of each kind get an *overdraft*: they go on while the others are paused.
+MAX_OVERDRAWN = 16
 
 # The fractions below are of the limit.
 ANSWERS_PAUSE_AT = 3 / 4  # Answers pause early, so that they cannot keep out every new request.
@@ -63,7 +64,8 @@ class Memory(Timed):
         self.droppable = 0  # This part of `used` belongs to spare shares and to waiters.
         self.spare: set[Share] = set()
         self.anonymous = _Holder()
-        # The two kinds take turns separately, so that an answer that is ready never waits for a slow model.
+        # Large answers are of two kinds: those that the vendor has finished writing, and those that the model is still
+        # generating. Each has its own overdrafts, so that a finished answer never waits for a slow model.
         self.ready = _Answers()
         self.generating = _Answers()
         self._holders: dict[str, _Holder] = {}
@@ -101,7 +103,10 @@ class Memory(Timed):
         return True
 
     def _next_to_drop(self, asker: _Holder) -> Iterator["Share"]:
-        """A waiter gives way to a higher priority. At the same one, it does if its client holds at least as much."""
+        """Yields the shares that may be dropped for `asker`: spare ones, and then queued requests.
+
+        A queued request gives way to a higher priority, or to the same one if its own client holds at least as much.
+        """
         yield from sorted(self.spare, key=lambda share: share.size, reverse=True)
         while queued := [holder for holder in (self.anonymous, *self._holders.values()) if holder.waiters]:
             lowest = min(queued, key=_standing)
@@ -148,7 +153,10 @@ class Memory(Timed):
     # Send buffers.
 
     def count_send_buffer(self, connection: Connection) -> None:
-        """Counts what a slow client has yet to read until it has gone, which may be after its exchange has ended."""
+        """Counts the bytes that wait to be sent to a slow client.
+
+        They stay counted until the client has read them all, which may be after its exchange has ended.
+        """
         size = connection.unsent_bytes
         if size <= LARGE_SEND_BUFFER_BYTES:
             return
@@ -193,7 +201,7 @@ class Share:
             self.holder.size += self.size
 
     def take(self, size: int) -> None:
-        """Raises Refused if there is no room. A request that is alone always fits."""
+        """Counts more bytes for the request. Raises Refused if there is no room, unless nothing else holds any."""
         memory = self._memory
         if 2 * (memory.used + size) > memory.limit and not memory.fits(size, self.holder):
             made_room = self._on_drop is None and memory.make_room(size, self.holder)

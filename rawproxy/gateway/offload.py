@@ -1,4 +1,4 @@
-"""A child process that runs one job at a time, which also bounds what a job's objects take.
+"""A child process for work on large bodies. It runs one job at a time, which bounds the memory that jobs take.
 
 It starts with the first job, and ends when it has been idle for a while, or when we do. Pickles go through its pipes,
 from a thread that only waits on them: large bytes pass without a copy, and without the GIL.
@@ -121,7 +121,7 @@ class Offload(Timed):
 
 
 def _start_child() -> subprocess.Popen[bytes]:
-    """The child gets a session of its own, since a signal to our group must leave it working while we drain."""
+    """Starts the child in its own process group, so that it keeps working when a signal starts our drain."""
     command = [sys.executable, "-P", "-m", __name__]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     pipe = subprocess.PIPE

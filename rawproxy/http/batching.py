@@ -29,10 +29,11 @@ CALM_STREAMS = 16
 FAST_EVENTS = 1.5  # A stream is fast from this many events in a window.
 SLOW_EVENTS = 1.25
 
-POLL_WINDOWS = 0.45  # We promise half a window, and timers are late.
-FIRST_WINDOWS = 3  # The time from one review to the next starts at this, and doubles while nothing changes.
+POLL_WINDOWS = 0.45  # The time between polls, in windows. We promise half a window, and timers run late.
+FIRST_WINDOWS = 3  # The windows from one review to the next start at this, and double while nothing changes.
 MOST_WINDOWS = 24
-CROWD_STREAMS = 64  # With this many, a review also waits for enough events to be a small part of their cost.
+# With this many streams, a review also waits for a few events, so that reviews stay a small part of the cost.
+CROWD_STREAMS = 64
 EVENTS_PER_WINDOW_OF_REVIEW = 2
 BATCH_STREAMS = 128  # This is about 2 ms of work, after which other sockets get their turn.
 MAX_EMPTY_READS = 3
@@ -244,7 +245,10 @@ class Batcher:
 
 
 def _next_due(due: float, period: float, now: float) -> float:
-    """Lost time is not made up. Past saturation a period stretches, so each read gets bigger and cheaper."""
+    """Returns when the next round is due.
+
+    Lost time is not made up. Under overload the period stretches, so each read gets bigger and cheaper.
+    """
     return (due if due > now - ALARM_STEP_S else now - ALARM_STEP_S) + period
 
 
@@ -271,7 +275,7 @@ class _Polls:
         self._poller.forget(descriptor)
 
     def _start_round(self) -> None:
-        """With few streams this runs with cold caches and is much of their cost, so it makes few calls."""
+        """Reads the streams that have data. It makes few calls, since with few streams those are much of the cost."""
         streams = self._poller.watchers
         if not streams:
             del self._batcher.schedules[ReadMode.POLLED, self._window]
@@ -300,7 +304,7 @@ Slot = dict[int, BatchedReads]  # The streams that are read together, by descrip
 
 
 class _Ticks:
-    """The streams on the tick that have the same window. Each slot of them keeps its place in the period."""
+    """The streams on the tick that have the same window. They are read in slots, each at its own time."""
 
     def __init__(self, batcher: Batcher, window: float) -> None:
         self.slot_of: dict[int, Slot] = {}

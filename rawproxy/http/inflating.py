@@ -11,7 +11,10 @@ PIECE_BYTES = 32 * 1024
 
 
 class Inflating(Receiver):
-    """Stands between an `Upstream` and its receiver, from the head on. The receiver must pause this in its place."""
+    """Stands between an `Upstream` and its receiver, from the head on.
+
+    The receiver must pause this, not the upstream.
+    """
 
     __slots__ = ("_ending", "_inflater", "_paused", "_receiver", "_scheduled", "_upstream")
 

@@ -12,7 +12,7 @@ PAUSE_AT_BYTES = 64 * 1024
 
 
 class PulledResponse(Receiver):
-    """It must be closed. Its two waits raise ConnectionError, and have no timeout of their own."""
+    """A response that must be closed after use. `head` and `read` raise ConnectionError, and have no timeout."""
 
     def __init__(self, network: Network, origin: Origin, method: str, head: bytes, max_head: int) -> None:
         self._head = head

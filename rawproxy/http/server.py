@@ -11,7 +11,7 @@ from rawproxy.net.tls import Tls
 from rawproxy.wire.heads import response_head
 
 RESERVED_DESCRIPTORS = 64  # These are for listeners, the store, name lookups and the files that a reload reads.
-MAX_SURPLUS = 32  # So many connections past the limit are kept just long enough to be sent a proper 503.
+MAX_SURPLUS = 32  # This many connections past the limit are kept just long enough to be sent a proper 503.
 
 _FULL = response_head(503, [("Retry-After", "1"), ("Connection", "close"), ("Content-Length", "0")])
 
@@ -25,7 +25,8 @@ class Server:
         self.draining = False  # While it is set, responses say `Connection: close`.
         self.connections: set[Counted] = set()  # These count against limits.connections.
         self.idle: dict[Downstream, None] = {}  # These are between requests, with the oldest first.
-        self.gives_way: Callable[[], bool] = lambda: False  # Whether another worker should accept. Set it first.
+        # Whether another worker should accept a client. Set it before `listen`.
+        self.gives_way: Callable[[], bool] = lambda: False
         self._acceptors: list[Acceptor] = []
 
     @property

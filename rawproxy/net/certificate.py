@@ -31,7 +31,8 @@ def _first(der: bytes) -> bytes:
 def _elements(der: bytes) -> Iterator[tuple[int, bytes]]:
     """Yields the tag and the contents of each DER element."""
     while der:
-        start, length = 2, der[1]
+        start = 2
+        length = der[1]
         if length & 0x80:
             start += length & 0x7F
             length = int.from_bytes(der[2:start])

@@ -53,8 +53,9 @@ class CallMeter(Meter):
 
 
 class LaterPartMeter(CallMeter):
-    """For each part of a split batch after the first. The whole batch has been admitted, so a part is never refused
-    for lack of budget. That would leave the client with a bill and no vectors.
+    """Meters a part of a split batch, other than the first.
+
+    It never refuses for lack of budget. The whole batch was admitted, and the client would have a bill and no vectors.
     """
 
     __slots__ = ()
@@ -78,7 +79,7 @@ class FirstPartMeter(CallMeter):
     def _charge(self, attempt: Attempt, reservation: Reservation) -> Bill:
         if not self.keeps_reservation:
             return super()._charge(attempt, reservation)
-        # A charge ends its reservation, so it is made against a stand-in that holds nothing in any budget.
+        # Charging ends a reservation, but the later parts still need this one. So an empty copy is charged instead.
         stand_in = replace(reservation, tokens=0, cost=0)
         reservation.rate = None
         return super()._charge(attempt, stand_in)

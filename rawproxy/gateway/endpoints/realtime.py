@@ -56,7 +56,7 @@ def _refuse_if_budgeted(client: Client | None) -> None:
 
 
 class RealtimeDelivery(CallDelivery):
-    """The attempt that is accepted keeps its lease, and so its slot, until the session ends."""
+    """Turns the accepted attempt into a session. It keeps its lease, and so its slot, until the session ends."""
 
     __slots__ = ()
 

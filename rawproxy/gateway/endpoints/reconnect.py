@@ -41,7 +41,7 @@ def last_id_of(request: Request) -> int | None:
 
 
 def nothing_to_read(exchange: Exchange, code: str = Code.NOT_FOUND) -> None:
-    """A 204 is the one answer that stops an EventSource for good."""
+    """Answers with a 204, which is the only way to stop an EventSource from reconnecting."""
     if code == Code.NOT_FOUND:
         exchange.record.reason = "the ticket is unknown, used or expired, or its answer is no longer kept"
     exchange.respond(204, [NO_STORE], code=code)
@@ -113,7 +113,7 @@ async def _read_from_owner(exchange: TicketExchange, digest: str, note: TicketNo
 
 
 async def _leave(answers: KeptAnswers, digest: str, note: TicketNote, reader_id: str) -> None:
-    """An owner that does not hear this notices by itself, a few seconds later."""
+    """Tells the owning process that its reader has left. If this fails, it notices by itself within seconds."""
     with contextlib.suppress(Refused, AnswerGone):
         await answers.ask(note, digest, "leave", reader_id)
 
@@ -130,7 +130,7 @@ async def stop(answers: KeptAnswers, digest: str, note: TicketNote) -> None:
 
 
 async def wait_for_transcript(answers: KeptAnswers, digest: str, note: TicketNote) -> bytes | None:
-    """Returns None if the answer has expired. Raises Refused."""
+    """Waits for the answer to end, and returns it whole. Returns None if it has expired. Raises Refused."""
     transcript: bytes | None = None
     with contextlib.suppress(AnswerGone):
         while transcript is None:

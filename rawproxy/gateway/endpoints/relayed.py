@@ -133,7 +133,10 @@ class RelayedEventsReading(AudioReading):
 
 
 class RelayedDelivery(CallDelivery):
-    """It never sends a heartbeat, since the answer's type is not known until the vendor's head has come."""
+    """Delivers a relayed call's answer.
+
+    It sends no heartbeats, as the content type is unknown until the vendor's head.
+    """
 
     __slots__ = ("_answers_with_audio", "_answers_with_text", "_content_type", "_estimate", "_length")
 
@@ -143,8 +146,8 @@ class RelayedDelivery(CallDelivery):
         self._estimate = call.estimate
         self._answers_with_audio = call.answers_with_audio
         self._answers_with_text = call.answers_with_text
-        self._content_type = ""  # Of the latest response.
-        self._length: int | None = None  # Of the audio, if the vendor says.
+        self._content_type = ""  # It is that of the latest response.
+        self._length: int | None = None  # The audio's size in bytes, if the vendor says.
 
     def on_head(self, attempt: Attempt, response: Response) -> None:
         super().on_head(attempt, response)

@@ -30,7 +30,10 @@ _PARAMETERS = ("include", "include[]", "include_obfuscation", "stream", "startin
 
 
 async def ask_vendor(exchange: Exchange, request: Request, response_id: str, action: str) -> None:
-    """Raises Refused. If no account has the response and one could not be asked, the client is told of that one."""
+    """Asks each account that may hold the response, and passes on the first answer. Raises Refused.
+
+    If none has it but one could not be reached, the client is told of that failure, and not of a 404.
+    """
     parameters = [pair for pair in parse_qsl(request.target.partition("?")[2]) if pair[0] in _PARAMETERS]
     outbound = Outbound(DIALECT, f"{RESPONSES_PATH}/{response_id}{action}?{urlencode(parameters)}", [], b"", True, None)
     refusal = Refused(Code.NOT_FOUND, not_found(response_id))

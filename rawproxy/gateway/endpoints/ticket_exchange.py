@@ -21,7 +21,7 @@ from rawproxy.wire.heads import Request
 
 
 class TicketExchange(ModelExchange):
-    """With `reconnect`, it has one of two parts to play.
+    """A request with a ticket. On a route with `reconnect`, there are two kinds.
 
     The request that redeems the ticket calls the vendor. It writes to `kept`, lasts as long as the vendor's call does
     whatever becomes of its connection, and its line in the log has the outcome. Each later request only has a `reader`.
@@ -87,7 +87,10 @@ class TicketExchange(ModelExchange):
         return self.delivery.answer.stats.written_at if isinstance(self.delivery, StreamDelivery) else -math.inf
 
     def on_reader_gone(self) -> None:
-        """The answer goes on into its log, however far behind that reader was."""
+        """Resumes reading the vendor, in case the reader that left had paused it.
+
+        The answer now goes only to its log.
+        """
         if isinstance(self.delivery, StreamDelivery):
             self.delivery.answer.leave_fast_path()
         if attempt := self.answering:

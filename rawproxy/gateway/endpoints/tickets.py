@@ -29,7 +29,7 @@ from rawproxy.quota.store.thread import PATIENCE_S
 from rawproxy.wire.heads import Request
 
 ID_BYTES = 32
-ID_CHARS = 43  # So many bytes are this long in base64.
+ID_CHARS = 43  # The length of ID_BYTES in base64.
 # The id of a ticket with `reconnect` has this in front, so that no other ticket's request need look for a kept answer.
 RECONNECT_MARK = "r"
 
@@ -48,7 +48,7 @@ T = TypeVar("T")
 
 
 async def issue(exchange: Exchange, request: Request) -> None:
-    """All that can be checked is checked here, where a backend can read the status."""
+    """Issues a ticket. The request is checked fully now, since the browser could not read an error's status."""
     gateway = exchange.gateway
     exchange.authenticate(request)
     body = await exchange.read_body(request)
@@ -102,7 +102,7 @@ def _note_of(ticket: Ticket) -> TicketNote:
 
 
 async def serve_holder(exchange: TicketExchange, request: Request) -> None:
-    """The id is the credential, so nothing else is asked for."""
+    """Serves the browser that holds a ticket. The ticket's id is its only credential."""
     if exchange.gateway.access.is_foreign(request, exchange.downstream.connection):
         exchange.for_event_source = False  # Such a page could not read an error event either. The ticket stays good.
         raise foreign_page_refusal(request)
@@ -210,7 +210,7 @@ def _act_for(exchange: TicketExchange, client: str, request_id: str) -> None:
 
 
 def _has_access(exchange: Exchange, client: str) -> bool:
-    """A ticket is as good as its client. One that was issued to nobody is void once there are clients."""
+    """Whether a ticket's client still has access. One issued without a client is void once the config has clients."""
     clients = exchange.config.clients
     if client in clients:
         return clients[client].has_access(exchange.gateway.ledger.now())
@@ -248,7 +248,7 @@ def _has_reconnect(ticket_id: str) -> bool:
 
 
 def _digest(ticket_id: str) -> str:
-    """Stores and other processes see only this, from which the ticket cannot be redeemed."""
+    """Returns the hash of a ticket's id. Stores and other processes see only that, so they cannot redeem it."""
     return hashlib.sha256(ticket_id.encode()).hexdigest()
 
 

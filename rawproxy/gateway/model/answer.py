@@ -57,7 +57,7 @@ class Answer(Timed):
     def __init__(self, exchange: Exchange, timers: Timers, batcher: Batcher, encoder: Encoder) -> None:
         self.stats = StreamStats()  # Once an attempt streams, this is the one that it shares with the pump.
         self.stats.written_at = timers.now()
-        # It is given the last events of an answer that ends well, which are sent once its future is done.
+        # If set, it is called with the last events of an answer that ends well. They are sent once its future is done.
         self.before_end: Callable[[bytes], asyncio.Future[None]] | None = None
         self._flow: DeltaFlow | None = None
         self._exchange = exchange
@@ -76,7 +76,7 @@ class Answer(Timed):
 
     @property
     def held_bytes(self) -> int:
-        """The size of what waits to be paid out by `smooth`. The other modes hold only a few characters."""
+        """The size of the text that `smooth` is holding back. The other modes hold only a few characters."""
         return self._flusher.held_bytes if isinstance(self._flusher, Smoother) else 0
 
     @property
@@ -101,7 +101,7 @@ class Answer(Timed):
         self._opening = self.encoder.begin(target, same_dialect)
 
     def set_batched(self, batched: bool, now: float) -> None:
-        """While reads are batched, `coalesce` sends all that each brings: the text has had its wait."""
+        """Notes whether reads are batched. If so, `coalesce` holds nothing back, as the text has already waited."""
         if isinstance(self._flusher, Smoother):
             self._flusher.ticking = batched
         elif self._mode == "coalesce":
@@ -129,7 +129,7 @@ class Answer(Timed):
         self._end(b"", self._blame(refusal))
 
     def add(self, events: list[Event], now: float) -> None:
-        """An End or a Failure may be the last. Once that has been written, the exchange is finished."""
+        """Passes events through the flusher to the client. Writing an End or a Failure finishes the exchange."""
         events = self._flusher.push(self._defer_usage(events), now)
         if self._direct:
             events += self._flusher.drain(now)
@@ -144,7 +144,7 @@ class Answer(Timed):
         self._write(self._flusher.drain(now), now)
 
     def fail(self, failure: Failure) -> None:
-        """Ends now, after the text that is held."""
+        """Sends any text that is held, and then ends the answer with this failure."""
         now = self._timers.now()
         self._write([*self._flusher.drain(now), failure], now)
 

@@ -67,7 +67,7 @@ class Listener:
         connection.abort()
 
     def on_output(self, attempt: "Attempt", events: list[Event], now: float) -> None:
-        """The first call brings the preamble too."""
+        """More of the answer has come. The first call also brings the preamble that was held back."""
 
     def on_end(self, attempt: "Attempt", preamble: list[Event], now: float) -> None:
         """The answer is whole. It has a preamble left only if it had no output."""
@@ -124,7 +124,7 @@ class Attempt(Receiver):
     ) -> None:
         self.selection = selection = lease.selection
         dialect = selection.dialect(outbound.dialect)
-        # These three are kept for the listener. The outcome is a failure, or None once some attempt has answered.
+        # These three are for the listener's use. The outcome is a failure, or None once some attempt has answered.
         self.lease = lease
         self.repairs = repairs  # These are the repairs that this request had called for when it was sent.
         self.outcome: asyncio.Future[Failure | None] = asyncio.get_running_loop().create_future()
@@ -157,7 +157,7 @@ class Attempt(Receiver):
         self._connect(fresh=False)
 
     def stream_to(self, answer: Answer) -> None:
-        """Lets the pump send this attempt's plain deltas straight to the client, and not by way of the listener."""
+        """Lets the pump send this attempt's text straight to the client, and not by way of the listener."""
         if (
             self.upstream.connection is not None
             and isinstance(self.reading, EventReading)
@@ -243,7 +243,7 @@ class Attempt(Receiver):
         self._deadlines.watch()
 
     def on_blocked(self, blocked: bool) -> None:
-        """A large request takes time to go. The wait for an answer only begins when it has."""
+        """Restarts the wait for an answer once a large request has been sent in full."""
         if blocked:
             return
         if self.phase is Phase.WAITING:

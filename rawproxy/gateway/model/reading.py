@@ -21,7 +21,7 @@ from rawproxy.llm.stream.shape import Shape
 AFTER_FINISH_S = 1.0  # Usage or an error may still follow a finish reason, but some vendors never send an end.
 MAX_PREAMBLE_BYTES = 1024 * 1024  # A Responses preamble repeats the request's instructions and tools, twice.
 EVENT_OVERHEAD_BYTES = 1024  # A parsed frame takes about this much besides its text.
-DELTA_OVERHEAD_BYTES = 64  # So does each piece of text that an encoder has gathered.
+DELTA_OVERHEAD_BYTES = 64  # Each piece of text that an encoder has gathered takes about this much more.
 CHARS_PER_TOKEN = 4
 # An answer of at least this length that came within this time was buffered by the vendor, and not really streamed.
 LUMP_CHARS = 40
@@ -131,7 +131,7 @@ class EventReading:
         return self._take(events, now)
 
     def close(self, broken: Failure | None, now: float) -> list[Event]:
-        """The body has ended, or with `broken` been cut off. There is an `ending` after this."""
+        """Returns the last events, and sets `ending`. `broken` says why, if the connection was cut."""
         events = self.reader.close()
         if broken is not None and isinstance(events[-1], Failure) and events[-1].code is Code.TRUNCATED:
             events[-1] = broken  # It says how the connection broke.
@@ -153,7 +153,7 @@ class EventReading:
             elif isinstance(event, Usage):
                 self.usage = event
             elif isinstance(event, Frame) and not event.preamble and len(event.data) > self.stats.chars:
-                # They are not added up, since a closing frame may repeat all the text.
+                # Such frames' lengths are not added up, since a closing frame may repeat all the text.
                 self.stats.chars = max(self.chars, _text_chars(event))
         has_output = any(map(is_output, events))
         stats = self.stats
@@ -182,7 +182,10 @@ class EventReading:
         return min(soonest, (byte_at + AFTER_FINISH_S, "idle")) if byte_at and self.finished else soonest
 
     def _output_deadline(self, timeouts: Timeouts, sent_at: float) -> Deadline:
-        """Output that the decoder is holding back shows that the model is at work, so it starts the wait again."""
+        """Returns the deadline for the next output.
+
+        Text that the decoder holds back counts, as the model is at work.
+        """
         output_at = self.output_at
         if output_at is None:
             return max(sent_at, self._held_at) + timeouts.first_token, "first_token"
@@ -196,7 +199,7 @@ class EventReading:
 
 
 def _text_chars(frame: Frame) -> int:
-    """Counts the text in a frame of any dialect that is relayed whole, as one with both text and a finish reason is."""
+    """Counts the characters of text in a frame that is relayed whole, such as one that also has a finish reason."""
     chars = 0
     holders = [frame.json]
     while holders:

@@ -37,7 +37,7 @@ class RequestWriter:
         headers: Mapping[str, str],
         size: int,
     ) -> None:
-        """`size` is the bytes of JSON that writing a request may have to parse. It decides where that is done."""
+        """`size` is the bytes of JSON that writing may have to parse. A large request goes to the child process."""
         self._repairs = Repairs(gateway.learned_repairs)
         self._gateway = gateway
         self._client = client
@@ -64,7 +64,10 @@ class RequestWriter:
         return self._repairs.made(subject_of(self._client, selection))
 
     def failure_for_client(self, selection: Selection, failure: Failure) -> Failure:
-        """Returns the first refusal if a repaired request was refused again, since the client wrote only the first."""
+        """Returns the failure to report.
+
+        After a repair that did not help, it is the refusal of the client's own request.
+        """
         return self._repairs.for_client(subject_of(self._client, selection), failure)
 
     async def repair(self, attempt: Attempt, refusal: Failure, may_be_plain: bool) -> bool:

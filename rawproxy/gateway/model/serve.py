@@ -70,7 +70,8 @@ async def find_answer(
 ) -> None:
     """Tries the route's targets until `delivery` has an answer, or the client has an error. Raises Refused.
 
-    `size` is the bytes of JSON that writing a target's request may have to parse. It decides where that is done.
+    `size` is the bytes of JSON that writing a target's request may have to parse. A large one is written in the child
+    process.
     """
     exchange = delivery.exchange
     conversation = None

@@ -114,7 +114,7 @@ class Meter(ABC):
         return self._ledger.charge(self._admission, reservation, *self.usage(attempt))
 
     def _is_billed(self, attempt: Attempt) -> bool:
-        """A vendor bills for a request that we walked away from, but not for one that it failed with no output."""
+        """Whether the vendor will bill for it: yes if we walked away, and no if it failed with no output."""
         record = attempt.record
         reading = attempt.reading
         if not attempt.billable or (record.status or 0) >= 300:
@@ -166,7 +166,8 @@ class TextMeter(Meter):
     def _most_at(self, selection: Selection, most: Usage) -> Usage:
         """Completes the result of `most_usage` for one target."""
         output = self._reserved_output(selection)
-        # With no stated limit the amount is a guess for text, and at the rate of media it would shut others out.
+        # Without a stated limit, `output` is only a guess. Reserving it at the price of media would shut other requests
+        # out.
         media = output if self._demand.output_limit else 0
         traits = _traits_of(selection)
         # We may add cache marks of our own, and some models write to their cache without any.
@@ -256,5 +257,5 @@ def _seconds_unseen(attempt: Attempt) -> float:
 
 
 def _traits_of(selection: Selection) -> Traits:
-    """The traits that matter here belong to the model, so any of the provider's dialects will do."""
+    """Returns the model's traits. Those that matter for billing are the same in each of the provider's dialects."""
     return next(iter(selection.target.provider.dialects.values())).profile.models.traits(selection.model)

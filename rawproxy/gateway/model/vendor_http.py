@@ -45,7 +45,10 @@ class Signer:
 
 
 async def signer_for(target: Target, cache: CredentialCache, body: bytes) -> Signer | Failure | None:
-    """Returns None for a provider with keys. It waits only for a first credential, or to hash a large body."""
+    """Returns what signs a request to a cloud, or why that failed. It is None for a provider with keys.
+
+    It waits only for a first credential, or to hash a large body.
+    """
     if (identity := target.provider.identity) is None:
         return None
     try:
@@ -89,7 +92,7 @@ def usual_vendor_head(selection: Selection, outbound: Outbound, request_id: str)
 def vendor_head(
     selection: Selection, outbound: Outbound, trace: Fields, signer: Signer | None = None, method: str | None = None
 ) -> bytes:
-    """Unless `method` says otherwise, a request with a body is a POST, and one without is a GET."""
+    """Returns the head of a request to a vendor. By default, one with a body is a POST and any other a GET."""
     method = method or ("POST" if outbound.body else "GET")
     provider = selection.target.provider
     dialect = selection.dialect(outbound.dialect)

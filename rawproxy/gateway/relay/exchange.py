@@ -38,7 +38,7 @@ class PathExchange(Exchange):
         self._relay: Relay | None = None
 
     def start(self, request: Request, route: PathRoute, client: Client | None) -> None:
-        """Raises Refused."""
+        """Counts the request against its client's quota, and starts to send it upstream. Raises Refused."""
         self.set_client(client)
         self.admission = self.gateway.ledger.admit(client)
         self._relay = Relay(self, request, route)

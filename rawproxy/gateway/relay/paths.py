@@ -14,10 +14,10 @@ from rawproxy.llm.endpoints.paths import is_under
 from rawproxy.llm.errors.failure import Code, Failure, Refused
 from rawproxy.wire.heads import Request
 
-MAX_DECODINGS = 4  # each hop behind us may decode once more
+MAX_DECODINGS = 4  # Each hop behind us may decode the path once more.
 
 _SEPARATOR = re.compile(r"[/\\]")
-_END_OF_NAME = re.compile(r"[;?#\x00]")  # servlet containers drop `;parameters`, and C stops at NUL
+_END_OF_NAME = re.compile(r"[;?#\x00]")  # Servlet containers drop `;parameters`, and C stops at NUL.
 
 
 def serve_path(gateway: Gateway, downstream: Downstream, request: Request) -> None:
@@ -37,7 +37,7 @@ def serve_path(gateway: Gateway, downstream: Downstream, request: Request) -> No
 
 
 def _answer_as_last_hop(exchange: PathExchange, request: Request) -> None:
-    """RFC 9110 §7.6.2. TRACE is refused, since its echo would hold the request's credentials."""
+    """Answers a request whose Max-Forwards is 0 (RFC 9110 §7.6.2). TRACE is refused, as it would echo credentials."""
     exchange.fields.append(("Allow", "GET, HEAD, POST, PUT, PATCH, DELETE, OPTIONS"))
     if request.method == "OPTIONS":
         exchange.respond(200, [])

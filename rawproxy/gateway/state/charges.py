@@ -33,7 +33,7 @@ def note_charge(gateway: Gateway, response_id: str, charge: Provisional) -> None
 
 
 async def correct_charge(gateway: Gateway, response_id: str, document: bytes) -> None:
-    """Takes a response, or a stream's event that holds one. If the store is down, a later fetch can correct it."""
+    """Corrects the charge from a response, or an event that holds one. If the store is down, a later fetch can."""
     if b'"input_tokens"' not in document:
         return
     shelves = gateway.state.widest
@@ -46,7 +46,7 @@ async def correct_charge(gateway: Gateway, response_id: str, document: bytes) ->
 
 
 async def _correct_once(gateway: Gateway, keys: list[str], charge: Provisional, usage: Usage) -> None:
-    """Of all the processes that see the response at once, only one succeeds in removing its note."""
+    """Corrects the charge if this process is the one that removes its note, so that no two processes do."""
     if await gateway.state.widest.release(CHARGES, keys):
         gateway.ledger.correct(charge, usage)
 

@@ -27,7 +27,7 @@ NO_ROOM = Failure(Code.OVERLOADED, "there is no room to keep this answer for its
 
 
 class TicketNote(Struct, frozen=True, array_like=True):
-    """What any process may learn of a ticket. Its fields are a stored format: add to them, and never reorder them."""
+    """What any process may learn of a ticket. The fields are stored by position, so add new ones only at the end."""
 
     client: str  # It is empty where the gateway has no clients.
     request_id: str
@@ -109,7 +109,7 @@ class KeptAnswer(Timed):
 
     # What the exchange writes to, in place of a client's connection.
 
-    status = 200  # Each reader gets a head of its own, so to the exchange it has always gone.
+    status = 200  # Each reader gets a head of its own, so the exchange must think that its head is sent.
 
     @property
     def connection(self) -> Connection | None:
@@ -231,10 +231,13 @@ class KeptAnswer(Timed):
             self._set_deadline()
             self.count_memory()
 
-    # Time.
+    # Expiry.
 
     def _set_deadline(self, after_s: float = 0) -> None:
-        """Once `reconnect` has passed, a running answer is cancelled, and an ended one is forgotten."""
+        """Sets the alarm for when `reconnect` runs out.
+
+        A running answer is then cancelled, and an ended one forgotten.
+        """
         self._timers.set_alarm(self, self._timers.now() + after_s + self.note.reconnect_s)
 
     def on_alarm(self, now: float) -> None:
@@ -246,7 +249,7 @@ class KeptAnswer(Timed):
     # Memory.
 
     def count_memory(self) -> None:
-        """What the pump adds to the log is counted at the next write that goes through us, 16 KiB later at most."""
+        """Counts the log's growth. What the pump adds is counted at our own next write, at most 16 KiB later."""
         growth = self.log.end - self._counted_to
         self._counted_to = self.log.end
         if growth:

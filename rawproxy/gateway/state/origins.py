@@ -21,7 +21,7 @@ IN_STORE = Shelf("origins", KEEP_S, 256 * MIB)
 
 
 class Origin(Struct, frozen=True, array_like=True):
-    """Its fields are a stored format: add to them, and never reorder them."""
+    """Whose a response is, and where it lies. The fields are stored by position, so add new ones only at the end."""
 
     client: str  # It is empty where the gateway has no clients.
     account: Account
@@ -31,7 +31,7 @@ _decode = msgspec.msgpack.Decoder(Origin).decode
 
 
 async def note_origin(state: SharedState, ids: Sequence[str], origin: Origin) -> None:
-    """Raises StoreError, in which case the origin is still known within this instance."""
+    """Records the origin of these ids. If it raises StoreError, the origin is still known within this instance."""
     entries = dict.fromkeys(map(_key, ids), msgspec.msgpack.encode(origin))
     await state.in_instance.put(IN_INSTANCE, origin.client, entries)
     if state.in_store is not None:
@@ -41,10 +41,10 @@ async def note_origin(state: SharedState, ids: Sequence[str], origin: Origin) ->
 async def find_origins(state: SharedState, ids: Sequence[str]) -> dict[str, Origin]:
     """Returns the origins of those ids that have one. Raises StoreError."""
     found: dict[str, Origin] = {}
-    for place, shelf in (state.in_instance, IN_INSTANCE), (state.in_store, IN_STORE):
+    for shelves, shelf in (state.in_instance, IN_INSTANCE), (state.in_store, IN_STORE):
         missing = [each for each in ids if each not in found]
-        if place is not None and missing:
-            values = await place.get(shelf, list(map(_key, missing)))
+        if shelves is not None and missing:
+            values = await shelves.get(shelf, list(map(_key, missing)))
             found |= {each: _decode(value) for each, value in zip(missing, values, strict=True) if value}
     return found
 

@@ -34,7 +34,7 @@ def _never() -> float:
 
 
 class Reader(Handler, Timed):
-    """It takes the connection over from its exchange, and sends the response's head at once."""
+    """A browser's connection, which it takes over from the exchange. It sends the response's head at once."""
 
     __slots__ = (
         "_heartbeat_s",

@@ -25,7 +25,7 @@ _decode = msgspec.msgpack.Decoder(Message).decode
 
 
 class RedisLink:
-    """It connects only once `listen` is called, so a gateway that never needs it pays nothing."""
+    """A link to other instances. It connects only once `listen` is called, so it costs nothing if unused."""
 
     def __init__(self, url: str, address: str, receive: Callable[[Message], None]) -> None:
         self._redis: Any = redis.asyncio.Redis.from_url(

@@ -47,8 +47,8 @@ class SharedState:
         if self._redis_link is not None:
             self._redis_link.listen()
 
-    # Notes are entries without prompts. They are kept in both places, so that they still work within the instance
-    # while the store is down.
+    # Notes are entries without prompts. They are kept both in memory and in the store, so that they still work within
+    # the instance while the store is down.
 
     async def put_notes(self, shelf: Shelf, client: str, notes: Mapping[str, bytes]) -> None:
         await self.in_instance.put(shelf, client, notes)
@@ -57,18 +57,18 @@ class SharedState:
 
     async def find_note(self, shelf: Shelf, keys: Sequence[str]) -> bytes | None:
         """Returns the value of the first key that has one."""
-        for place in filter(None, (self.in_instance, self.in_store)):
-            if note := next(filter(None, await place.get(shelf, keys)), None):
+        for shelves in filter(None, (self.in_instance, self.in_store)):
+            if note := next(filter(None, await shelves.get(shelf, keys)), None):
                 return note
         return None
 
     async def renew_notes(self, shelf: Shelf, keys: Sequence[str]) -> None:
-        for place in filter(None, (self.in_instance, self.in_store)):
-            await place.renew(shelf, keys)
+        for shelves in filter(None, (self.in_instance, self.in_store)):
+            await shelves.renew(shelf, keys)
 
     async def release_notes(self, shelf: Shelf, keys: Sequence[str]) -> None:
-        for place in filter(None, (self.in_instance, self.in_store)):
-            await place.release(shelf, keys)
+        for shelves in filter(None, (self.in_instance, self.in_store)):
+            await shelves.release(shelf, keys)
 
     def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Runs work that goes on after its request has ended. The task never fails, and a shutdown waits for it."""

@@ -19,7 +19,7 @@ UNNAMED_TOOL = "unnamed_tool"
 
 
 def make_sound(messages: list[Message]) -> bool:
-    """Changes `messages` in last_list. Returns whether a turn, a call or a result had to be mended."""
+    """Changes `messages` in place. Returns whether a turn, a call or a result had to be mended."""
     if _is_plainly_sound(messages):
         return False
     calls = [part for message in messages for part in message.parts if isinstance(part, ToolUse)]
