@@ -207,9 +207,11 @@ class Ledger:
         if admission.units:
             tokens, cost = self._amounts(admission, reservation)
             if not is_provided_for:
+                # A second attempt beside a running one is a hedge, which is not worth overrunning a budget for.
+                must_fit = {TOKENS: tokens, COST: cost} if admission.reservations else None
                 self.progress.catch_up()
                 with self._table.locked():  # Two workers must not both take the last room.
-                    self._quotas.check_room(admission.payers, self.now())
+                    self._quotas.check_room(admission.payers, self.now(), must_fit)
                     self._hold(admission, reservation, tokens, cost)
         if provider.rates and (rate := provider.rate_for(reservation.model)):
             name = rates.name_of(provider.name, key, rate.name)

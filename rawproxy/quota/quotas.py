@@ -1,6 +1,6 @@
 """Judges whether a payer's quota allows a request now, over all processes. It changes nothing."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from rawproxy.llm.errors.failure import Code, Refused
 from rawproxy.quota.activity import REQUESTS, TOKENS
@@ -34,10 +34,11 @@ class Quotas:
         if reached:
             raise _refusal(*max(reached, key=lambda each: each[0]))
 
-    def check_room(self, payers: Iterable[Payer], now: float) -> None:
+    def check_room(self, payers: Iterable[Payer], now: float, must_fit: Mapping[str, int] | None = None) -> None:
         """Raises Refused if a budget is spent, or else Crowded if running requests have reserved the rest of one.
 
         The request's own size does not matter. So a budget can be spent to its end, and is overrun by one at most.
+        If it is not to be overrun at all, `must_fit` gives the request's size in TOKENS and COST.
         """
         crowded = None
         for payer in payers:
@@ -45,7 +46,8 @@ class Quotas:
                 left = self._left(payer, budget, now)
                 if left <= 0:
                     raise _refusal(*_spent(payer, budget, now))
-                if self._activities.reserved(payer.name, budget.unit, now) >= left:
+                room = left - self._activities.reserved(payer.name, budget.unit, now)
+                if room <= 0 or (must_fit is not None and room < must_fit[budget.unit]):
                     crowded = payer, budget  # A user comes after its client, so it waits in its own line if it can.
         if crowded is not None:
             raise Crowded(*crowded)

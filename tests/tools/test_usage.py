@@ -130,7 +130,7 @@ def test_no_name_becomes_a_formula(store, usage):
         ("store: absent.db", [], 1, "does not exist"),
         ("store: absent.db", ["--since", "2020-02-02", "--until", "2020-02-01"], 2, "is after"),
         ("store: absent.db", ["--since", "yesterday"], 2, "YYYY-MM-DD"),
-        ("store: absent.db", ["--by", "team"], 2, "client, target, day, month"),
+        ("store: absent.db", ["--by", "team"], 2, "client, user, target, day, month"),
     ],
 )
 def test_mistakes(tmp_path, capsys, store_line, words, status, complaint):
