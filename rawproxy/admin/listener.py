@@ -137,7 +137,7 @@ def _readable_json(document: object) -> bytes:
 
 
 class _LargeDocument:
-    """A document that may take longer to render than a stream should wait. A thread does it, once for all who ask."""
+    """A document that may take long to render. A thread renders it, and all who ask meanwhile share the result."""
 
     def __init__(self, fields: Fields, prepare: Callable[[], Callable[[], bytes]]) -> None:
         """`prepare` runs on the loop, and returns the function that the thread is to run."""

@@ -9,10 +9,10 @@ from rawproxy.llm.jsonio import dig
 from rawproxy.llm.node import peek
 
 MAX_COUNT = 10**9
-MAX_USER_BYTES = 256 * 1024  # A larger member names nobody, since parsing it would hold up other streams.
+MAX_USER_BYTES = 256 * 1024  # A larger member is not searched for a user, since parsing it would hold up other streams.
 
-# By the form of a client's API: the members that state its output limit, and those that ask for several answers. A
-# member of another API is not believed, since a vendor that does not know it writes on regardless.
+# By the form of a client's API: the members that state its output limit, and those that ask for several answers.
+# Another API's member is ignored, since the vendor would ignore it too.
 _LIMITS = {
     "openai": ("max_completion_tokens", "max_tokens"),
     "anthropic": ("max_tokens",),
@@ -20,7 +20,7 @@ _LIMITS = {
     "gemini": ("maxOutputTokens", "max_output_tokens"),
 }
 _CHOICES = {"openai": ("n", "best_of"), "gemini": ("candidateCount", "candidate_count")}
-_IN_BACKGROUND = {"responses": "background", "openai": "deferred"}  # The second is xAI's.
+_IN_BACKGROUND = {"responses": "background", "openai": "deferred"}  # `deferred` is xAI's.
 GEMINI_CONFIGS = ("generationConfig", "generation_config")
 _USER_PATHS = (("user", ()), ("safety_identifier", ()), ("metadata", ("user_id",)))
 
@@ -61,7 +61,7 @@ def _largest(fields: Mapping[str, Any], names: tuple[str, ...]) -> int:
 
 
 def _count_prompts(prompt: Any) -> int:
-    """A list of numbers is the tokens of one prompt."""
+    """Returns how many prompts a completion request has. A list of numbers is the tokens of just one."""
     return len(prompt) if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else 1
 
 

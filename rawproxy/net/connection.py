@@ -110,7 +110,7 @@ class Connection(asyncio.Transport, Timed):
         return self._protocol
 
     def crash(self, error: Exception) -> None:
-        """One of the protocol's callbacks has raised. Ours end their own exchange, and any other is disconnected."""
+        """Handles an exception from the protocol. Our own protocols end their exchange. Any other is disconnected."""
         if isinstance(self._protocol, ConnectionProtocol):
             self._protocol.crash(error)
         else:
@@ -171,7 +171,7 @@ class Connection(asyncio.Transport, Timed):
 
     @property
     def socket_and_tls(self) -> tuple[socket.socket, Tls | None]:
-        """These are for a lane, whose owner must be put in `lane_owner`."""
+        """What the pump needs to use this connection itself. Whoever opens such a lane must set `lane_owner`."""
         return self._socket, self._tls
 
     def is_quiet(self) -> bool:
@@ -302,7 +302,7 @@ class Connection(asyncio.Transport, Timed):
             self._timers.set_alarm(self, self._timers.now() + timeout)
 
     def on_alarm(self, now: float) -> None:
-        """The deadline for sending, or for lingering, has passed."""
+        """Closes the connection when its deadline for sending or lingering passes, unless the peer is still reading."""
         queue = self._queue
         if queue:
             # The kernel calls a socket writable only once a third of its megabytes of buffer are free. So a slow
@@ -529,7 +529,7 @@ class Connection(asyncio.Transport, Timed):
         self._lose(error)
 
     def _lose(self, error: Exception | None) -> None:
-        """The protocol is told on the loop's next turn, and so never from inside one of its own calls."""
+        """Marks the connection as gone. The protocol is told on the loop's next turn, never inside its own call."""
         if self._sending is not _GONE:
             self._sending = _GONE
             self._queue = None
@@ -549,7 +549,7 @@ class Connection(asyncio.Transport, Timed):
             self._socket.close()
 
     def _read_remainder(self) -> None:
-        """A peer that refuses an upload may answer and close, and our write may fail before we have read the answer."""
+        """Reads what is left after a failed write. A peer that refuses an upload may have answered before it closed."""
         with contextlib.suppress(OSError):
             for _ in range(BULK_BYTES // READ_BYTES):
                 if data := self._socket.recv(READ_BYTES):

@@ -15,7 +15,7 @@ from rawproxy.net.sessions import Sessions
 from rawproxy.net.timers import Timers
 from rawproxy.wire.heads import BadHead, HeadSplitter, parse_response, request_head
 
-NEXT_ADDRESS_S = 0.25  # RFC 8305 §5
+NEXT_ADDRESS_S = 0.25  # The next address is dialled after this long, as RFC 8305 §5 advises.
 MAX_PROXY_HEAD_BYTES = 16 * 1024
 _CERTIFICATE_ALERTS = ("CERTIFICATE_REQUIRED", "UNKNOWN_CA", "BAD_CERTIFICATE", "CERTIFICATE_EXPIRED")
 
@@ -93,7 +93,8 @@ def _is_connected(sock: socket.socket) -> bool:
 
 
 async def _until_writable(sock: socket.socket) -> None:
-    loop, writable = asyncio.get_running_loop(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    writable = asyncio.Event()
     loop.add_writer(sock, writable.set)
     try:
         await writable.wait()

@@ -53,7 +53,7 @@ class Resolver:
 
 
 def _alternate_families(destinations: list[Destination]) -> list[Destination]:
-    """RFC 8305 §4: if one family is unreachable, the second try is in the other."""
+    """Alternates IPv6 and IPv4 addresses, so that if one family is unreachable, the second try works (RFC 8305)."""
     preferred = [each for each in destinations if each[0] == destinations[0][0]]
     others = [each for each in destinations if each[0] != destinations[0][0]]
     return [each for pair in itertools.zip_longest(preferred, others) for each in pair if each]

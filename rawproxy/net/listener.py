@@ -23,7 +23,7 @@ BACKLOG = 4096
 ACCEPT_BATCH = 64  # The loop's own listener accepts one client in each turn, which starves them under load.
 BACK_OFF_S = 0.1  # How long we stop accepting after an error.
 GIVE_WAY_S = 0.002  # How long we stop accepting so that a less busy worker takes the next client.
-MAX_REFUSED = 16  # So many refused clients are kept for a moment, to finish sending and read the refusal.
+MAX_REFUSED = 16  # This many refused clients are kept for a moment, to finish sending and read the refusal.
 REFUSED_LINGER_S = 1.0
 MAX_DESCRIPTORS = 1 << 20
 TABLE_DESCRIPTORS = 1 << 16
@@ -62,7 +62,8 @@ def bind(address: Address) -> Socket:
         _remove_stale_socket_file(address.unix)
         return socket.create_server(address.unix, family=socket.AF_UNIX, backlog=BACKLOG)
     found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
-    family, *_, where = min(found, key=lambda entry: entry[0] != socket.AF_INET)  # Most clients try IPv4 too.
+    # IPv4 is preferred, as most clients try it.
+    family, *_, where = min(found, key=lambda entry: entry[0] != socket.AF_INET)
     return socket.create_server(where, family=family, backlog=BACKLOG)
 
 
@@ -136,7 +137,10 @@ class Acceptor(Timed):
         self._loop.call_later(seconds, self._watch)
 
     def _accept_one(self, *, read: bool) -> None:
-        """With `read`, a request that has come already is served at once. Doing so for all would stall the loop."""
+        """Accepts one client.
+
+        With `read`, its request is read at once, which for a whole batch would stall the loop.
+        """
         try:
             sock, _ = self._socket.accept()
         except OSError as error:

@@ -40,7 +40,7 @@ class Poller(Generic[Watcher]):
     __slots__ = ("_kernel", "watchers")
 
     def __init__(self) -> None:
-        """Raises OSError if there is no descriptor for it."""
+        """Raises OSError if the process is out of descriptors."""
         self.watchers: dict[int, Watcher] = {}  # The key is the socket's descriptor.
         self._kernel = getattr(select, "epoll", _Portable)()
 
@@ -60,7 +60,7 @@ class Poller(Generic[Watcher]):
         self.watchers[descriptor] = watcher
 
     def forget(self, descriptor: int) -> None:
-        """Call it before the socket is closed, since its descriptor may then be given to another."""
+        """Stops watching a socket. Call it before the socket is closed, since its descriptor may then be reused."""
         del self.watchers[descriptor]
         self._kernel.unregister(descriptor)
 

@@ -43,7 +43,7 @@ class Pool:
             self._timers.set_alarm(idle, self._timers.now() + LAST_CHUNK_S)
 
     def drop_tls_connections(self) -> None:
-        """Call it on a reload. The new config has new TLS contexts, so these could only keep the old ones in memory."""
+        """Closes the idle TLS connections after a reload. They would only keep the old config's contexts in memory."""
         for idle in [idle for idle in self._all if idle.origin.tls]:
             idle.drop()
 

@@ -17,7 +17,10 @@ MAX_READY = 256  # The pump serves this many sockets in about a turn. The kernel
 
 class Watcher(Protocol):
     def on_ready(self, events: int, until: float) -> None:
-        """The events may be out of date. It should start nothing more once `time.monotonic` has passed `until`."""
+        """Handles events, which may be out of date.
+
+        It should start nothing once `time.monotonic` has passed `until`.
+        """
 
 
 class Reactor:
@@ -31,7 +34,7 @@ class Reactor:
         asyncio.get_running_loop().add_reader(self.poller.fileno(), self._take_turn)
 
     def _take_turn(self) -> None:
-        """Sockets that are left waiting are still ready, so the loop comes back for them."""
+        """Serves ready sockets for up to TURN_S. Any that are left are still ready, so the loop comes back for them."""
         waiting = self._waiting
         if not waiting:
             waiting = self.poller.ready(MAX_READY)

@@ -10,7 +10,7 @@ SLICE_BYTES = 256 * 1024
 
 
 class SendQueue:
-    """A large write is never copied or encrypted whole, but by slices as the peer takes it."""
+    """One connection's unsent bytes. A large write is copied and encrypted in slices, as the peer takes it."""
 
     __slots__ = ("_backlog", "_backlog_bytes", "_ending", "_ready", "_tls", "made_progress")
 
@@ -46,7 +46,8 @@ class SendQueue:
         self._refill()
 
     def _refill(self) -> None:
-        tls, backlog = self._tls, self._backlog
+        tls = self._tls
+        backlog = self._backlog
         while backlog and len(self._ready) < READY_BYTES:
             piece = backlog.popleft()
             if len(piece) > SLICE_BYTES:

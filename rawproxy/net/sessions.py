@@ -13,7 +13,8 @@ class Sessions:
     """One session for each origin. An origin includes the authorities that it trusts, and our own certificate."""
 
     def __init__(self) -> None:
-        # Each has the time of its full handshake. A ticket comes after that, so we keep the `Tls` until it is needed.
+        # Each entry has the time of its full handshake. The server's session ticket comes later than that, so we keep
+        # the `Tls` object, and take the session from it at the next dial.
         self._checked: dict[Origin, tuple[float, Tls | ssl.SSLSession]] = {}
 
     def begin(self, origin: Origin, now: float) -> Tls:
@@ -27,7 +28,7 @@ class Sessions:
         return Tls(origin.tls, origin.address.host, session)
 
     def clear(self) -> None:
-        """Call it on a reload. A new config has new TLS contexts, and a session would keep its old one, at 1 MiB."""
+        """Forgets all sessions after a reload. Each would keep the old config's TLS context, of 1 MiB, in memory."""
         self._checked.clear()
 
     def note_handshake(self, origin: Origin, tls: Tls, now: float) -> None:

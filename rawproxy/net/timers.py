@@ -19,7 +19,7 @@ ALARM_STEP_S = 0.002
 FAR_S = 2.0  # An alarm further off than this is rounded more coarsely, which keeps the table small.
 FAR_STEPS = 25
 STALL_S = 0.1  # An alarm that is this late shows that the loop was stalled.
-SPARE_STEPS = 1024  # So many steps with no alarm left may stay in the table before it is swept.
+SPARE_STEPS = 1024  # This many empty steps may stay in the table before it is swept.
 
 log = logging.getLogger("rawproxy")
 

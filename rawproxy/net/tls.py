@@ -64,7 +64,8 @@ def _context_for(pair: Pair, http: bool, client_ca: Path | None) -> ssl.SSLConte
     if client_ca is not None:
         context.load_verify_locations(client_ca)
         context.verify_mode = ssl.CERT_REQUIRED
-        # An intermediate may stand alone, so that trusting it does not mean trusting all that its root has signed.
+        # This lets `client_ca` hold an intermediate authority without its root. Otherwise the root would have to be
+        # trusted too, with everything that it has signed.
         context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     if http:
         context.set_alpn_protocols(["http/1.1"])

@@ -1,9 +1,9 @@
 """The pump: the loop that takes nearly every token from a vendor's socket to a client's.
 
-The slow path takes a read through the body's decoder, the event parser, the format's decoder, a flusher and an
-encoder. Once it has seen what a stream's frames look like, it opens a *lane*: the two sockets, a template of the
-vendor's frames, and what to write for each. The pump then reads, matches, merges and writes without calling any of
-those parts. On any doubt it returns the read untouched, so errors, endings and limits are the slow path's alone.
+The slow path takes a read through the body's decoder, the event parser, the format's decoder, a flusher and an encoder.
+Once it has seen what a stream's frames look like, it opens a *lane*: the two sockets, a template of the vendor's
+frames, and what to write for each. The pump then reads, matches, merges and writes without calling any of those parts.
+It returns any other read untouched, so only the slow path deals with errors, endings and limits.
 
 It exists twice, with one interface (`compiled.pyi`): in C, and as a twin in Python for machines with no compiler.
 """

@@ -35,7 +35,7 @@ class Others(Struct):
     """The sum of the other processes' presences."""
 
     at: float = 0
-    workers: dict[str, Activity] = field(default_factory=dict)  # Those of this instance.
+    workers: dict[str, Activity] = field(default_factory=dict)  # The other workers of this instance.
     instances: dict[str, Activity] = field(default_factory=dict)
     instances_with_rates: int = 0
 
@@ -53,7 +53,8 @@ class Activities:
         self._unseen: Amounts = {}  # All the charges that some worker may not have read yet.
         self._not_sent: list[tuple[tuple[str, str], int]] = []
         self._in_round = 0  # How many of `_not_sent` the present round is writing.
-        self._written: deque[tuple[int, list[tuple[tuple[str, str], int]]]] = deque()  # Each list has a time.
+        # Each list is beside the time when it was written.
+        self._written: deque[tuple[int, list[tuple[tuple[str, str], int]]]] = deque()
         self._round_began_ms = _now_ms()
         if self._table is not None:
             self._table.put(_READ_AT, self._round_began_ms)
@@ -75,7 +76,7 @@ class Activities:
         return window
 
     def last_minute(self, name: str, unit: str, now: float) -> int:
-        """Returns a count to show, for which the store's word on the other workers is recent enough."""
+        """Returns a count for display. The other workers' part comes from the store, so it may be a second old."""
         own = self._windows.get((name, unit))
         counts = [getattr(each.get(name, _IDLE), unit) for each in (self.others.workers, self.others.instances)]
         counts.append(own.own if own else {})
@@ -197,5 +198,5 @@ def _merged(charges: list[tuple[tuple[str, str], int]]) -> Amounts:
 
 
 def _now_ms() -> int:
-    """All the workers of an instance read the same monotonic clock."""
+    """Returns the monotonic clock, which is the same in all the workers of an instance."""
     return int(time.monotonic() * 1000)

@@ -25,7 +25,10 @@ class TokenCount:
         self._by_second: dict[int, int] = {}
 
     def set(self, total: int, now: float) -> None:
-        """Counts any more tokens now. Any fewer are taken off the earliest seconds, where the estimated input is."""
+        """Changes the request's total. An increase is counted in the present second.
+
+        A decrease is taken off the earliest seconds, since that is where the estimate of the input was counted.
+        """
         change = total - self.total
         if not change:
             return
@@ -57,7 +60,7 @@ class Reservation(Struct, eq=False):
 
     target: Target
     model: str
-    expected: Usage  # The estimated input, and the most output that is provided for.
+    expected: Usage  # The estimated input, and the most output that is reserved.
     tokens: int = 0  # What it holds in budgets of tokens.
     cost: int = 0  # What it holds in budgets of cost.
     output_seen: int = 0

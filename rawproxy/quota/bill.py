@@ -75,7 +75,7 @@ class TargetNames:
         self._models: set[str] = set()
 
     def of(self, target: Target, model: str, confirmed: bool) -> str:
-        """`confirmed` says that the vendor has counted this call's tokens."""
+        """Returns the target's name in the history. `confirmed` says that the vendor has counted this call's tokens."""
         if target.model is not None:
             return target.label
         if model not in self._models:

@@ -42,7 +42,7 @@ class Limits(NamedTuple):
 class Payer(Struct, frozen=True):
     """Somebody whose quota a request counts against: its client, or one of that client's users."""
 
-    name: str  # Its name among the activities, and that of the line in which requests wait for its budgets.
+    name: str  # Its key in `Activities`, and the name of the line in which requests wait for its budgets.
     client: str
     user: str | None  # It is None for the client itself, and empty for the requests that name nobody.
     limits: Limits
@@ -56,7 +56,7 @@ class Payer(Struct, frozen=True):
 
 
 class Paying(Struct, frozen=True):
-    """All that one user's requests through one client are judged by."""
+    """The quotas that apply to one user's requests through one client."""
 
     client: Client
     payers: tuple[Payer, ...]  # Only those that have a quota. A user comes after its client.

@@ -24,7 +24,7 @@ class Migration:
         return self._days_left == []
 
     def run(self, today: str, seconds: float = math.inf) -> None:
-        """Migrates this month, which quotas depend on, and then earlier days for about so many seconds."""
+        """Migrates this month, which quotas depend on, and then earlier days until `seconds` have passed."""
         deadline = time.monotonic() + seconds
         if self._days_left is None:
             self._days_left = sorted(self._store.v1_days(today))

@@ -17,7 +17,7 @@ UNSEEN_S = 2  # What another instance has sent in this second and the last may n
 # minute's limit at once, since a more urgent request would then wait for longer than `timeouts.queue`. So they are
 # spread evenly over the minute, and they leave a part of the limit free.
 PACE_S = 5
-LEAST_PACE = 5  # So many may always go together, however low the limit.
+LEAST_PACE = 5  # This many may always go together, however low the limit.
 KEPT_FREE = 0.05
 
 LEARNING_RATE = 1 / 8  # How much each answer moves our idea of a typical one.
@@ -61,7 +61,8 @@ class Rates:
                 return False
             limit -= int(limit * KEPT_FREE)
         if instances := self._activities.others.instances_with_rates:
-            # Each of them may be filling the same room at this moment, so we suppose that they do as we have just done.
+            # The other instances may be using the same room right now, unseen. So we assume that each has just sent as
+            # much as we have.
             used += instances * window.latest(UNSEEN_S, only_here=True)
         return used + amount <= limit
 

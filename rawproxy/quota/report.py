@@ -63,7 +63,7 @@ def _by_time(periods: Iterable[str], by: Sequence[str]) -> Iterator[tuple[str, l
 
 
 def _fewest_periods(days: Sequence[str], today: str) -> Iterator[str]:
-    """A month stands for its days, if all of them are wanted."""
+    """Yields the periods to read: a whole month if all its days are wanted, and otherwise each day."""
     for month, group in itertools.groupby(days, month_of):
         wanted = list(group)
         last = min(str(end_of(month).date() - timedelta(1)), today)

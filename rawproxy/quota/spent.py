@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 DAY_S = 86400
-DOUBTED_DAYS = 3  # So many of the latest days with spending may be the work of a wrong clock.
+UNTRUSTED_DAYS = 3  # This many of the latest days with spending are not trusted, as the clock may be wrong.
 
 
 class Spent(Struct, frozen=True, array_like=True, gc=False):
@@ -79,7 +79,7 @@ def trusted_day(days_with_spending: Collection[str], today: str) -> str | None:
     The clock alone cannot be trusted with that: if it jumped a year ahead for a moment, everything would seem old.
     """
     past = sorted(day for day in days_with_spending if day <= today)
-    return past[-DOUBTED_DAYS - 1] if len(past) > DOUBTED_DAYS else None
+    return past[-UNTRUSTED_DAYS - 1] if len(past) > UNTRUSTED_DAYS else None
 
 
 def periods_to_forget(periods: Collection[str], today: str) -> list[str]:

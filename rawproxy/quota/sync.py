@@ -43,7 +43,10 @@ class Sync:
         self._pruned_on = ""
 
     def run(self, accounts: Mapping[AccountKey, Account], presence: Presence, users: UserRound | None = None) -> Synced:
-        """Counts are written before presence and read after it, so a request that ends is never in neither."""
+        """Runs one round: it writes our counts, exchanges presences, and reads the other processes' counts.
+
+        In that order, a request that ends meanwhile is seen as a reservation or as a charge, and is never missed.
+        """
         today = day_of(presence.at)
         months = {month_of(today), *(month_of(day) for day, _ in accounts)}
         self._fetch(months)

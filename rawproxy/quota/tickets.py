@@ -15,7 +15,10 @@ T = TypeVar("T")
 
 
 class Tickets:
-    """Its futures may end in a StoreError. Cancelling one drops a call that has not begun, so no ticket is lost."""
+    """The loop's way to the store's tickets. Its futures may end in a StoreError.
+
+    Cancelling a future drops a call that has not begun, so that no ticket is taken for a client that has left.
+    """
 
     for_client = Room(2_500, 64 * MIB)
     for_all = Room(10_000, 256 * MIB)

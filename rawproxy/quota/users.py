@@ -17,7 +17,7 @@ from rawproxy.quota.spent import NOTHING, Spent, month_of, periods_to_forget
 from rawproxy.quota.store.base import MAX_USERS, NOBODY, OTHER_USERS, UserBatch, UserCounts
 
 MAX_NAME_CHARS = 128
-MAX_READ_CHARS = 1024  # Only so much of a name is searched for secrets, and so only so much of it can be shown.
+MAX_READ_CHARS = 1024  # Only this much of a name is searched for secrets, and so no more of it may be shown.
 DIGEST_CHARS = 12
 TOP_USERS = 10
 
@@ -47,7 +47,7 @@ class UserRound(Struct):
     versions: dict[str, int]  # For each period that is wanted, the newest version that we have read.
 
     def write(self, store: UserCounts, process: str) -> None:
-        """This blocks, as `read` does."""
+        """Sends the batches, and any totals that the store has lost. It blocks, as `read` does."""
         for number, charges in self.batches.items():
             rows = [(*names, *columns_of(spent)) for names, spent in charges.items()]
             before, after = store.add(UserBatch(process, number, self.at, rows))
@@ -76,7 +76,7 @@ class UserTally:
     def __init__(self, has_store: bool) -> None:
         self.is_in_use = False  # Some client has `users`.
         self._has_store = has_store
-        self._totals: _Totals = {}  # Of all processes: what the store last gave, plus our own charges since.
+        self._totals: _Totals = {}  # The totals of all processes: what the store last gave, plus our own charges since.
         self._unsent: _Charges = {}  # These are in no batch yet.
         self._batches: dict[int, _Charges] = {}  # A batch is sent again until a round succeeds, and never changes.
         self._last_batch = 0
@@ -101,7 +101,7 @@ class UserTally:
         return OTHER_USERS
 
     def add_user(self, day: str, client: str, user: str) -> None:
-        """Gives the user one of the day's places."""
+        """Counts a new user towards the client's limit for the day."""
         self._totals.setdefault((day, client), {}).setdefault(user, NOTHING)
 
     def charge(self, day: str, client: str, user: str, target: str, spent: Spent) -> None:

@@ -47,7 +47,7 @@ class Window:
         return self._total
 
     def latest(self, seconds: int, only_here: bool = False) -> int:
-        """Returns the part of the total that `used` has just given which lies in the last few seconds."""
+        """Returns the count of the last few seconds. Call `used` first, which brings the window up to date."""
         counts = (self._here,) if only_here else (self._here, self._elsewhere)
         return sum(each.get(self._second - age, 0) for each in counts for age in range(seconds))
 
@@ -61,7 +61,7 @@ class Window:
         return max(second - now, 0)
 
     def carry_excess(self, most: int, amount: int, now: float) -> None:
-        """Counts what the total is over `most`, up to `amount`, a second time in the next minute.
+        """If the total is over `most`, counts the excess again in the next minute, but no more than `amount`.
 
         Requests are admitted before their output is known, so a flood overshoots the limit. Without this it would do so
         in every minute.

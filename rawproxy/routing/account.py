@@ -12,7 +12,7 @@ from rawproxy.routing.lease import Selection
 
 
 class Account(Struct, frozen=True, array_like=True):
-    """Its fields are a stored format: add to them, and never reorder them."""
+    """One key at one replica. The fields are stored by position, so add new ones only at the end."""
 
     target: str  # This is `Target.label`.
     provider: str
@@ -44,5 +44,5 @@ def each_account(fleet: Fleet, targets: Iterable[Target], model: str) -> Iterato
 
 @functools.lru_cache(maxsize=1024)
 def _digest(key: str) -> str:
-    """It is short, since it need only tell one provider's keys apart, and it goes to the store."""
+    """Returns a short hash of a key, for the store. It need only tell one provider's keys apart."""
     return hashlib.sha256(key.encode()).hexdigest()[:12]

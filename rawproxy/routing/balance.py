@@ -120,6 +120,7 @@ class Balancer:
         mean = (sum(target.open_streams for target in self._targets) + 1) / max(working, 1)
         most = MAX_STREAMS * mean
         if conversation not in replica.conversations:
-            # The allowance for chance does not apply to many requests at once from a single conversation.
+            # The wider allowance is for chance collisions between conversations. It does not apply to many requests at
+            # once from a single one.
             most = max(most, mean + SPARE_DEVIATIONS * math.sqrt(mean))
         return replica.open_streams + 1 <= max(most, math.ceil(mean))

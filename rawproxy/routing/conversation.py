@@ -30,7 +30,7 @@ _split_array = json.Decoder(list[Raw]).decode
 
 
 def conversation_of(headers: Mapping[str, str], body: bytes) -> int | None:
-    """Returns None if nothing links this request to another. `body` must be a JSON object."""
+    """Returns the conversation's number, or None if nothing links the request to others. `body` is a JSON object."""
     for name in SESSION_HEADERS:
         if session := headers.get(name):
             return digest(session.encode())

@@ -20,7 +20,7 @@ PASSING = WORTH_REPEATING | {Code.RATE_LIMIT, Code.TIMEOUT}  # Failures that wai
 CLIENTS_FAULT = frozenset({Code.BAD_REQUEST, Code.CONTEXT_TOO_LONG, Code.CONTENT_BLOCKED, Code.EMPTY_ANSWER})
 FIRST_WAIT_S = 0.2  # The wait is doubled for each repeat, and jittered.
 MAX_WAIT_S = 2.0
-# One request tries only so many replicas of a target, since a request that crashes one would crash them all.
+# One request tries only a few replicas of a target, since a request that crashes one would crash them all.
 FREE_REPLICAS = 3  # Each replica after these counts against the target's retry budget.
 MAX_REPLICAS = 8
 
@@ -111,7 +111,7 @@ class Failover:
         self._had_last_resort = False
         self._repeatable: list[tuple[Lease, float]] = []  # Each has the time at which its Retry-After ends.
         self._repeats = 0
-        self._early_repeats: dict[str, int] = {}  # Those that `retry_first` has given each target, by its label.
+        self._early_repeats: dict[str, int] = {}  # The repeats that `retry_first` has given each target, by its label.
         self._repeating: Lease | None = None  # If this is set, its selection is tried next.
         self._backoff: Backoff | None = None  # A wait that comes before that.
         self._given_up = False
@@ -139,7 +139,10 @@ class Failover:
         return None
 
     def _obvious_choice(self, now: float) -> Lease | None:
-        """Leases what `ready` would, in a third of the time, if the route begins with one healthy server."""
+        """A shortcut for the usual first step: it leases the route's first target, if that is one healthy server.
+
+        It gives what the full search in `ready` would, in a third of the time. Otherwise it returns None.
+        """
         target, *others = self._route.targets[0]
         provider = target.provider
         if others or provider.replicas or provider.discover or self._conversation is not None or self._home is not None:
@@ -164,6 +167,7 @@ class Failover:
         )
 
     def failed(self, lease: Lease, failure: Failure, now: float) -> None:
+        """Notes a failed attempt, and decides what may still be tried: another key, a repeat, or other targets."""
         if failure.code in PASSING and self._repeat_first(lease, failure):
             return
         if failure.code in CLIENTS_FAULT:

@@ -31,7 +31,10 @@ class Selection(Struct, frozen=True):
 
 
 class Lease:
-    """Counts as an open stream, and holds a slot if there is a limit. It must be closed; twice does no harm."""
+    """An attempt's hold on a replica. It counts as an open stream, and has a slot if there is a limit.
+
+    It must be closed. Closing it twice does no harm.
+    """
 
     __slots__ = ("_conversation", "_fleet", "_open", "_opened_at", "_slot", "replica", "selection")
 

@@ -14,7 +14,7 @@ def digest(*parts: bytes) -> int:
 
 
 def score(key: int, name: str, weight: float = 1) -> float:
-    """Each name has the highest score for a share of keys that is in proportion to its weight."""
+    """Returns a name's score for a key. The share of keys for which a name wins is in proportion to its weight."""
     fraction = (digest(key.to_bytes(8), name.encode()) % 2**52 + 0.5) / 2**52
     return -weight / math.log(fraction)
 

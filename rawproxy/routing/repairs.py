@@ -11,7 +11,7 @@ from rawproxy.routing.conversation import conversation_of
 from rawproxy.routing.lease import Selection
 from rawproxy.routing.rendezvous import digest
 
-MAX_REPAIRS = 4  # One request gets this many by rule for each model. The plain form may come on top of these.
+MAX_REPAIRS = 4  # A request gets this many repairs from rules for each model. The last-resort repair is extra.
 REMEMBERED_S = 600
 MAX_SUBJECTS = 4096
 MAX_REMEMBERED = 16  # This is for each subject.
@@ -58,7 +58,7 @@ def plain_form_for(parts: Iterable[str], scopes: Mapping[str, int]) -> list[Repa
 
 
 class LearnedRepairs:
-    """Each table has its oldest entry first."""
+    """The repairs that have worked lately, to apply before the next request is sent. Each table is oldest first."""
 
     def __init__(self) -> None:
         self._until: dict[Subject, dict[Repair, float]] = {}
@@ -130,7 +130,10 @@ class Repairs:
         self._first_refusals.setdefault(subject, refusal)
 
     def for_client(self, subject: Subject, failure: Failure) -> Failure:
-        """A later refusal may be of our own change, so the client gets the one of the request that it wrote."""
+        """Returns the failure to report.
+
+        A repaired request's refusal may be our doing, so the first one is preferred.
+        """
         first = self._first_refusals.get(subject)
         if first is None or failure.code not in (Code.BAD_REQUEST, first.code):
             return failure

@@ -42,7 +42,7 @@ class Slot(NamedTuple):
 
 
 def slot_at(provider: Provider, replica: str) -> Slot:
-    """Streams are counted by the server's address, because a replica's name can change when a reload adds another."""
+    """Returns a replica's slot. It goes by the address, since the name can change when a reload adds a replica."""
     dialect = provider.dialect_at(replica, next(iter(provider.dialects)))
     host = replica if provider.discover else ""
     path = dialect.path.removesuffix("/v1")  # Only some dialects have this, and a reload may change their order.
@@ -72,7 +72,7 @@ def provider_of(line: str) -> str:
 class Lines:
     """Requests that wait, in named lines. One may stand in several.
 
-    Nothing is ever handed to a waiter, which might leave with it. The first in line is woken, and takes its own.
+    A slot is never handed to a waiter, whose client might be leaving. The first in line is woken, and takes it.
     """
 
     def __init__(self, table: SharedTable) -> None:

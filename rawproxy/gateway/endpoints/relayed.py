@@ -66,7 +66,7 @@ class AudioReading(DocumentReading):
         return []
 
     def deadline(self, timeouts: Timeouts, sent_at: float) -> Deadline:
-        """Many vendors make all of the audio or the image before they send any, so that wait is a whole answer's."""
+        """Until the first bytes, `timeouts.response` applies, as many vendors make all the audio before sending it."""
         return (self._read_at + timeouts.idle, "idle") if self._has_output else super().deadline(timeouts, sent_at)
 
     def excuse(self, seconds: float, now: float) -> None:

@@ -17,12 +17,13 @@ from rawproxy.quota.store.shelves import Shelves
 
 KEEP_DAYS = 400  # How long the history is kept.
 PROCESS_PREFIX = "v2-"  # Every process's id starts with this. In a store, an id without it is one of release 0.1.
-PROCESS_SUFFIX_CHARS = 8  # A process's id is its instance's name, followed by so many random characters.
+PROCESS_SUFFIX_CHARS = 8  # A process's id is its instance's name, followed by this many random characters.
 WINDOW_S = 60  # The length of the sliding window of a limit per minute.
-SLOT_LIFETIME_S = 10  # A process that has been silent for so long is taken to have no streams.
+SLOT_LIFETIME_S = 10  # A process that has been silent for this long is taken to have no streams.
 PRESENCE_LIFETIME_S = 2 * WINDOW_S
 TICKET_LIFETIME_S = 60
-TICKET_HORIZON_S = 2 * TICKET_LIFETIME_S  # A ticket that expires later still was made before the clock was set back.
+# A ticket that expires further ahead than this was made before the clock was set back, and is void.
+TICKET_HORIZON_S = 2 * TICKET_LIFETIME_S
 
 
 MAX_USERS = 10_000  # How many of a client's users are told apart in one day.
@@ -86,7 +87,7 @@ def add_rows(rows: Iterable[Row]) -> list[Row]:
 
 
 def v1_spent(requests: int, input_tokens: int, output_tokens: int) -> Spent:
-    """Release 0.1 knew no prices, so all of its requests are unpriced."""
+    """Converts counts that release 0.1 stored. It knew no prices, so all of its requests are unpriced."""
     return Spent(requests, input_tokens, output_tokens, unpriced_requests=requests)
 
 
@@ -137,7 +138,7 @@ class Counts(Protocol):
         """Returns those of these accounts that exist."""
 
     def write(self, write: Write) -> bool:
-        """Returns whether it was written."""
+        """Stores a revision of an account. Returns False if the stored one is no longer the one that it replaces."""
 
     def history(self, view: str, periods: Sequence[str]) -> list[Row]:
         """Returns one row for each client and target, added up over the periods."""
@@ -188,7 +189,7 @@ class Put(Enum):
 
 
 class Store(Protocol):
-    """Each method may raise StoreError. Counts are used from one thread, and tickets from another."""
+    """What every store does. Each method may raise StoreError. Counts and tickets each use their own thread."""
 
     @property
     def counts(self) -> Counts | None:

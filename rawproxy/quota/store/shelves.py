@@ -13,7 +13,7 @@ from msgspec import Struct
 
 # About what an entry takes beside its value. Without it, many tiny entries would get round a shelf's bound.
 ENTRY_OVERHEAD_BYTES = 320
-# Entries that are used together expire this far apart, in the order of their use, so that the first is evicted first.
+# Entries that are written together get expiry times this far apart, so that the first of them is evicted first.
 ORDER_STEP_S = 1e-5
 SWEEP_S = 1.0  # Looking for expired entries takes time for each client, so it is done only this often.
 
@@ -25,7 +25,7 @@ class Shelf(Struct, frozen=True):
 
 
 class Shelves(Protocol):
-    """Each method may raise StoreError. `now` is Unix time."""
+    """The interface of a store's shelves. Each method may raise StoreError, and `now` is Unix time."""
 
     def put(self, shelf: Shelf, now: float, client: str, entries: Mapping[str, bytes]) -> None:
         """Stores entries, which count against this client. Each put of a key adds one to its number of holders."""

@@ -169,7 +169,7 @@ def _prepare(db: sqlite3.Connection) -> None:
         raise StoreError("it is corrupt")
     with db:
         db.execute("BEGIN IMMEDIATE")  # Workers start together, and only one may create the tables.
-        _check_owner(db)
+        _check_application(db)
         for statement in _TABLES:
             db.execute(statement)
         # Written even if unchanged, which proves that the file can be written.
@@ -179,11 +179,11 @@ def _prepare(db: sqlite3.Connection) -> None:
     db.execute("PRAGMA synchronous = NORMAL")  # A commit then outlives the process without waiting for the disk.
 
 
-def _check_owner(db: sqlite3.Connection) -> None:
-    owner, version, tables = db.execute(
+def _check_application(db: sqlite3.Connection) -> None:
+    application, version, tables = db.execute(
         "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
     ).fetchone()
-    if owner != APPLICATION_ID and (owner or version or tables):
+    if application != APPLICATION_ID and (application or version or tables):
         raise StoreError("it is another program's database")
     if version > USER_VERSION:
         raise StoreError(f"a newer rawproxy wrote it (format {version}, and this one reads {USER_VERSION})")

@@ -41,8 +41,8 @@ class SqliteUsers:
                 return before, before
             version = _next_version(db, batch.process, batch.number, batch.at)
             rows = batch.rows
-            if unplaced := _without_a_place(db, rows):
-                rows = [(*row[:2], OTHER_USERS, *row[3:]) if row[:3] in unplaced else row for row in rows]
+            if surplus := _over_the_limit(db, rows):
+                rows = [(*row[:2], OTHER_USERS, *row[3:]) if row[:3] in surplus else row for row in rows]
             db.executemany(_ADD_TO_TARGET, rows)
             db.executemany(_ADD_TO_TOTAL, [(*row[:3], version, *row[4:]) for row in rows])
             db.executemany(_ADD_TO_TOTAL, [(month_of(row[0]), row[1], row[2], version, *row[4:]) for row in rows])
@@ -76,13 +76,13 @@ def _next_version(db: sqlite3.Connection, process: str, number: int, at: float) 
     return version
 
 
-def _without_a_place(db: sqlite3.Connection, rows: Sequence[Row]) -> set[tuple[str, str, str]]:
+def _over_the_limit(db: sqlite3.Connection, rows: Sequence[Row]) -> set[tuple[str, str, str]]:
     """Returns the day, client and name of each user who is new today, and for whom there is no room."""
     named: defaultdict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     for day, client, user, *_ in rows:
         if user not in (NOBODY, OTHER_USERS):
             named[day, client][user] = None
-    unplaced = set()
+    surplus = set()
     for key, users in named.items():
         query = f"SELECT count(*) {_OF_A_DAY} AND user NOT IN (?, ?)"
         room = max(MAX_USERS - db.execute(query, (*key, NOBODY, OTHER_USERS)).fetchone()[0], 0)
@@ -90,5 +90,5 @@ def _without_a_place(db: sqlite3.Connection, rows: Sequence[Row]) -> set[tuple[s
             listed = msgspec.json.encode(list(users)).decode()
             known = {user for (user,) in db.execute(f"SELECT user {_OF_A_DAY} AND user {_IN_LIST}", (*key, listed))}
             new = [user for user in users if user not in known]
-            unplaced |= {(*key, user) for user in new[room:]}
-    return unplaced
+            surplus |= {(*key, user) for user in new[room:]}
+    return surplus
