@@ -58,9 +58,9 @@ def test_no_cut_of_a_file_is_applied_until_it_has_all_its_guards(in_place):
             "provider p had `base_url`",
         ),
         (
-            MODELS + "listen:\n  address: 127.0.0.1:1\n  tls:\n    cert: a.pem\n    key: a.pem\n",
+            MODELS + "listen:\n  address: 127.0.0.1:2\n  tls:\n    cert: a.pem\n    key: a.pem\n",
             "  client_ca: a.pem\n",
-            "127.0.0.1:1 had `client_ca`",
+            "127.0.0.1:2 had `client_ca`",
         ),
     ],
 )
