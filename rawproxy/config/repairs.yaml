@@ -5,6 +5,8 @@
 #             `signatures: false` is true of one conversation, so it is not remembered.
 #   move_on   the refusal is about the account or the model, so the next target is tried, unless a repair helps
 #
+# A refusal that no rule fits may still name the field at fault: see llm/adapt/named_fields.py.
+#
 # A named group takes a trait's value from the message:
 #   refuses                        optional fields; only sampling hints and the like count
 #   tool_keywords, strict_keywords schema keywords; only those that a description can stand in for count
@@ -37,6 +39,9 @@
     - 'max[\w ]{0,12}tokens\W{0,3}(must|should) be (less than|below|<) \W?(?P<below_output>\d[\d,]*)'
     # Not where the limit that it names is the context's, which the prompt shares.
     - '^(?!.*context).*max[\w ]{0,12}tokens.{0,80}(exceeds|too (large|high|big)|greater than|above).{0,60}?(limit|maximum)[a-z ]{0,40}\W{1,3}(?P<max_output>\d[\d,]*)'
+- when: '(unsupported|unknown) parameter\W{1,3}max_output_tokens'
+  set: {refuses: [large_limit]}
+  move_on: true
 - when: "max_output_tokens.{0,60}below minimum value.{0,30}>= 16"
   set: {min_output: 16}
 
@@ -121,7 +126,7 @@
 - when: "missing a thought_signature"
   set: {signed_calls: true}
 - when:
-    - 'invalid \W?(signature|data)\W? in \W?(redacted_)?thinking|thinking\.signature: field required'
+    - 'invalid \W?(signature|data)\W? in \W?(redacted_)?thinking|\.signature: field required'
     - 'expected \W?thinking\W? or \W?redacted_thinking|thinking\W? blocks in the latest assistant message cannot be modified'
     - '(corrupted|invalid) thought.signature|thought.signature is (not |in)valid'
     - 'encrypted.content.{0,200}could not be (verified|decrypted)|could not decrypt the provided encrypted.content'
@@ -243,6 +248,9 @@
   move_on: true
 
 # Bedrock and Vertex.
+- when: "(not|n't) (allow|support) prompt cach"
+  set: {cache_marks: false, refuses: [cache_control]}
+  move_on: true
 - when: "invalid beta flag|for the .anthropic-beta. header"
   set:
     betas: [interleaved-thinking-*, context-management-*, context-1m-*, compact-*, computer-use-*, effort-*, output-128k-*,
@@ -321,7 +329,7 @@
     - '(search( as tool| grounding)?|code execution|multiturn chat) is not (supported|enabled)'
     - "tools.{0,30}type\\W{1,3}(must be one of|input should be 'function')|tool '\\w+' is not supported with"
     - "invalid 'tools': array too long"
-    - 'unsupported parameter\W{1,3}(max_output_tokens|previous_response_id)'
+    - 'unsupported parameter\W{1,3}previous_response_id'
     - 'requires --enable-auto-tool-choice|tool use with function calling is unsupported'
   move_on: true
 

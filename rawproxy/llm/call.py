@@ -26,6 +26,7 @@ from rawproxy.llm.formats.common.encode import Asked
 from rawproxy.llm.formats.common.write_request import Written
 from rawproxy.llm.formats.custom.description import CUSTOM_DIALECT
 from rawproxy.llm.formats.registry import DIALECTS
+from rawproxy.llm.formats.responses.custom_calls import CustomCallRelay, custom_tool_names
 from rawproxy.llm.formats.responses.settings import echoed_settings
 from rawproxy.llm.formats.responses.stored import with_compaction_trigger
 from rawproxy.llm.formats.unified.description import UNIFIED_API
@@ -110,6 +111,12 @@ class Call:
             return None
         body = {name: peek(self._fields, name).value for name in ("tools", "tool_choice")}
         return offered_in(body, CHAT_DIALECT.layout)
+
+    def custom_tools(self, profile: Profile, model: str) -> frozenset[str]:
+        """Returns the names of a Responses request's custom tools, if this model may call them as functions."""
+        if self.form != "responses" or "tools" not in self._fields or profile.models.traits(model).maker == "openai":
+            return frozenset()
+        return custom_tool_names(peek(self._fields, "tools").value)
 
     def prepare(
         self,
@@ -260,6 +267,8 @@ class Call:
             offered = self.text_call_tools(profile, model) if adapts or not is_relayed else None
             if offered and is_relayed:
                 decoder = TextCallRelay(reading, offered, written.adapted)
+            elif is_relayed and adapts and (custom := self.custom_tools(profile, model)):
+                decoder = CustomCallRelay(reading, custom, written.adapted)
             else:
                 decoder = dialect.decoder(reading)
             if offered and not is_relayed:

@@ -31,6 +31,7 @@ from rawproxy.llm.errors.classify import ErrorTable
 from rawproxy.llm.errors.failure import Failure, Refused
 from rawproxy.llm.events import Delta, End, Event, Usage
 from rawproxy.llm.formats.common.encode import BlockEncoder
+from rawproxy.llm.formats.responses.custom_calls import CUSTOM_CALLS, response_with_custom_calls
 from rawproxy.llm.stream import empty
 from rawproxy.llm.stream.codec import Encoder
 from rawproxy.llm.stream.document import read_document
@@ -368,6 +369,7 @@ class DocumentDelivery(Delivery):
             reading.document.write(corrected)
         if "tools" in self._call.fields:
             document = await self._with_text_calls(attempt, document)
+            document = await self._with_custom_calls(attempt, document)
         if endpoint.counts and not attempt.same_dialect:
             document = reworded(document, endpoint.api.form)
             if not document:
@@ -396,6 +398,18 @@ class DocumentDelivery(Delivery):
         if with_calls is not None:
             attempt.adapted.append(TEXT_TOOL_CALLS)
         return with_calls or document
+
+    async def _with_custom_calls(self, attempt: Attempt, document: bytes) -> bytes:
+        """Returns the document with a custom tool's call in place of any that a server made as a function's."""
+        selection = attempt.selection
+        dialect = selection.target.provider.dialects.get("responses")
+        if dialect is None or not selection.target.settings.adapt or b'"function_call"' not in document:
+            return document
+        names = self._call.custom_tools(dialect.profile, selection.model)
+        corrected = await self._work.run(len(document), response_with_custom_calls, document, names) if names else None
+        if corrected is not None:
+            attempt.adapted.append(CUSTOM_CALLS)
+        return corrected or document
 
     async def _send_gathered(self, attempt: Attempt) -> None:
         assert self._encoder is not None

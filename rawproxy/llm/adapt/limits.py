@@ -3,6 +3,9 @@
 from rawproxy.llm.adapt.draft import Draft
 from rawproxy.llm.adapt.reasoning import is_reasoning
 
+# Some APIs demand an output limit, so agents send one that they do not expect to reach. A smaller one is meant to cut.
+LARGE_LIMIT = 4000
+
 _ENCRYPTED = "reasoning.encrypted_content"
 _BLOCKS = (
     "system.* tools.* messages.* messages.*.content.* messages.*.content.*.content.* input.*.content.* input.*.output.*"
@@ -15,6 +18,7 @@ _INNER_HINTS = {
     **dict.fromkeys(("strict", "defer_loading", "eager_input_streaming"), "tools.* tools.*.function"),
 }
 _MAY_BE_EMPTY = ("tools", "functions", "stop", "stop_sequences", "logit_bias", "metadata", "system", "user")
+_FALSE_BY_DEFAULT = ("strict", "defer_loading", "eager_input_streaming")
 _NEEDS = {"tool_choice": "tools", "parallel_tool_calls": "tools", "stream_options": "stream"}
 
 
@@ -76,6 +80,9 @@ def drop_hints(draft: Draft) -> None:
     if "encrypted_reasoning" in refused and isinstance(included, list) and _ENCRYPTED in included:
         draft.body["include"] = [each for each in included if each != _ENCRYPTED]
         draft.note("encrypted_reasoning")
+    if "large_limit" in refused and (draft.get_typed("max_tokens", int) or 0) >= LARGE_LIMIT:
+        draft.pop("max_tokens")
+        draft.note("max_tokens_left_out")
     if "void_fields" in refused:
         drop_void_fields(draft)
 
@@ -93,6 +100,12 @@ def drop_void_fields(draft: Draft) -> None:
     for name in void:
         del body[name]
         draft.note("void_fields")
+    for tool in draft.tools():
+        for name in _FALSE_BY_DEFAULT:
+            # In Responses a tool is strict unless it says that it is not.
+            if name in tool and not tool[name] and (name, draft.form) != ("strict", "responses"):
+                del tool[name]
+                draft.note("void_fields")
 
 
 def clamp_temperature(draft: Draft) -> None:

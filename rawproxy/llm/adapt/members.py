@@ -13,6 +13,8 @@ _PARTS = (
     "input.*.content.* contents.*.parts.* contents.*.parts.*.functionCall contents.*.parts.*.functionResponse "
     "system.* tools.*function"
 )
+# SDKs and gateways add these to an answer, and clients send them back. No request needs one.
+_ANSWER_ONLY = ("annotations", "finish_reason", "index", "logprobs", "parsed", "parsed_arguments")
 _ITEMS_WITH_OPTIONAL_ID = ("message", "function_call", "custom_tool_call", "function_call_output")
 
 
@@ -29,6 +31,21 @@ def drop_extra_members(draft: Draft) -> None:
             if name in holder:
                 del holder[name]
                 draft.note("extra_members")
+
+
+def drop_void_members(draft: Draft) -> None:
+    """Leaves out of turns what is null, and in chat what only an answer has, and the empty text beside calls."""
+    is_chat = draft.form == "openai"
+    for holder in draft.each(f"{_TURNS} {_PARTS}"):
+        void = [name for name, value in holder.items() if value is None or (is_chat and name in _ANSWER_ONLY)]
+        for name in set(void) - {"content"}:
+            del holder[name]
+            draft.note("extra_members")
+    for turn in draft.turns() if is_chat else ():
+        content = turn.get("content")
+        if turn.get("tool_calls") and (content == [] or (isinstance(content, str) and not content.strip())):
+            turn["content"] = None
+            draft.note("extra_members")
 
 
 def drop_item_ids(draft: Draft) -> None:

@@ -4,7 +4,7 @@ A client got them in an earlier turn that was translated, and a vendor of the cl
 """
 
 from rawproxy.llm.adapt.reasoning import may_think
-from rawproxy.llm.formats.chat.write_request import NO_SIGNATURE, signature_slot
+from rawproxy.llm.formats.chat.signatures import NO_SIGNATURE, PLACES, signature_slot, untagged
 from rawproxy.llm.formats.gemini.proto import ProtoNode, member, spelling
 from rawproxy.llm.formats.gemini.signatures import LABEL
 from rawproxy.llm.formats.messages.read_request import is_made_here
@@ -19,9 +19,7 @@ from rawproxy.llm.jsonio import dig
 from rawproxy.llm.node import Members, peek
 from rawproxy.llm.profile import Profile
 from rawproxy.llm.request import Json
-from rawproxy.llm.tags import is_ours, untag_signature
-
-_SIGNATURE = ("extra_content", "google", "thought_signature")
+from rawproxy.llm.tags import is_ours
 
 
 def _from_chat(fields: Members, profile: Profile) -> None:
@@ -30,11 +28,11 @@ def _from_chat(fields: Members, profile: Profile) -> None:
         if any(is_ours(detail["data"].value) for detail in message["reasoning_details"].each()):
             del message.value["reasoning_details"]
         for call in message["tool_calls"].each():
-            signature = dig(call.value, _SIGNATURE)
+            signature = dig(call.value, PLACES["google"])
             if is_ours(signature):
                 del call.value["extra_content"]
                 if profile.traits.signed_calls:
-                    call.value |= signature_slot(untag_signature("google", signature, profile.vendor) or NO_SIGNATURE)
+                    call.value |= signature_slot(*untagged(signature, profile.vendor) or (NO_SIGNATURE, "google"))
     fields["messages"] = messages.value
 
 

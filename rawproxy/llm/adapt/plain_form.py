@@ -6,7 +6,7 @@ of a vendor's wording.
 
 from dataclasses import replace
 
-from rawproxy.llm.adapt import limits, reasoning, schemas, signatures, turns
+from rawproxy.llm.adapt import limits, members, reasoning, schemas, signatures, turns
 from rawproxy.llm.adapt.draft import Draft, slots
 from rawproxy.llm.adapt.own_history import mend_own_history
 from rawproxy.llm.jsonio import dumps
@@ -24,6 +24,7 @@ def make_history_plain(draft: Draft) -> None:
         return
     inner = draft.with_own_notes(draft.traits)
     mend_own_history(inner)
+    members.drop_void_members(inner)
     reasoning.stop_unsigned_thinking(inner)
     if draft.form == "gemini":
         signatures.add_stand_in_signatures(inner)

@@ -82,7 +82,7 @@ def read_refusal(rules: Sequence[Rule], message: str) -> tuple[Repair | None, bo
         matches = list(re.finditer(rule.when, message[:MAX_SEARCHED], re.IGNORECASE | re.DOTALL))
         traits: dict[str, Any] = dict(rule.traits) if matches else {}
         for match in matches:
-            traits = _merged(traits, _revealed({name: text for name, text in match.groupdict().items() if text}))
+            traits = merged(traits, _revealed({name: text for name, text in match.groupdict().items() if text}))
         if traits or (matches and rule.moves_on):
             lasting = _OF_ONE_REQUEST.isdisjoint((*matches[0].groupdict(), *traits))
             return Repair(tuple(sorted(traits.items())), lasting) if traits else None, rule.moves_on
@@ -93,11 +93,11 @@ def repaired(traits: Traits, repairs: Iterable[Repair]) -> Traits:
     """The traits with what these repairs have revealed set over them."""
     for repair in repairs:
         known = {name: getattr(traits, name) for name, _ in repair.traits}
-        traits = replace(traits, **_merged(known, dict(repair.traits)))
+        traits = replace(traits, **merged(known, dict(repair.traits)))
     return traits
 
 
-def _merged(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+def merged(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
     added = {name: tuple(dict.fromkeys((*old.get(name, ()), *new[name]))) for name in new if name in _ADDED_TO}
     return {**old, **new, **added}
 

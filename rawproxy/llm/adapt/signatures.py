@@ -2,7 +2,7 @@
 
 from rawproxy.llm.adapt.draft import Draft, objects, slots
 from rawproxy.llm.adapt.reasoning import stop_unsigned_thinking
-from rawproxy.llm.formats.chat.write_request import NO_SIGNATURE, signature_slot
+from rawproxy.llm.formats.chat.signatures import NO_SIGNATURE, PLACES, signature_on, signature_slot
 from rawproxy.llm.formats.responses.read_request import plain_text_in
 from rawproxy.llm.request import NEUTRAL_TEXT, Json
 
@@ -11,8 +11,8 @@ LOST_REASONING = " "
 
 # The member that holds a turn's reasoning, in the forms that have one.
 _REASONING_MEMBERS = {"openai": "reasoning_content", "dashscope": "reasoning_content", "ollama": "thinking"}
-_GOOGLE_SIGNATURES = (
-    "contents.*.parts.*.thoughtSignature messages.*.tool_calls.*.extra_content.google.thought_signature"
+_GOOGLE_SIGNATURES = " ".join(
+    ["contents.*.parts.*.thoughtSignature", *(".".join(("messages.*.tool_calls.*", *path)) for path in PLACES.values())]
 )
 
 
@@ -67,7 +67,7 @@ def add_stand_in_signatures(draft: Draft) -> None:
                 _note_repair(draft, "signature")
         elif draft.form == "openai" and turn.get("tool_calls") and not turn.get("reasoning_details"):
             for call in objects(turn, "tool_calls.*")[:1]:
-                if not call.get("extra_content"):
+                if not call.get("extra_content") and not signature_on(call):
                     call |= signature_slot(NO_SIGNATURE)
                     _note_repair(draft, "signature")
 

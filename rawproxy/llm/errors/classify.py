@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
+from rawproxy.llm.adapt.named_fields import repair_for_named_fields
 from rawproxy.llm.adapt.rules import MIN_ROOM, Rule, read_refusal
 from rawproxy.llm.errors.error_body import ErrorBody, as_text, first_of_list, read_error_body
 from rawproxy.llm.errors.failure import Code, Failure, Repair
@@ -43,6 +44,7 @@ COMMON_CODES = {
     "not_found_error": Code.MODEL_NOT_FOUND,
     "invalid_model": Code.MODEL_NOT_FOUND,
     "model_decommissioned": Code.MODEL_NOT_FOUND,
+    "model_not_supported": Code.MODEL_NOT_FOUND,
     "model_not_available": Code.MODEL_NOT_FOUND,
     "*context*exceeded*": Code.CONTEXT_TOO_LONG,
     "exceed*context*": Code.CONTEXT_TOO_LONG,
@@ -156,7 +158,8 @@ class ErrorTable:
             repair, moves_on = read_refusal(self.rules, words)
             if repair or moves_on:
                 return repair, moves_on
-        return None, False
+        is_refusal = code is Code.BAD_REQUEST and error.status in (400, 422)
+        return repair_for_named_fields(error.cause, error.param) if is_refusal else None, False
 
     def _own_code(self, document: Any) -> str | None:
         """Returns the error code at the path that this provider names, unless it means success."""

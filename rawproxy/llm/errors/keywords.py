@@ -75,6 +75,7 @@ _BAD_KEY = _any(
 )
 _NO_MODEL = _any(
     r"\b(?:invalid|not a valid) model\b(?! (?:output|response|input))|model identifier is invalid",
+    r"^(?:the )?(?:requested )?model(?: \S+)? is not (?:supported|available)\W*$",
     r"not supported model |unknown model\b|no such model",
     r"model(?: `[^`]*`| \S*)? (?:is |was |does )?not (?:found|exist)",
     r"model.*(?:has been (?:decommissioned|deprecated|retired)|is no longer available|reached the end of its life)",

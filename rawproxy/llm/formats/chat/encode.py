@@ -7,7 +7,7 @@ from msgspec import Raw
 
 from rawproxy.llm.errors.failure import Failure
 from rawproxy.llm.events import Channel, Usage
-from rawproxy.llm.formats.chat.write_request import signature_slot
+from rawproxy.llm.formats.chat.signatures import signature_slot
 from rawproxy.llm.formats.common.encode import Asked, Block, BlockEncoder
 from rawproxy.llm.formats.common.openai import error_object, url_citation
 from rawproxy.llm.jsonio import dumps

@@ -1,10 +1,11 @@
 """Tool calls as chat streams them, in pieces, which vendors number and name in many ways."""
 
 from rawproxy.llm.events import Channel, Delta, Event, ToolCall
+from rawproxy.llm.formats.chat.signatures import signature_on
 from rawproxy.llm.formats.common.decode import MAX_BLOCKS, string
-from rawproxy.llm.jsonio import dig, dumps, raw_object
+from rawproxy.llm.jsonio import dumps, raw_object
 from rawproxy.llm.request import Json
-from rawproxy.llm.tags import new_id, tag_signature
+from rawproxy.llm.tags import new_id
 
 MAX_NAME_CHARS = 1024
 MAX_WAITING_CHARS = 4 << 20  # of the ids and arguments that have come ahead of their calls' names
@@ -156,7 +157,7 @@ class Calls:
         piece.update(index=self.count, id=piece.get("id") or new_id("call"), type=kind)
         if kind == "function":
             piece[kind]["arguments"] = string(piece[kind].get("arguments"))
-        start = ToolCall(self.count, piece["id"], string(piece[kind].get("name")), self._signature(piece))
+        start = ToolCall(self.count, piece["id"], string(piece[kind].get("name")), signature_on(piece, self._vendor))
         self._waiting_chars += len(start.id) + len(start.name) + len(start.signature or "")
         call = self.waiting[self.count] = _Call(start, piece, id_hash)
         self.count += 1
@@ -173,7 +174,7 @@ class Calls:
         name = body.pop("name") if body.get("name") else ""
         arguments = string(body.get("arguments"))
         if call.index in self.waiting:
-            call.start.signature = call.start.signature or self._signature(piece)
+            call.start.signature = call.start.signature or signature_on(piece, self._vendor)
             self._amend(call, kind, name, arguments)
         elif arguments and _is_cumulative(call, arguments):
             body["arguments"] = arguments[call.argument_chars :]
@@ -202,10 +203,6 @@ class Calls:
             raise ValueError("too much of a call has come before its name")
         if arguments:
             call.early_arguments.append(arguments)
-
-    def _signature(self, piece: Json) -> str | None:
-        signature = string(dig(piece, ("extra_content", "google", "thought_signature")))
-        return tag_signature("google", signature, self._vendor) if signature else None
 
 
 _RELEASED = ToolCall(0, "", "")

@@ -1,5 +1,6 @@
 """Writes a request for chat completions. The custom, dashscope and ollama dialects borrow parts of this form."""
 
+from rawproxy.llm.formats.chat.signatures import call_signatures, signature_slot
 from rawproxy.llm.formats.common.write_request import Written, cache_control
 from rawproxy.llm.jsonio import is_object, loads
 from rawproxy.llm.media import Media
@@ -21,8 +22,6 @@ from rawproxy.llm.tags import untag_signature
 from rawproxy.llm.traits import Traits
 
 CHAT_PATH = "/chat/completions"
-# Google's own stand-in, for a call whose signature is lost or that another model made.
-NO_SIGNATURE = "skip_thought_signature_validator"
 HINTS = ("seed", "presence_penalty", "frequency_penalty")
 BREAKPOINT = {"prompt_cache_breakpoint": {"mode": "explicit"}}
 
@@ -173,7 +172,7 @@ def _assistant(parts: list[Part], profile: Profile, as_list: bool) -> Json | Non
         turn["tool_calls"] = calls
     if profile.traits.signed_calls:  # Only Google's models have this member.
         for call, signature in zip(calls, call_signatures(parts, profile.vendor), strict=True):
-            call |= signature_slot(signature)
+            call |= signature_slot(*signature)
     if thoughts:
         turn |= present(
             reasoning_content="".join(thought.text for thought in thoughts) or None,
@@ -191,23 +190,6 @@ def _reasoning_details(thoughts: list[Reasoning], vendor: str) -> list[Json]:
             detail = loads(state.encode(errors="backslashreplace"))
             details.append(detail | {"text": thought.text} if detail.get("type") == "reasoning.text" else detail)
     return details
-
-
-def call_signatures(parts: list[Part], vendor: str) -> list[str | None]:
-    """Google's signature for each call of a turn. Most APIs carry one as reasoning, just before its call."""
-    signatures: list[str | None] = []
-    carried = None
-    for part in parts:
-        if isinstance(part, Reasoning):
-            carried = untag_signature("google", part.signature, vendor) or carried
-        elif isinstance(part, ToolUse):
-            signatures.append(untag_signature("google", part.signature, vendor) or carried)
-            carried = None
-    return signatures
-
-
-def signature_slot(signature: str | None) -> Json:
-    return {"extra_content": {"google": {"thought_signature": signature}}} if signature else {}
 
 
 def _media(media: Media, traits: Traits) -> Json:

@@ -6,7 +6,7 @@ back word for word, so a signature of ours holds the text too.
 
 import base64
 
-from rawproxy.llm.formats.chat.write_request import NO_SIGNATURE
+from rawproxy.llm.formats.chat.signatures import NO_SIGNATURE
 from rawproxy.llm.formats.gemini.proto import ProtoNode
 from rawproxy.llm.jsonio import dumps, loads
 from rawproxy.llm.request import Reasoning

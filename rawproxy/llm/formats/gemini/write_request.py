@@ -1,6 +1,6 @@
 """Writes a request for Google's Gemini API."""
 
-from rawproxy.llm.formats.chat.write_request import call_signatures
+from rawproxy.llm.formats.chat.signatures import call_signatures
 from rawproxy.llm.formats.common.write_request import Written
 from rawproxy.llm.media import Media
 from rawproxy.llm.profile import Profile
@@ -86,7 +86,7 @@ def _thinking(request: ModelRequest, traits: Traits) -> Json | None:
 
 def _model_parts(turn: Message, vendor: str) -> list[Json]:
     parts: list[Json] = []
-    signatures = iter(call_signatures(turn.parts, vendor))
+    signatures = (signature for signature, _ in call_signatures(turn.parts, vendor))
     for part in turn.parts:
         if isinstance(part, str):
             parts.append({"text": part})

@@ -2,7 +2,7 @@
 
 from rawproxy.llm.errors.failure import Code, Failure, Refused
 from rawproxy.llm.events import Channel
-from rawproxy.llm.formats.chat.write_request import signature_slot
+from rawproxy.llm.formats.chat.signatures import signature_slot
 from rawproxy.llm.formats.common.encode import Block, BlockEncoder
 from rawproxy.llm.jsonio import dumps
 from rawproxy.llm.request import Json
