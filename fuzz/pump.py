@@ -21,6 +21,7 @@ from rawproxy.llm.errors.failure import Refused
 from rawproxy.llm.events import Delta, End, Usage
 from rawproxy.llm.stream.reader import Reader
 from rawproxy.llm.tags import MARK
+from rawproxy.llm.traits import ModelTable
 from rawproxy.net import lanes
 from rawproxy.net.heldwrites import HeldWrites
 from rawproxy.pump import StreamStats, twin
@@ -47,6 +48,12 @@ OTHER_CLIENTS = {
 GEMINI_REQUEST = (
     b'{"contents":[{"parts":[{"text":"Hi"}]}],"generationConfig":{"thinkingConfig":{"includeThoughts":true}}}'
 )
+TOOLS = {
+    "openai": b'{"type":"function","function":{"name":"read"}}',
+    "anthropic": b'{"name":"read","input_schema":{"type":"object"}}',
+    "responses": b'{"type":"function","name":"read"}',
+    "gemini": b'{"functionDeclarations":[{"name":"read"}]}',
+}
 _RANDOM_ID = re.compile(MARK.encode() + rb"[0-9a-f]{20}")
 TEXT_FRAME = b'data: {"id":"a","created":1,"choices":[{"index":0,"delta":{"content":"%b"}}]}\n\n'
 
@@ -117,10 +124,16 @@ class Harness:
 class Answer(Harness):
     """A model's answer, through a real reading and encoder."""
 
-    def __init__(self, pump, client, dialect, mode="coalesce", limits=Limits(), wrap=lambda encoder: encoder):  # noqa: B008
+    def __init__(self, pump, client, dialect, mode="coalesce", limits=Limits(), wrap=lambda encoder: encoder, **traits):  # noqa: B008
+        """`traits` are the model's. With any, the request offers a tool named `read`."""
         super().__init__(pump)
-        call = (CLIENTS | OTHER_CLIENTS)[client].parse(GEMINI_REQUEST if "gemini" in client else REQUEST, {})
-        outbound = call.prepare({dialect: PROFILE}, "m", frozenset(), False)
+        request = GEMINI_REQUEST if "gemini" in client else REQUEST
+        profile = PROFILE
+        if traits:
+            request = b'%b,"tools":[%b]}' % (request[:-1], TOOLS[client])
+            profile = replace(PROFILE, models=ModelTable((("*", traits),)))
+        call = (CLIENTS | OTHER_CLIENTS)[client].parse(request, {})
+        outbound = call.prepare({dialect: profile}, "m", frozenset(), False)
         self.relayed = outbound.same_dialect
         self.reading = EventReading(outbound, PROFILE.errors, limits, KEY, streamed=True)
         self.reading.max_merged = 0 if pump is None else 1 if mode == "off" else 1000
@@ -263,6 +276,7 @@ _LANES = (
     {"lines_per_event": 2},
     {"template": _TEMPLATE, "merges": True, "keeps_last_frame": True, "forbidden": b"key"},
     {"template": _TEMPLATE, "client_program": _CLIENT_PROGRAM, "room": 1000},
+    {"template": _TEMPLATE, "watched": (b"<", rb"{\"")},
 )
 
 
@@ -270,6 +284,7 @@ def _feed(module, read, options):
     """Returns what one pump writes for a read, what it keeps, and its counts."""
     stats, counter, kept = module.StreamStats(), module.Counter(), bytearray()
     shared = {"counter": counter, "kept": kept} if "client_program" in options else {}
+    shared |= {"unseen": kept} if "watched" in options else {}
     ours, client = socket.socketpair()
     with ours, client:
         lane = module.Lane(None, (ours, None), (ours, None), stats, MAX_EVENT_BYTES, **options, **shared)

@@ -170,6 +170,8 @@ class DeltaFlow(Flow):
             "unwrap": shape.rechunk,
             "merges": self._merges,
             "keeps_last_frame": shape.has_usage,
+            "watched": shape.watched,
+            "unseen": shape.unseen,
             **self._writing_options(shape),
         }
 

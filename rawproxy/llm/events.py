@@ -27,7 +27,8 @@ class Delta(Struct, gc=False):
     channel: Channel = Channel.TEXT
     block: Hashable = 0
     # Where the text lies in its frame's JSON. A decoder sets this on a plain frame only: one that yields this event
-    # alone, and would yield the same for any other non-empty text without the decoder having to see it.
+    # alone, and would yield the same for any other non-empty text without the decoder having to see it, except for
+    # text that has something which `Decoder.watched` names.
     path: JsonPath | None = None
     # A relayed delta is sent in its *envelope*: the vendor's own frame, cut at each place where the text goes.
     envelope: tuple[bytes, ...] | None = None

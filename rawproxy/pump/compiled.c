@@ -22,6 +22,7 @@
 
 #define READ_BYTES (32 * 1024)
 #define BIO_BYTES (8 * 1024) /* As in net/tls.py, which is left to cut anything larger into slices. */
+#define UNSEEN_BYTES 1024     /* A lane declines reads while its decoder is this far behind. */
 #define MAX_WRITES 128       /* How many writes may wait for the end of the reads. */
 
 enum outcome { FAILED = -1, DECLINED, DONE }; /* FAILED means that a Python exception is set. */
@@ -303,7 +304,7 @@ typedef struct {
  * Each leg has its `Tls`, and beside it the OpenSSL object and the memory buffer that `Tls` would itself call. */
 enum reference {
     STATS, PROGRAM, FORBIDDEN, UNWRAP, CLIENT_PROGRAM, ENCODE, SOURCE_TLS, CLIENT_TLS, SOURCE_ENGINE, CLIENT_ENGINE,
-    INCOMING, OUTGOING, COUNTER, CHARS, KEPT, KEPT_BYTES, OWNER, REFERENCES
+    INCOMING, OUTGOING, COUNTER, CHARS, KEPT, KEPT_BYTES, WATCHED, UNSEEN, OWNER, REFERENCES
 };
 
 typedef struct {
@@ -473,14 +474,19 @@ static void append_quoted(Buffer *buffer, Span text) {
     append_byte(buffer, '"');
 }
 
+static bool extend(PyObject *bytearray, Span span) {
+    Py_ssize_t size = PyByteArray_Size(bytearray);
+    if (PyByteArray_Resize(bytearray, size + (Py_ssize_t)span.size) < 0) return false;
+    memcpy(PyByteArray_AsString(bytearray) + size, span.at, span.size);
+    return true;
+}
+
 /* Appends a client's frame from its template, and keeps the encoder's records as the encoder itself would. */
 static enum outcome fill_template(Lane *lane, Span text, size_t chars, Buffer *payload) {
     Span program, literal;
     if (!span_of_bytes(lane->refs[CLIENT_PROGRAM], &program)) return FAILED;
     if (lane->refs[KEPT]) {
-        Py_ssize_t size = PyByteArray_Size(lane->refs[KEPT]);
-        if (PyByteArray_Resize(lane->refs[KEPT], size + (Py_ssize_t)text.size) < 0) return FAILED;
-        memcpy(PyByteArray_AsString(lane->refs[KEPT]) + size, text.at, text.size);
+        if (!extend(lane->refs[KEPT], text)) return FAILED;
         lane->room -= (Py_ssize_t)text.size;
         count(lane->refs[KEPT_BYTES], text.size + 2);
     }
@@ -531,6 +537,17 @@ static enum outcome forward_lines(Pump *pump, Lane *lane, Span read, double now)
     return add_write(pump, lane, span_of(&pump->payload), false, now);
 }
 
+/* Notes text for the decoder to catch up with later, unless it has something that the decoder must see at once. */
+static enum outcome pass_unseen(Lane *lane, Span text) {
+    if (PyByteArray_Size(lane->refs[UNSEEN]) >= UNSEEN_BYTES) return DECLINED;
+    for (Py_ssize_t index = 0; index < PyTuple_Size(lane->refs[WATCHED]); index++) {
+        Span watched;
+        if (!span_of_bytes(PyTuple_GetItem(lane->refs[WATCHED], index), &watched)) return FAILED;
+        if (memmem(text.at, text.size, watched.at, watched.size)) return DECLINED;
+    }
+    return extend(lane->refs[UNSEEN], text) ? DONE : FAILED;
+}
+
 static enum outcome forward_frames(Pump *pump, Lane *lane, Span read, double now) {
     Span program, forbidden, rest = read, chunk = SPAN("");
     if (!span_of_bytes(lane->refs[PROGRAM], &program)) return FAILED;
@@ -548,6 +565,8 @@ static enum outcome forward_frames(Pump *pump, Lane *lane, Span read, double now
         chars += frame.chars;
     } while (rest.size || chunk.size);
     if (pump->text.failed || (lane->refs[KEPT] && (Py_ssize_t)pump->text.size > lane->room)) return DECLINED;
+    enum outcome outcome = lane->refs[WATCHED] && lane->refs[UNSEEN] ? pass_unseen(lane, span_of(&pump->text)) : DONE;
+    if (outcome != DONE) return outcome;
 
     StreamStats *stats = (StreamStats *)lane->refs[STATS];
     if (lane->keeps_last_frame) {
@@ -563,7 +582,6 @@ static enum outcome forward_frames(Pump *pump, Lane *lane, Span read, double now
 
     bool relays = !lane->refs[CLIENT_PROGRAM] && !lane->refs[ENCODE];
     if (relays && (frames == 1 || !lane->merges)) return add_write(pump, lane, read, true, now);
-    enum outcome outcome = DONE;
     if (frames == 1 || lane->merges) {
         outcome = append_frame(pump, lane, &frame, chars); /* The last is kept, since numbers in frames only rise. */
     } else {
@@ -728,19 +746,20 @@ static PyObject *lane_new(PyTypeObject *type, PyObject *arguments, PyObject *key
     static char *names[] = {
         "owner", "source", "client", "stats", "max_bytes", "lines_per_event", "template", "forbidden", "unwrap",
         "merges", "keeps_last_frame", "encode", "client_program", "counter", "chars", "kept", "kept_bytes", "room",
-        NULL};
+        "watched", "unseen", NULL};
     PyObject *owner, *source, *source_tls, *client, *client_tls, *stats;
     PyObject *template = Py_None, *forbidden = Py_None, *unwrap = Py_None, *encode = Py_None, *program = Py_None;
     PyObject *counter = Py_None, *chars = Py_None, *kept = Py_None, *kept_bytes = Py_None;
+    PyObject *watched = Py_None, *unseen = Py_None;
     Lane *lane = (Lane *)PyType_GenericAlloc(type, 0);
     if (!lane) return NULL;
     lane->review_at = INFINITY;
     bool made =
         PyArg_ParseTupleAndKeywords(
-            arguments, keywords, "O(OO)(OO)O!n|$iOOOppOOOOOOn", names, &owner, &source, &source_tls, &client,
+            arguments, keywords, "O(OO)(OO)O!n|$iOOOppOOOOOOnOO", names, &owner, &source, &source_tls, &client,
             &client_tls, stats_type, &stats, &lane->max_bytes, &lane->lines_per_event, &template, &forbidden, &unwrap,
             &lane->merges, &lane->keeps_last_frame, &encode, &program, &counter, &chars, &kept, &kept_bytes,
-            &lane->room) &&
+            &lane->room, &watched, &unseen) &&
         (lane->source = PyObject_AsFileDescriptor(source)) >= 0 &&
         (lane->client = PyObject_AsFileDescriptor(client)) >= 0 &&
         (lane->refs[OWNER] = Py_NewRef(owner)) && hold(lane, STATS, stats, NULL) &&
@@ -753,7 +772,8 @@ static PyObject *lane_new(PyTypeObject *type, PyObject *arguments, PyObject *key
         hold(lane, UNWRAP, unwrap, NULL) && hold(lane, ENCODE, encode, NULL) &&
         hold(lane, CLIENT_PROGRAM, program, &PyBytes_Type) && hold(lane, KEPT, kept, &PyByteArray_Type) &&
         hold(lane, COUNTER, counter, counter_type) && hold(lane, CHARS, chars, counter_type) &&
-        hold(lane, KEPT_BYTES, kept_bytes, counter_type);
+        hold(lane, KEPT_BYTES, kept_bytes, counter_type) && hold(lane, WATCHED, watched, &PyTuple_Type) &&
+        hold(lane, UNSEEN, unseen, &PyByteArray_Type);
     bool is_valid = lane->max_bytes >= 0 && (lane->refs[PROGRAM] ? !lane->lines_per_event : lane->lines_per_event > 0);
     if (made && !is_valid) PyErr_SetString(PyExc_ValueError, "a lane needs either a template or lines_per_event");
     if (!made || !is_valid) Py_CLEAR(lane);

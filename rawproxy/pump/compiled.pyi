@@ -40,6 +40,9 @@ class Lane:
     `client_program` takes its numbers from `counter`, adds the text's characters to `chars`, appends the text
     without its quotes to `kept`, and adds its size with them to `kept_bytes`. A read is declined if it would take
     what has been kept past `room` bytes.
+
+    With `unseen`, each read's text is appended to that, as the inside of a JSON string. The read is declined if its
+    text, spelled so, contains any of `watched`, or if `unseen` already has a kilobyte.
     """
 
     # The owner is told of the first read at which both of these have been reached.
@@ -67,6 +70,8 @@ class Lane:
         kept: bytearray | None = None,
         kept_bytes: Counter | None = None,
         room: int = 0,
+        watched: tuple[bytes, ...] = (),
+        unseen: bytearray | None = None,
     ) -> None: ...
 
 class Pump:

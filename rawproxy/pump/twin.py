@@ -16,6 +16,7 @@ from rawproxy.wire.body import whole_chunks
 from rawproxy.wire.template import FrameTemplate, Hole
 
 READ_BYTES = 32 * 1024
+UNSEEN_BYTES = 1024  # A lane declines reads while its decoder is this far behind.
 
 _decode_string = msgspec.json.Decoder(str).decode
 _decode_strings = msgspec.json.Decoder(list[str]).decode
@@ -79,7 +80,9 @@ class Lane:
         "split",
         "stats",
         "template",
+        "unseen",
         "unwrap",
+        "watched",
         "writer",
     )
 
@@ -99,6 +102,8 @@ class Lane:
         keeps_last_frame: bool = False,
         encode: Callable[[bytes, bytes, bytes], bytes] | None = None,
         client_program: bytes | None = None,
+        watched: tuple[bytes, ...] = (),
+        unseen: bytearray | None = None,
         **shared_with_encoder: Any,
     ) -> None:
         self.owner = owner
@@ -112,6 +117,8 @@ class Lane:
         self.unwrap = unwrap
         self.merges = merges
         self.keeps_last_frame = keeps_last_frame
+        self.watched = watched
+        self.unseen = unseen
         self.review_at = math.inf
         self.review_frames = 0
         self.writer: _TemplateWriter | _CallbackWriter | None = None
@@ -134,6 +141,17 @@ class Lane:
             self.lead = None
             self.split = self.template.pattern.split
         return parts
+
+    def pass_unseen(self, text: str, unseen: bytearray) -> bool:
+        """Notes text for the decoder to catch up with later. Returns False if the decoder must see it at once."""
+        spelled = _encode(text)[1:-1]
+        for each in self.watched:
+            if spelled.find(each) >= 0:
+                return False
+        if len(unseen) >= UNSEEN_BYTES:
+            return False
+        unseen += spelled
+        return True
 
 
 def _split_nothing(read: bytes) -> list[bytes]:
@@ -310,6 +328,7 @@ class Pump:
                         or parts[-1] != b"\r\n"
                         or (lane.forbidden is not None and lane.forbidden in read)
                         or (writer is not None and writer.room < len(read) and writer.room < len(_encode(text)) - 2)
+                        or (lane.unseen is not None and not lane.pass_unseen(text, lane.unseen))
                     ):
                         declined.append(entry)
                         continue

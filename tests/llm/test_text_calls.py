@@ -7,6 +7,7 @@ import pytest
 from rawproxy.llm.errors.classify import ErrorTable
 from rawproxy.llm.formats.chat.relay import ChatRelay
 from rawproxy.llm.stream.reader import Reader
+from rawproxy.llm.text_calls.markup import OPENING_CHARS, OPENINGS
 from rawproxy.llm.text_calls.scanner import TextCallScanner
 from tests.llm.drive import CHAT, MESSAGES, UNIFIED, answer, call_to, documents, outbound
 from tests.support.vendor import DONE, finish, frame, role, text
@@ -30,6 +31,7 @@ MARKUP = {
     "deepseek 4": '<｜DSML｜tool_calls>\n<｜DSML｜invoke name="read">\n'
     '<｜DSML｜parameter name="path" string="true">12</｜DSML｜parameter>\n'
     '<｜DSML｜parameter name="lines" string="false">3</｜DSML｜parameter>\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>',
+    "deepseek 4, named after the tool": "<｜DSML｜read>\n <path>12</path>\n <lines>3</lines>\n</｜DSML｜read>",
     "kimi": f"<|tool_calls_section_begin|><|tool_call_begin|>functions.read:0<|tool_call_argument_begin|>{JSON}"
     "<|tool_call_end|><|tool_calls_section_end|>",
     "mistral": f"[TOOL_CALLS]read[ARGS]{JSON}",
@@ -57,7 +59,7 @@ def cuts(whole):
 @pytest.mark.parametrize("family", MARKUP)
 def test_markup_cut_at_any_point_gives_the_same_call(family):
     for pieces in cuts(f"Let me look.\n\n{MARKUP[family]}\n"):
-        assert scan(*pieces) == ("Let me look.\n", [("read", ARGUMENTS)])
+        assert scan(*pieces) == ("Let me look.\n\n", [("read", ARGUMENTS)])
     assert scan(f"{MARKUP[family]}\n{MARKUP[family]}") == ("", [("read", ARGUMENTS)] * 2)
 
 
@@ -100,6 +102,10 @@ def test_ordinary_text_is_not_held():
     scanner = TextCallScanner(OFFERED)
     pieces = ["Hello", " there.\n", "<b>", "bold</b>\n", "[link]"]
     assert [scanner.feed(piece) for piece in pieces] == pieces
+
+
+def test_the_fast_path_watches_for_every_opening():
+    assert all(opening.encode().startswith(OPENING_CHARS) for opening in OPENINGS)
 
 
 def stream(*ending):

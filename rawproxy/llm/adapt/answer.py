@@ -42,6 +42,22 @@ class RestoringDecoder(Decoder):
     def frames_of(self, document: Json, is_bare: bool) -> list[Json] | None:
         return self._decoder.frames_of(document, is_bare)
 
+    def watched(self, delta: Delta) -> tuple[bytes, ...]:
+        watched = self._decoder.watched(delta)
+        for step in self._steps:
+            if isinstance(step, ThinkTags | TextCalls):
+                watched += step.watched(delta)
+        return watched
+
+    def catch_up(self, delta: Delta) -> None:
+        self._decoder.catch_up(delta)
+        for step in self._steps:
+            if isinstance(step, TextCalls):
+                step.catch_up(delta)
+
+    def usage_in(self, frame: Frame) -> Usage | None:
+        return self._decoder.usage_in(frame)
+
     def decode(self, frame: Frame) -> list[Event]:
         # A step that must see all the text returns its deltas with no `path`, which keeps them off the fast path.
         events = self._decoder.decode(frame)
@@ -103,11 +119,16 @@ class ThinkTags:
         self._phase = "before"  # It goes on to "inside", "after" and "text".
         self._has_own_reasoning = False  # MiniMax sends its reasoning twice: as such, and in the element.
 
+    def watched(self, delta: Delta) -> tuple[bytes, ...]:
+        return (b"<",) if self._phase == "inside" else ()
+
     def take(self, event: Event) -> list[Event]:
         if self._phase == "text":
             return [event]
         if isinstance(event, Delta) and event.channel is Channel.REASONING:
             self._has_own_reasoning = True
+        elif isinstance(event, Delta) and event.channel is Channel.TEXT and self._is_plain_thought(event.text):
+            return self._without_repeats([Delta(event.text, Channel.REASONING, path=event.path)])
         elif isinstance(event, Delta) and event.channel is Channel.TEXT:
             text, self._held = self._held + event.text, ""
             return self._without_repeats(self._split(text))
@@ -116,6 +137,9 @@ class ThinkTags:
             channel = Channel.REASONING if self._phase == "inside" else Channel.TEXT
             return [*self._without_repeats([Delta(text, channel)]), event]
         return [event]
+
+    def _is_plain_thought(self, text: str) -> bool:
+        return self._phase == "inside" and not self._held and "<" not in text
 
     def _without_repeats(self, deltas: list[Delta]) -> list[Event]:
         return [

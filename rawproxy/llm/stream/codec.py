@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from rawproxy.llm.errors.failure import Failure
-from rawproxy.llm.events import Delta, Event, Frame
+from rawproxy.llm.events import Delta, Event, Frame, Usage
 from rawproxy.pump import Counter
 from rawproxy.wire.template import Hole
 
@@ -33,6 +33,20 @@ class Decoder(ABC):
 
     @abstractmethod
     def decode(self, frame: Frame) -> list[Event]: ...
+
+    def watched(self, delta: Delta) -> tuple[bytes, ...]:
+        """Returns what must not pass undecoded in more text like that of the latest frame, whose delta has a `path`.
+
+        Each is ASCII, spelled as inside a JSON string. If there are any, `catch_up` gets the text that does pass.
+        """
+        return ()
+
+    def catch_up(self, delta: Delta) -> None:  # noqa: B027
+        """Takes note of text that has taken the fast path since the latest frame. It has been sent on already."""
+
+    def usage_in(self, frame: Frame) -> Usage | None:
+        """Returns the usage in a frame that has taken the fast path. Its text must not count a second time."""
+        return next((event for event in self.decode(frame) if isinstance(event, Usage)), None)
 
     def frames_of(self, document: dict[str, Any], is_bare: bool) -> list[dict[str, Any]] | None:
         """If `document` is a whole answer that `decode` cannot read, returns the frames that would have streamed it.

@@ -5,6 +5,7 @@ Most frames differ from the one before only in their text, so the reader works o
 Later frames that match it take the *fast path*, on which only the text is cut out.
 """
 
+import functools
 import re
 from collections.abc import Callable, Iterable
 
@@ -34,6 +35,12 @@ MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 _decode_strings = msgspec.json.Decoder(list[str]).decode
 _BEFORE_DOCUMENT = re.compile(rb"\n(?={)")
 _BEFORE_EVENT = re.compile(rb"\n\r?\n(?=data:|event:|id:)")
+
+
+@functools.cache
+def _finder_of(watched: tuple[bytes, ...]) -> Callable[[bytes], object]:
+    """A vendor may escape any character, as Go does `<`, so every escape of printable ASCII counts as a find."""
+    return re.compile(b"|".join([*map(re.escape, watched), rb"\\u00[2-7]"])).search
 
 
 class Reader:
@@ -122,6 +129,7 @@ class Reader:
             data = self._unwrapper.feed(data)
         if self._redact(data) is not data:
             return self.parse(data)
+        self._catch_up()
         events: list[Event] = []
         at = 0
         while at < len(data) and not self.ended:
@@ -129,6 +137,8 @@ class Reader:
             end = at
             frames: list[re.Match[bytes]] = []
             while known and len(frames) < max_frames and (frame := known.template.pattern.match(data, end)):
+                if known.watched and _finder_of(known.watched)(frame[2]):
+                    break
                 frames.append(frame)
                 end = frame.end()
             if known and frames and end - at <= self._max_event and (delta := self._merge(known, frames)):
@@ -153,7 +163,17 @@ class Reader:
         if known.has_usage:
             self.stats.last_frame = last[0]
         envelope = (sample.envelope or (last[1], last[3])) if known.relayed else None
-        return Delta("".join(texts), sample.channel, sample.block, None, envelope)
+        delta = Delta("".join(texts), sample.channel, sample.block, None, envelope)
+        if known.watched:
+            self._decoder.catch_up(delta)
+        return delta
+
+    def _catch_up(self) -> None:
+        """Tells the decoder the text that the pump has let pass."""
+        if self._shape is not None and (unseen := self._shape.unseen):
+            (text,) = _decode_strings(b'["%b"]' % bytes(unseen))
+            unseen.clear()
+            self._decoder.catch_up(replace(self._shape.sample, text=text))
 
     def _end_of_slow_part(self, data: bytes, at: int) -> int:
         """Returns where the next frame starts, if it might take the fast path. The parser's input may end anywhere."""
@@ -172,8 +192,7 @@ class Reader:
             return None
         self.stats.last_frame = None
         ((name, data),) = type(self._parser)(self._max_event).feed(skipped)
-        events = self._decoder.decode(self._frame(name, data))
-        return next((event for event in events if isinstance(event, Usage)), None)
+        return self._decoder.usage_in(self._frame(name, data))
 
     def parse(self, data: bytes) -> list[Event]:
         """Reads `data` by the slow path: each frame is parsed and decoded."""
@@ -205,6 +224,7 @@ class Reader:
         return Failure(Code.TRUNCATED, "the stream stopped before the answer's end")
 
     def _read_all(self, raw_events: list[sse.RawEvent]) -> list[Event]:
+        self._catch_up()
         events: list[Event] = [usage] if (usage := self.late_usage()) else []
         for name, data in raw_events:
             for event in self._read(name, data):
@@ -315,4 +335,6 @@ class Reader:
             template = shape.work_out_template(frame, delta, self._decoder.ndjson, has_ids)
         if template is None:
             return None
-        return Shape(template, Delta("", delta.channel, delta.block, None, fixed), relayed, has_usage)
+        sample = Delta("", delta.channel, delta.block, None, fixed)
+        watched = self._decoder.watched(delta)
+        return Shape(template, sample, relayed, has_usage, watched, bytearray() if watched else None)

@@ -46,6 +46,8 @@ class Shape(Struct, gc=False):
     )
     relayed: bool  # The client speaks the vendor's dialect.
     has_usage: bool  # Such a frame also tells the usage so far.
+    watched: tuple[bytes, ...] = ()  # Text that has any of these must be decoded. See `Decoder.watched`.
+    unseen: bytearray | None = None  # If any are watched, the pump puts here the text that it has let pass.
     rechunk: Callable[[bytes], bytes] | None = None  # It turns a read of a binary stream into chunks of events.
 
 

@@ -10,7 +10,7 @@ from rawproxy.llm.jsonio import dig, dumps, loads
 from rawproxy.llm.request import Json
 from rawproxy.llm.stream.shape import envelope
 from rawproxy.llm.tags import new_id
-from rawproxy.llm.text_calls.markup import TextCall
+from rawproxy.llm.text_calls.markup import OPENING_CHARS, TextCall
 from rawproxy.llm.text_calls.offered import Offered
 from rawproxy.llm.text_calls.scanner import TextCallScanner
 
@@ -31,12 +31,20 @@ class TextCalls:
     def held_chars(self) -> int:
         return self._scanner.held_chars
 
+    def watched(self, delta: Delta) -> tuple[bytes, ...]:
+        return OPENING_CHARS if delta.channel is Channel.TEXT and not self._scanner.is_off else ()
+
+    def catch_up(self, delta: Delta) -> None:
+        if delta.channel is Channel.TEXT:
+            self._scanner.catch_up(delta.text)
+
     def take(self, event: Event) -> list[Event]:
         if self._scanner.is_off:
             return [event]
         if isinstance(event, Delta) and event.channel is Channel.TEXT:
             self._block = event.block
-            return self._deltas(self._scanner.feed(event.text))
+            text = self._scanner.feed(event.text)
+            return [event] if text == event.text and self._scanner.is_idle else self._deltas(text)
         if isinstance(event, End) or (isinstance(event, Finish) and event.reason in ("stop", "tool_calls")):
             return [*self._finish(), event]
         if isinstance(event, ToolCall | Finish):
@@ -65,12 +73,22 @@ class TextCallRelay(ChatRelay):
         super().__init__(reading)
         self._offered = offered
         self._adapted = adapted
-        self._scanners: dict[int, TextCallScanner] = {}  # by the choice's index
+        self._scanners: dict[Hashable, TextCallScanner] = {}  # by the choice's index
+
+    def watched(self, delta: Delta) -> tuple[bytes, ...]:
+        if delta.channel is Channel.TEXT and not self._scanners[delta.block].is_off:
+            return OPENING_CHARS
+        return super().watched(delta)
+
+    def catch_up(self, delta: Delta) -> None:
+        if delta.channel is Channel.TEXT:
+            self._scanners[delta.block].catch_up(delta.text)
+        super().catch_up(delta)
 
     def _read_chunk(self, frame: Frame, choices: list[Json], outcome: list[Event]) -> list[Event]:
-        scanned = [self._scan(frame, choice) for choice in choices]
+        must_see_more = [self._scan(frame, choice) for choice in choices]
         events = super()._read_chunk(frame, choices, outcome)
-        if any(scanned) and events and isinstance(delta := events[0], Delta) and delta.path is not None:
+        if any(must_see_more) and events and isinstance(delta := events[0], Delta) and delta.path is not None:
             # Without a path the next text cannot take the fast path, on which the scanner would not see it.
             delta.envelope = envelope(frame.json, delta.path, frame.name)
             delta.path = None
@@ -87,7 +105,7 @@ class TextCallRelay(ChatRelay):
         return last + super()._read_done()
 
     def _scan(self, frame: Frame, choice: Json) -> bool:
-        """Returns whether the choice had text that the scanner needed to see."""
+        """Returns whether the choice had text, and the scanner must see all that follows it."""
         index = choice.get("index") or 0
         scanner = self._scanners.get(index)
         if scanner is None:
@@ -107,7 +125,7 @@ class TextCallRelay(ChatRelay):
             choice["finish_reason"] = "tool_calls"
             frame.repaired = True
             self._adapted += [] if TEXT_TOOL_CALLS in self._adapted else [TEXT_TOOL_CALLS]
-        return bool(given)
+        return bool(given) and (text != given or not scanner.is_idle)
 
 
 def completion_with_calls(body: bytes, offered: Offered) -> bytes | None:

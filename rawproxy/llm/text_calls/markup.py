@@ -14,7 +14,12 @@ MAX_PYTHON_CHARS = 256 * 1024  # Python's parser takes a hundred times the memor
 
 # DeepSeek's tags have this mark. Its bars may come doubled, or as ASCII.
 _DSML_MARKS = ("｜DSML｜", "｜｜DSML｜｜", "|DSML|", "||DSML||")
-_DSML = "(?:{})?".format("|".join(map(re.escape, _DSML_MARKS)))
+_DSML_MARK = "(?:{})".format("|".join(map(re.escape, _DSML_MARKS)))
+_DSML = f"{_DSML_MARK}?"
+_DSML_PARAMETER = (
+    rf'\s*<{_DSML}parameter name="?(?P<key>[^">]+)"?(?: string="(?P<is_string>\w+)")?>'
+    rf"(?P<value>.*?)</{_DSML}parameter>"
+)
 
 # The tags that stand around one call or several, each with its closing tag.
 WRAPPERS = {
@@ -50,9 +55,10 @@ _SELF_CONTAINED = (
     "<invoke name=",
     "<|start|>assistant",
     "<|channel|>",
-    *(f"<{mark}invoke" for mark in _DSML_MARKS),
+    *(f"<{mark}" for mark in _DSML_MARKS),
 )
-OPENINGS = (*WRAPPERS, *PREFIXES[:-1], "functools[", *_SELF_CONTAINED)
+OPENINGS = (*WRAPPERS, *PREFIXES[:-1], *_SELF_CONTAINED)
+OPENING_CHARS = (b"<", b"[")  # Every one of those begins with one of these.
 
 _NAME = r"(?:functions\.)?([\w.:-]{1,256}?)"
 _BLANKS = re.compile(r"\s*")
@@ -165,9 +171,15 @@ class MarkupReader:
 
     def _invoke_arguments(self, name: str) -> Any:
         """Reads the rest of an `<invoke>` element, as MiniMax and DeepSeek write it."""
-        start = rf'\s*<{_DSML}parameter name="?(?P<key>[^">]+)"?(?: string="(?P<is_string>\w+)")?>'
-        arguments = self._elements(name, start + rf"(?P<value>.*?)</{_DSML}parameter>")
+        arguments = self._elements(name, _DSML_PARAMETER)
         self._need(rf"\s*</{_DSML}invoke>")
+        return arguments
+
+    def _element_arguments(self, name: str) -> Any:
+        """Reads the rest of an element that DeepSeek has named after the tool. Its parameters may be named so too."""
+        arguments = self._elements(name, _DSML_PARAMETER)
+        arguments |= self._elements(name, rf"\s*<{_DSML}(?P<key>[\w.-]+)>(?P<value>.*?)</{_DSML}(?P=key)>")
+        self._need(rf"\s*</{_DSML}(?:{re.escape(name)}|invoke)>")
         return arguments
 
     def _key_value_arguments(self, name: str) -> Any:
@@ -218,6 +230,7 @@ class MarkupReader:
 _NAMED_FORMS: tuple[tuple[str, Callable[[MarkupReader, str], Any]], ...] = (
     (rf"<function={_NAME}>", MarkupReader._function_arguments),
     (rf'<{_DSML}invoke name="?{_NAME}"?>', MarkupReader._invoke_arguments),
+    (rf"<{_DSML_MARK}{_NAME}>", MarkupReader._element_arguments),
     (rf"function<｜tool▁sep｜>{_NAME}(?=\n)", MarkupReader._json_arguments),  # DeepSeek V3 and R1
     (rf"{_NAME}<｜tool▁sep｜>", MarkupReader._json_arguments),  # DeepSeek V3.1
     (rf"{_NAME}:\d+\s*<\|tool_call_argument_begin\|>", MarkupReader._json_arguments),  # Kimi

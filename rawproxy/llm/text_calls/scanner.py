@@ -16,7 +16,10 @@ MAX_INDENT = 3  # In Markdown, a line that is indented further is code.
 LINE_START_CHARS = 64  # This much of a line is enough to tell whether it is a code fence.
 
 _BLANKS = re.compile(r"\s*")
-_PIECE = re.compile(r"[^\n>]*[\n>]?")  # Only the end of a line or of a tag can change where we are.
+# Only the end of an indent, of a line or of a tag can change where we are.
+_PIECE = re.compile(r"[^\S\n]+|[^\n>]*[\n>]?")
+_OPENERS = tuple(WRAPPERS)
+_END_OF_REASONING = "</think>"
 _FENCE = re.compile(r"\s*(?:[-*>]\s+|\d+\.\s+)?(`{3,}(?=[^`]*$)|~{3,})(.*)")
 # Llama and Qwen2.5-Coder write calls with no tag at all, so these count only where they are the whole answer.
 _UNTAGGED_JSON = re.compile(
@@ -39,7 +42,21 @@ class _Position:
         self._closer = ""  # The closing tag of markup that began where no call may. All inside it is text too.
 
     def may_start_call(self) -> bool:
-        return not (self._line or self._fence or self._in_reasoning or self._closer)
+        if self._line.strip() or len(self._line.expandtabs(4)) > MAX_INDENT:
+            return False
+        return not (self._fence or self._in_reasoning or self._closer)
+
+    def needs_tag(self) -> bool:
+        """Whether only a tag that has yet to begin could start a call. At the answer's start, JSON could too."""
+        last_tag = self._tail[self._tail.rfind("<") :]
+        return not self.at_start and not _END_OF_REASONING.startswith(last_tag)
+
+    def skip(self, text: str) -> None:
+        """Advances over text in which no tag begins. Of its whole lines, only a code fence could matter."""
+        if "```" not in text and "~~~" not in text and text.count("\n") > 1:
+            text = text[: text.index("\n")] + text[text.rindex("\n") :]
+        for piece in _PIECE.findall(text)[:-1]:
+            self.advance(piece)
 
     def advance(self, piece: str) -> None:
         """`piece` has no newline and no `>`, except as its last character."""
@@ -48,7 +65,8 @@ class _Position:
         if self._closer and self._tail.endswith(self._closer):
             self._closer = ""
         self._line = (self._line + piece)[:LINE_START_CHARS]
-        if self._tail.endswith("</think>") and (self._in_reasoning or self._line == "</think>") and not self._fence:
+        may_end_reasoning = self._in_reasoning or self._line == _END_OF_REASONING
+        if may_end_reasoning and self._tail.endswith(_END_OF_REASONING) and not self._fence:
             self._in_reasoning = False
             self._line = self._closer = ""
             self.at_start = True
@@ -65,7 +83,8 @@ class _Position:
             self._fence = ""
         elif not self._fence and not self._closer:
             last = self._tail.removesuffix("\n").rstrip(" \r")
-            self._closer = next((closer for opener, closer in WRAPPERS.items() if last.endswith(opener)), "")
+            if last.endswith(_OPENERS):
+                self._closer = next(closer for opener, closer in WRAPPERS.items() if last.endswith(opener))
         self._line = ""
 
 
@@ -81,6 +100,16 @@ class TextCallScanner:
         self._position = _Position()
         self._held: list[str] = []
         self._review_at = 0  # What is held is only read again once it has grown to this many characters.
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether any more text would pass at once, so long as it has none of `markup.OPENING_CHARS`."""
+        return self.is_off or (not self._held and self._position.needs_tag())
+
+    def catch_up(self, text: str) -> None:
+        """Takes note of such text, which has passed without `feed` while the scanner was idle."""
+        if not self.is_off:
+            self._position.skip(text)
 
     def feed(self, text: str) -> str:
         """Returns the text that is now known to be no call."""
@@ -124,6 +153,8 @@ class TextCallScanner:
     def _judge(self, text: str, line: int, is_end: bool) -> tuple[int, list[TextCall]]:
         """Returns how far the text from the start of this line is ordinary. If not at all, any calls that it holds."""
         start = _end_of(_BLANKS, text, line)
+        if start > line and not self._position.at_start:
+            return start, []  # Blanks are only held at the start, where they would be all the text before a call.
         indent = text[line:start].rpartition("\n")[2]
         ahead = text[start : start + NAME_WITHIN_CHARS]
         openings = OPENINGS + self._untagged_openings()
@@ -145,7 +176,7 @@ class TextCallScanner:
     def _untagged_openings(self) -> tuple[str, ...]:
         if not self._position.at_start:
             return ()
-        return ('{"name"', '{"type"', *(f"[{name}(" for name in self._offered))
+        return ('{"name"', '{"type"', "functools[", *(f"[{name}(" for name in self._offered))
 
     def _may_name_a_tool(self, ahead: str) -> bool:
         if ahead.startswith("{") and not _UNTAGGED_JSON.match(ahead):

@@ -3,9 +3,9 @@
 from abc import abstractmethod
 
 from rawproxy.llm.errors.failure import Code
-from rawproxy.llm.events import Channel, Event, Frame, JsonPath
+from rawproxy.llm.events import Channel, Delta, Event, Frame, JsonPath, Usage
 from rawproxy.llm.formats.chat import whole
-from rawproxy.llm.formats.chat.tool_calls import Calls
+from rawproxy.llm.formats.chat.tool_calls import OBJECT_START, Calls
 from rawproxy.llm.formats.common.decode import Reading, RelayDecoder, ending, is_blank, is_done, string
 from rawproxy.llm.formats.common.usage import chat_usage
 from rawproxy.llm.jsonio import dig
@@ -48,7 +48,7 @@ class ChoiceState:
 class ChunkDecoder(RelayDecoder):
     """Gives each choice a plain delta, and reads the usage and the finish reasons. A subclass does the rest."""
 
-    __slots__ = ("_choices", "_expected", "_has_deltas", "_vendor")
+    __slots__ = ("_choices", "_expected", "_has_deltas", "_latest_calls", "_vendor")
 
     def __init__(self, reading: Reading) -> None:
         super().__init__(reading)
@@ -56,6 +56,7 @@ class ChunkDecoder(RelayDecoder):
         self._expected = reading.choices
         self._choices: list[ChoiceState] = []
         self._has_deltas = False  # Output has come in a `delta`, so a `message` can only repeat it.
+        self._latest_calls: Calls | None = None  # They are those of the choice that last had a piece of a call.
 
     @abstractmethod
     def _read_chunk(self, frame: Frame, choices: list[Json], outcome: list[Event]) -> list[Event]:
@@ -71,6 +72,18 @@ class ChunkDecoder(RelayDecoder):
     def frames_of(self, document: Json, is_bare: bool) -> list[Json] | None:
         return None if self._has_deltas else whole.chunks_of(document, is_bare)
 
+    def watched(self, delta: Delta) -> tuple[bytes, ...]:
+        return (OBJECT_START,) if delta.channel is Channel.ARGUMENTS else ()
+
+    def catch_up(self, delta: Delta) -> None:
+        if delta.channel is Channel.ARGUMENTS and self._latest_calls is not None:
+            self._latest_calls.catch_up(delta.text)
+
+    def usage_in(self, frame: Frame) -> Usage | None:
+        chunk = frame.json
+        usage = chunk.get("usage") or dig(chunk, ("x_groq", "usage")) or dig(chunk, ("choices", 0, "usage"))
+        return chat_usage(chunk, usage) if usage else None
+
     def decode(self, frame: Frame) -> list[Event]:
         if is_done(frame):
             return self._read_done()
@@ -79,8 +92,8 @@ class ChunkDecoder(RelayDecoder):
             return self._read_other(frame)
         choices = chunk.get("choices") or []
         outcome: list[Event] = []
-        if usage := chunk.get("usage") or dig(chunk, ("x_groq", "usage")) or dig(choices, (0, "usage")):
-            outcome.append(chat_usage(chunk, usage))
+        if usage := self.usage_in(frame):
+            outcome.append(usage)
         for choice in choices:
             frame.repaired |= self._find_delta(choice) | flatten_parts(choice["delta"])
             if choice.get("finish_reason") not in NO_REASON:
@@ -117,7 +130,8 @@ class ChunkDecoder(RelayDecoder):
         """Corrects a choice's pieces of tool calls in place, and returns the events that they complete."""
         events = []
         if pieces := choice["delta"].get("tool_calls"):
-            events = state.tool_calls(self._vendor).add(pieces)
+            self._latest_calls = state.tool_calls(self._vendor)
+            events = self._latest_calls.add(pieces)
         if state.calls is not None and choice.get("finish_reason") not in NO_REASON:
             events += state.calls.finish()
         return events

@@ -1,5 +1,7 @@
 """Tool calls as chat streams them, in pieces, which vendors number and name in many ways."""
 
+import re
+
 from rawproxy.llm.events import Channel, Delta, Event, ToolCall
 from rawproxy.llm.formats.chat.signatures import signature_on
 from rawproxy.llm.formats.common.decode import MAX_BLOCKS, string
@@ -10,6 +12,9 @@ from rawproxy.llm.tags import new_id
 MAX_NAME_CHARS = 1024
 MAX_WAITING_CHARS = 4 << 20  # of the ids and arguments that have come ahead of their calls' names
 OPENING_CHARS = 64  # Arguments that are sent a second time are known by so many of their first characters.
+OBJECT_START = rb"{\""  # A piece that has this may begin the arguments anew, so it never takes the fast path.
+
+_FIRST_KEY = re.compile(r'\s*\{\s*"[\w$@-]')
 
 
 class _Call:
@@ -22,6 +27,7 @@ class _Call:
         "is_cumulative",
         "is_fragmented",
         "is_named_again",
+        "last_char",
         "name",
         "opening",
         "start",
@@ -38,10 +44,19 @@ class _Call:
         self.is_named_again = False  # After such pieces, one has come with the name and no arguments.
         self.is_cumulative: bool | None = None  # Each piece has all the arguments so far. The second piece tells.
         self.argument_chars = 0
+        self.last_char = ""  # It is the last of its arguments so far, other than blanks.
         # These three are only needed while the call waits.
         self.start = start
         self.first_piece = first_piece
         self.early_arguments: list[str] = []
+
+    def note(self, arguments: str) -> None:
+        self.argument_chars += len(arguments)
+        self.last_char = arguments.rstrip()[-1:] or self.last_char
+
+    def is_followed_by_object(self, arguments: str) -> bool:
+        """Whether a piece cannot be more of this call's arguments: JSON never has `{"key` straight after `}`."""
+        return self.last_char == "}" and _FIRST_KEY.match(arguments) is not None
 
     def is_ready(self) -> bool:
         """A name is complete once arguments follow it. Some vendors first send `{}` as a placeholder for those."""
@@ -54,7 +69,7 @@ class Calls:
     A name may come late or in parts, so a call waits until its arguments begin. Until then its first piece may change.
     """
 
-    __slots__ = ("_by_index", "_vendor", "_waiting_chars", "count", "must_see_all", "waiting")
+    __slots__ = ("_by_index", "_latest", "_vendor", "_waiting_chars", "count", "must_see_all", "waiting")
 
     def __init__(self, vendor: str = "") -> None:
         self.count = 0
@@ -62,6 +77,7 @@ class Calls:
         self.must_see_all = False  # Every piece needs correcting, so none may take the fast path.
         self._vendor = vendor
         self._by_index: dict[int | None, _Call] = {}  # by the vendor's index
+        self._latest: _Call | None = None  # It is the last to have been given arguments.
         self._waiting_chars = 0
 
     def add(self, pieces: list[Json]) -> list[Event]:
@@ -75,7 +91,8 @@ class Calls:
             kept.append(piece)
             body = piece.get("custom") or piece["function"]
             arguments = string(body.get("arguments") or body.get("input"))
-            call.argument_chars += len(arguments)
+            call.note(arguments)
+            self._latest = call if arguments else self._latest
             if arguments and not call.opening:
                 call.opening = arguments[:OPENING_CHARS]
                 call.whole_hash = hash(arguments) if arguments != "{}" and _is_object(arguments) else None
@@ -86,6 +103,13 @@ class Calls:
                 events.append(Delta(arguments, Channel.ARGUMENTS, call.index))
         pieces[:] = kept
         return events
+
+    def catch_up(self, arguments: str) -> None:
+        """Takes note of more arguments for the latest call, which have taken the fast path."""
+        if self._latest is not None:
+            self._latest.note(arguments)
+            self._latest.is_fragmented = True
+            self._latest.is_named_again = False
 
     def release(self, up_to: int = MAX_BLOCKS) -> list[Event]:
         """Returns the events of the waiting calls that have a name, since something else has followed them."""
@@ -149,6 +173,8 @@ class Calls:
         is_over = call.whole_hash not in (None, hash(arguments)) or call.is_named_again
         if is_over and opens_object and arguments != "{}":
             return True
+        if call.is_fragmented and call.is_followed_by_object(arguments) and not _is_repeat(call, arguments):
+            return True
         return bool(name and call.opening) and not call_id and (index is None or name != call.name)
 
     def _start(self, piece: Json, kind: str, id_hash: int) -> _Call:
@@ -196,6 +222,7 @@ class Calls:
             first["arguments"] = call.opening = ""
             call.early_arguments = []
             call.argument_chars = 0
+            call.last_char = ""
 
     def _hold(self, call: _Call, arguments: str) -> None:
         self._waiting_chars += len(arguments)
@@ -220,7 +247,15 @@ def _adds_nothing(call: _Call, name: str, arguments: str) -> bool:
     """Whether a piece only closes its call: with `{}`, or with all the arguments once more."""
     if call.whole_hash is not None:
         return arguments == "{}" or hash(arguments) == call.whole_hash
-    return bool(name) and call.is_fragmented and arguments.startswith(call.opening) and _is_object(arguments)
+    has_ended = bool(name) or call.is_followed_by_object(arguments)
+    return has_ended and call.is_fragmented and _is_repeat(call, arguments)
+
+
+def _is_repeat(call: _Call, arguments: str) -> bool:
+    """Whether a piece has all of a fragmented call's arguments again. The vendor may have spaced them differently."""
+    if call.is_cumulative:
+        return True
+    return "".join(arguments.split()).startswith("".join(call.opening.split())) and _is_object(arguments)
 
 
 def _is_object(text: str) -> bool:
