@@ -50,7 +50,7 @@ class FrameSource(Protocol):
 
 
 class Flow(BatchedReads):
-    """A subclass says what its lane is to match and to write."""
+    """One stream's batched reads, and its lane in the pump. A subclass says what the lane matches and writes."""
 
     __slots__ = ("_client", "_merges", "_upstream")
 
@@ -125,7 +125,7 @@ class Flow(BatchedReads):
 
 
 class LineFlow(Flow):
-    """For a path route, whose text passes unread."""
+    """The flow of a path route, whose text passes unread."""
 
     __slots__ = ("_lines_per_event", "_sink")
 
@@ -144,7 +144,7 @@ class LineFlow(Flow):
 
 
 class DeltaFlow(Flow):
-    """For a model's answer, nearly all of whose frames are the one before with other text."""
+    """The flow of a model's answer, in which nearly every frame differs from the last only in its text."""
 
     __slots__ = ("_shape", "_sink", "_source")
 
@@ -197,7 +197,7 @@ class DeltaFlow(Flow):
         }
 
     def _encode(self, before: bytes, text: bytes, after: bytes) -> bytes:
-        """The pump calls this for an encoder that has no template. It must not write to any connection."""
+        """Encodes a delta for the pump, if the encoder has no template. It must not write to any connection."""
         assert self._shape is not None
         sample = self._shape.sample
         envelope = (sample.envelope or (before, after)) if self._shape.relayed else None

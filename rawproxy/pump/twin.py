@@ -300,7 +300,8 @@ class Pump:
                     if lane.unwrap is not None:
                         read = lane.unwrap(read)
 
-                    # Each frame gives four parts: the chunk framing before it, its lead, its text, and its tail.
+                    # Each frame gives four parts: the chunk framing, the bytes before its text, its text, and the bytes
+                    # after.
                     parts = lane.split(read)
                     frames = len(parts) >> 2
                     lead = lane.lead

@@ -74,7 +74,7 @@ class Ledger:
         return self.tally.store_up
 
     def spending(self, client: str | None = None) -> Spending:
-        """Naming one client saves the work of setting out what all the others are doing."""
+        """Returns what has been spent. With `client`, the other clients' present activity is left out, to save time."""
         self.progress.catch_up()
         return take_spending(self.tally, self.now(), client)
 
@@ -87,7 +87,7 @@ class Ledger:
     def user_name(self, client: Client, written: str) -> str | None:
         """Returns the name that a client has given for its user, made safe to log and store. It is None if empty."""
         if self._users.is_known(day_of(self.now()), client.name, written):
-            return written or None  # It has been made safe before, which takes longer than this.
+            return written or None  # A known name is already safe, and cleaning it again would be slow.
         return clean_name(written, self._hide) or None
 
     def check(self, client: Client | None) -> None:
@@ -123,7 +123,8 @@ class Ledger:
         if paying.payers:
             self._quotas.check(paying.payers, now, request)
         if is_new_user and user is not None:
-            self._users.add_user(day, client.name, user)  # A request that is refused takes none of the day's places.
+            # This comes after the check, so that a refused request does not count towards the day's limit on users.
+            self._users.add_user(day, client.name, user)
         if stream:
             self._activities.own_streams[client.name] += 1
         if request:
@@ -162,8 +163,8 @@ class Ledger:
                 self._users.charge(day_of(admission.second), client.name, admission.user, NO_TARGET, _ONE_REQUEST)
             return
         note_bills(record, bills)
-        # It counts as one request, on the day of its admission, under the last target that billed for it. Until now it
-        # has been under no target.
+        # The request was counted under NO_TARGET when it was admitted. It now moves to the last target that billed for
+        # it, and stays on the day of its admission.
         day = day_of(admission.second or self.now())
         is_unpriced = None in [bill.cost for bill in bills]
         request = Spent(1, 0, 0, int(is_unpriced), int(record.cost_estimated))
@@ -172,7 +173,8 @@ class Ledger:
             self.tally.count(day, client.name, NO_TARGET, _ONE_REQUEST_LESS)
         if admission.user is not None:
             self._users.charge(day, client.name, admission.user, bills[-1].target, request)
-            if admission.second is None:  # A user's request is counted when it ends, and this ticket's POST has ended.
+            # This is a ticket's GET, and the user's request was counted when its POST ended.
+            if admission.second is None:
                 self._users.charge(day, client.name, admission.user, NO_TARGET, _ONE_REQUEST_LESS)
 
     def _correct_counts(self, admission: Admission) -> None:

@@ -167,7 +167,7 @@ class Delivery(Listener):
         return attempt.recorder.blame(why_empty)
 
     def _put_last_in_log(self, attempt: Attempt) -> None:
-        """The log's last attempt is the one that answered."""
+        """Moves the attempt that answered to the end of the log's list, where readers expect it."""
         self.exchange.record.attempts.sort(key=lambda record: record is attempt.record)
 
     def _commit(self, attempt: Attempt) -> None:
@@ -228,7 +228,7 @@ class StreamDelivery(Delivery):
         return self.answer.held_bytes + (self._block_encoder.kept_bytes if self._block_encoder else 0)
 
     def _on_growth(self) -> None:
-        """The pump may be in the middle of a batch, so a pause must wait for the loop's next turn."""
+        """Counts the encoder's memory on the loop's next turn, since a pause must not interrupt the pump's batch."""
         asyncio.get_running_loop().call_soon(self._count_memory)
 
     def _count_memory(self) -> None:

@@ -29,7 +29,7 @@ class Decoder(ABC):
 
     def __init__(self) -> None:
         self.finished = False  # Every choice has a finish reason, so a close or a silence is a proper end.
-        self.held_chars = 0  # So much output is being kept back until it is known what it is.
+        self.held_chars = 0  # The characters of output that are being held back.
 
     @abstractmethod
     def decode(self, frame: Frame) -> list[Event]: ...
@@ -80,7 +80,7 @@ class Encoder(ABC):
 
     __slots__ = ()
     sends_envelopes = False  # A delta that has an envelope is sent as it is, so the pump need not call `delta`.
-    content_type = "text/event-stream; charset=UTF-8"  # of a streamed answer
+    content_type = "text/event-stream; charset=UTF-8"  # This is the type of a streamed answer.
 
     @abstractmethod
     def begin(self, target: str, same_dialect: bool) -> bytes:

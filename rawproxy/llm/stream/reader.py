@@ -25,7 +25,8 @@ from rawproxy.llm.stream.surrogates import SurrogateJoiner
 from rawproxy.pump import StreamStats
 from rawproxy.wire import sse
 
-# Working out a shape costs as much as parsing three frames. A stream gets a few tries, and earns more.
+# Working out a shape costs as much as parsing three frames. So a stream gets FREE_TRIES tries, and one more for each
+# FRAMES_PER_TRY frames that take the fast path.
 FREE_TRIES = 12
 FRAMES_PER_TRY = 8
 
@@ -122,8 +123,8 @@ class Reader:
     def feed(self, data: bytes, max_frames: int = 1) -> list[Event]:
         """Returns the events that `data` completes. An End or a Failure is the last, and nothing follows it.
 
-        It returns to the fast path after each odd or cut frame. Under overload every read begins with a cut one, and
-        parsing all the rest would make the process slowest when it is furthest behind.
+        After an unusual or partial frame, it goes back to the fast path. Under overload every read begins with a
+        partial frame, and parsing all the rest would make the process slowest when it is furthest behind.
         """
         if self._unwrapper:
             data = self._unwrapper.feed(data)

@@ -42,7 +42,9 @@ _recent: dict[tuple[JsonPath | None, bool], list[FrameTemplate]] = {}
 class Shape(Struct, gc=False):
     template: FrameTemplate
     sample: (
-        Delta  # It is what such a frame yields, but for its text. It has an envelope unless the frame's own will do.
+        # What such a frame yields, without its text. It has an envelope only if the frame's own bytes cannot be
+        # relayed.
+        Delta
     )
     relayed: bool  # The client speaks the vendor's dialect.
     has_usage: bool  # Such a frame also tells the usage so far.
@@ -81,7 +83,10 @@ def recent_template(frame: Frame, delta: Delta, ndjson: bool, has_ids: bool) -> 
 
 
 def work_out_template(frame: Frame, delta: Delta, ndjson: bool, has_ids: bool) -> FrameTemplate | None:
-    """With `has_ids`, a frame may have an `id:` line before it and a comment inside, as DashScope's do."""
+    """Builds the template of frames like this one, or returns None if there can be none.
+
+    With `has_ids`, a frame may have an `id:` line before it and a comment inside, as DashScope's do.
+    """
     json_parts = _json_parts(frame.data, delta)
     if json_parts is None:
         return None

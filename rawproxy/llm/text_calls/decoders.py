@@ -73,7 +73,7 @@ class TextCallRelay(ChatRelay):
         super().__init__(reading)
         self._offered = offered
         self._adapted = adapted
-        self._scanners: dict[Hashable, TextCallScanner] = {}  # by the choice's index
+        self._scanners: dict[Hashable, TextCallScanner] = {}  # The key is the choice's index.
 
     def watched(self, delta: Delta) -> tuple[bytes, ...]:
         if delta.channel is Channel.TEXT and not self._scanners[delta.block].is_off:
@@ -124,7 +124,8 @@ class TextCallRelay(ChatRelay):
             delta["tool_calls"] = [_chat_call(call) | {"index": at} for at, call in enumerate(calls)]
             choice["finish_reason"] = "tool_calls"
             frame.repaired = True
-            self._adapted += [] if TEXT_TOOL_CALLS in self._adapted else [TEXT_TOOL_CALLS]
+            if TEXT_TOOL_CALLS not in self._adapted:
+                self._adapted.append(TEXT_TOOL_CALLS)
         return bool(given) and (text != given or not scanner.is_idle)
 
 

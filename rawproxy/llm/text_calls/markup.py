@@ -68,7 +68,7 @@ _decode_json = json.JSONDecoder(strict=False, parse_constant=lambda name: int(na
 
 class TextCall(NamedTuple):
     name: str
-    arguments: str  # a JSON object
+    arguments: str  # It is the text of a JSON object.
 
 
 class MarkupReader:
@@ -80,7 +80,7 @@ class MarkupReader:
         self._text = text
         self._at = start
         self._offered = offered
-        self._found: list[tuple[Any, Any]] = []  # each call's name and arguments
+        self._found: list[tuple[Any, Any]] = []  # Each call's name and arguments.
 
     def read(self) -> tuple[list[TextCall], int]:
         """Returns the calls, and where their markup ends.
@@ -186,7 +186,7 @@ class MarkupReader:
         return self._elements(name, r"\s*<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>")
 
     def _gemma_arguments(self, name: str) -> Any:
-        """Gemma writes JSON with bare keys, and with a token of its own in place of quotation marks."""
+        """Reads Gemma's arguments: JSON with bare keys, and with a special token for quotation marks."""
         body = self._need(r"(\{.*?\})(?=<tool_call\|>|<end_function_call>)")[1]
         pieces = re.split(r'<\|"\|>|<escape>', body)
         pieces[::2] = [re.sub(r"([\w.-]+):", r'"\1":', piece) for piece in pieces[::2]]

@@ -35,9 +35,9 @@ class _Position:
 
     def __init__(self) -> None:
         self.at_start = True  # Nothing but blanks and reasoning has come.
-        self._line = ""  # the start of the present line
-        self._tail = ""  # the last few characters, in which a tag may have begun
-        self._fence = ""  # the backticks or tildes that opened the code block that we are in
+        self._line = ""  # The start of the present line.
+        self._tail = ""  # The last few characters, in which a tag may have begun.
+        self._fence = ""  # The backticks or tildes that opened the code block that we are in.
         self._in_reasoning = False
         self._closer = ""  # The closing tag of markup that began where no call may. All inside it is text too.
 
@@ -59,7 +59,7 @@ class _Position:
             self.advance(piece)
 
     def advance(self, piece: str) -> None:
-        """`piece` has no newline and no `>`, except as its last character."""
+        """Moves past a piece of text, which may have a newline or a `>` only as its last character."""
         self.at_start = self.at_start and piece.isspace()
         self._tail = (self._tail + piece)[-LINE_START_CHARS:]
         if self._closer and self._tail.endswith(self._closer):
@@ -151,7 +151,7 @@ class TextCallScanner:
         return text[:at], calls
 
     def _judge(self, text: str, line: int, is_end: bool) -> tuple[int, list[TextCall]]:
-        """Returns how far the text from the start of this line is ordinary. If not at all, any calls that it holds."""
+        """Returns the offset up to which the text from `line` on is ordinary, and any calls that start at `line`."""
         start = _end_of(_BLANKS, text, line)
         if start > line and not self._position.at_start:
             return start, []  # Blanks are only held at the start, where they would be all the text before a call.

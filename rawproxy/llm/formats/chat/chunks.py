@@ -46,7 +46,7 @@ class ChoiceState:
 
 
 class ChunkDecoder(RelayDecoder):
-    """Gives each choice a plain delta, and reads the usage and the finish reasons. A subclass does the rest."""
+    """Normalises each choice's delta, and reads the usage and the finish reasons. A subclass does the rest."""
 
     __slots__ = ("_choices", "_expected", "_has_deltas", "_latest_calls", "_vendor")
 
@@ -122,7 +122,7 @@ class ChunkDecoder(RelayDecoder):
         return state
 
     def _plain_path(self, choice: Json) -> JsonPath | None:
-        """Returns where a choice's one text lies, if chunks like this one need not be decoded."""
+        """Returns where a choice's one text lies, or None if chunks like this one may not take the fast path."""
         calls = self._choices[choice.get("index") or 0].calls
         return None if calls is not None and calls.must_see_all else _text_path(choice["delta"])
 

@@ -75,7 +75,7 @@ class ChatEncoder(BlockEncoder):
         return self._chunk({}, logprobs={"content": tokens, "refusal": None})
 
     def _annotations(self) -> Json:
-        """All citations go in the last chunk, since the SDKs cannot add up a list whose items have no index."""
+        """Returns all the citations, for the last chunk. The SDKs cannot join a list that is sent in pieces."""
         annotations = [
             {"type": "url_citation", "url_citation": url_citation(citation, offset)}
             for offset, block in self._texts
@@ -109,7 +109,10 @@ class ChatEncoder(BlockEncoder):
         return {"id": block.call.id, "type": kind, kind: spec} | signature_slot(block.call.signature)
 
     def _detail(self, block: Block) -> Json:
-        """Chat has one text for all of a turn's reasoning, so each signature says how much of it is its own."""
+        """Returns a block's signature as an item of `reasoning_details`.
+
+        Chat joins all of a turn's reasoning into one text, so the signature ends with the length of its own part.
+        """
         self._details += 1
         return {"index": self._details - 1, "type": "reasoning.encrypted", "data": f"{block.signature}~{block.chars}"}
 

@@ -10,7 +10,7 @@ from rawproxy.llm.request import Json
 from rawproxy.llm.tags import new_id
 
 MAX_NAME_CHARS = 1024
-MAX_WAITING_CHARS = 4 << 20  # of the ids and arguments that have come ahead of their calls' names
+MAX_WAITING_CHARS = 4 << 20  # This bounds the ids and arguments that come ahead of their calls' names.
 OPENING_CHARS = 64  # Arguments that are sent a second time are known by so many of their first characters.
 OBJECT_START = rb"{\""  # A piece that has this may begin the arguments anew, so it never takes the fast path.
 
@@ -36,10 +36,10 @@ class _Call:
 
     def __init__(self, start: ToolCall, first_piece: Json, id_hash: int) -> None:
         self.index: int = first_piece["index"]
-        self.id_hash = id_hash  # of the id as the vendor sent it, which may be none
+        self.id_hash = id_hash  # The hash of the id as the vendor sent it, which may be empty.
         self.name = start.name
         self.opening = ""  # Its arguments begin with this.
-        self.whole_hash: int | None = None  # of its arguments, if they came as one whole object
+        self.whole_hash: int | None = None  # The hash of its arguments, if they came as one whole object.
         self.is_fragmented = False  # Arguments have come in a piece that did not repeat the name.
         self.is_named_again = False  # After such pieces, one has come with the name and no arguments.
         self.is_cumulative: bool | None = None  # Each piece has all the arguments so far. The second piece tells.
@@ -73,10 +73,10 @@ class Calls:
 
     def __init__(self, vendor: str = "") -> None:
         self.count = 0
-        self.waiting: dict[int, _Call] = {}  # by our index
+        self.waiting: dict[int, _Call] = {}  # The key is our index.
         self.must_see_all = False  # Every piece needs correcting, so none may take the fast path.
         self._vendor = vendor
-        self._by_index: dict[int | None, _Call] = {}  # by the vendor's index
+        self._by_index: dict[int | None, _Call] = {}  # The key is the vendor's index.
         self._latest: _Call | None = None  # It is the last to have been given arguments.
         self._waiting_chars = 0
 
@@ -163,13 +163,16 @@ class Calls:
         return call
 
     def _starts_another(self, call: _Call, call_id: str, name: str, arguments: str, index: int | None) -> bool:
-        """Some vendors give every call the same index, or none."""
+        """Whether a piece starts a new call, though it has the index of `call`.
+
+        Some vendors give every call the same index, or none.
+        """
         opens_object = arguments.lstrip().startswith("{")
         if not call.name or (arguments.strip() and not opens_object):
             return False
         if name and call_id and hash(call_id) != call.id_hash:
             return True
-        # Whole arguments cannot go on. Nor can those of a call that the vendor has announced anew.
+        # The call is over if its arguments came as one whole object, or if the vendor has announced its name anew.
         is_over = call.whole_hash not in (None, hash(arguments)) or call.is_named_again
         if is_over and opens_object and arguments != "{}":
             return True
@@ -236,7 +239,10 @@ _RELEASED = ToolCall(0, "", "")
 
 
 def _is_cumulative(call: _Call, arguments: str) -> bool:
-    """A second piece that begins like the first repeats it, unless the first ends where JSON may open an object."""
+    """Whether each piece repeats all the arguments so far.
+
+    That is so if the second piece begins like the first, unless the first ends where a nested object could open.
+    """
     if call.is_cumulative is None and call.opening:
         may_nest = call.opening.rstrip().endswith((":", "[", ","))
         call.is_cumulative = not may_nest and call.opening.startswith("{") and arguments.startswith(call.opening)

@@ -155,7 +155,7 @@ def _content(parts: list[Part], traits: Traits, as_list: bool) -> str | list[Jso
 
 
 def _assistant(parts: list[Part], profile: Profile, as_list: bool) -> Json | None:
-    """None if the turn has nothing that this dialect can hold."""
+    """Returns the assistant's message, or None if the turn has nothing that this dialect can hold."""
     calls: list[Json] = []
     thoughts: list[Reasoning] = []
     for part in parts:
@@ -182,7 +182,10 @@ def _assistant(parts: list[Part], profile: Profile, as_list: bool) -> Json | Non
 
 
 def _reasoning_details(thoughts: list[Reasoning], vendor: str) -> list[Json]:
-    """The signed reasoning that this vendor gave in OpenRouter's form. A text's signature came without that text."""
+    """Rebuilds OpenRouter's `reasoning_details` from the signatures that this vendor gave.
+
+    The text was left out of each signature, so it is put back from the reasoning.
+    """
     details = []
     for thought in thoughts:
         state = untag_signature("detail", thought.signature, vendor)
@@ -193,7 +196,7 @@ def _reasoning_details(thoughts: list[Reasoning], vendor: str) -> list[Json]:
 
 
 def _media(media: Media, traits: Traits) -> Json:
-    """One of OpenAI's own parts, or else one that this vendor has added. Raises Refused if there is none."""
+    """Returns the media as one of OpenAI's content parts, or one that this vendor has added. Raises Refused."""
     if (text := media.text()) is not None:
         return {"type": "text", "text": text}
     link = f"{media.kind}_url"

@@ -12,7 +12,8 @@ from rawproxy.llm.jsonio import dumps, loads
 from rawproxy.llm.request import Reasoning
 from rawproxy.llm.tags import tag_signature
 
-# SDKs decode a signature, and encode it again in either alphabet of base64. These 12 characters come through that.
+# Our signatures start with this. SDKs decode a signature and encode it again, in either alphabet of base64, and these
+# 12 characters survive that.
 LABEL = "rawproxy0sig"
 
 

@@ -101,7 +101,7 @@ def _model_parts(turn: Message, vendor: str) -> list[Json]:
 
 
 def _user_parts(turn: Message, calls: dict[str, tuple[int, str]]) -> list[Json]:
-    """`calls` has each call's place and name, by its id."""
+    """Returns a user turn's parts, with the results first. `calls` has each call's position and name, by its id."""
     results = only(ToolResult, turn.parts)
     # Where calls have no ids, only the order says which of two calls to one function a result answers.
     parts: list[Json] = []
