@@ -7,7 +7,7 @@ import pytest
 
 from rawproxy.config.repairs import rules_with
 from rawproxy.llm.errors.classify import ErrorTable
-from rawproxy.llm.errors.error_body import MAX_MESSAGE
+from rawproxy.llm.errors.error_body import MAX_MESSAGE_CHARS
 from rawproxy.llm.errors.failure import Code, Failure
 
 COMMON = ErrorTable()
@@ -251,7 +251,7 @@ def test_an_error_framed_as_an_event():
 
 
 def test_a_long_message_is_cut_but_never_inside_a_key():
-    padding = "字" * (MAX_MESSAGE - 10)
+    padding = "字" * (MAX_MESSAGE_CHARS - 10)
     assert COMMON.classify(401, error(f"{padding} sk-0123456789abcdef")).message == f"{padding} …"
 
 
@@ -286,7 +286,7 @@ def test_any_json_gives_a_sound_failure():
     for _ in range(2000):
         document = value(4)
         for failure in filter(None, (table.find(document), table.classify(500, document))):
-            assert 0 < len(failure.message.encode()) <= MAX_MESSAGE + 100
+            assert 0 < len(failure.message.encode()) <= MAX_MESSAGE_CHARS + 100
 
 
 @pytest.mark.parametrize(
