@@ -41,6 +41,8 @@ from rawproxy.quota.store import StoreError, open_store
 # clients, a scrape delayed requests by 20 ms at Python's default of 5 ms, and by about 5 ms at this value.
 SWITCH_INTERVAL_S = 0.0001
 
+SHARED_MEMORY = "/dev/shm"
+
 NO_COMPILED_PUMP = (
     "the compiled pump is missing, so each token costs more CPU; to get it, install rawproxy again with a C compiler"
     " and Python's headers at hand (RAWPROXY_NO_EXTENSIONS=1 silences this)"
@@ -174,11 +176,16 @@ def _shared_store(config: Config, cleanup: contextlib.ExitStack) -> tuple[str, s
     location = config.store
     folder = None
     if location is None:
-        try:
-            folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rawproxy-", ignore_cleanup_errors=True))
-        except OSError:
-            raise StartError("several workers need a `store`, or a temporary folder to write in (TMPDIR)") from None
+        folder = cleanup.enter_context(_temporary_folder())
         location = os.path.join(folder, "store.db")
     # Opening it here reports an unusable store only once, and keeps two workers from setting it up at the same time.
     open_store(location).close()
     return location, folder
+
+
+def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
+    """Raises StartError. A container with a read-only file system can still write to its shared memory."""
+    for parent in None, SHARED_MEMORY:
+        with contextlib.suppress(OSError):
+            return tempfile.TemporaryDirectory(prefix="rawproxy-", dir=parent, ignore_cleanup_errors=True)
+    raise StartError("several workers need a `store`, or a temporary folder to write in (TMPDIR)")

@@ -4,11 +4,13 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 
 import pytest
 
+from rawproxy.process.serve import SHARED_MEMORY
 from rawproxy.process.workers.supervisor import LONGEST_WAIT_S, next_wait
-from tests.support import needs
+from tests.support import needs, process
 from tests.support.process import ROOT, write_config
 from tests.support.streams import Streams, ask
 from tests.support.vendor import wait_until
@@ -97,6 +99,19 @@ def test_a_worker_that_cannot_start_is_tried_less_and_less_often(site):
     proxy.said("starting another", 4)
     assert [found[1] for found in proxy.matches(r"starting another in (\S+) s")][:4] == ["0.1", "0.2", "0.4", "0.8"]
     assert ask(proxy)["type"] == "done"
+    assert proxy.stop() == 0
+
+
+def test_several_workers_need_no_temporary_folder_on_a_disk(site, monkeypatch):
+    if not os.access(SHARED_MEMORY, os.W_OK):
+        needs.missing(f"needs {SHARED_MEMORY}")
+    # Python would try /tmp if TMPDIR could not be written, so the environment cannot take every folder away.
+    program = "import runpy, tempfile; tempfile.tempdir = '/dev/null'; runpy.run_module('rawproxy', {}, '__main__')"
+    monkeypatch.setattr(process, "COMMAND", [sys.executable, "-c", program])
+    proxy = site.serve("workers: 2")
+    with proxy.openai() as client:
+        first = client.responses.create(model="quick", input="one")
+        assert client.responses.retrieve(first.id) == first
     assert proxy.stop() == 0
 
 
