@@ -1,6 +1,7 @@
 """Tool loops of agent frameworks, each with its defaults. `make agents` runs it."""
 
 import asyncio
+import contextlib
 import functools
 import json
 import re
@@ -12,11 +13,14 @@ import pytest
 
 from tests.agents.programs import HERE, TOKEN, run
 from tests.agents.targets import DIALECTS
+from tests.support.process import serve
 from tests.support.strict import Answer, Call, ServerError, Thought
+from tests.support.typed_vendors import Bedrock, DashScope, Ollama
 
 # A chat request goes to a chat vendor as it is, until it has been refused.
 REPAIRED = {"openai": ["`reasoning_content`"], "responses": ["Function tools with reasoning_effort"]}
 EXPECTED = "Read: the text of a, the text of b"
+TYPED_VENDORS = {"bedrock": Bedrock, "dashscope": DashScope, "ollama": Ollama}
 
 
 def model(asked):
@@ -25,15 +29,33 @@ def model(asked):
     return "Read: " + ", ".join(re.search("the text of .", call.result)[0] for call in asked.calls)
 
 
+def model_of_bytes(body):
+    """The same model, for the mocks that do not take a conversation apart."""
+    results = re.findall('"(the text of .)', body.decode())
+    if len(results) < 2:
+        return Answer(Thought("Which next?"), "Reading.", Call("read", {"path": "ab"[len(results)]}))
+    return Answer("Read: " + ", ".join(results))
+
+
 @agents.function_tool
 def read(path: str) -> str:
     """Reads a file."""
     return f"the text of {path}"
 
 
-@pytest.fixture(params=[*DIALECTS, "failover"])
-def proxy(request, strict, gateway):
+@pytest.fixture(params=[*DIALECTS, *TYPED_VENDORS, "failover"])
+def proxy(request, strict, gateway, cleanup, tmp_path):
     """It has two workers. With `failover`, each step of the tool loop is answered by another translated target."""
+    if request.param in TYPED_VENDORS:
+        vendor = cleanup.enter_context(contextlib.closing(TYPED_VENDORS[request.param]()))
+        vendor.answers(model_of_bytes)
+        config = f"""
+            workers: 2
+            providers: {{mock: {{dialect: {request.param}, base_url: "{vendor.url}"}}}}
+            routes: [{{model: "*", to: mock/model}}]
+            clients: {{agent: {{token: {TOKEN}}}}}
+        """
+        return cleanup.enter_context(serve(tmp_path, config))
     if request.param != "failover":
         return gateway(strict(request.param, model, REPAIRED.get(request.param, ())), workers=2)
 

@@ -16,6 +16,7 @@ class TypedVendor(Vendor):
         super().__init__()
 
     def answers(self, answer):
+        """Takes an Answer, or a function that makes one from the request's body."""
         self._answer = answer
 
     def fails(self, *faults):
@@ -29,11 +30,15 @@ class TypedVendor(Vendor):
             self.refused.append(complaint)
             self.plays(error(400, str(complaint)))
         else:
-            frames = self.frames(self._answer)
+            frames = self.frames(self._answer(request.body) if callable(self._answer) else self._answer)
             self.plays(
                 error(500) if self._faults and self._faults.pop() else stream(*frames, content_type=self.content_type)
             )
         super()._play(peer, request)
+
+
+def _has_call(answer):
+    return any(isinstance(part, Call) for part in answer.parts)
 
 
 def _message(part, thought_name, call):
@@ -64,7 +69,8 @@ class DashScope(TypedVendor):
             call = {"index": at, "id": f"call_{at}", "function": function}
             yield sse({"output": {"choices": [{"message": _message(part, "reasoning_content", call)}]}})
         usage = {"input_tokens": 9, "output_tokens": 9}
-        yield sse({"output": {"choices": [{"message": {}, "finish_reason": "tool_calls"}]}, "usage": usage})
+        reason = "tool_calls" if _has_call(answer) else "stop"
+        yield sse({"output": {"choices": [{"message": {}, "finish_reason": reason}]}, "usage": usage})
 
 
 class Bedrock(TypedVendor):
@@ -90,5 +96,5 @@ class Bedrock(TypedVendor):
                 delta = {"text": part} if isinstance(part, str) else {"reasoningContent": {"text": part.text}}
             yield eventstream.event("contentBlockDelta", contentBlockIndex=at, delta=delta)
             yield eventstream.event("contentBlockStop", contentBlockIndex=at)
-        yield eventstream.event("messageStop", stopReason="tool_use")
+        yield eventstream.event("messageStop", stopReason="tool_use" if _has_call(answer) else "end_turn")
         yield eventstream.event("metadata", usage={"inputTokens": 9, "outputTokens": 9, "totalTokens": 18})
