@@ -12,6 +12,7 @@ from rawproxy.gateway.discovery import Discovery
 from rawproxy.gateway.endpoints.provider_models import ProviderModels
 from rawproxy.gateway.memory import Memory
 from rawproxy.gateway.state.kept_answers import KeptAnswers
+from rawproxy.gateway.state.running_responses import RunningResponses
 from rawproxy.gateway.state.shared import SharedState
 from rawproxy.gateway.work import Work
 from rawproxy.http.batching import Batcher
@@ -68,6 +69,7 @@ class Gateway(Server):
         self.tickets = Tickets(store, self.ledger)
         self.state = SharedState(config.store, store, self.ledger, instance.name)
         self.kept_answers = KeptAnswers(timers, self.memory, self.state)
+        self.running_responses = RunningResponses(self.state)
         self.config = config
         self.configure(config)
 

@@ -29,6 +29,7 @@ class Tally(Timed):
     def __init__(self, timers: Timers, store: Store, wall_clock: Callable[[], float], instance: Instance) -> None:
         self.store_up = True
         self.restores = 0  # How often counts were written back to the store, since that was last reported.
+        self.mishaps = 0  # How often the store has gone down or lost its data, since the start.
         self.activities = Activities(instance.table)
         self.users = UserTally(has_store=store.counts is not None)
         self._now = wall_clock
@@ -194,10 +195,12 @@ class Tally(Timed):
         self.activities.end_round(synced.others)
         if synced.restored:
             self.restores += 1
+            self.mishaps += 1
             log.warning("the store lacked some of this month's counts, which were kept here and are written back")
 
     def _note_outage(self, reason: str) -> None:
         if self.store_up:
+            self.mishaps += 1
             log.warning("the store is down (%s): traffic goes on, but counts are not shared and tickets fail", reason)
         self.store_up = False
 

@@ -8,6 +8,7 @@ from urllib.parse import parse_qs
 from rawproxy.gateway.endpoints.relayed_response import ask_vendor
 from rawproxy.gateway.exchange import Exchange
 from rawproxy.gateway.state.responses import Loaded, StoredResponses
+from rawproxy.gateway.state.running_responses import Snapshot
 from rawproxy.llm.endpoints.paths import STORED_RESPONSE
 from rawproxy.llm.formats.responses import stored
 from rawproxy.llm.jsonio import dumps
@@ -31,17 +32,20 @@ async def serve(exchange: Exchange, request: Request) -> None:
 
     query = {name: values[-1] for name, values in parse_qs(request.target.partition("?")[2]).items()}
     responses = StoredResponses(exchange.gateway.state, exchange.config, exchange.record.client or "")
-    loaded = await responses.load(response_id)
-    if request.method == "DELETE":
-        await responses.release(loaded.held_keys)
-        document = dumps({"id": response_id, "object": "response", "deleted": True})
-    elif action == "/input_items":
-        document = await _input_items(exchange, responses, loaded, response_id, query)
-    elif query.get("stream") == "true":
+    # Deleting a response that is still running cancels it first. Cancelling one that has ended only returns it.
+    running = await exchange.gateway.running_responses.ask(responses, response_id, cancel=request.method != "GET")
+    response = running or await responses.load(response_id)
+    if action == "/input_items":
+        document = await _input_items(exchange, responses, response.input_keys, response_id, query)
+    elif request.method == "GET" and query.get("stream") == "true":
         raise bad_field("stream", "only a background response can be streamed again, and this one was translated")
+    elif isinstance(response, Snapshot):
+        document = response.document
+    elif request.method == "DELETE":
+        await responses.delete(response)
+        document = dumps({"id": response_id, "object": "response", "deleted": True})
     else:
-        # A response is stored once it has ended, so cancelling it changes nothing and only returns it.
-        document = await _document(exchange, responses, loaded, response_id)
+        document = await _document(exchange, responses, response, response_id)
     exchange.respond(200, [("Content-Type", "application/json")], document)
 
 
@@ -52,7 +56,7 @@ async def _document(exchange: Exchange, responses: StoredResponses, loaded: Load
 
 
 async def _input_items(
-    exchange: Exchange, responses: StoredResponses, loaded: Loaded, response_id: str, query: dict[str, str]
+    exchange: Exchange, responses: StoredResponses, keys: list[str], response_id: str, query: dict[str, str]
 ) -> bytes:
     limit = query.get("limit", str(DEFAULT_PAGE_ITEMS))
     if limit not in map(str, range(1, MAX_PAGE_ITEMS + 1)):
@@ -61,7 +65,6 @@ async def _input_items(
     if order not in ("asc", "desc"):
         raise bad_field("order", "must be asc or desc")
 
-    keys = loaded.input_keys
     values = await responses.need(keys, response_id)
     items = [values[key] for key in keys]
     size = sum(map(len, items))

@@ -7,12 +7,13 @@ import asyncio
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
-from rawproxy.gateway.exchange import Exchange
+from rawproxy.gateway.exchange import CANCELLED, Exchange
 from rawproxy.gateway.gateway import Gateway
 from rawproxy.gateway.memory import AnswerShare
 from rawproxy.gateway.model.stored_state import Resolved
 from rawproxy.gateway.state.origins import Origin, note_origin
 from rawproxy.gateway.state.responses import StoredResponses
+from rawproxy.gateway.state.running_responses import Snapshot
 from rawproxy.llm.call import Call
 from rawproxy.llm.events import Event, Frame
 from rawproxy.llm.formats.responses import stored
@@ -53,7 +54,7 @@ class ResponseKeeper:
         """`body` is the request with nothing left to fill in. It is None if a translated answer is not to be stored."""
         self.vendor_id = ""  # The id of a relayed response, once it is known.
         self._gateway = gateway
-        self._share = exchange.share
+        self._exchange = exchange
         self._client = exchange.record.client or ""
         self._responses = StoredResponses(gateway.state, exchange.config, self._client)
         self._body = body
@@ -61,6 +62,9 @@ class ResponseKeeper:
         self._input_keys: list[str] | None = None  # It is set once the input has been stored.
         self._task: asyncio.Task[None] | None = None  # This stores the input.
         self._encoder: ResponsesEncoder | None = None  # It is set while a stream that is to be stored has not ended.
+        self._announcing: asyncio.Task[None] | None = None  # This tells other processes where that stream is.
+        self._storing: asyncio.Task[None] | None = None  # This stores its response, once it has ended.
+        self._was_cancelled = False
         self._origin: Origin | None = None  # It is set for a relayed stream.
         self._ids: list[str] = []  # These are the ids in that stream whose origin has yet to be noted.
         self._ids_left = MAX_ITEM_IDS
@@ -88,8 +92,11 @@ class ResponseKeeper:
             self._origin = Origin(self._client, Account.of(selection))
             self._body = None
             return self._wait_for_origins
-        if not self._start_storing_input():
+        if self._body is None:
             return None
+        running = self._gateway.running_responses
+        self._announcing = self._gateway.state.start(running.add(self._responses, encoder.response_id, self))
+        self._start_storing_input()
         self._encoder = encoder
         return self._keep_end
 
@@ -119,10 +126,22 @@ class ResponseKeeper:
 
     def _keep_end(self, last_events: bytes) -> asyncio.Future[None]:
         """Stores a translated stream's response. The future is done once its last events may be sent."""
-        self._encoder = None
-        share = self._share.for_answer()
+        share = self._exchange.share.for_answer()
         share.add(len(last_events))  # They repeat the whole text several times, and may have to wait their turn.
-        return self._gateway.state.start(self._wait_for(self._store_streamed(last_events, share)))
+        self._end_stream(self._store_streamed(last_events, share))
+        return self._gateway.state.start(_wait_briefly(self._storing))
+
+    def _end_stream(self, storing: Coroutine[Any, Any, None]) -> None:
+        assert self._encoder is not None
+        self._storing = self._gateway.state.start(storing)
+        self._gateway.state.start(self._withdraw(self._encoder.response_id))
+        self._encoder = None
+
+    async def _withdraw(self, response_id: str) -> None:
+        """The response counts as running until it is stored, so that there is no moment at which it is neither."""
+        assert self._announcing is not None and self._storing is not None
+        await asyncio.wait([self._announcing, self._storing])
+        await self._gateway.running_responses.remove(self._responses, response_id)
 
     async def _store_streamed(self, last_events: bytes, share: AnswerShare) -> None:
         try:
@@ -130,15 +149,30 @@ class ResponseKeeper:
         finally:
             share.close()
 
+    # What another request can do with a translated stream.
+
+    async def snapshot(self) -> Snapshot | None:
+        await _wait_briefly(self._task)
+        if self._encoder is not None:
+            return Snapshot(self._encoder.so_far("in_progress"), self._input_keys or [])
+        await _wait_briefly(self._storing)
+        return None
+
+    def cancel(self) -> None:
+        """Ends the client's stream, and closes the vendor's call."""
+        if self._encoder is not None:
+            self._was_cancelled = True
+            self._exchange.outlet.end(self._encoder.cancel())
+            self._exchange.finish(CANCELLED)
+
     # Both.
 
     def close(self) -> None:
         """Stores what there is of a stream that was interrupted, since its client may refer to the items so far."""
-        encoder, self._encoder = self._encoder, None
         self._body = None
-        if encoder is not None:
-            document = encoder.interrupted()
-            self._gateway.state.start(self._store_response(document) if document else self._release_input())
+        if self._encoder is not None:
+            document = self._encoder.so_far("cancelled" if self._was_cancelled else "incomplete")
+            self._end_stream(self._store_response(document))
 
     def _start_storing_input(self) -> bool:
         body, self._body = self._body, None
@@ -161,11 +195,6 @@ class ResponseKeeper:
         await self._responses.put(
             await work.run(len(document), stored.response_entries, document, input_keys, self._earlier_keys)
         )
-
-    async def _release_input(self) -> None:
-        assert self._task is not None
-        await self._task
-        await self._responses.release(dict.fromkeys(self._input_keys or ()))
 
     async def _wait_for(self, work: Coroutine[Any, Any, None]) -> None:
         """The work goes on after the wait, and also if the client leaves meanwhile."""

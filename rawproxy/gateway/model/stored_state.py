@@ -11,7 +11,7 @@ from rawproxy.config.schema import ModelRoute
 from rawproxy.gateway.exchange import Exchange
 from rawproxy.gateway.gateway import Gateway
 from rawproxy.gateway.state.origins import Origin, find_origins
-from rawproxy.gateway.state.responses import StoredResponses, not_found
+from rawproxy.gateway.state.responses import Loaded, StoredResponses, not_found
 from rawproxy.gateway.upload import check_size
 from rawproxy.llm.call import Call
 from rawproxy.llm.errors.failure import Code, Failure, Refused
@@ -101,7 +101,7 @@ async def _fill_in(
     responses = StoredResponses(gateway.state, exchange.config, exchange.record.client or "")
     conversation = None
     if names.previous is not None and is_ours(names.previous):
-        previous = await responses.load(names.previous, "previous_response_id")
+        previous = await _load_previous(gateway, responses, names.previous)
         values = await responses.need(previous.item_keys, names.previous, "previous_response_id")
         conversation = stored.since_compaction([values[key] for key in previous.item_keys])
         resolved = resolved._replace(previous_id=names.previous, earlier_keys=previous.chain_keys)
@@ -113,6 +113,14 @@ async def _fill_in(
     check_size(size, exchange.config.limits.body)
     exchange.share.take(size)
     return resolved._replace(body=await gateway.work.run(size, stored.filled_in, body, conversation, items))
+
+
+async def _load_previous(gateway: Gateway, responses: StoredResponses, response_id: str) -> Loaded:
+    """A client that has just left a stream may be back before that is stored. Asking its writer waits until it is."""
+    field = "previous_response_id"
+    if not await responses.has(response_id) and await gateway.running_responses.ask(responses, response_id):
+        raise bad_field(field, "names a response that is still being written; wait for its end, or cancel it")
+    return await responses.load(response_id, field)
 
 
 def is_unknown_id(failure: Failure, status: int | None, ids: Sequence[str]) -> bool:

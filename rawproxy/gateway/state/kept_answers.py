@@ -26,12 +26,14 @@ from rawproxy.quota.store.shelves import Shelf
 ISSUED = Shelf("issued", TICKET_LIFETIME_S, 16 * MIB)
 OWNERS = Shelf("owners", 600, 64 * MIB)  # An owner releases its notes, so this lifetime only matters if it dies.
 RENEW_S = OWNERS.keep_s / 3
+STORE_CHECK_S = 0.25  # So often, an owner looks whether the store may have lost its notes.
 
 MEMORY_PART = 1 / 2  # Kept answers take at most this much of limits.bodies, so that requests seldom have to evict them.
 ANSWER_OVERHEAD_BYTES = 1024
 RETURN_STEP_BYTES = 8 * MIB  # Each time that they have shrunk by this much, the memory goes back to the system.
 MAX_ENDED_ANSWERS = 50_000  # This bounds those whose logs have been forgotten, which are no longer counted in bytes.
 
+TOPIC = "kept answer"
 REPLY_TIMEOUT_S = POLL_S + 1
 # Messages are lost while a process subscribes to Redis again, so an owner is not given up at the first failure.
 RETRY_FOR_S = 0.6
@@ -61,7 +63,9 @@ class KeptAnswers(Timed):
         self._size = 0
         self._largest_size = 0  # The most that `_size` has been since memory was last returned.
         self._expired: list[str] = []  # The notes of these digests are about to be released, all in one call.
-        state.peers.answer = self._reply
+        self._renew_at = 0.0
+        self._store_mishaps = 0  # The store's count of them, when our notes were last known to be there.
+        state.peers.repliers[TOPIC] = self._reply
 
     def __len__(self) -> int:
         return len(self._answers)
@@ -103,7 +107,9 @@ class KeptAnswers(Timed):
         share = Share(self._memory)
         share.belongs_to(client)
         if not self._answers:
-            self._timers.set_alarm(self, self._timers.now() + RENEW_S)
+            self._renew_at = self._timers.now() + RENEW_S
+            self._store_mishaps = state.store_mishaps
+            self._timers.set_alarm(self, self._timers.now() + (STORE_CHECK_S if state.in_store else RENEW_S))
         answer = self._answers[digest] = KeptAnswer(self, digest, note, call, share, self._timers)
         state.expect_questions()
         state.start(self._publish(digest, note))
@@ -114,8 +120,25 @@ class KeptAnswers(Timed):
         await self._state.widest.release(ISSUED, [digest])
 
     def on_alarm(self, now: float) -> None:
-        self._timers.set_alarm(self, now + RENEW_S)
-        self._state.start(self._state.renew_notes(OWNERS, list(self._answers)))
+        state = self._state
+        self._timers.set_alarm(self, now + (STORE_CHECK_S if state.in_store else RENEW_S))
+        if now >= self._renew_at:
+            self._renew_at = now + RENEW_S
+            state.start(state.renew_notes(OWNERS, list(self._answers)))
+        if self._store_mishaps != state.store_mishaps and not state.is_store_down:
+            self._store_mishaps = state.store_mishaps
+            state.start(self._publish_missing())
+
+    async def _publish_missing(self) -> None:
+        """Without its note, an answer could be neither read nor stopped at another instance."""
+        store = self._state.widest
+        digests = list(self._answers)
+        missing: defaultdict[str, dict[str, bytes]] = defaultdict(dict)  # By client.
+        for digest, found in zip(digests, await store.get(OWNERS, digests), strict=True):
+            if found is None and (answer := self._answers.get(digest)):
+                missing[answer.note.client][digest] = msgspec.msgpack.encode(answer.note)
+        for client, notes in missing.items():
+            await store.put(OWNERS, client, notes)
 
     async def _release_expired(self) -> None:
         digests, self._expired = self._expired, []
@@ -196,7 +219,7 @@ class KeptAnswers(Timed):
         first_failed_at = None
         while True:
             try:
-                return await state.peers.ask(owner, question, REPLY_TIMEOUT_S)
+                return await state.peers.ask(owner, (TOPIC, *question), REPLY_TIMEOUT_S)
             except (PeerGone, TimeoutError):
                 refusal = Refused(Code.TRUNCATED, "the process that had this answer has ended, or does not reply")
             except StoreError:

@@ -52,7 +52,8 @@ class Peers:
         self.address = address_of(instance, os.getpid())
         self.workers_link: Link | None = None  # It is set where there are several workers.
         self.instances_link: Link | None = None  # It is set where the store is Redis.
-        self.answer: Callable[[Any], Awaitable[Any]] | None = None  # It replies to the questions of others.
+        # A question begins with its topic. The replier for that topic is given the rest of it.
+        self.repliers: dict[str, Callable[[Any], Awaitable[Any]]] = {}
         self._instance = instance
         self._numbers = itertools.count()
         self._awaited: dict[int, asyncio.Future[Any]] = {}
@@ -91,9 +92,9 @@ class Peers:
             await asyncio.wait(self._replying, timeout=timeout_s)
 
     async def _reply_to(self, question: Message) -> None:
-        assert self.answer is not None
         try:
-            reply = question.reply(await self.answer(question.body))
+            topic, *rest = question.body
+            reply = question.reply(await self.repliers[topic](rest))
         except Exception:
             log.exception("a question from another process could not be answered")
             return

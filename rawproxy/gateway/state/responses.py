@@ -42,10 +42,10 @@ class Loaded(NamedTuple):
         return list(dict.fromkeys([*self.earlier_keys, self.key, *self.response.own_keys]))
 
     @property
-    def held_keys(self) -> list[str]:
-        """Each entry that was put for this response."""
+    def part_keys(self) -> list[str]:
+        """Each entry that was put for this response, other than its own."""
         pages = filter(stored.is_page, [*self.response.items, *self.response.earlier])
-        return list(dict.fromkeys([self.key, *self.response.own_keys, *pages, *self.item_keys]))
+        return list(dict.fromkeys([*self.response.own_keys, *pages, *self.item_keys]))
 
 
 def not_found(stored_id: str) -> str:
@@ -70,11 +70,19 @@ class StoredResponses:
     """Its methods raise Refused if the place that holds the responses is not answering."""
 
     def __init__(self, state: SharedState, config: Config, client: str) -> None:
-        self._place = state.widest if config.responses.shared else state.in_instance
+        self.is_shared = config.responses.shared
+        self.place = state.widest if config.responses.shared else state.in_instance
         self._shelf = Shelf("responses", config.responses.keep or 0, config.limits.responses)
         self._config = config
-        self._client = client
+        self.client = client
         self._prefix = hashlib.sha256(client.encode()).hexdigest()[:16]
+
+    def key_of(self, response_id: str) -> str:
+        """Returns a key that stands for this client and this id together."""
+        return self._prefix + stored.response_key(response_id)
+
+    async def has(self, response_id: str) -> bool:
+        return bool(await self._get([stored.response_key(response_id)]))
 
     async def load(self, response_id: str, field: str | None = None) -> Loaded:
         """Finds a response, and renews it and all that came before it. Raises Refused if it is not there."""
@@ -109,24 +117,29 @@ class StoredResponses:
     async def put(self, entries: Mapping[str, bytes]) -> None:
         """Entries that could never fit are not stored, since they would first evict everything else."""
         if sum(len(value) + ENTRY_OVERHEAD_BYTES for value in entries.values()) <= self._shelf.max_bytes:
-            with _refusing():
-                await self._place.put(
-                    self._shelf, self._client, dict(zip(self._own(entries), entries.values(), strict=True))
+            with refusing():
+                await self.place.put(
+                    self._shelf, self.client, dict(zip(self._own(entries), entries.values(), strict=True))
                 )
 
     async def renew(self, keys: Iterable[str]) -> None:
-        with _refusing():
-            await self._place.renew(self._shelf, self._own(keys))
+        with refusing():
+            await self.place.renew(self._shelf, self._own(keys))
 
-    async def release(self, keys: Iterable[str]) -> None:
-        """Deletes these entries, except those that another response holds too."""
-        with _refusing():
-            await self._place.release(self._shelf, self._own(keys))
+    async def delete(self, loaded: Loaded) -> None:
+        """Of two requests that delete a response at once, only one may release what later responses hold too."""
+        if await self.release([loaded.key]):
+            await self.release(loaded.part_keys)
+
+    async def release(self, keys: Iterable[str]) -> int:
+        """Deletes these entries, except those that another response holds too. Returns how many it deleted."""
+        with refusing():
+            return await self.place.release(self._shelf, self._own(keys))
 
     async def _get(self, keys: Iterable[str]) -> dict[str, bytes]:
         unique = list(dict.fromkeys(keys)) if self._shelf.keep_s else []
-        with _refusing():
-            values = await self._place.get(self._shelf, self._own(unique), renew=True)
+        with refusing():
+            values = await self.place.get(self._shelf, self._own(unique), renew=True)
         return {key: value for key, value in zip(unique, values, strict=True) if value is not None}
 
     def _own(self, keys: Iterable[str]) -> list[str]:
@@ -134,7 +147,8 @@ class StoredResponses:
 
 
 @contextlib.contextmanager
-def _refusing() -> Iterator[None]:
+def refusing() -> Iterator[None]:
+    """Turns a StoreError into a refusal for the client."""
     try:
         yield
     except StoreError as error:

@@ -42,6 +42,11 @@ class SharedState:
     def is_store_down(self) -> bool:
         return not self._ledger.store_up
 
+    @property
+    def store_mishaps(self) -> int:
+        """It rises whenever the store may have missed a note, or lost one."""
+        return self._ledger.tally.mishaps
+
     def expect_questions(self) -> None:
         """Starts listening to other instances, now that this process has something that they may ask about."""
         if self._redis_link is not None:

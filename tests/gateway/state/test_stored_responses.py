@@ -14,7 +14,7 @@ from tests.support.harness import Proxy
 from tests.support.process import serve
 from tests.support.strict import Answer, Call, ServerError, StrictVendor, Thought
 from tests.support.typed_vendors import Bedrock, DashScope, Ollama
-from tests.support.vendor import DONE, finish, frame, hang, stream, text, wait_until
+from tests.support.vendor import DONE, finish, frame, hang, sse, stream, text, wait_until
 
 TARGETS = {
     "anthropic": "anthropic/claude-opus-5",
@@ -126,6 +126,15 @@ def test_a_tool_loop_goes_on_in_the_dialects_that_have_no_strict_mock(start_prox
     assert (said, vendor.refused) == ([b"<question>", b"<result 0>", b"<result 1>", b"<result 2>"], [])
 
 
+def test_a_conversation_goes_on_in_the_custom_dialect(start_proxy, vendor):
+    vendor.plays(stream(sse({"said": "Hello"}), DONE))
+    proxy = start_proxy(plain_config(vendor, "custom, stream: {text: said}"))
+    first = say(proxy, "one")
+    second = say(proxy, [{"id": first.output[0].id}, {"role": "user", "content": "two"}])
+    say(proxy, "three", second.id)
+    assert [message["content"] for message in vendor.requests[2].json["messages"]] == ["Hello", "two", "Hello", "three"]
+
+
 def test_a_translated_conversation_can_go_on_at_a_relayed_target(start_proxy, claude, cleanup):
     relayed = cleanup.enter_context(StrictVendor("responses")).answers(repeats)
     claude.fails(None, ServerError())
@@ -180,6 +189,65 @@ def test_a_conversation_goes_on_from_an_answer_that_was_interrupted(start_proxy,
     proxy.record()
     say(proxy, [{"role": "user", "content": "one"}, {"id": item.id}, {"role": "user", "content": "Go on."}])
     assert [message["content"] for message in vendor.requests[1].json["messages"]] == ["one", "Half", "Go on."]
+
+
+@pytest.fixture(params=["one process", "two instances"])
+def pair(request, start_proxy, vendor):
+    """The gateway that streams a response, and the one that is asked about it meanwhile."""
+    settings = f"{plain_config(vendor)}\nclients: {CLIENTS}\n"
+    if request.param == "one process":
+        return [start_proxy(settings)] * 2
+    settings += f"store: {request.getfixturevalue('redis_server').url}\nresponses: {{shared: true}}"
+    return [start_proxy(settings) for _ in range(2)]
+
+
+def half_written(proxy, other):
+    """Returns a stream that has sent some text, and its response's id, once `other` can find that."""
+    events = say(proxy, "one", stream=True)
+    response_id = next(events).response.id
+    next(event for event in events if event.type == "response.output_text.delta")
+    wait_until(lambda: other.request("GET", f"/v1/responses/{response_id}", headers=WEB).status == 200)
+    return events, response_id
+
+
+def test_a_response_that_is_still_running_can_be_read_and_cancelled_by_its_client_alone(pair, vendor):
+    vendor.plays(stream(text("Half"), hang), stream(text("Hello"), finish(), DONE))
+    events, response_id = half_written(*pair)
+    own, foreign = responses_of(pair[1]), responses_of(pair[1], "app-token")
+    for attempt in foreign.retrieve, foreign.cancel, foreign.delete, foreign.input_items.list:
+        with pytest.raises(openai.NotFoundError):
+            attempt(response_id)
+    running = own.retrieve(response_id)
+    assert (running.status, running.output_text) == ("in_progress", "Half")
+    assert [item.content[0].text for item in own.input_items.list(response_id).data] == ["one"]
+    with pytest.raises(openai.BadRequestError, match="still being written"):
+        say(pair[1], "two", response_id)
+
+    cancelled = own.cancel(response_id)
+    assert (cancelled.status, cancelled.output_text) == ("cancelled", "Half")
+    assert vendor.requests[0].peer.closed.wait(1)
+    assert [event.response for event in events] == [cancelled]
+    say(pair[1], "two", response_id)
+    assert [message["content"] for message in vendor.requests[1].json["messages"]] == ["one", "Half", "two"]
+
+
+def test_deleting_a_running_response_closes_its_call_and_leaves_nothing(start_proxy, vendor):
+    vendor.plays(stream(text("Half"), hang))
+    proxy = start_proxy(plain_config(vendor))
+    events, response_id = half_written(proxy, proxy)
+    responses_of(proxy).delete(response_id)
+    assert [event.response.status for event in events] == ["cancelled"]
+    assert vendor.requests[0].peer.closed.wait(1)
+    wait_until(lambda: proxy.shelved_bytes == 0)
+
+
+def test_deleting_a_response_several_times_at_once_spares_those_that_follow_it(start, tmp_path):
+    proxy = start(f'store: "{tmp_path / "usage.db"}"\n        responses: {{shared: true}}')
+    first = say(proxy, "one")
+    second = say(proxy, "two", first.id)
+    deletions = [proxy.send("DELETE", f"/v1/responses/{first.id}", headers=WEB) for _ in range(6)]
+    assert 200 in [each.getresponse().status for each in deletions]
+    assert say(proxy, "three", second.id).output_text == "one|two|three"
 
 
 def test_one_client_cannot_reach_anothers(start, claude):

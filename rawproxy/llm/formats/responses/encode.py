@@ -267,12 +267,22 @@ class ResponsesEncoder(BlockEncoder):
             usage=self._usage and _usage(self._usage),
         )
 
-    def interrupted(self) -> bytes | None:
-        """Returns the response so far of a stream that will not be finished, or None if it has no item yet."""
+    @property
+    def response_id(self) -> str:
+        return self._response_id
+
+    def so_far(self, status: str) -> bytes:
+        """Returns the response as it stands now. A call whose arguments are not yet whole is left out."""
         blocks = [block for block in self._blocks if block.call is None or block.arguments() is not None]
-        if not blocks:
-            return None
-        return bytes(self._response("incomplete", [self._item(block, done=True) for block in blocks]))
+        items = [self._item(block, done=True) for block in blocks]
+        for block, item in zip(blocks, items, strict=True):
+            if block is self._open and item["type"] == "message":
+                item["status"] = "in_progress" if status == "in_progress" else "incomplete"
+        return bytes(self._response(status, items))
+
+    def cancel(self) -> bytes:
+        """Returns the last event of a cancelled stream. The API has none for that, so only the status tells."""
+        return self._event("response.incomplete", response=Raw(self.so_far("cancelled")))
 
     def _compaction(self) -> Raw:
         compaction = {
