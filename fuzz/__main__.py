@@ -39,7 +39,7 @@ def _passes(name: str, seconds: int, more_seeds: Path | None) -> bool:
             corpus,
             *([str(more_seeds)] if more_seeds else []),
         ]
-        process = multiprocessing.Process(target=_fuzz, args=(name, options))  # libFuzzer never returns
+        process = multiprocessing.Process(target=_fuzz, args=(name, options))  # libFuzzer never returns.
         process.start()
         process.join()
     return process.exitcode == 0
@@ -57,7 +57,7 @@ def _fuzz(name: str, options: list[str]) -> None:
         try:
             check(data)
         except Exception:
-            print(f"{name} failed on {data!r}", flush=True)  # ready to paste into a test
+            print(f"{name} failed on {data!r}", flush=True)  # This can be pasted into a test.
             raise
 
     atheris.Setup([name, *options], check_and_show)

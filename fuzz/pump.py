@@ -30,7 +30,7 @@ from rawproxy.wire.sse import EventParser
 from rawproxy.wire.template import FrameTemplate, Hole, Maybe, MaybeLine, program_of
 from rawproxy.wire.utf8 import BoundaryBuffer
 
-# Without the extension, the first is the twin too.
+# If the C extension is not built, both of these are the twin.
 PUMPS = rawproxy.pump, twin
 KEY = "sk-0123456789abcdefghijklmn"
 # Each client's endpoint, by the dialect that can read its answers.
@@ -40,7 +40,7 @@ CLIENTS = {
     "responses": ENDPOINTS["/v1/responses"],
     "gemini": replace(GEMINI_ENDPOINTS["streamGenerateContent?alt=sse"], model="m"),
 }
-# No dialect is the same as these, so their answers are always translated.
+# No vendor speaks these formats, so their answers are always translated.
 OTHER_CLIENTS = {
     "unified": ENDPOINTS["/v1/stream"],
     "gemini array": replace(GEMINI_ENDPOINTS["streamGenerateContent"], model="m"),
@@ -100,7 +100,7 @@ class Harness:
         return self._client if self._pump and not self._over else None
 
     def play(self, reads):
-        """Every other read goes through the socket, so that both of the pump's ways in are used."""
+        """Feeds the reads to the flow. Every other one goes by a socket, so that both ways into the pump are used."""
         with self._cleanup, patch.object(flow, "Lane", (self._pump or twin).Lane):
             for now, read in enumerate(reads):
                 self.now = now
@@ -181,7 +181,7 @@ class Answer(Harness):
         return sent, type(self.reading.ending), self.reading.usage, counts
 
     def meaning(self, sent):
-        """The slow path writes a relayed frame's JSON afresh, so its blanks and escapes may differ from the pump's."""
+        """Decodes what a client was sent. The slow path rewrites JSON, so its bytes may differ from the pump's."""
         call = ENDPOINTS["/v1/stream"].parse(REQUEST, {})
         decoder = call.prepare({self._client_dialect: PROFILE}, "m", frozenset(), False).decoder
         return gist(Reader(decoder, PROFILE.errors, False, 8 * MAX_EVENT_BYTES).parse(sent))
@@ -208,7 +208,8 @@ def agrees(client, dialect, reads, mode="coalesce", **options):
     """Checks one answer, and returns how many writes each pump made."""
     slow = Answer(None, client, dialect, mode, **options).play(reads)
     expected, *expected_counts = slow.outcome()
-    outputs, pumped = set(), []
+    outputs = set()
+    pumped = []
     for each in PUMPS:
         answer = Answer(each, client, dialect, mode, **options).play(reads)
         sent, *counts = answer.outcome()
@@ -282,7 +283,9 @@ _LANES = (
 
 def _feed(module, read, options):
     """Returns what one pump writes for a read, what it keeps, and its counts."""
-    stats, counter, kept = module.StreamStats(), module.Counter(), bytearray()
+    stats = module.StreamStats()
+    counter = module.Counter()
+    kept = bytearray()
     shared = {"counter": counter, "kept": kept} if "client_program" in options else {}
     shared |= {"unseen": kept} if "watched" in options else {}
     ours, client = socket.socketpair()

@@ -1,4 +1,4 @@
-"""What must hold of `llm.reader.Reader` for any bytes at all, in every dialect."""
+"""What must hold of `llm.stream.reader.Reader` for any bytes at all, in every dialect."""
 
 import base64
 from functools import partial
@@ -29,20 +29,20 @@ _ENDPOINTS = ENDPOINTS | {GEMINI: match_path(GEMINI).endpoint}
 
 
 def reader(data: bytes) -> None:
-    """It never raises, it ends exactly once, and on any split the fast path agrees with the full parse."""
+    """Checks that the reader never raises, that it ends once, and that its fast path agrees with the full parse."""
     for path, dialect in PAIRS:
         binary = _outbound(path, dialect).decoder.binary
         stream = _as_binary(data, chunks=DIALECTS[dialect].form == "anthropic") if binary else data
         whole = _read(path, dialect, [stream], partial(Reader.feed, max_frames=0) if binary else Reader.parse)
         assert [isinstance(event, End | Failure) for event in whole] == [False] * (len(whole) - 1) + [True]
-        if len(whole) > 1:  # most input means nothing in most dialects
+        if len(whole) > 1:  # Most input means nothing in most dialects.
             for pieces in splits(stream)[:2]:
                 for feed in Reader.feed, partial(Reader.feed, max_frames=len(data)):
                     assert gist(_read(path, dialect, pieces, feed)) == gist(whole), (path, dialect)
 
 
 def _as_binary(data, chunks):
-    """Its events as Bedrock would send them. No mutation would find the checksums."""
+    """Reframes server-sent events as Bedrock sends them. The fuzzer would never hit on the checksums."""
     stream = b""
     for name, payload in EventParser(MAX_EVENT_BYTES).feed(data):
         if chunks:
@@ -63,7 +63,10 @@ def _read(path, dialect, pieces, feed):
 
 
 def gist(events):
-    """The fast path merges deltas and gives only the latest usage. Ids that a decoder makes up may differ."""
+    """Returns what must agree between two readings of a stream.
+
+    The fast path merges deltas and gives only the latest usage, and a decoder makes up ids, so those are left out.
+    """
     told = []
     for event in events:
         if isinstance(event, Delta):

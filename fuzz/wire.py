@@ -15,11 +15,14 @@ from rawproxy.wire import compressed, eventstream, heads, sse
 from rawproxy.wire.body import ChunkedBody
 from rawproxy.wire.utf8 import BoundaryBuffer
 
-SMALL_LIMIT = 200  # so that short inputs reach it
+SMALL_LIMIT = 200  # It is small so that short inputs reach it.
 
 
 def splits(data: bytes) -> list[list[bytes]]:
-    """Ways for `data` to arrive: at random, line by line, and if it is short a byte at a time. They follow from it."""
+    """Returns ways to cut `data` into reads: at random, at line ends and, if it is short, after every byte.
+
+    The same data always gets the same cuts.
+    """
     rng = random.Random(zlib.crc32(data))
     line_ends = [found.end() for found in re.finditer(rb"\n", data)]
     ways = [
@@ -76,7 +79,7 @@ def dechunk_with_h11(data: bytes) -> tuple[bytes, bytes]:
 
 
 def events(data: bytes) -> None:
-    """Any split gives the same events, and overflows or not alike."""
+    """Any split gives the same events, and reaches the size limit at the same point."""
     for parser in (sse.EventParser, sse.LineParser):
         for limit in (SMALL_LIMIT, len(data) + 1):
             whole = _events(parser(limit), [data])
@@ -167,7 +170,7 @@ def utf8(data: bytes) -> None:
 
 
 def inflating(data: bytes) -> None:
-    """It gives bounded pieces or raises ValueError, and what it takes for gzip is what the standard library does."""
+    """`inflate` gives bounded pieces or raises ValueError. For gzip, it agrees with the standard library."""
     for coding in "gzip", "zstd":
         with contextlib.suppress(ValueError):
             pieces = list(itertools.islice(compressed.inflate(data, coding), 64))

@@ -46,7 +46,9 @@ def explain(config: Config, endpoint: Endpoint, body: bytes) -> list[Plan]:
         raise Refused(Code.MODEL_NOT_FOUND, f"no route matches the model {call.model!r}")
     usable = (for_embeddings(route, call.model) if endpoint.embeds and route.targets else route).targets
     plans = [
-        _plan(call, route, target) if any(target in each for each in usable) else _another_model(call, target)
+        _plan(call, route, target)
+        if any(target in each for each in usable)
+        else _skipped_as_another_model(call, target)
         for group in route.targets
         for target in group
     ]
@@ -56,14 +58,14 @@ def explain(config: Config, endpoint: Endpoint, body: bytes) -> list[Plan]:
 
 
 def _parse(endpoint: Endpoint, body: bytes) -> Call:
-    """A file has no headers, so a form is recognised by its first line, which is its boundary."""
+    """Parses a request from a file. That has no headers, so a multipart form is recognised by its first line."""
     if boundary := re.match(rb"--([ -~]+)\r?\n", body):
         return endpoint.parse(body, {"content-type": f'multipart/form-data; boundary="{boundary[1].decode()}"'})
     call = endpoint.parse(body, {})
     return RealtimeCall(endpoint, {"model": call.model}, {}, False) if endpoint.path == REALTIME.path else call
 
 
-def _another_model(call: Call, target: Target) -> Plan:
+def _skipped_as_another_model(call: Call, target: Target) -> Plan:
     reason = "its vectors would be another model's; if it is the same model, set `same_vectors: true` on the route"
     return {"target": f"{target.provider.name}/{target.model_for(call.model)}", "skipped": reason}
 
@@ -98,7 +100,7 @@ def _plan(call: Call, route: ModelRoute, target: Target) -> Plan:
 
 
 def _shown_body(body: bytes, content_type: str) -> Any:
-    """A form is shown as a list of its parts, with the size of each file in place of its bytes."""
+    """Returns a body for display. A multipart form becomes a list of its parts, with sizes in place of files."""
     if not is_form(content_type):
         return json.loads(body) if body else None
     parts = []

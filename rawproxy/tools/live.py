@@ -53,7 +53,7 @@ _FIXES = {
 
 @dataclass(frozen=True, slots=True)
 class Trial:
-    target: Target  # It always names a model.
+    target: Target  # Its `model` is never None.
     replica: str
     key: int  # The key's index in the provider's `keys`.
     guessed: bool  # The config names no model for this target, so a refusal of our guess proves nothing.

@@ -86,7 +86,7 @@ def _read(location: str, days: Sequence[str], by: Sequence[str], today: str) -> 
     # Opening a missing file would create it, and perhaps as another user than the one that the proxy runs as.
     if os.path.isabs(location) and not os.path.exists(location):
         raise StoreError(f"{location} does not exist; `rawproxy serve` makes it")
-    gc.disable()  # Looking for cycles among a year's rows would double the time.
+    gc.disable()  # Garbage collection during a year's rows would double the time.
     with closing(open_store(location)) as store, ExitStack() as after:
         after.callback(gc.enable)
         assert store.counts is not None

@@ -31,7 +31,10 @@ def load_demo(
     environ: Mapping[str, str] = os.environ,
     contents: FileContents | None = None,
 ) -> Config:
-    """Raises ConfigError. If the file has `clients`, `token` is made to open the simulated vendors and nothing else."""
+    """Returns the demo's config, or raises ConfigError.
+
+    If the user's file has `clients`, a client is added whose `token` opens only the simulated vendors.
+    """
     first = Path(__file__).with_name("routes.yaml").read_text("utf-8")
     for name, address in vendors.items():
         first = first.replace(f"${{{name}}}", str(address))
@@ -79,7 +82,7 @@ def _with_twins(config: Config, simulated: list[ModelRoute]) -> Config:
     # Wildcard routes get twins too, unless some client's pattern could then let it into a model that it may not use.
     twin_all = not any(_could_match_a_mode(pattern) for client in clients for pattern in client.models or ())
     if twin_all:
-        # The rest follow in their own order, so that NAME@MODE finds the twin of the route that NAME would.
+        # The other routes keep their order, so that NAME@MODE matches the twin of the route that NAME matches.
         for route in config.model_routes:
             routes.setdefault(route.model, route if "*" in route.model else config.route_for(route.model) or route)
 

@@ -18,7 +18,7 @@ EXAMPLE = {"model": "demo-d", "messages": [{"role": "user", "content": "Hello"}]
 
 
 def run(config_path: Path, required: bool, listen: str | None) -> int:
-    """Raises ConfigError."""
+    """Runs the demo until it is stopped, and returns the exit status. Raises ConfigError."""
     token = secrets.token_urlsafe(24)
     latest = Config()
     greeted_urls: list[str] = []

@@ -25,7 +25,7 @@ from rawproxy.tools.demo.habits import VENDORS, Ending, Habits, Question, Reply,
 from rawproxy.wire.body import Fields
 from rawproxy.wire.heads import Request
 
-MAX_QUESTION_CHARS = 10_000  # More of a question would change nothing but its count of tokens.
+MAX_QUESTION_CHARS = 10_000  # A question is cut here. The rest would change only its count of tokens.
 LIMITS = Limits()
 HEARTBEAT = b": keep-alive\n\n"
 
@@ -49,7 +49,7 @@ class _Playback(Handler, Timed):
         self._request = request
         self._downstream = downstream
         self._body = bytearray()
-        self._writes: deque[tuple[float, bytes]] = deque()  # Each has the time at which it is due.
+        self._writes: deque[tuple[float, bytes]] = deque()  # Each write, after the time at which it is due.
         self._heartbeat_s = self._heartbeat_at = math.inf
 
     def on_body(self, data: bytes) -> None:
@@ -76,7 +76,7 @@ class _Playback(Handler, Timed):
         return habits(question).reply()
 
     def _transcript(self) -> Reply:
-        """The same question always gets the same writes, so these are the ones that the gateway read."""
+        """Returns the writes of the answer to a question. They never vary, so they are what the gateway read."""
         asked = dict(parse_qsl(self._request.target.partition("?")[2]))
         text = asked.get("question", "")[:MAX_QUESTION_CHARS]
         question = Question(asked.get("model", ""), text, wants_usage=True, asked_at=int(time.time()))

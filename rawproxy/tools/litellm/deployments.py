@@ -23,9 +23,9 @@ MAX_WEIGHT = 10**9 - 1
 SHARE_MEASURES = ("weight", "rpm", "tpm")
 
 _RATE_LIMITS = {"rpm": "requests_per_minute", "tpm": "tokens_per_minute"}
-_API_CHOICE = re.compile(r"^(?:converse|invoke|responses|o_series|gpt5_series)/")  # before a model's name
+_API_CHOICE = re.compile(r"^(?:converse|invoke|responses|o_series|gpt5_series)/")  # LiteLLM puts these first.
 _IN_REGION = re.compile(r"([a-z]{2}(?:-[a-z]+)+-[0-9])/(.+)")
-_SERVERLESS = re.compile(r"\.(?:models|inference)\.ai\.azure\.com")  # one model each, with a plain chat API
+_SERVERLESS = re.compile(r"\.(?:models|inference)\.ai\.azure\.com")  # Such a host serves one model, by the chat API.
 _AWS_REGION_VARIABLES = ("AWS_REGION_NAME", "AWS_REGION", "AWS_DEFAULT_REGION")
 _AZURE_SECRET_VARIABLES = ("AZURE_OPENAI_API_KEY", "AZURE_API_KEY", "AZURE_AD_TOKEN")
 _WITH_APIS_OF_THEIR_OWN = ("anthropic", "gemini", "bedrock", "vertex")
@@ -35,20 +35,21 @@ _ENTRA_SETTINGS = ("tenant_id", "client_id", "client_secret", "azure_username", 
 
 @dataclass(slots=True)
 class Deployment:
-    name: str  # what clients ask for
-    prefix: str  # LiteLLM's name for the provider
-    provider: Json  # its settings, in our words
+    name: str  # The name that clients ask for.
+    prefix: str  # LiteLLM's name for the provider.
+    provider: Json  # The provider's settings, as our config writes them.
     model: str
-    model_settings: Json  # its `price` and `rate`, which stand under the provider's `models`
+    model_settings: Json  # Its `price` and `rate`, which go under the provider's `models`.
     order: float
-    shares: dict[str, float]  # its `weight`, `rpm` and `tpm`, by one of which a group shares out its requests
-    embeds_with: str | None  # for embeddings, the model that makes the vectors, whatever the deployment calls it
+    shares: dict[str, float]  # Its `weight`, `rpm` and `tpm`. A group shares out its requests by one of them.
+    embeds_with: str | None  # For embeddings, the model that makes the vectors, whatever it is called here.
 
 
 def read_deployment(entry: Section, shared: Section, credentials: dict[str, Any]) -> Deployment:
     """Reads one item of `model_list`, with `litellm_settings` as `shared`. Raises CannotImport."""
     entry.model = entry.text("model_name") or ""
-    params, info = entry.section("litellm_params"), entry.section("model_info")
+    params = entry.section("litellm_params")
+    info = entry.section("model_info")
     if (credential := params.text("litellm_credential_name")) and credential not in credentials:
         params.note("litellm_credential_name", "it is not in `credential_list`; set the provider's key and address")
     params.left = credentials.get(credential or "", {}) | params.left
@@ -72,7 +73,7 @@ def read_deployment(entry: Section, shared: Section, credentials: dict[str, Any]
         case "fireworks" if not {"/", "*"} & set(model):
             model = f"accounts/fireworks/{'routers' if model.endswith('-fast') else 'models'}/{model}"
         case "openai" if "//api.openai.com" not in provider.get("base_url", "//api.openai.com"):
-            del provider["vendor"]  # another server of the dialect, which may have no Responses API and need no key
+            del provider["vendor"]  # The server is not OpenAI's, so it may have no Responses API and need no key.
             if key is None and own_address:
                 params.note("api_key", f"none is given, so none is sent; LiteLLM would send {known['key']}")
                 known = {}
@@ -110,7 +111,7 @@ def _implied_key(params: Section, known: Json) -> str | None:
 
 
 def _anthropic_bearer_token(params: Section, provider: Json) -> str | None:
-    """Relays of Anthropic's API often take a bearer token, which LiteLLM sends if there is no key."""
+    """Returns a reference to ANTHROPIC_AUTH_TOKEN if LiteLLM would send it, and sets `auth` to match."""
     if params.reading.environment.first_set(["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"]) != "ANTHROPIC_AUTH_TOKEN":
         return None
     provider["auth"] = {"header": "Authorization"}
@@ -168,7 +169,7 @@ def _at_vertex(params: Section, shared: Section, model: str) -> Json:
     return present(
         project=setting("project", "${VERTEXAI_PROJECT}"),
         region=setting("location", "${VERTEXAI_LOCATION:-us-central1}"),
-        dialect="openai" if "/" in model else None,  # other makers' models, such as meta/NAME
+        dialect="openai" if "/" in model else None,  # This is for other makers' models, such as meta/NAME.
     )
 
 
@@ -204,7 +205,10 @@ def _extras(params: Section, provider: Json) -> Json:
 
 
 def read_limits(section: Section) -> Json:
-    """Reads the timeouts and retries of a deployment, or of all. LiteLLM times only a stream's wait for its start."""
+    """Reads the timeouts and retries of one deployment, or the defaults for all.
+
+    For a stream, LiteLLM's timeout covers only the wait for its start.
+    """
     whole = section.number("timeout", 0.001, 7 * DAY) or section.number("request_timeout", 0.001, 7 * DAY)
     start = section.number("stream_timeout", 0.001, 7 * DAY) or whole
     waits = present(first_byte=start, first_token=start, response=whole)

@@ -77,7 +77,7 @@ def convert(document: dict[Any, Any]) -> tuple[Json, Reading]:
 
 
 def _clients(general: Section) -> Json | None:
-    """The holder of LiteLLM's master key is the only client that its config file knows."""
+    """Returns our `clients`. It has one client, for the master key, since LiteLLM's file lists no others."""
     token = general.text("master_key") or general.reading.secret_from(["LITELLM_MASTER_KEY"])
     if not token:
         return None
@@ -114,7 +114,7 @@ def _deployments(root: Section, shared: Section) -> list[Deployment]:
         try:
             deployments.append(read_deployment(entry, shared, credentials))
         except CannotImport as error:
-            del root.reading.sections[sections_before:]  # one note covers all its settings
+            del root.reading.sections[sections_before:]  # One note covers all its settings.
             entry.note("", f"a deployment is left out: {error}")
     return deployments
 

@@ -17,12 +17,12 @@ _RATES = {
     "input_audio": ("input_cost_per_audio_token", 10**6),
     "output_audio": ("output_cost_per_audio_token", 10**6),
 }
-# The same, for calls that are not billed by the token.
+# LiteLLM's names and units for our rates on calls that are not billed by the token.
 _CALL_RATES = {
     "request": [("output_cost_per_image", 1000), ("input_cost_per_image", 1000), ("input_cost_per_query", 1000)],
     "audio_hour": [("input_cost_per_second", 3600)],
 }
-_OWN_SERVERS = (None, "vllm", "sglang", "ollama", "llamacpp")  # No list has their prices.
+_OWN_SERVERS = (None, "vllm", "sglang", "ollama", "llamacpp")  # These are self-hosted, so they have no list prices.
 
 
 def read_price(params: Section, info: Section, vendor: str | None, model: str) -> Json | None:

@@ -10,7 +10,7 @@ from rawproxy.llm.request import Json, present
 from rawproxy.tools.litellm.deployments import SHARE_MEASURES, Deployment
 from rawproxy.tools.litellm.source import FACTS, Section
 
-# Each kind of fallback, and the refusal on which ours would not otherwise move on.
+# Each kind of LiteLLM's fallbacks, and the error code that our route's `failover_on` needs in order to copy it.
 _FALLBACKS = {
     "fallbacks": None,
     "context_window_fallbacks": "CONTEXT_TOO_LONG",
@@ -20,10 +20,10 @@ _FALLBACKS = {
 
 @dataclass(slots=True)
 class Providers:
-    """Deployments with the same settings share a provider."""
+    """The providers made so far. Deployments with the same settings share one."""
 
     by_name: dict[str, Json] = field(default_factory=dict)
-    _names: dict[str, str] = field(default_factory=dict)  # by what sets a provider apart
+    _names: dict[str, str] = field(default_factory=dict)  # Each provider's name, by the text of its settings.
 
     def name_for(self, deployment: Deployment) -> str:
         settings = deployment.provider
@@ -55,12 +55,12 @@ class Routes:
             self._read_fallbacks(section)
 
     def build(self) -> list[Json]:
-        """Lists the routes with plain names first, and then the narrowest patterns, since our first match wins."""
+        """Returns the routes. Exact names come first, then the narrowest patterns, since our first match wins."""
         with_fallbacks = [name for by_name in self._fallbacks.values() for name in by_name if name != "*"]
         names = dict.fromkeys([*self._groups, *self._aliases, *with_fallbacks])
-        plain = [name for name in names if "*" not in name]
+        exact = [name for name in names if "*" not in name]
         patterns = sorted((name for name in names if "*" in name), key=len, reverse=True)
-        return [route for name in plain + patterns if (route := self._route(name))]
+        return [route for name in exact + patterns if (route := self._route(name))]
 
     def _read_aliases(self, section: Section) -> None:
         for setting in "model_group_alias", "model_alias_map":
@@ -79,7 +79,7 @@ class Routes:
             self._fallbacks["fallbacks"].setdefault("*", []).extend(map(str, defaults))
 
     def _serving(self, name: str) -> list[Deployment]:
-        """The deployments that LiteLLM would choose among for a name, each with the model that it would ask for."""
+        """Returns the deployments that LiteLLM would choose among for a name, with each `*` in a model filled in."""
         name = self._aliases.get(name, name)
         if name in self._groups:
             return self._groups[name]
@@ -137,7 +137,7 @@ class Routes:
         return False
 
     def _pattern(self, name: str, own: list[Deployment]) -> tuple[str, str]:
-        """Our pattern for a name, and the model pattern of the deployments for which it strips a prefix, if any."""
+        """Returns the route's `model` pattern. If it must strip a prefix, also returns the deployments' pattern."""
         model = next((each.model for each in own if "*" in each.model), name)
         if model == name or name.count("*") != 1:
             return name, ""
@@ -182,12 +182,12 @@ class Routes:
 
 
 def _measure_of(deployments: list[Deployment]) -> str | None:
-    """LiteLLM shares a group's requests by the first measure that any deployment has. One without it gets none."""
+    """Returns which of `weight`, `rpm` and `tpm` LiteLLM would share requests by: the first that any deployment has."""
     return next((measure for measure in SHARE_MEASURES if any(each.shares[measure] for each in deployments)), None)
 
 
 def _as_replicas(deployments: list[Deployment]) -> list[Deployment]:
-    """Deployments that differ only in their address are the replicas of one provider.
+    """Merges deployments that differ only in their address into one, whose provider has replicas.
 
     Replicas share one `rate`, so deployments that each have such a limit stay apart.
     """

@@ -16,7 +16,7 @@ from rawproxy.tools.litellm.environment import Environment
 T = TypeVar("T")
 
 FACTS = yaml.safe_load(Path(__file__).with_name("facts.yaml").read_bytes())
-MAX_VALUES = 500_000  # with aliases expanded
+MAX_VALUES = 500_000  # This is counted with YAML's aliases expanded.
 
 _REFERENCE = re.compile(r"os\.environ/([A-Za-z_]\w*)", re.ASCII)
 _NO_VARIABLE = re.compile(r"\$\{(?![A-Za-z_]\w*(?::-[^{}]*)?\})", re.ASCII)
@@ -43,7 +43,7 @@ def _read_file(path: Path) -> dict[Any, Any]:
     except OSError as error:
         raise CannotImport(f"cannot read {path}: {error.strerror}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)  # the error's own text quotes the line, which may hold a key
+        mark = getattr(error, "problem_mark", None)  # The error's own text quotes the line, which may hold a key.
         raise CannotImport(f"{path}{f':{mark.line + 1}' if mark else ''}: this is not valid YAML") from None
     if not isinstance(document, dict):
         raise CannotImport(f"{path}: this is not a LiteLLM config, which is a mapping with a `model_list`")
@@ -60,7 +60,7 @@ class Reading:
     """What the sections of one config share."""
 
     environment: Environment
-    notes: dict[tuple[str, str], list[str]] = field(default_factory=dict)  # the models concerned, by place and text
+    notes: dict[tuple[str, str], list[str]] = field(default_factory=dict)  # The models that each note is about.
     sections: list["Section"] = field(default_factory=list)
 
     def note(self, place: str, text: str, model: str = "") -> None:
@@ -77,7 +77,7 @@ class Reading:
                 section.note(name, next(fitting))
 
     def in_our_words(self, value: Any) -> Any:
-        """`os.environ/NAME` becomes `${NAME}`. One written our way is kept, since it was meant for envsubst."""
+        """Rewrites each `os.environ/NAME` as `${NAME}`. An existing `${NAME}` is kept: it was meant for envsubst."""
         if isinstance(value, dict):
             return {str(key): self.in_our_words(each) for key, each in value.items()}
         if isinstance(value, list):
@@ -110,7 +110,7 @@ class Section:
         self.left = {str(name): value for name, value in members.items() if value is not None}
         self.place = place
         self.reading = reading
-        self.model = model  # the name of the deployment that it is part of
+        self.model = model  # The name of the deployment that this section is part of.
         self._inherited: dict[str, str | None] = {}
         reading.sections.append(self)
 
@@ -133,7 +133,8 @@ class Section:
     def from_variables(self, setting: str, names: Iterable[str]) -> str | None:
         """Copies the value of the first of these variables that is set.
 
-        This is for addresses and regions. As a copy, one cannot go missing later and send prompts somewhere else.
+        Addresses and regions are copied, not referred to. A variable that went missing later would send prompts to the
+        default address.
         """
         name = self.reading.environment.first_set(names)
         if name is None:
@@ -144,7 +145,7 @@ class Section:
         return os.environ[name].strip().replace("${", "$${")
 
     def inherited(self, name: str) -> str | None:
-        """Reads a setting that stands in for every deployment's own, so it can be read more than once."""
+        """Reads a default that every deployment inherits. Unlike `text`, this can be called again for a name."""
         if name not in self._inherited:
             self._inherited[name] = self.text(name)
         return self._inherited[name]

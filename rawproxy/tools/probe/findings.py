@@ -32,7 +32,7 @@ _REQUEST_MENDS = {
 @dataclass(frozen=True, slots=True)
 class Finding:
     id: str
-    fault: bool  # Otherwise it is only advice, which does not change the exit status.
+    fault: bool  # If false, the finding is only advice, which does not change the exit status.
     summary: str
     mend: str
 

@@ -1,7 +1,7 @@
 """Recognises a stream's format from its events, and finds the text and the ending in them.
 
-The dialects' decoders must be told the format, and stop at the first frame that they dislike. A probe is told nothing
-and has to keep listening, so it only looks things up by path.
+The gateway's decoders are not used, as they must be told the format and they stop at the first bad frame. The probe
+does not know the format and has to keep listening, so it only looks values up by path.
 """
 
 from collections.abc import Iterator

@@ -35,11 +35,11 @@ _TICKET = re.compile(r"(?<=/v1/stream/)[^/]+$")
 
 @dataclass(frozen=True, slots=True)
 class Hop:
-    label: str  # It holds no secret, so it can be printed.
+    label: str  # The label holds no secret, so it can be printed.
     origin: Origin
     method: str
     request: bytes = field(repr=False)
-    profile: Profile | None = None  # Only a route's target has one.
+    profile: Profile | None = None  # It is None unless the hop is a route's target.
 
 
 class Planner:
@@ -104,7 +104,10 @@ class Planner:
         return Hop(printable(where + Redactor(self.secrets).hide(url.path)), origin, method, head + (body or b""))
 
     def route(self, config_path: Path, model: str) -> list[Hop]:
-        """Returns a hop for each target. It gets what the gateway would send with its first key, and no `--header`."""
+        """Returns a hop for each of a route's targets.
+
+        Each is sent what the gateway would send it, with the provider's first key. `--header` does not apply.
+        """
         config = load(config_path, self._source.environ)
         self.secrets.update(config.secrets)
         node = self.option("--route", model)

@@ -15,7 +15,7 @@ from rawproxy.wire.body import Body
 from rawproxy.wire.heads import Response
 
 MAX_HEAD_BYTES = 64 * 1024
-LINGER_S = 1.0  # An error can still follow the answer's end, but some servers never close. So we wait this long.
+LINGER_S = 1.0  # How long to listen after an answer ends. An error may follow, but some servers never close.
 ACK_TURN_READS = 6  # ACKs are prompt for this many reads, then delayed for as many, and so on.
 
 
@@ -59,7 +59,7 @@ class _Recorder(Receiver, Timed):
         self._stop_if_done()
 
     def _steer_acks(self) -> None:
-        """Delays our ACKs in turns. Only a sender that uses Nagle's algorithm will change its rhythm with them."""
+        """Turns delayed ACKs on and off by turns. Only a sender that uses Nagle's algorithm changes its rhythm."""
         delay = len(self._transcript.timeline.reads) // ACK_TURN_READS % 2 == 1
         connection = self.upstream.connection
         self._ack_delayed = delay if connection and connection.delay_acks(delay) else None

@@ -12,7 +12,7 @@ PAUSE_S = 0.2  # A shorter wait is not felt as a pause.
 LUMP_BYTES = 30  # This is about five words, or ten Chinese characters.
 ONE_WRITE_S = 0.004  # Reads this close together are one write that the network has cut up.
 BUFFER_SIZES = (65536, 32768, 16384, 8192, 4096, 2048, 1024)
-ACK_WAITS_S = (0.035, 0.45)  # It runs from the shortest delayed-ACK timer to the longest plus a round trip.
+ACK_WAITS_S = (0.035, 0.45)  # From the shortest delayed-ACK timer to the longest plus a round trip.
 CHANCE_SIGMAS = 3.2  # Chance alone goes this far from the mean in about one stream in a thousand.
 
 
@@ -69,7 +69,7 @@ def buffer_size(timeline: Timeline) -> int | None:
         if not bursts or read.at - bursts[-1][-1].at > ONE_WRITE_S:
             bursts.append([])
         bursts[-1].append(read)
-    inner = bursts[1:-1]  # The first shares its buffer with the head, and the last is what was left over.
+    inner = bursts[1:-1]  # The first burst shares its buffer with the head, and the last is a remainder.
     sizes = [sum(read.size for read in burst) for burst in inner if burst[-1].ends_in_event]
     for size in BUFFER_SIZES:
         # A burst may fall a little short of a multiple of the size, since the buffer also held chunk framing.

@@ -23,7 +23,7 @@ class Read:
     at: float
     size: int  # Its bytes, without chunk framing and before inflating.
     chars: int = 0  # The characters of text and reasoning in the events that it completed.
-    text_bytes: int = 0  # The same in UTF-8 bytes, so that a Chinese character counts for more than a letter.
+    text_bytes: int = 0  # That text's size in UTF-8, so that a Chinese character counts for more than a letter.
     events: int = 0  # The number of events that carried text.
     heartbeats: int = 0
     ends_in_event: bool = False

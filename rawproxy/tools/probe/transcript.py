@@ -39,7 +39,7 @@ class Transcript:
         self._opening = b""  # The start of the body, in case that is one error document.
         self._body_bytes = 0
         self._comments = 0
-        # Some formats repeat all the text so far in each event. This is that text, or None once an event has not.
+        # Some formats repeat all the text so far in each event. This is that text, or None if this stream does not.
         self._said: str | None = ""
         self._flowing = False
         self._empty_since_text = 0
@@ -90,7 +90,10 @@ class Transcript:
             self._read_stream(read, data)
 
     def close(self, at: float, *, whole: bool, failure: Failure | None = None) -> Timeline:
-        """Pass `whole` if the response ended, `failure` if the connection broke, and neither if the probe gave up."""
+        """Finishes the timeline and returns it.
+
+        Pass `whole` if the response ended, `failure` if the connection broke, and neither if the probe gave up.
+        """
         timeline = self.timeline
         timeline.ended_at = at
         if not self._succeeded:
@@ -172,7 +175,7 @@ class Transcript:
         read.chars += len(text)
         read.text_bytes += len(text.encode(errors="surrogatepass"))
         self.timeline.torn_events += _is_torn(text, data)
-        # Preambles and closing frames have no text either, so only those between two texts count.
+        # Opening and closing events have no text either, so an empty event counts only between two texts.
         self.timeline.empty_events += self._empty_since_text
         self._flowing = True
         self._empty_since_text = 0

@@ -16,7 +16,7 @@ class Result:
     label: str
     timeline: Timeline
     findings: list[Finding]
-    direct: bool = False  # It is one of a route's targets. Those stand side by side, behind the first URL.
+    direct: bool = False  # The hop is a route's target. All the targets feed the first URL, not one another.
 
     @property
     def faults(self) -> list[str]:
@@ -31,7 +31,7 @@ class Verdict:
 
 
 def judge(results: list[Result]) -> Verdict:
-    """`results` are in order from the vendor to the user."""
+    """Returns the verdict on `results`, which are in order from the vendor to the user."""
     if not any(result.faults for result in results):
         return Verdict(True, None, "Nothing makes this stream stutter.")
     if len(results) == 1:

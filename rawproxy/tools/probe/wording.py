@@ -12,7 +12,7 @@ def count(number: int, noun: str) -> str:
 
 
 def printable(text: str, limit: int = MAX_QUOTED_CHARS) -> str:
-    """Returns one short line with nothing that a terminal would act on. Hide secrets first: a cut could halve one."""
+    """Returns text as one short line with no control characters. Hide secrets first, as the cut could halve one."""
     line = " ".join(text.split())
     kept = "".join(char if char.isprintable() else "\ufffd" for char in line[:limit])
     return f"{kept}…" if len(line) > limit else kept

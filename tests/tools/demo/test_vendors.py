@@ -15,7 +15,7 @@ from rawproxy.net.listener import bind, bound_address
 from rawproxy.net.timers import Timers
 from rawproxy.tools.demo.answers import CHINESE, ENGLISH, tokens_of
 from rawproxy.tools.demo.habits import DONE, VENDORS, Question
-from rawproxy.tools.demo.vendors import HEARTBEAT, LIMITS, SimulatedVendor, _Performance
+from rawproxy.tools.demo.vendors import HEARTBEAT, LIMITS, SimulatedVendor, _Playback
 from tests.support.vendor import PATIENCE_S, wait_until
 
 each_vendor = pytest.mark.parametrize("name", VENDORS)
@@ -52,7 +52,7 @@ class Stage:
         """Returns 10 s after the request came, by when all of the answer is written."""
         connection = http.client.HTTPConnection("127.0.0.1", self.ports[name], timeout=PATIENCE_S)
         connection.request("POST", "/v1/chat/completions", body)
-        wait_until(lambda: self.call(lambda: any(isinstance(each, _Performance) for each in self.timers.alarmed)))
+        wait_until(lambda: self.call(lambda: any(isinstance(each, _Playback) for each in self.timers.alarmed)))
         self.skip(10)
         return connection.getresponse()
 
