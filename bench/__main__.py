@@ -118,7 +118,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _for_peers(scenario: Scenario, peers: list[str] | None) -> Scenario:
-    """Naming rawproxy includes the other ways in which the scenario runs it."""
+    """Returns the scenario with only the named peers. The name rawproxy covers all the ways of running it."""
     if peers is None:
         return scenario
     variants = [peer for peer in scenario.peers if peer.partition("/")[0] in peers]
@@ -136,7 +136,7 @@ def _suite(args: argparse.Namespace, path: Path) -> bool:
     new = Results()
     for name, measured in run_suite(scenarios, args.repeats, args.tries):
         new.scenarios[name] = measured
-        _keep(new, path)  # so that an interrupted run loses one scenario only
+        _keep(new, path)  # Saved now, so that an interrupted run loses only one scenario.
     drawn = plots.write_plots(results.load(path), path.parent, path.stem)
     print(f"\n{tables.report(new)}\n\nWrote {', '.join(map(str, [path, *drawn.values()]))}")
     ours = [
@@ -169,7 +169,10 @@ def _check(args: argparse.Namespace, path: Path) -> bool:
 
 
 def main() -> int:
-    """0 if all is well, 1 if rawproxy showed a fault (a missed target is none), 2 if nothing could be measured."""
+    """Returns 0 if all is well, 1 if rawproxy showed a fault, and 2 if nothing could be measured.
+
+    A missed speed target does not count as a fault.
+    """
     args = _parser().parse_args()
     raise_descriptor_limit()
     # Either signal unwinds as Ctrl-C does, which an event loop knows how to take, so the servers are stopped too.
@@ -187,7 +190,7 @@ def main() -> int:
         elif args.command == "docs":
             page.refresh(ROOT / "docs" / "performance.md", results.load(*args.files))
         else:
-            _keep(Results(), path)  # a file that cannot be used is better found now than after the first scenario
+            _keep(Results(), path)  # Find out now if the file cannot be written, not after the first scenario.
             measure = _check if args.command else _own_deployment if args.url else _suite
             return 0 if measure(args, path) else 1
     except BenchError as error:

@@ -16,9 +16,9 @@ class BadAnswer(Exception):
 @dataclass(frozen=True)
 class Api:
     path: str
-    text_keys: dict[str, str]  # by channel. With the next, all that the rig looks for.
+    text_keys: dict[str, str]  # The JSON key of each channel's text. The rig looks only for these and `end_marker`.
     end_marker: str
-    text_of: Callable[[Any], str]  # of any channel
+    text_of: Callable[[Any], str]  # Returns an event's text, whatever its channel.
     is_end: Callable[[Any], bool]
 
 
@@ -117,7 +117,7 @@ def _events(body: bytes) -> list[Any]:
 
 
 def read_answer(body: bytes, api: Api) -> tuple[str, bool]:
-    """An event stream's text, and whether it ends properly."""
+    """Returns an event stream's text, and whether the stream ends properly."""
     try:
         events = _events(body)
         if any(api.is_end(event) for event in events[:-1]):

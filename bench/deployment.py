@@ -59,7 +59,7 @@ def serve_upstream(host: str, port: int, dialect: str, pem: Path | None) -> int:
 
 
 def measure(deployment: Deployment, scenario: Scenario) -> Run:
-    """Puts a scenario's load through the gateway. The scenario's settings for a proxy are for its operator to make."""
+    """Puts a scenario's load through the gateway. Its operator must apply the scenario's proxy settings."""
     for pid in deployment.pids:
         if not os.path.isdir(f"/proc/{pid}"):
             raise BenchError(f"no process has the id {pid} on this machine")

@@ -26,8 +26,8 @@ class Site:
     port: int
     upstream_port: int
     admin_port: int
-    pem: Path | None  # set where the upstream uses TLS
-    listener_pem: Path | None  # set where the clients do too
+    pem: Path | None  # It is set if the upstream uses TLS.
+    listener_pem: Path | None  # It is set if the clients use TLS too.
 
     @classmethod
     def prepare(cls, folder: Path, tls: bool, plain_clients: bool = False) -> "Site":
@@ -53,7 +53,10 @@ def _when(condition: object, text: str) -> str:
 
 
 def _connections(scenario: Scenario) -> int:
-    """Room for the load and little more, since tables are sized by it. nginx sheds clients in its last sixteenth."""
+    """Returns a peer's limit on connections.
+
+    It is little more than the load, since tables are sized by it. nginx sheds clients once it is in the last sixteenth.
+    """
     return scenario.streams * 16 // 15 + 256
 
 
@@ -140,7 +143,10 @@ def litellm(scenario: Scenario, site: Site) -> Command:
 
 
 def router_command(name: str, site: Site, upstreams: Sequence[str], policy: str = "round_robin") -> Command:
-    """vllm-router or smg, which take much the same flags. Left alone, smg would listen on every address."""
+    """Returns the command for vllm-router or smg, which take much the same flags.
+
+    By default, smg would listen on every address.
+    """
     arguments = [str(venv_of(name) / "bin" / name), *(["launch", "--disable-tokenizer-autoload"] * (name == "smg"))]
     arguments += ["--host", "127.0.0.1", "--port", str(site.port), "--worker-urls", *upstreams, "--policy", policy]
     arguments += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(site.admin_port)]
@@ -228,7 +234,7 @@ def rawproxy(scenario: Scenario, site: Site) -> Command:
     if scenario.kept:
         config["routes"][0] |= {"reconnect": "30s", "heartbeat": "2s"}  # These are the recipe's.
     if scenario.operated:
-        quota = {"requests_per_minute": 10**7, "tokens_per_day": 10**12, "streams": 10**5}  # counted, never reached
+        quota = {"requests_per_minute": 10**7, "tokens_per_day": 10**12, "streams": 10**5}  # These are never reached.
         config["clients"] = {"rig": {"token": TOKEN, "quota": quota}}
         config["store"] = "usage.db"
     return rawproxy_command(config, site)
@@ -263,9 +269,9 @@ def _rawproxy_version() -> str:
 @dataclass(frozen=True)
 class Peer:
     title: str
-    command: Callable[[Scenario, Site], Command] | None  # None is no proxy at all
-    version: Callable[[], str] = str  # raises BenchError if the peer is missing
-    repeated: bool = False  # its figures decide verdicts, so each of its runs is repeated
+    command: Callable[[Scenario, Site], Command] | None  # It is None for the direct run, which has no proxy.
+    version: Callable[[], str] = str  # It raises BenchError if the peer is missing.
+    repeated: bool = False  # The peer's figures decide verdicts, so each of its runs is repeated.
 
 
 PEERS = {
@@ -287,7 +293,7 @@ PEERS = {
 
 
 def peer_named(name: str) -> Peer:
-    """One of PEERS, or what `Way.through` has named."""
+    """Returns the peer with this name, which is a key of PEERS or was made by `Way.through`."""
     if name == "gateway":  # It was started by its own operator, and measured with --url.
         return Peer("your gateway", None)
     plain_name, *way = name.split("/")

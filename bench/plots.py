@@ -50,7 +50,7 @@ def _bars(measured: Measured, peers: list[str], figure: str, left: float) -> lis
 
 
 def headline(results: Results) -> str:
-    """What is gained beside what it costs."""
+    """Returns the headline plot, which shows what is gained beside what it costs."""
     measured = results.scenarios.get("500x80", Measured(""))
     peers = [peer for peer in measured.runs if measured.values(peer, "cpu_us_per_token")]
     if not peers:
@@ -71,7 +71,7 @@ def headline(results: Results) -> str:
 
 @dataclass(frozen=True)
 class Panel:
-    """Streams across and a figure upwards, both on log scales."""
+    """One chart, with streams on the x axis and a figure on the y axis, both on log scales."""
 
     left: float
     top: float
@@ -108,7 +108,7 @@ class Panel:
 
 
 def _decades(values: list[float]) -> list[float]:
-    """The powers of ten around the values; two at least."""
+    """Returns the powers of ten that enclose the values. There are at least two."""
     powers = [math.floor(math.log10(value)) for value in values or [1]]
     return [10.0**power for power in range(min(powers), max(powers) + 2)]
 

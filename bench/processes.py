@@ -14,7 +14,7 @@ from pathlib import Path
 
 from bench.tools import ROOT, BenchError, output_of, program
 
-START_SECONDS = 60  # LiteLLM takes a good part of it
+START_SECONDS = 60  # LiteLLM needs a good part of this.
 CORES = sorted(os.sched_getaffinity(0))
 LOAD_CORE = CORES[-1]
 
@@ -23,8 +23,8 @@ LOAD_CORE = CORES[-1]
 class Command:
     arguments: Sequence[str]
     environment: Mapping[str, str] = field(default_factory=dict)
-    folder: Path = ROOT  # where it runs
-    is_ready: Callable[[], bool] = lambda: True  # asked once it is listening
+    folder: Path = ROOT  # The working directory.
+    is_ready: Callable[[], bool] = lambda: True  # It is called once the server is listening.
 
 
 class Meter:
@@ -58,7 +58,7 @@ class Meter:
         return sum(len(os.listdir(f"/proc/{pid}/fd")) for pid in self.pids())
 
     def system_calls_per_second(self, seconds: float) -> float:
-        """Counted at a kernel tracepoint. A tracer would slow the process, and so change how it batches."""
+        """Counts system calls at a kernel tracepoint. A tracer would slow the process, and so change its batching."""
         pids = ",".join(map(str, self.pids()))
         counter = ["stat", "-x,", "-e", "raw_syscalls:sys_enter", "-p", pids]
         counts = re.search(r"^(\d+),", output_of(program("perf"), *counter, "--", "sleep", str(seconds)), re.MULTILINE)
@@ -73,7 +73,7 @@ class Meter:
 
 def _read(pid: int, pattern: str) -> list[str]:
     texts = []
-    with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # a thread or a child may end meanwhile
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # A thread or a child may end meanwhile.
         for path in Path(f"/proc/{pid}").glob(pattern):
             texts.append(path.read_text())
     return texts
@@ -92,7 +92,7 @@ def free_ports(count: int) -> list[int]:
 
 
 def raise_descriptor_limit() -> int:
-    """Children inherit it."""
+    """Raises this process's limit on open files. The servers that it starts inherit the limit."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     return most

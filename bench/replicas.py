@@ -9,10 +9,10 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 CHARS_PER_TOKEN = 4
-CACHE_TOKENS = 140_000  # room for its share of the conversations, and not for all of them
-PREFILL_S = 0.0001  # for each token that is not cached
+CACHE_TOKENS = 140_000  # A replica has room for its share of the conversations, but not for all.
+PREFILL_S = 0.0001  # The time for each token that is not cached.
 FIRST_TOKEN_S = 0.01
-DECODE_S = 0.25  # for a whole answer
+DECODE_S = 0.25  # The time for a whole answer.
 HALF_SPEED_STREAMS = 16
 FIRST_WORD = b"Certainly"
 
@@ -37,7 +37,7 @@ class Replica:
                 body = await reader.readexactly(int(length[1]) if length else 0)
                 if head.startswith(b"POST /v1/chat/completions "):
                     await self._answer(_messages(body), writer)
-                else:  # routers ask after its health and its model, or for a prompt's tokens
+                else:  # A router is asking for the replica's health or model, or for a prompt's tokens.
                     document = _tokens_of(body) if body else _ABOUT
                     writer.write(_head("application/json", f"Content-Length: {len(document)}") + document)
 
@@ -64,7 +64,7 @@ class Replica:
             else:
                 self._cache[prefix] = tokens
                 missed += tokens
-        for prefix in reversed(prefixes):  # as in vLLM, the end of a prompt is evicted before its start
+        for prefix in reversed(prefixes):  # As in vLLM, the end of a prompt is evicted before its start.
             self._cache.move_to_end(prefix)
         self._held_tokens += missed
         while self._held_tokens > CACHE_TOKENS:
@@ -78,7 +78,7 @@ def _messages(body: bytes) -> list[str]:
 
 @functools.lru_cache(maxsize=64)
 def _tokens_of(body: bytes) -> bytes:
-    """vllm-router asks every replica for these, on every request. They are long, so that answering costs little."""
+    """Tokenises a prompt, as vllm-router asks on every request. The tokens are long, to keep this cheap."""
     prompt = "".join(_messages(body))
     ids = [hash(prompt[at : at + 100]) % 100_000 for at in range(0, len(prompt), 100)]
     return json.dumps({"token_ids": ids}).encode()

@@ -14,8 +14,9 @@ class Run:
     figures: dict[str, float]
     exchanges: int
     whole: int
-    faults: list[str] = field(default_factory=list)  # from the sample that was parsed in full
-    void: str = ""  # why its figures do not count. Its streams count all the same.
+    # What was wrong with the sample of streams that was parsed in full.
+    faults: list[str] = field(default_factory=list)
+    void: str = ""  # Why the run's figures do not count. A broken stream counts all the same.
 
     @property
     def sound(self) -> bool:
@@ -81,7 +82,7 @@ class Results:
 
 
 def load(*paths: Path) -> Results:
-    """A later file's scenario replaces an earlier one's whole, so that no ratio spans two sittings."""
+    """Reads result files. A later file replaces a scenario whole, so that no ratio mixes two sittings."""
     combined = Results()
     for path in paths:
         try:

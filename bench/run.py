@@ -20,8 +20,8 @@ from bench.tools import OUT, BenchError, compiled
 
 SAMPLES = 8
 KEPT_UP = 0.95
-SATURATED = 0.95  # of a core
-BUSY = 0.75  # likewise
+SATURATED = 0.95  # This and BUSY are shares of one core.
+BUSY = 0.75
 
 
 class Rig:
@@ -88,7 +88,7 @@ def scratch_site(tls: bool = False, plain_clients: bool = False) -> Iterator[Sit
 
 
 def measure(scenario: Scenario, peer: str, count_system_calls: bool = False) -> Run:
-    """Each run gets a fresh process, so that none inherits another's memory."""
+    """Runs one peer under one scenario. Each run has a fresh process, so that none inherits another's memory."""
     command = peer_named(peer).command
     scenario = scenario.as_run_by(peer)
     with scratch_site(scenario.tls, scenario.plain_clients) as site, contextlib.ExitStack() as stack:
@@ -104,7 +104,7 @@ def measure(scenario: Scenario, peer: str, count_system_calls: bool = False) -> 
             kept = shutil.copytree(site.folder, OUT / "broken" / site.folder.name)
             print(f"The config, log and samples of a run with broken streams are in {kept}", file=sys.stderr)
     run.void = why_void(scenario, peer, run.figures)
-    if count_system_calls:  # counting has a cost, so this run's other figures are not kept
+    if count_system_calls:  # Counting has a cost, so this run's other figures are not kept.
         run.figures = {name: value for name, value in run.figures.items() if name == "system_calls_per_token"}
     return run
 

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-WRITES_PER_SECOND = 40_000  # what one core can offer while it also reads and checks all that comes back
-SLOW_RATE = 20  # tokens a second, at which a stream has at most one in each flush window
+WRITES_PER_SECOND = 40_000  # One core can send this many while it also checks all that comes back.
+SLOW_RATE = 20  # At this many tokens a second, a stream has at most one in each flush window.
 
 NGINX_AND_US = ("nginx", "release", "rawproxy")
 PROXIES = ("nginx", "haproxy", "release", "rawproxy")
@@ -16,14 +16,14 @@ WITH_RECONNECT = "rawproxy-reconnect"  # The same, on a route with `reconnect`.
 
 
 class Way(NamedTuple):
-    """What a stream carries, and in whose words."""
+    """The formats at a stream's two ends, and the kind of text that it carries."""
 
-    api: str = "chat"  # the client's
+    api: str = "chat"  # The client's API.
     dialect: str = "openai"  # the upstream's
-    channel: str = "text"  # or reasoning, or a tool's arguments
+    channel: str = "text"  # Or "reasoning", or "arguments" for a tool call's.
 
     def through(self, peer: str = "rawproxy") -> str:
-        """The name of a peer that goes this way instead of its scenario's."""
+        """Returns the name under which a peer is run this way, in place of its scenario's way."""
         return "/".join((peer, *self))
 
 
@@ -37,20 +37,21 @@ class Scenario:
     way: Way = Way()  # noqa: RUF009  # a tuple
     seconds: int = 2
     ramp: int = 1000  # new streams a second
-    most_joining: int = 32  # the ramp waits for a slow peer, so that its memory is that of streams and not of a queue
+    # The most streams that may be connecting at once. With no limit, a slow peer's memory would be that of a queue.
+    most_joining: int = 32
     probes: int = 0  # new streams whose first token is timed, after the window and under the same load
     probe_rate: int = 100
     uneven: bool = False  # gaps between tokens are random, around the same mean
     english: bool = False
     prompt_bytes: int = 0
     history: bool = False  # the prompt is an agent's: 181 messages and 30 tools
-    turn_tokens: int = 0  # if set, paced answers are this long, and each client asks again
-    answer_tokens: int = 0  # likewise, but they come at once
-    reconnect: bool = False  # ... on a new connection
-    unstreamed: bool = False  # ... as one document, asked for with an SDK's usual headers
+    turn_tokens: int = 0  # If set, paced answers are this long, and each client then asks again.
+    answer_tokens: int = 0  # If set, answers are this long and come at once, and each client then asks again.
+    reconnect: bool = False  # Each request is on a new connection.
+    unstreamed: bool = False  # Each answer is one document, asked for with an SDK's usual headers.
     tls: bool = False
     plain_clients: bool = False  # only the upstream's leg has TLS, as for a sidecar
-    operated: bool = False  # a client token and an access log; in rawproxy, quotas and a store too
+    operated: bool = False  # The proxy checks a token and writes an access log. rawproxy also has quotas and a store.
     workers: int = 1
     flush_off: bool = False
     path_route: bool = False
@@ -145,7 +146,7 @@ _FEATURED = [
 SCENARIOS = {scenario.name: scenario for scenario in _FEATURED}
 SCENARIOS |= {scenario.name: scenario for scenario in SWEEP if scenario.name not in SCENARIOS}
 
-# Those that decide no target are repeated less, to save time.
+# Scenarios that decide no target are repeated less, to save time.
 MOST_REPEATS = dict.fromkeys(("uneven", "operated", "workers", "handshakes", "100x80", "10x80", "agent"), 1)
 MOST_REPEATS |= dict.fromkeys(("short", "history"), 2)
 

@@ -14,7 +14,7 @@ from bench.scenarios import Scenario
 
 TOKEN, PADDING, BLANKS, COUNT, WHOLE_TEXT, FRAME_END = "\1\2\3\4\5\6"
 MARK = "rig-stream-00000.0000000000.0000000.000000.0"  # The rig writes its plan over the zeros (PLAN_FORMAT in rig.h).
-ROUNDS = 90  # of a call and its result, which with the task make 181 messages
+ROUNDS = 90  # A round is a tool call and its result. With the task, these make 181 messages.
 TOOLS = 30
 
 # What the OpenAI SDK for Python sends with every call. A proxy must parse them all.
@@ -135,7 +135,7 @@ def _responses(channel: str) -> Frames:
 
 
 def _gemini(channel: str) -> Frames:
-    """It sends a call whole, so it has no frames for arguments."""
+    """Returns Gemini's frames. Gemini sends a tool call whole, so there are none for arguments."""
 
     def frame(part: Json, **more: Any) -> str:
         candidate = {"content": {"parts": [part], "role": "model"}, **more, "index": 0}
@@ -194,7 +194,7 @@ def _round(api: str, number: int, result: str) -> list[Json]:
 def request_body(
     api: str, prompt_bytes: int = 0, history: bool = False, model: str = "rig", stream: bool = True
 ) -> str:
-    """The prompt is one text, or with `history` an agent's calls and their results, beside its tools."""
+    """Returns a request. Its prompt is one text or, with `history`, an agent's tools, calls and results."""
     prompt = MARK + ("" if history else _filler(prompt_bytes))
     if api == "gemini":
         return json.dumps({"contents": [{"role": "user", "parts": [{"text": prompt}]}]})
@@ -203,7 +203,7 @@ def request_body(
         return json.dumps(body | {"input": prompt, "store": False})
     body |= {"max_tokens": 99999, "messages": [{"role": "user", "content": prompt}]}
     if history:
-        result = _source_file(prompt_bytes // ROUNDS - 200)  # the rest of a round is about that long
+        result = _source_file(prompt_bytes // ROUNDS - 200)  # The rest of a round takes about 200 bytes.
         body["messages"] += [message for number in range(ROUNDS) for message in _round(api, number, result)]
         body["tools"] = _tools(api)
     return json.dumps(body, ensure_ascii=False, separators=(",", ":"))

@@ -27,7 +27,7 @@ PROGRESS = {
 
 
 def until_valid(attempt: Callable[[], Run], tries: int) -> Iterator[Run]:
-    """Yields void runs too, since they are reported."""
+    """Yields runs until one counts, up to `tries`. The void ones are yielded too, since they are reported."""
     for _ in range(tries):
         yield (run := attempt())
         if not run.void:
@@ -48,7 +48,7 @@ def run_suite(scenarios: Sequence[Scenario], repeats: int, tries: int) -> Iterat
 
 
 def _turns(scenario: Scenario, repeats: int) -> list[tuple[str, bool]]:
-    """Who runs, and whether to count its system calls. Peers alternate, so that a drift in speed falls on all."""
+    """Lists the runs: a peer, and whether to count its system calls. Peers alternate, so that drift affects all."""
     repeats = min(repeats, MOST_REPEATS.get(scenario.name, repeats))
     repeated = [peer for peer in scenario.peers if peer_named(peer).repeated]
     turns = [(peer, False) for peer in [*scenario.peers, *repeated * (repeats - 1)]]

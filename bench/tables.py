@@ -15,7 +15,7 @@ Columns = dict[str, Cell]
 
 
 def number(value: float | None) -> str:
-    """Three significant digits, but never more than three decimals."""
+    """Formats a value to three significant digits, but never more than three decimals."""
     if value is None:
         return NOTHING
     decimals = 2 - math.floor(math.log10(abs(value))) if value else 0
@@ -23,7 +23,7 @@ def number(value: float | None) -> str:
 
 
 def percent(share: float | None) -> str:
-    """Rounded down, so that 100% means all."""
+    """Formats a share, rounded down so that 100% means all."""
     return NOTHING if share is None else f"{math.floor(share * 10_000) / 100:g}%"
 
 
@@ -46,7 +46,7 @@ def _with_spread(figure: str) -> Cell:
 
 
 def _ratio(figure: str) -> Cell:
-    """To nginx, or where that did not run, to rawproxy relaying chat's text."""
+    """Returns a cell for a figure's ratio to nginx's, or, if nginx did not run, to rawproxy's for chat text."""
 
     def cell(measured: Measured, peer: str) -> str:
         base, words = ("nginx", "nginx") if "nginx" in measured.runs else ("rawproxy", "chat")
@@ -88,7 +88,7 @@ REQUESTS: Columns = {
 
 
 def table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """Columns with nothing in them are left out, and with no rows there is no table."""
+    """Returns a Markdown table without its empty columns, or "" if there are no rows."""
     if not rows:
         return ""
     columns = [column for column in zip(head, *rows, strict=True) if set(column[1:]) != {NOTHING}]
@@ -148,7 +148,7 @@ def requests(results: Results) -> str:
 
 
 def targets(results: Results, chosen: Iterable[Target] = TARGETS) -> str:
-    """Those of the scenarios that were run."""
+    """Returns the table of targets, for the scenarios that were run."""
     rows, previous = [], ""
     for target in chosen:
         if {"rawproxy", target.peer} & results.scenarios.get(target.scenario, Measured("")).runs.keys():
@@ -172,7 +172,7 @@ def checks(results: Results) -> str:
 
 
 def notes(results: Results) -> str:
-    """The conditions, and all that did not go to plan."""
+    """Lists the conditions of the runs, and all that did not go to plan."""
     sittings: dict[str, list[str]] = {}
     lines, voids = [], []
     for name, measured in results.scenarios.items():

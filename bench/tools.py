@@ -10,7 +10,7 @@ from pathlib import Path
 BENCH = Path(__file__).resolve().parent
 ROOT = BENCH.parent
 OUT = BENCH / "out"
-RELEASE = "0ea2751"  # the one before this, which is measured beside it
+RELEASE = "0ea2751"  # The commit of the earlier release that is measured as a peer.
 # The peers that pip installs.
 PACKAGES = {"vllm-router": "vllm-router", "smg": "smg", "switchyard": "nemo-switchyard", "litellm": "litellm[proxy]"}
 
@@ -37,12 +37,12 @@ def output_of(*command: str | Path) -> str:
 
 @functools.cache
 def compiled(name: str) -> str:
-    """The program built from `name`.c, or from the folder of that name."""
+    """Builds `name`.c, or the folder of that name, if it has changed. Returns the program's path."""
     sources = [*BENCH.glob(f"{name}.c"), *BENCH.glob(f"{name}/*.[ch]")]
     binary = OUT / "bin" / name
     if not binary.exists() or binary.stat().st_mtime < max(source.stat().st_mtime for source in sources):
         binary.parent.mkdir(parents=True, exist_ok=True)
-        fresh = binary.with_suffix(f".{os.getpid()}")  # another run may be using the old one
+        fresh = binary.with_suffix(f".{os.getpid()}")  # Another run may be using the old binary.
         units = [source for source in sources if source.suffix == ".c"]
         try:
             output_of(program("cc"), "-O2", "-Wall", "-Wextra", "-Werror", "-o", fresh, *units, "-lssl", "-lcrypto")
@@ -75,7 +75,7 @@ def install(peer: str) -> None:
 @functools.cache
 def release_folder() -> Path:
     """The earlier release's package, taken from this repository's history."""
-    folder = OUT / f".{RELEASE}"  # hidden, or mypy would take it for ours
+    folder = OUT / f".{RELEASE}"  # It is hidden, or mypy would check it too.
     if not (folder / "rawproxy").exists():
         folder.mkdir(parents=True, exist_ok=True)
         output_of(program("git"), "archive", "-o", folder / "source.tar", RELEASE, "rawproxy")

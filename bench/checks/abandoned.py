@@ -19,7 +19,7 @@ RECONNECT_S = 10
 BODIES_MIB = 256  # This is the default of limits.bodies.
 ALLOWED_REST_MIB = 48
 ALLOWED_GROWTH_MIB = 16
-POOLED_CONNECTIONS = 2 * BROWSERS_AT_ONCE  # Those of answers that ended may wait in the pool.
+POOLED_CONNECTIONS = 2 * BROWSERS_AT_ONCE  # The connections of finished answers may wait in the pool.
 
 # Each answer has 64 KB of text, so together they are larger than the limit.
 FIRST_WORD = wire.OPENING + wire.chunk(wire.frame({"content": "Hello"}))

@@ -24,7 +24,7 @@ ALLOWED_MIB = 768
 ALLOWED_MS = 50
 ADDRESS_SPACE = 3 * 1000**3
 VENDOR_DELAY_S = 2.0
-PACED = Scenario("paced", "", streams=10, rate=10, seconds=5)  # too slow to be merged
+PACED = Scenario("paced", "", streams=10, rate=10, seconds=5)  # These tokens are too slow to be merged.
 SHORT_ANSWER = wire.OPENING + wire.chunk(wire.frame({"content": "Hi"})) + wire.ENDING
 
 
@@ -61,11 +61,11 @@ def _whole() -> bytes:
 @dataclass(frozen=True)
 class Case:
     count: int = 1
-    path: str = "/v1/messages"  # the vendor speaks chat, so this is translated
+    path: str = "/v1/messages"  # The vendor speaks chat, so this is translated.
     body: Callable[[], bytes] = lambda: _messages(["Hi"])
     answer: Callable[[], bytes] = lambda: SHORT_ANSWER
-    reads: bool = True  # whether the clients do
-    clients: int = 0  # in a config that is reloaded
+    reads: bool = True  # Whether the clients read the response.
+    clients: int = 0  # The number of clients in a config that is reloaded.
 
 
 CHAT = "/v1/chat/completions"
@@ -101,7 +101,7 @@ CASES = {
 
 
 async def _pour(connection: Connection, data: bytes) -> None:
-    """In slices, so that 200 connections share one copy."""
+    """Sends the data in slices, so that 200 connections share one copy of it."""
     for at in range(0, len(data), wire.READ_BYTES):
         await connection.send(data[at : at + wire.READ_BYTES])
 
@@ -118,7 +118,7 @@ async def _load(site: Site, vendor: Site, proxy: Meter, case: Case) -> tuple[Run
     async def ask() -> None:
         client = await wire.connect(site)
         try:
-            with contextlib.suppress(*wire.GONE):  # a refusal may come in mid-upload
+            with contextlib.suppress(*wire.GONE):  # A refusal may come in mid-upload.
                 await client.send(wire.request_head("POST", case.path, len(body), f"x-api-key: {TOKEN}\r\n"))
                 await _pour(client, body)
             if not case.reads:
@@ -135,7 +135,7 @@ async def _load(site: Site, vendor: Site, proxy: Meter, case: Case) -> tuple[Run
 
     async with wire.upstream(vendor, respond):
         paced = asyncio.create_task(asyncio.to_thread(drive, PACED, site, proxy))
-        await asyncio.sleep(1.5)  # the rig measures from 1 s on
+        await asyncio.sleep(1.5)  # The rig starts to measure after 1 s.
         if case.clients:
             os.kill(proxy.root, signal.SIGHUP)
         async with asyncio.timeout(120):
@@ -152,7 +152,11 @@ def _config(site: Site, vendor: Site, clients: int) -> dict[str, Any]:
 
 
 def _measure(case: Case) -> tuple[float, float, Counter[str], bool]:
-    """The longest delay of a paced stream, the peak MiB with any child's, the statuses, and whether all was whole."""
+    """Runs one case beside some paced streams.
+
+    Returns those streams' longest delay, the peak MiB of the proxy and its children, the statuses, and whether every
+    stream was whole.
+    """
     with (
         scratch_site() as site,
         scratch_site() as vendor,

@@ -19,7 +19,7 @@ from rawproxy.llm.stream.reader import Reader
 
 OWN_API = {"openai": "chat", "anthropic": "messages", "responses": "responses"}
 MAX_EVENT = 1 << 24
-WARM_UPS = 2  # a pattern is compiled when its shape is seen for the second time
+WARM_UPS = 2  # A pattern is compiled when its shape is seen for the second time.
 
 
 def _reader(api: str, dialect: str) -> Reader:
@@ -47,14 +47,18 @@ def _text(events: list[Event]) -> str:
 
 
 def _count(frames: list[bytes], dialect: str, api: str) -> Counter[str]:
-    """Frames with a delta: all, those that open a block, the fast ones, and those that the two paths differ on."""
+    """Counts the frames that have a delta.
+
+    The counts are: all of them, those that open a block, those read by the fast path, and those on which the fast path
+    and the full parse differ.
+    """
     reader, plain, unified = _reader(api, dialect), _reader(api, dialect), _reader("stream", dialect)
     counts: Counter[str] = Counter()
     blocks = set()
     for frame in frames:
         before = reader.fast_frames
         counts["wrong"] += _text(reader.feed(frame)) != _text(plain.parse(frame))
-        if deltas := _deltas(unified.parse(frame)):  # in its own dialect, a frame's text may pass unread
+        if deltas := _deltas(unified.parse(frame)):  # In a relay, a frame's text may pass unread.
             block = deltas[-1].channel, deltas[-1].block
             counts.update(all=1, opening=block not in blocks, fast=reader.fast_frames > before)
             blocks.add(block)

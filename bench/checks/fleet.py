@@ -21,7 +21,7 @@ from bench.tools import BenchError, program
 REPLICAS = 8
 CONVERSATIONS = 400
 TURNS = 5
-PAUSE_S = 2.0  # before each turn, on average
+PAUSE_S = 2.0  # The mean pause before each turn.
 SYSTEM_TOKENS, OPENING_TOKENS, MESSAGE_TOKENS = 2000, 600, 150
 PATIENCE_S = 60
 
@@ -30,9 +30,9 @@ Launch = Callable[[Site, Sequence[str]], Command]
 
 @dataclass(frozen=True)
 class Outcome:
-    stayed: float  # of later turns, on the replica of the turn before
-    busiest: float  # its requests, over the mean
-    cached: float  # of all prompts' tokens
+    stayed: float  # The share of later turns that went to the same replica as the turn before.
+    busiest: float  # The busiest replica's requests, divided by the mean.
+    cached: float  # The share of all prompts' tokens that were cached.
     first_token_s: list[float]
 
     def __str__(self) -> str:
@@ -78,7 +78,7 @@ def _rawproxy(site: Site, urls: Sequence[str]) -> Command:
     return rawproxy_command(config, site)
 
 
-# Each one's name among the peers, how it is started, and in how many processes.
+# For each router: its name among the peers, how it is started, and in how many processes.
 BALANCERS: dict[str, tuple[str, Launch, int]] = {
     "nginx, least_conn": ("nginx", _nginx, 1),
     "vllm-router, cache_aware": ("vllm-router", partial(router_command, "vllm-router", policy="cache_aware"), 1),
@@ -106,7 +106,7 @@ async def _first_token_s(port: int, messages: list[dict[str, str]]) -> float:
 
 
 async def _converse(number: int, system: str, ports: Sequence[int]) -> list[float]:
-    """No session header is sent, and each turn goes to any of the processes."""
+    """Plays one conversation. It sends no session header, and each turn may go to any of the ports."""
     rng, waits = random.Random(number), []
     messages = [{"role": "system", "content": system}]
     for turn in range(TURNS):

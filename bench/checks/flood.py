@@ -12,8 +12,9 @@ from bench.results import Finding, Run
 from bench.run import drive, scratch_site
 from bench.scenarios import Scenario
 
-PACED = Scenario("paced", "", streams=6, rate=15, seconds=3)  # too few and slow to wait: any delay is the flood's
-ALLOWED_MS = 50  # one flush window
+# These streams are too few and too slow to be batched, so any delay is due to the flood.
+PACED = Scenario("paced", "", streams=6, rate=15, seconds=3)
+ALLOWED_MS = 50  # This is one flush window.
 REGULAR = [wire.frame({"content": "字"})] * 1000
 IRREGULAR = [wire.frame({"content": "字"}, None, **{f"member{index % 7}": index}) for index in range(1000)]
 FLOODS = {
@@ -24,7 +25,11 @@ FLOODS = {
 
 
 async def _beside_flood(site: Site, source: Site, proxy: Meter, path: str, frames: list[bytes]) -> tuple[Run, float]:
-    """The paced streams' run, and the flood's MB a second into the proxy; none if it stopped before they did."""
+    """Runs the paced streams beside a flood.
+
+    Returns their run, and the flood's MB a second into the proxy. The flood has no figure if it stopped before they
+    did.
+    """
     block, poured = b"".join(map(wire.chunk, frames)), 0
 
     async def pour(connection: Connection, head: bytes) -> None:

@@ -14,17 +14,18 @@ from bench.results import Finding
 from bench.run import scratch_site
 
 FACTOR = 10
-ALLOWED = 2 * FACTOR  # quadratic growth would be 100
-LEAST_KIB = 256  # less than this may come out of what the allocator has in hand, and not show
-BYTE_SECONDS = 0.00005  # between single bytes, so that the proxy mostly reads them one by one
-WARM_UP = "," * 30_000  # as a prompt it starts the child process for large JSON, whose size is fixed
+ALLOWED = 2 * FACTOR  # Quadratic growth would give 100.
+LEAST_KIB = 256  # A smaller amount may come from the allocator's spare memory, and not show.
+BYTE_SECONDS = 0.00005  # The pause between single bytes, so that the proxy mostly reads them one by one.
+# As a prompt, this starts the child process that parses large JSON, whose own size must not count as growth.
+WARM_UP = "," * 30_000
 ROUTES = {"model route": "/v1/chat/completions", "across dialects": "/v1/messages", "path route": "/app/chat"}
 
 
 @dataclass(frozen=True)
 class Case:
-    part: str  # prompt, event or header
-    size: int  # the smaller of the two, in bytes
+    part: str  # What is made large: "prompt", "event" or "header".
+    size: int  # The smaller of the two sizes that are compared, in bytes.
     by_byte: bool
 
 
@@ -45,7 +46,7 @@ async def _send(connection: Connection, data: bytes, by_byte: bool) -> None:
         return await connection.send(data)
     for index in range(len(data)):
         await connection.send(data[index : index + 1])
-        due = time.perf_counter() + BYTE_SECONDS  # too short for a timer
+        due = time.perf_counter() + BYTE_SECONDS  # The pause is too short for a timer.
         while time.perf_counter() < due:
             await asyncio.sleep(0)
 
@@ -70,7 +71,7 @@ async def _cost(site: Site, proxy: Meter, path: str, case: Case, filler: str) ->
             before = proxy.cpu_seconds()
             await _send(client, request, case.by_byte and case.part != "event")
             body = await client.read_whole_body(await client.read_head())
-            await asyncio.sleep(0.01)  # the kernel books CPU time when the process goes to sleep
+            await asyncio.sleep(0.01)  # The kernel counts CPU time when the process goes to sleep.
             times.append(proxy.cpu_seconds() - before)
             check_answer(body, APIS["messages" if path.endswith("messages") else "chat"], parts["event"])
         client.abort()
@@ -78,7 +79,7 @@ async def _cost(site: Site, proxy: Meter, path: str, case: Case, filler: str) ->
 
 
 def _compare(path: str, case: Case) -> tuple[float, int, int]:
-    """How many times the CPU the larger input takes, and the KiB that the smaller and the larger add."""
+    """Returns the larger input's CPU time as a multiple of the smaller's, and the KiB that each adds."""
     with scratch_site() as site, wire.rawproxy_at(site) as proxy:
         wire.run_load(_cost(site, proxy, path, Case("prompt", 0, False), WARM_UP))
         fillers = [("Some words, and then a stop. " * size)[:size] for size in (case.size, case.size * FACTOR)]

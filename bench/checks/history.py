@@ -15,7 +15,7 @@ from rawproxy.quota.spent import Spent, day_of, days_before
 from rawproxy.quota.store import open_store
 
 DAYS, CLIENTS, TARGETS = 365, 1000, 50
-TARGETS_A_DAY = 3  # of each client, drawn afresh, so that within a month it uses most of them
+TARGETS_A_DAY = 3  # The targets that each client uses in a day. They are drawn afresh, so a month covers most of them.
 ALLOWED_S = 2
 GROUPINGS = ("client", "target", "day", "client,month", "client,target")
 
@@ -37,7 +37,7 @@ def fill(location: str) -> None:
 
 
 def _seconds(config: Path, *words: str) -> float:
-    """Until it ends, or says that it listens."""
+    """Returns the seconds that a command takes to end, or to say that it is listening."""
     began, command = time.monotonic(), [sys.executable, "-m", "rawproxy", *words, "-c", str(config)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
         assert process.stderr is not None

@@ -16,7 +16,7 @@ from bench.scenarios import Scenario
 from bench.tools import compiled
 
 REPEATS = 5
-ALLOWED = 1.05  # for a token
+ALLOWED = 1.05  # The most that metering may multiply a token's cost by.
 TOKENS = Scenario("tokens", "", streams=200, seconds=5), "cpu_us_per_token"
 REQUESTS = Scenario("requests", "", streams=16, rate=0, answer_tokens=20, seconds=5), "cpu_us_per_request"
 # These limits are counted against, and never reached.
@@ -55,7 +55,7 @@ def _measure(scenario: Scenario, figure: str, money: bool, collector: str | None
 
 
 def _medians(scenario: Scenario, figure: str, collector: str) -> list[float]:
-    """The three run at once on one core: runs in turn differ by more than is being looked for."""
+    """Returns each setup's median. All three run at once on one core, since runs in turn vary too much."""
     money, collectors = (False, True, True), (None, None, collector)
     with ThreadPoolExecutor(len(money)) as pool:
         rounds = [list(pool.map(partial(_measure, scenario, figure), money, collectors)) for _ in range(REPEATS)]

@@ -193,7 +193,10 @@ def _names(count: int) -> tuple[str, list[str]]:
 
 
 def _added_cost() -> tuple[str, list[str]]:
-    """Two gateways take turns. Both have a store, a price and a client, and one has all that this release adds."""
+    """Measures what per-user limits add.
+
+    Two gateways with a store, a price and a client take turns; one also has the limits.
+    """
     price = {"price": {"input": 1.25, "output": 10}}
     rate = {"rate": {"requests_per_minute": _NEVER, "tokens_per_minute": _NEVER}}
     all_on = {

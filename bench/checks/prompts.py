@@ -7,7 +7,7 @@ from bench.run import measure
 from bench.scenarios import TRANSLATED, Scenario
 
 PROMPT_BYTES = (0, 50_000, 200_000)
-ALLOWED_KIB = 10  # a twentieth of the longest, for what the allocator keeps from those that were being read
+ALLOWED_KIB = 10  # A twentieth of the longest prompt. It allows for what the allocator keeps after reading the prompts.
 SHORT_PROMPTS = Scenario("prompts", "", streams=500, rate=2, seconds=1, ramp=75)
 VARIANTS = {
     "plain": (SHORT_PROMPTS, "rawproxy"),

@@ -17,7 +17,7 @@ from rawproxy.routing.fleet import Fleet
 from rawproxy.routing.lease import Lease
 from rawproxy.routing.slots import QueuePosition
 
-STREAM_S = 10.0  # on average, and as long again between turns
+STREAM_S = 10.0  # The mean length of a stream, and of the pause between turns.
 TURNS = 5
 RUN_S = 100
 WARM_UP_S = 50
@@ -28,8 +28,8 @@ CHOICES = 2000
 
 @dataclass(frozen=True)
 class Outcome:
-    busiest: float  # its open streams over the mean, at a typical moment
-    stayed: float  # of later turns, on the replica of the turn before
+    busiest: float  # The busiest replica's open streams divided by the mean, at a typical moment.
+    stayed: float  # The share of later turns that went to the same replica as the turn before.
 
 
 def config_of(replicas: int) -> Config:
@@ -50,7 +50,7 @@ def _lease(fleet: Fleet, config: Config, conversation: int | None, now: float) -
 
 
 def simulate(sidecars: int, replicas: int, streams: int, affinity: bool) -> Outcome:
-    """Each turn goes through any sidecar, which is the hardest case for them to agree in."""
+    """Simulates a fleet. Each turn may go through any sidecar, which makes it hardest for them to agree."""
     rng, config = random.Random(1), config_of(replicas)
     fleets = [Fleet(config) for _ in range(sidecars)]
     # Each user has one conversation after another, and is waiting for an answer half of the time.
@@ -84,7 +84,10 @@ def simulate(sidecars: int, replicas: int, streams: int, affinity: bool) -> Outc
 
 
 def choice_us(replicas: int, affinity: bool) -> float:
-    """A request's whole cost in routing. Under affinity each is a new conversation, which costs the most."""
+    """Returns the microseconds that routing one request takes.
+
+    Under affinity, each request is a new conversation, which costs the most.
+    """
     config = config_of(replicas)
     fleet, times = Fleet(config), []
     for _ in range(CHOICES):

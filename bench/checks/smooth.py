@@ -19,10 +19,10 @@ SAMPLES = ("The quick brown fox. ", "敏捷的狐狸跳过懒狗，", "ภาษ
 
 
 class Seen(NamedTuple):
-    first_ms: float  # after the vendor's first lump
+    first_ms: float  # The time from the vendor's first lump to the client's first text.
     longest_gap_ms: float
     largest_piece: int
-    late_ms: float  # after the vendor's last
+    late_ms: float  # The time from the vendor's last lump to the client's last text.
     broken: bool
 
 

@@ -24,9 +24,9 @@ from bench.results import Finding
 from bench.run import scratch_site
 
 CLIENTS = 64
-ROUNDS = 10  # memory is read after each
+ROUNDS = 10  # Memory is read after each round.
 WARM_UP_ROUNDS = 3
-GROWTH_ALLOWED_KIB = 2048  # over the default count, a leak of 30 bytes an exchange
+GROWTH_ALLOWED_KIB = 2048  # With the default count, this is a leak of 30 bytes an exchange.
 EXCHANGE_SECONDS = 30
 SETTLE_SECONDS = 10
 
@@ -42,9 +42,9 @@ class Plan:
     tokens: list[str]
     padding: int
     keep_alive: bool
-    quitter: str  # client, upstream or nobody
-    phase: float  # how far through its part the quitter gets
-    reset: bool  # it leaves with a reset, not a close
+    quitter: str  # Who leaves early: "client", "upstream" or "nobody".
+    phase: float  # How far through its part the quitter gets.
+    reset: bool  # Whether the quitter resets the connection, rather than closing it.
 
     @property
     def path(self) -> str:
@@ -88,7 +88,7 @@ async def _answer(connection: Connection, head: bytes) -> None:
 
 
 async def _quit_early(connection: Connection, plan: Plan, request: bytes) -> None:
-    """The phases: within the request, waiting for the head, and within the answer."""
+    """Leaves as the plan says: within the request, while waiting for the head, or within the answer."""
     phase, within = divmod(plan.phase * 3, 1)
     await connection.send(request[: int(len(request) * within)] if phase == 0 else request)
     if phase == 2:
@@ -98,7 +98,7 @@ async def _quit_early(connection: Connection, plan: Plan, request: bytes) -> Non
 
 
 async def _expect_failure(connection: Connection, plan: Plan) -> None:
-    """What the upstream cut must look cut, and hold none but its own text."""
+    """Checks that an answer that the upstream cut looks cut to the client, and holds only its own text."""
     head, body = await connection.read_head(), b""
     if head.startswith(b"HTTP/1.1 5"):
         await connection.read_whole_body(head)
@@ -202,7 +202,7 @@ def _config(plain: Site, tls: Site) -> dict[str, Any]:
 
 def check(exchanges: int, seed: int) -> Finding:
     with scratch_site() as plain, scratch_site(tls=True) as tls, wire.rawproxy_at(plain, _config(plain, tls)) as proxy:
-        time.sleep(0.5)  # for it to close the connection that showed it was up
+        time.sleep(0.5)  # Let the proxy close the connection that was used to see that it was up.
         before = proxy.descriptors()
         finding = wire.run_load(_soak([plain, tls], proxy, exchanges, seed))
         after = _settled_descriptors(proxy, before)

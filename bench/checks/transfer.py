@@ -15,7 +15,7 @@ from bench.run import scratch_site
 MIB = 1 << 20
 ALLOWED_MIB = 8
 READ_MIB_PER_SECOND = 100
-PAUSE_SECONDS = 1  # before the first read: long enough for a sender to fill any buffer that has no bound
+PAUSE_SECONDS = 1  # The wait before the first read. It lets a sender fill any buffer that has no bound.
 BLOCK = random.Random(0).randbytes(MIB - 8)
 
 
@@ -40,7 +40,7 @@ async def _sip(connection: Connection, head: bytes) -> int:
 
 
 async def _transfer(site: Site, mib: int, upload: bool) -> bool:
-    """Whether it arrived intact."""
+    """Uploads or downloads `mib` MiB through the proxy, and returns whether it arrived intact."""
     upstream_checksum = asyncio.get_running_loop().create_future()
 
     async def answer(connection: Connection, head: bytes) -> None:

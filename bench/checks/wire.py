@@ -20,7 +20,7 @@ Result = TypeVar("Result")
 STREAM_HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
 LAST_CHUNK = b"0\r\n\r\n"
 READ_BYTES = 256 * 1024
-GONE = (OSError, EOFError)  # the other side has left
+GONE = (OSError, EOFError)  # These mean that the other side has left.
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,8 @@ async def upstream(
 @contextlib.contextmanager
 def rawproxy_at(site: Site, config: dict[str, Any] | None = None) -> Iterator[Meter]:
     with serving(rawproxy_command(config or rawproxy_config(site), site), site.port, site.folder / "log") as proxy:
-        run_load(_ask_for_models(site))  # it may listen before it has all the memory and descriptors that it keeps
+        # A first request makes the proxy take the memory and descriptors that it keeps.
+        run_load(_ask_for_models(site))
         yield proxy
 
 
@@ -113,7 +114,7 @@ async def _ask_for_models(site: Site) -> None:
 
 
 def run_load(load: Coroutine[Any, Any, Result]) -> Result:
-    """Keeps this process off the proxy's core."""
+    """Runs `load`, and keeps this process off the proxy's core meanwhile."""
     os.sched_setaffinity(0, {LOAD_CORE})
     return uvloop.run(load)
 
