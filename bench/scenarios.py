@@ -19,7 +19,7 @@ class Way(NamedTuple):
     """The formats at a stream's two ends, and the kind of text that it carries."""
 
     api: str = "chat"  # The client's API.
-    dialect: str = "openai"  # the upstream's
+    dialect: str = "openai"  # The upstream's dialect.
     channel: str = "text"  # Or "reasoning", or "arguments" for a tool call's.
 
     def through(self, peer: str = "rawproxy") -> str:

@@ -27,8 +27,7 @@ FLOODS = {
 async def _beside_flood(site: Site, source: Site, proxy: Meter, path: str, frames: list[bytes]) -> tuple[Run, float]:
     """Runs the paced streams beside a flood.
 
-    Returns their run, and the flood's MB a second into the proxy. The flood has no figure if it stopped before they
-    did.
+    Returns their run, and the flood's MB a second into the proxy. That is 0 if the flood stopped first.
     """
     block, poured = b"".join(map(wire.chunk, frames)), 0
 

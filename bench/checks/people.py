@@ -193,9 +193,9 @@ def _names(count: int) -> tuple[str, list[str]]:
 
 
 def _added_cost() -> tuple[str, list[str]]:
-    """Measures what per-user limits add.
+    """Measures the CPU that rates, an expiry date, quotas and users add to a request.
 
-    Two gateways with a store, a price and a client take turns; one also has the limits.
+    Two gateways take turns. Both have a store, a price and a client, and only one has those settings.
     """
     price = {"price": {"input": 1.25, "output": 10}}
     rate = {"rate": {"requests_per_minute": _NEVER, "tokens_per_minute": _NEVER}}

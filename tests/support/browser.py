@@ -25,7 +25,7 @@ def browser():
 
 @pytest.fixture
 def page(browser):
-    """The test fails if one of the page's scripts throws."""
+    """Gives a new page. The test fails if one of the page's scripts throws."""
     context = browser.new_context(viewport={"width": 1280, "height": 800})
     opened, errors = context.new_page(), []
     opened.on("pageerror", lambda error: errors.append(error))

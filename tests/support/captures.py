@@ -24,7 +24,7 @@ class Capture:
 
 
 def names(dialect="*"):
-    """Names such as `openai/groq-text`, to parametrize with. With no recordings, one that makes `load` skip."""
+    """Returns names such as `openai/groq-text`. With no recordings, it returns one that makes `load` skip."""
     return [f"{path.parent.name}/{path.stem}" for path in sorted(ROOT.glob(f"{dialect}/*.body"))] or ["none"]
 
 

@@ -23,7 +23,10 @@ WORKLOAD_TOKEN = "eyJhbGciOiJSUzI1NiJ9.TheWorkloadsOwnToken0123456789.c2ln"
 
 @pytest.fixture(autouse=True)
 def loopback_only(monkeypatch, tmp_path):
-    """Stops, and fails the test for, any connection or lookup beyond loopback. Gives a child's environment."""
+    """Blocks any connection or lookup beyond loopback, and fails the test for it.
+
+    The fixture's value is the environment that gives a child process the same guard.
+    """
     report, folder = tmp_path / "strays", tmp_path / "guard"
     monkeypatch.setenv(loopback.REPORT, str(report))
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
@@ -41,7 +44,7 @@ class TokenEndpoint(Vendor):
     def __init__(self, kind, folder, authority):
         super().__init__(tls=authority.server() if kind == "aks" else None)
         self.kind = kind
-        self.skipped_s = 0  # how far the gateway's clock is ahead
+        self.skipped_s = 0  # How far the gateway's clock is ahead.
         self.before = self.failure = None
         (folder / "workload-token").write_text(WORKLOAD_TOKEN)
         self.environ = self._environ(folder, authority)

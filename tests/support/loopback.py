@@ -7,9 +7,9 @@ import ipaddress
 import os
 import sys
 
-REPORT = "RAWPROXY_TEST_STRAYS"  # names a file; while it is set, the guard is on and writes there what it stopped
+REPORT = "RAWPROXY_TEST_STRAYS"  # While this variable names a file, the guard is on and logs there.
 
-# No step of any chain that would ask a metadata address, and none of the developer's own credentials.
+# These keep the clouds' libraries from asking a metadata address, or using the developer's own credentials.
 SWITCHES = {
     "AWS_EC2_METADATA_DISABLED": "true",
     "AWS_CONFIG_FILE": os.devnull,
@@ -50,7 +50,7 @@ def _guard(event, arguments):
 
 
 def audited(resolve):
-    """uvloop's lookups raise no audit event, so the gateway's resolver is made to."""
+    """Wraps the gateway's resolver to raise an audit event, which uvloop's own lookups do not."""
 
     def resolve_audited(resolver, host, port):
         sys.audit("socket.getaddrinfo", host, port, 0, 0, 0)

@@ -9,7 +9,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def section(page, title):
-    """From that heading to the next."""
+    """Returns a page's text from this heading to the next."""
     return (ROOT / "docs" / page).read_text("utf-8").partition(f"# {title}\n")[2].partition("\n#")[0]
 
 
@@ -19,7 +19,7 @@ def block(page, title, language):
 
 
 def files(page, title):
-    """By their paths in the home folder."""
+    """Returns the files that a section shows, by their paths in the home folder."""
     return dict(re.findall(r"`~/(\S+)`:\n\n```\w+\n(.*?)```", section(page, title), re.DOTALL))
 
 

@@ -25,19 +25,19 @@ COMMAND = [sys.executable, "-m", "rawproxy"]
 
 
 def environment(extra=None):
-    """Without the developer's own keys and egress proxies, so that no test can reach a real vendor."""
+    """Returns an environment without the developer's keys and proxies, so that no test can reach a real vendor."""
     kept = {name: value for name, value in os.environ.items() if not re.search(r"(?i)_(proxy|key|token)$", name)}
     return {**kept, "PYTHONPATH": str(ROOT), **(extra or {})}
 
 
 def run(*arguments, cwd=None, environ=None):
-    """A command that ends by itself."""
+    """Runs a rawproxy command that ends by itself, and returns its result."""
     command = [*COMMAND, *map(str, arguments)]
     return subprocess.run(command, cwd=cwd, env=environment(environ), capture_output=True, text=True, timeout=120)
 
 
 def write_config(folder, config):
-    """Unless `config` says where to listen, a free port is taken. The file is replaced in one step."""
+    """Replaces the config file in one step, and returns its path. With no `listen`, a free port is taken."""
     config = textwrap.dedent(config)
     draft = folder / "config.draft"
     draft.write_text(config if "\nlisten:" in f"\n{config}" else f"listen: 127.0.0.1:0\n{config}")
@@ -133,7 +133,7 @@ class Process:
         return self.wait()
 
     def close(self):
-        """Two different signals end it at once, and let it clear up."""
+        """Ends the process. Two different signals make it skip the drain, but still clear up."""
         self.signal(signal.SIGTERM)
         self.signal(signal.SIGINT)
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -146,7 +146,7 @@ class Process:
 
     def __exit__(self, *error):
         self.close()
-        print(*self.err, sep="\n", file=sys.stderr)  # pytest shows it if the test failed
+        print(*self.err, sep="\n", file=sys.stderr)  # pytest shows this if the test failed.
 
     def __getattr__(self, name):
         """The clients of the in-thread harness work here too."""
@@ -158,7 +158,7 @@ class Process:
 
 
 def sum_of(exposition, name, **labels):
-    """Of a metric's series that have these labels."""
+    """Returns the sum of a metric's series that have these labels."""
     samples = (sample for family in text_string_to_metric_families(exposition) for sample in family.samples)
     return sum(sample.value for sample in samples if sample.name == name and labels.items() <= sample.labels.items())
 

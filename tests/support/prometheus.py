@@ -23,7 +23,7 @@ class Prometheus:
         cleanup.callback(cleanup.enter_context(subprocess.Popen([program, *options], cwd=folder)).kill)
 
     def query(self, expression):
-        """The values, as text. There are none while it is starting."""
+        """Returns a query's values, as text. There are none while Prometheus is starting."""
         with contextlib.closing(http.client.HTTPConnection(self._address, timeout=10)) as connection:
             try:
                 connection.request("GET", f"/api/v1/query?{urlencode({'query': expression})}")

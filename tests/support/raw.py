@@ -160,7 +160,7 @@ class Authority:
         self._ca.cert_pem.write_to_path(self.file)
 
     def pair(self, *names):
-        """As a listener's `tls` takes it."""
+        """Issues a certificate and key for these names, and returns them as YAML for a listener's `tls`."""
         path = self._folder / f"{names[0].replace('*', 'any')}.pem"
         self._ca.issue_cert(*names).private_key_and_cert_chain_pem.write_to_path(path)
         return f"{{cert: '{path}', key: '{path}'}}"

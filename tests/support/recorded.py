@@ -12,7 +12,7 @@ from tests.support import captures, needs
 
 ROOT = Path(os.environ.get("RAWPROXY_RECORDED") or captures.ROOT.parent / "recorded")
 
-# By the end of the host's name. The first that fits wins.
+# Vendors' names, by the end of their host's name. The first match wins.
 VENDORS = {
     "api.openai.com": "openai",
     "azure.com": "azure",
@@ -69,7 +69,7 @@ def cloud(dialect=None):
 
 
 def _load(file, dialect):
-    """Read afresh each time, so that a test may change what it is given."""
+    """Reads the calls in a file. They are read afresh each time, so that a test may change them."""
     if not ROOT.is_dir():
         needs.missing("needs the recorded requests: set RAWPROXY_RECORDED to their folder")
     lines = enumerate((ROOT / f"{file}.jsonl").read_bytes().splitlines(), 1)

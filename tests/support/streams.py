@@ -8,7 +8,7 @@ from rawproxy.net.listener import raise_descriptor_limit
 from tests.support.harness import HELLO, events, text_of
 from tests.support.vendor import DONE, LAST_CHUNK, chunk, finish, head, text, usage, wait_until
 
-OPENING = [head(), chunk(text("Once,"))]  # and the vendor then waits for the test
+OPENING = [head(), chunk(text("Once,"))]  # After these, the vendor waits for the test.
 
 
 def ask(proxy, model="quick", **options):
@@ -18,7 +18,7 @@ def ask(proxy, model="quick", **options):
 
 
 class Streams:
-    """`vendor` serves the model, and nothing else."""
+    """Opens `count` streams at once. `vendor` must serve their model and nothing else."""
 
     def __init__(self, proxy, vendor, count, headers=(), model="slow"):
         raise_descriptor_limit()
@@ -61,7 +61,7 @@ class Streams:
             try:
                 peer.send(data)
             except OSError:
-                continue  # its stream's outcome will show it
+                continue  # The stream's outcome will show the failure.
 
 
 class Caller:

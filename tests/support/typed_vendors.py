@@ -20,15 +20,15 @@ class TypedVendor(Vendor):
         self._answer = answer
 
     def fails(self, *faults):
-        """Each is played as a 500."""
+        """Makes the next requests fail, one for each fault. Whatever the fault, it is played as a 500."""
         self._faults = list(faults)
 
     def _play(self, peer, request):
         try:
             self.check(request.json)
-        except Exception as complaint:
-            self.refused.append(complaint)
-            self.plays(error(400, str(complaint)))
+        except Exception as refusal:  # Each vendor's SDK has its own class of error.
+            self.refused.append(refusal)
+            self.plays(error(400, str(refusal)))
         else:
             frames = self.frames(self._answer(request.body) if callable(self._answer) else self._answer)
             self.plays(
@@ -59,7 +59,7 @@ class Ollama(TypedVendor):
 
 
 class DashScope(TypedVendor):
-    """It numbers each turn's calls afresh."""
+    """DashScope's own API, which numbers each turn's tool calls from 0 again."""
 
     check = staticmethod(CHECKS["dashscope"])
 

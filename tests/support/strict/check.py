@@ -27,5 +27,6 @@ def refusal(dialect, model, body, vendor=None, headers=None, trusting=False):
 
 
 def check(dialect, model, body, vendor, headers, trusting):
-    rules = importlib.import_module(f"tests.support.strict.rules.{MODULES[dialect]}")  # and so only this one's SDK
+    # This loads only one vendor's SDK.
+    rules = importlib.import_module(f"tests.support.strict.rules.{MODULES[dialect]}")
     rules.check(Request(vendor, model, body, headers, trusting))

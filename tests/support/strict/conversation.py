@@ -39,7 +39,7 @@ class Conversation:
     can_search: bool = False  # whether the vendor's own web search is offered
     turns: list[Turn] = field(default_factory=list)
     calls: list[PastCall] = field(default_factory=list)
-    thoughts: list[str] = field(default_factory=list)  # earlier ones, that came back
+    thoughts: list[str] = field(default_factory=list)  # The earlier thoughts that the client sent back.
 
     @property
     def system(self):
@@ -47,7 +47,7 @@ class Conversation:
 
     @property
     def text(self):
-        """Every turn's, tools' results included."""
+        """The text of every turn, including tools' results."""
         return "\n".join(turn.text for turn in self.turns)
 
     @property
@@ -55,7 +55,7 @@ class Conversation:
         return len(json.dumps(self.body, ensure_ascii=False)) // 4
 
     def tool(self, name):
-        """The offered tool of this name, or else one that ends so, as a tool does that was in a namespace."""
+        """Returns the offered tool with this name, or else one whose name ends in it, as a namespaced tool's does."""
         exact = [tool for tool in self.tools if tool.name == name]
         prefixed = [tool for tool in self.tools if tool.name.endswith((f"_{name}", f".{name}"))]
         return next(iter(exact + prefixed), None)
@@ -68,7 +68,7 @@ class Conversation:
         self.calls.append(PastCall(call_id, name, arguments))
 
     def returned(self, call_id, content, name=None):
-        """Gemini's calls may have no ids, and are then answered by name, in order."""
+        """Records a tool's result. Gemini's calls may have no ids, and are then matched by name, in order."""
         waiting = [call for call in self.calls if call.result is None]
         fitting = [call for call in waiting if call_id and call.id == call_id] or [c for c in waiting if c.name == name]
         for call in fitting[:1]:
@@ -81,7 +81,7 @@ def text_of(content):
 
 
 def parsed(arguments):
-    """Vendors take a past call's arguments as they come, JSON or not."""
+    """Parses a past call's arguments if they are JSON. Vendors accept them even if they are not."""
     try:
         return json.loads(arguments)
     except ValueError:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass
 class Thought:
-    """Signed wherever the vendor signs. The text may be empty, as Claude 5's is by default."""
+    """A piece of reasoning, signed if the vendor signs. Its text may be empty, as Claude 5's is by default."""
 
     text: str
 
@@ -31,8 +31,8 @@ class Search:
 
 @dataclass
 class Usage:
-    input: int  # with the two counts of the cache
-    output: int  # with the reasoning
+    input: int  # This includes the tokens read from and written to the cache.
+    output: int  # This includes the reasoning.
     cached: int = 0
     cache_write: int = 0
     reasoning: int = 0
@@ -53,7 +53,7 @@ class Answer:
             yield part, before if isinstance(before, Search) and isinstance(part, str) else None
 
     def thoughtful(self):
-        """A model that is told to think does so, whether or not the script says."""
+        """Returns the answer with a thought in it, since a model that is told to think always does."""
         parts = self.parts if self.all(Thought) else (Thought("Let me see."), *self.parts)
         return Answer(*parts, usage=self.usage, finish=self.finish)
 

@@ -37,7 +37,7 @@ class StrictVendor(Vendor):
 
     def __init__(self, dialect, vendor=None, key=None, tls=None):
         self.dialect, self.vendor, self.key = dialect, vendor or MAKERS[dialect], key
-        self.models = list(MODELS[dialect])  # for the list; any name is answered
+        self.models = list(MODELS[dialect])  # These are only for the model list. A request may name any model.
         self.context_limit = None  # in `Conversation.tokens`
         self.trusting = False  # as for `refusal`
         self.conversations = []  # of the requests that passed the check
@@ -150,7 +150,7 @@ def _json_object(request):
 
 
 def _as_generation(dialect):
-    """A request to count is checked as the request that it stands for."""
+    """Turns a request to count tokens into the request that it stands for, so that it can be checked."""
 
     def completed(body):
         if dialect == "anthropic":

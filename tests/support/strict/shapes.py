@@ -37,10 +37,10 @@ class Fault:
 class Shape:
     """An SDK's types, and where the API differs from them. Members are named `Type.member`, or `*.member`."""
 
-    extra: frozenset = frozenset()  # taken with any value
-    optional: frozenset = frozenset()  # which the SDK requires, and the API does not
+    extra: frozenset = frozenset()  # Members that the SDK lacks, and that the API takes with any value.
+    optional: frozenset = frozenset()  # Members that the SDK requires, and the API does not.
     closed: bool = True  # whether an unknown member is a fault
-    lax: frozenset = frozenset()  # the types in which it is none even so
+    lax: frozenset = frozenset()  # Types that take unknown members even if `closed` is set.
     nulls: bool = True  # whether null stands for an absent member
     hidden: str | None = None  # words in a pydantic field's description that show that this API lacks it
     _checks: dict = field(default_factory=dict)

@@ -11,5 +11,5 @@ def sign(vendor, text=""):
 
 
 def is_signed(signature, vendor, text=""):
-    """Google's SDK sends bytes back in base64's URL alphabet."""
+    """Returns whether these mocks issued the signature. Google's SDK sends it back in base64's URL alphabet."""
     return (signature or "").replace("-", "+").replace("_", "/") == sign(vendor, text)

@@ -52,7 +52,7 @@ def frames(conversation, answer):
     chunks = [envelope | {"choices": [choice]} for choice in choices]
     if (conversation.body.get("stream_options") or {}).get("include_usage"):
         chunks.append(envelope | {"choices": [], "usage": _usage(conversation, answer)})
-    elif conversation.vendor in ("deepseek", "kimi", "mistral", "groq", "openrouter"):  # which send it unasked
+    elif conversation.vendor in ("deepseek", "kimi", "mistral", "groq", "openrouter"):  # These send usage unasked.
         chunks[-1]["usage"] = _usage(conversation, answer)
     return [*map(sse, chunks), DONE]
 

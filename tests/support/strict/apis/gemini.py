@@ -30,7 +30,7 @@ def read(conversation):
 
 
 def _result_text(response):
-    """A result is always an object, so clients wrap a text in one, under a name of their choice."""
+    """Returns a tool result's text. Gemini takes only an object, so clients wrap a text under any name."""
     values = list(response.values())
     return values[0] if len(values) == 1 and isinstance(values[0], str) else json.dumps(response, ensure_ascii=False)
 

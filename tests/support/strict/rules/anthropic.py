@@ -74,7 +74,7 @@ def _blocks(request):
 
 
 def _turns(request):
-    """The API joins neighbouring messages of one role: (the first one's index, the role, their blocks)."""
+    """Groups neighbouring messages of one role, as the API does: (the first one's index, the role, their blocks)."""
     turns = []
     for at, message in enumerate(request.body["messages"]):
         if not turns or turns[-1][1] != message["role"]:

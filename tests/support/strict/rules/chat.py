@@ -201,7 +201,7 @@ def _reasoning(request):
     )
     if not openai.is_reasoning(request, effort):
         return
-    # From 5.6 the default effort counts too; before, only one that was asked for.
+    # From GPT-5.6 the default effort counts too. Before that, only an effort that was asked for does.
     refuse_if(
         body.get("tools") and request.is_for("gpt-5.[4-9]* gpt-[6-9]*" if effort else "gpt-5.[6-9]* gpt-[6-9]*"),
         f"Function tools with reasoning_effort are not supported for {request.model} in /v1/chat/completions. "

@@ -42,7 +42,7 @@ def check(request):
 
 @functools.cache
 def _body_type():
-    from google.genai import types  # which takes a second, that other dialects' tests need not spend
+    from google.genai import types  # This takes a second, which other dialects' tests need not spend.
 
     class Body(TypedDict, total=False):
         model: str
@@ -59,7 +59,10 @@ def _body_type():
 
 
 def canonical(value, name=None):
-    """Protobuf's JSON takes names in snake case, null for an absent member, and one object for a list of one."""
+    """Returns a request in one spelling.
+
+    Protobuf's JSON also takes names in snake case, null for an absent member, and one object for a list of one.
+    """
     if name in OPAQUE and name != "properties":
         return value
     if isinstance(value, list):
@@ -224,7 +227,7 @@ def _function(request, function, where):
 
 
 def _in_lower_case(schema):
-    """Google takes its own spelling of a type in a JSON Schema too."""
+    """Lowers the case of a JSON Schema's types. Google takes its own upper-case spelling there too."""
     return json.loads(
         re.sub('"(OBJECT|ARRAY|STRING|NUMBER|INTEGER|BOOLEAN|NULL)"', lambda m: m[0].lower(), json.dumps(schema))
     )

@@ -72,7 +72,7 @@ def _calls_are_answered(request):
 
 
 def _state(request):
-    """Nothing is stored here, so an item has to bring its content."""
+    """Refuses references to stored state. This mock stores nothing, so each item must bring its content."""
     if request.trusting:
         return
     previous = request.body.get("previous_response_id")
