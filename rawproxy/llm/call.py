@@ -47,7 +47,7 @@ class Operation:
 
     api: Api
     path: str  # The operation's path at a vendor that speaks the same API.
-    relay_to: tuple[str, ...] = ()  # For one that is never translated, the dialects whose vendors have it.
+    relay_to: tuple[str, ...] = ()  # If the operation is never translated, these are the dialects that have it.
     has_history: bool = True  # It takes a conversation, which may hold ids and signatures that we made.
     # These two are set where the URL says them, so that the body need not.
     model: str | None = None
@@ -98,7 +98,11 @@ class Call:
         return self._operation.api.encoder(self.asked, request_id, now)
 
     def expect(self, outbound: Outbound) -> Outbound:
-        """Tells this call's encoders how the request was translated. `prepare` does, unless it ran on a copy."""
+        """Tells this call's encoders how the request was translated, and returns `outbound`.
+
+        `prepare` does so itself. But if it ran in the child process, it did so on a copy, and the caller must repeat
+        it.
+        """
         self.asked.expected = outbound.expected or self.asked.expected
         self.asked.settings = outbound.settings or self.asked.settings
         return outbound
@@ -211,7 +215,7 @@ class Call:
         except Refused:
             return None
         outbound.adapted.insert(0, "basic_form")
-        if not traits.basic_form:  # It was the last resort that called for this.
+        if not traits.basic_form:  # No rule asked for the basic form, so it was the last-resort repair.
             outbound.made_plain |= {"history"}
             outbound.adapted[:] = dict.fromkeys(["plain_form", *outbound.adapted])
         return outbound
@@ -277,7 +281,10 @@ class Call:
         return _outbound(dialect, written, profile, model, is_relayed, decoder, undo)
 
     def _relay_unchanged(self, dialect: Dialect, profile: Profile, model: str, drop: frozenset[str]) -> Outbound:
-        """For an operation that is never translated or fitted. The provider's `body`, which is for chat, stays out."""
+        """Writes an operation that is never translated or fitted.
+
+        The provider's `body` is for chat, so it is not applied.
+        """
         operation = self._operation
         if dialect.name not in operation.relay_to:
             raise bad_field("model", f"this endpoint needs a target that speaks {' or '.join(operation.relay_to)}")

@@ -26,9 +26,8 @@ class Delta(Struct, gc=False):
     text: str
     channel: Channel = Channel.TEXT
     block: Hashable = 0
-    # Where the text lies in its frame's JSON. A decoder sets this on a plain frame only: one that yields this event
-    # alone, and would yield the same for any other non-empty text without the decoder having to see it, except for
-    # text that has something which `Decoder.watched` names.
+    # Where the text lies in its frame's JSON. Setting it lets similar frames take the fast path. So a decoder sets it
+    # only if the frame yields this event alone, and would yield the same with any other non-empty text.
     path: JsonPath | None = None
     # A relayed delta is sent in its *envelope*: the vendor's own frame, cut at each place where the text goes.
     envelope: tuple[bytes, ...] | None = None
@@ -103,7 +102,7 @@ class Usage(Struct):
     cache_write_12h: int = 0  # The part of `cache_write` that is kept for twelve hours.
     searches: int = 0  # These are web searches.
     file_searches: int = 0
-    server_tools: int = 0  # runs of the vendor's other tools that have a fee, such as image generation
+    server_tools: int = 0  # The runs of the vendor's other tools that have a fee, such as image generation.
     input_audio: int = 0
     input_image: int = 0
     input_video: int = 0
@@ -111,17 +110,17 @@ class Usage(Struct):
     cached_image: int = 0
     output_audio: int = 0
     output_image: int = 0
-    audio_seconds: int = 0  # the length of a recording that was transcribed
-    requests: int = 0  # For calls that are not to a text model: how often `price.request` counts, as once for an image.
+    audio_seconds: int = 0  # The length of a recording that was transcribed.
+    requests: int = 0  # How often `price.request` is charged, such as once for each image. Text models have 0.
     unreported: bool = False  # The vendor reports no usage for such a call, so only `price.request` can price it.
 
     model: str = ""  # The model that answered, if the vendor says. The one asked for may be an alias.
-    other_model: bool = False  # `model` is not the one asked for under another name, but a fallback or an adviser.
-    tier: str = ""  # the service tier, such as flex or priority, unless it is the standard one
-    geography: str = ""  # the region that the call was kept within, if the client asked for one
-    steps: "tuple[Usage, ...]" = ()  # the parts of these counts that are billed as calls of their own
+    other_model: bool = False  # `model` is a different model from the one asked for, such as a fallback.
+    tier: str = ""  # The service tier, such as flex or priority, unless it is the standard one.
+    geography: str = ""  # The region that the call was kept within, if the client asked for one.
+    steps: "tuple[Usage, ...]" = ()  # The parts of these counts that are billed as calls of their own.
     waived: bool = False  # The vendor counted these tokens but does not bill them. `steps` say so for themselves.
-    reported_cost: Decimal | None = None  # the vendor's own figure for the whole call, in US dollars
+    reported_cost: Decimal | None = None  # The vendor's own figure for the whole call, in US dollars.
     uncertain: bool = False  # The answer does not say enough to work out the vendor's bill exactly.
 
 

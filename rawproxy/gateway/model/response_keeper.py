@@ -165,7 +165,7 @@ class ResponseKeeper:
             self._exchange.outlet.end(self._encoder.cancel())
             self._exchange.finish(CANCELLED)
 
-    # Both.
+    # For documents and streams alike.
 
     def close(self) -> None:
         """Stores what there is of a stream that was interrupted, since its client may refer to the items so far."""
@@ -197,7 +197,7 @@ class ResponseKeeper:
         )
 
     async def _wait_for(self, work: Coroutine[Any, Any, None]) -> None:
-        """The work goes on after the wait, and also if the client leaves meanwhile."""
+        """Starts the work, and waits for up to MAX_WAIT_S. It goes on after that, and also if the client leaves."""
         await _wait_briefly(self._gateway.state.start(work))
 
 

@@ -43,7 +43,7 @@ NOTHING_STORED = Resolved()
 
 
 async def resolve(gateway: Gateway, exchange: Exchange, call: Call, body: bytes) -> Resolved:
-    """Raises Refused if the request names something that is gone, or that is another client's."""
+    """Looks up the stored things that a request names. Raises Refused if one is gone, or is another client's."""
     if not (call.pinned or call.asked.stored or holds_mark(body)):
         return NOTHING_STORED
     names = await gateway.work.run(len(body), stored.names_in, body)
@@ -85,7 +85,10 @@ async def _find_account(
 async def find_origins_for(
     gateway: Gateway, exchange: Exchange, ids: Sequence[str], *, is_needed: bool = True
 ) -> dict[str, Origin]:
-    """While the store is down, an id may be another client's for all we know. Raises Refused if that matters."""
+    """Returns the known origins of these ids.
+
+    While the store is down, an id might be another client's. It then raises Refused if the ids are needed.
+    """
     try:
         return await find_origins(gateway.state, ids)
     except StoreError:

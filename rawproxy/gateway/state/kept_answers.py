@@ -30,7 +30,7 @@ STORE_CHECK_S = 0.25  # So often, an owner looks whether the store may have lost
 
 MEMORY_PART = 1 / 2  # Kept answers take at most this much of limits.bodies, so that requests seldom have to evict them.
 ANSWER_OVERHEAD_BYTES = 1024
-RETURN_STEP_BYTES = 8 * MIB  # Each time that they have shrunk by this much, the memory goes back to the system.
+RETURN_STEP_BYTES = 8 * MIB  # Each time that kept answers have shrunk by this much, the memory goes back to the system.
 MAX_ENDED_ANSWERS = 50_000  # This bounds those whose logs have been forgotten, which are no longer counted in bytes.
 
 TOPIC = "kept answer"
@@ -55,7 +55,7 @@ class KeptAnswers(Timed):
         self._timers = timers
         self._memory = memory
         self._state = state
-        self._answers: dict[str, KeptAnswer] = {}  # By digest.
+        self._answers: dict[str, KeptAnswer] = {}  # The key is the hash of the ticket's id.
         self._ended: OrderedDict[KeptAnswer, None] = OrderedDict()  # The oldest is first.
         # For each client, the answers that hold memory, the oldest first, with the bytes of each.
         self._holding: defaultdict[str, OrderedDict[KeptAnswer, int]] = defaultdict(OrderedDict)
@@ -81,7 +81,7 @@ class KeptAnswers(Timed):
     # Notes.
 
     async def note_issued(self, digest: str, note: TicketNote) -> None:
-        """Raises Refused."""
+        """Records that a ticket has been issued, for any process to find. Raises Refused."""
         try:
             await self._state.widest.put(ISSUED, note.client, {digest: msgspec.msgpack.encode(note)})
         except StoreError:
@@ -94,7 +94,8 @@ class KeptAnswers(Timed):
         state = self._state
         try:
             note = await state.find_note(OWNERS, [digest])
-            # The owner writes its note before it releases the first one, so one more look cannot miss both.
+            # The ticket may be redeemed between our two lookups. Its OWNERS note is written before its ISSUED note is
+            # removed, so a second look at OWNERS is enough.
             note = note or (await state.widest.get(ISSUED, [digest]))[0] or await state.find_note(OWNERS, [digest])
         except StoreError:
             raise store_is_down() from None

@@ -49,7 +49,7 @@ class Loaded(NamedTuple):
 
 
 def not_found(stored_id: str) -> str:
-    """The same words are used whether the id has expired, never existed, or is another client's."""
+    """Returns the message for an unknown id. It is the same for another client's id, so that nothing leaks."""
     return f"{stored_id[:MAX_QUOTED_ID_CHARS]!r} was not found for this client"
 
 
@@ -67,7 +67,7 @@ def not_stored(config: Config, stored_id: str, field: str | None = None) -> Refu
 
 
 class StoredResponses:
-    """Its methods raise Refused if the place that holds the responses is not answering."""
+    """One client's stored responses. Its methods raise Refused if the store or the main process is not answering."""
 
     def __init__(self, state: SharedState, config: Config, client: str) -> None:
         self.is_shared = config.responses.shared
@@ -85,7 +85,7 @@ class StoredResponses:
         return bool(await self._get([stored.response_key(response_id)]))
 
     async def load(self, response_id: str, field: str | None = None) -> Loaded:
-        """Finds a response, and renews it and all that came before it. Raises Refused if it is not there."""
+        """Finds a response, and restarts the expiry of its whole conversation. Raises Refused if it is not there."""
         key = stored.response_key(response_id)
         response = stored.decode_response((await self.need([key], response_id, field))[key])
         pages = await self.need(filter(stored.is_page, [*response.items, *response.earlier]), response_id, field)
@@ -94,7 +94,7 @@ class StoredResponses:
         return loaded
 
     async def items_by_id(self, item_ids: Sequence[str]) -> dict[str, bytes]:
-        """Finds and renews the items that a request refers to. Raises Refused if one is not there."""
+        """Finds the items that a request refers to, and restarts their expiry. Raises Refused if one is not there."""
         aliases = await self._get(stored.alias_key(item_id) for item_id in item_ids)
         keys = {
             item_id: stored.key_in_listed_id(item_id) or aliases.get(stored.alias_key(item_id), b"").decode()
@@ -115,7 +115,7 @@ class StoredResponses:
         return found
 
     async def put(self, entries: Mapping[str, bytes]) -> None:
-        """Entries that could never fit are not stored, since they would first evict everything else."""
+        """Stores the entries, unless they exceed the whole limit. They would then only evict everything else."""
         if sum(len(value) + ENTRY_OVERHEAD_BYTES for value in entries.values()) <= self._shelf.max_bytes:
             with refusing():
                 await self.place.put(

@@ -9,8 +9,9 @@ from rawproxy.llm.request import Json
 from rawproxy.llm.stream.codec import Decoder
 from rawproxy.llm.text_calls.decoders import TextCalls
 
-MAX_HELD_CHARS = 4 << 20  # of wrapped calls' arguments, or of an answer that has yet to show its search
-MAX_BLANKS = 64  # before <think>
+# This bounds what is held back: wrapped arguments, or an answer that has yet to show its search.
+MAX_HELD_CHARS = 4 << 20
+MAX_BLANKS = 64  # A <think> tag may follow this many blanks, and still count as opening the answer.
 
 _OPEN, _CLOSE = "<think>", "</think>"
 _ENDINGS = (Finish, End, Failure)
@@ -98,7 +99,7 @@ class Calls:
 
 
 def _unwrapped(arguments: str) -> str:
-    """Arguments that were cut short, or that the model did not wrap, stay as they are."""
+    """Returns the arguments inside our wrapper. Those that were cut short or not wrapped stay as they are."""
     try:
         members = split_object(arguments.encode())
     except ValueError:
@@ -191,7 +192,7 @@ class Stops:
         return [event]
 
     def _scan(self, text: str, block: object) -> list[Event]:
-        # The one that is whole first wins, as it would if the text came a character at a time.
+        # The stop sequence that ends first wins, as it would if the text came a character at a time.
         if found := [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
             _, at, stop = min(found)
             self._stopped = True
@@ -202,7 +203,10 @@ class Stops:
 
 
 class AwaitedSearch:
-    """Holds an answer until it shows a search. One from memory would pass for results, so it is refused."""
+    """Holds an answer back until it shows the web search that the client forced.
+
+    An answer without one fails, since the client would take what the model remembers for search results.
+    """
 
     __slots__ = ("_held", "held_chars")
 

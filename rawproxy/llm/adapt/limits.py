@@ -47,7 +47,10 @@ def rename_limit(draft: Draft) -> None:
 
 
 def take_over_stops(draft: Draft) -> None:
-    """We watch for the stop sequences that the vendor cannot. It keeps the rest, since only it can save the tokens."""
+    """Takes the stop sequences that the vendor refuses out of the request, and watches for them in the answer.
+
+    The vendor still gets the others, since only it can stop the model from writing more tokens.
+    """
     traits = draft.traits
     asked = draft.get("stop")
     stops = [asked] if isinstance(asked, str) else asked
@@ -70,7 +73,7 @@ def drop_hints(draft: Draft) -> None:
     traits = draft.traits
     refused = list(traits.refuses)
     if traits.refuses_while_reasoning and is_reasoning(draft):
-        # Such a model reasons at a temperature of 1, and so it does take that value.
+        # While it reasons, such a model runs at a temperature of 1, and so it does accept that value.
         refused += [name for name in traits.refuses_while_reasoning if (name, draft.get(name)) != ("temperature", 1)]
     for name in refused:
         inner = [holder.pop(name) for holder in draft.each(_INNER_HINTS.get(name, "")) if name in holder]

@@ -19,7 +19,7 @@ _ITEMS_WITH_OPTIONAL_ID = ("message", "function_call", "custom_tool_call", "func
 
 
 def drop_extra_members(draft: Draft) -> None:
-    """`rules.py` keeps essential names out of this trait. A `name` or an `id` is optional only in some places."""
+    """Removes the members that the vendor has refused. A `name` or an `id` is removed only where it is optional."""
     for name in draft.traits.extra_members:
         if name == "name":
             holders = [turn for turn in draft.each(_TURNS) if turn.get("role") not in (None, "function")]
@@ -49,7 +49,7 @@ def drop_void_members(draft: Draft) -> None:
 
 
 def drop_item_ids(draft: Draft) -> None:
-    """OpenAI checks an item's id, so it refuses one that another vendor or gateway made. The item needs none."""
+    """Removes items' ids. They are optional, and OpenAI refuses one that another vendor or gateway made."""
     if draft.form == "responses" and not draft.traits.signatures:
         for item in draft.turns():
             if item.get("type", "message" if "role" in item else None) in _ITEMS_WITH_OPTIONAL_ID:
@@ -57,7 +57,7 @@ def drop_item_ids(draft: Draft) -> None:
 
 
 def spell_out_defaults(draft: Draft) -> None:
-    """Some servers take only what one agent sends, and refuse a request that leaves anything to a default."""
+    """Writes out fields that have defaults, for a server that was built for one agent and insists on them."""
     if not draft.traits.needs_defaults:
         return
     if draft.form == "responses":

@@ -78,7 +78,10 @@ def _from_responses(fields: Members, profile: Profile) -> None:
 
 
 def _from_gemini(fields: Members, profile: Profile) -> None:
-    """Google refuses a signature that it did not make, and a call with none."""
+    """Replaces our signatures on calls with Google's stand-in, and removes the others.
+
+    Google refuses a signature that it did not make, but also a call that has none.
+    """
     contents = []
     for content in member(fields, "contents").each():
         parts = [kept for part in content["parts"].each() if (kept := _without_ours(part))]

@@ -12,14 +12,14 @@ from rawproxy.llm.adapt.own_history import mend_own_history
 from rawproxy.llm.jsonio import dumps
 
 _TURN_RULES = ("user_first", "alternate", "results_apart", "user_last")
-# Responses is spared these. It takes instructions anywhere, and an agent's would lose their rank as the user's.
+# These are not applied to Responses. It accepts instructions anywhere, and they would carry less weight as user turns.
 _SYSTEM_RULES = ("no_developer", "system_first")
 # The members by which a request continues a history that the vendor holds.
 _STORED = ("previous_response_id", "conversation", "prompt", "cachedContent", "cached_content")
 
 
 def make_history_plain(draft: Draft) -> None:
-    """Runs before the other passes, which then see the calls and results that will be sent."""
+    """Makes a relayed history sound. It runs first, so the other passes see the calls that will be sent."""
     if "history" not in draft.traits.plain_form or draft.is_translation or _is_held_by_vendor(draft):
         return
     inner = draft.with_own_notes(draft.traits)
@@ -32,7 +32,10 @@ def make_history_plain(draft: Draft) -> None:
 
 
 def make_rest_plain(draft: Draft) -> None:
-    """Runs after the other passes, so that it is named only for what none of them would have done."""
+    """Orders the turns, drops empty fields and makes schemas portable.
+
+    It runs last, so that `plain_form` is reported only for changes that no other pass would have made.
+    """
     if "history" in draft.traits.plain_form and not _is_held_by_vendor(draft):
         rules = _TURN_RULES if draft.form == "responses" else _TURN_RULES + _SYSTEM_RULES
         inner = draft.with_own_notes(replace(draft.traits, turns=rules))
@@ -47,7 +50,7 @@ def make_rest_plain(draft: Draft) -> None:
 
 
 def _drop_repeated_tools(draft: Draft) -> None:
-    """Two MCP servers, or one that is loaded twice, may give a client the same tool word for word."""
+    """Drops exact repeats of a tool, which a client gets from two MCP servers, or from one that is loaded twice."""
     for holder, key in slots(draft.body, "tools tools.*.functionDeclarations"):
         if isinstance(holder[key], list):
             unique = list({dumps(tool): tool for tool in holder[key]}.values())

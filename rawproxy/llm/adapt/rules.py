@@ -17,7 +17,7 @@ HINTS = (
     *("cache_control", "scope", "prompt_cache_breakpoint", "strict", "defer_loading", "eager_input_streaming"),
     *("safeguards", "diagnostics", "speed", "truncation", "include", "reasoning_split", "promptCacheKey"),
 )
-# The members of turns and tools that the model hears, or that the next turn needs. No refusal can have us drop these.
+# The members of turns and tools that the model reads, or that the next turn needs. No refusal can have us drop these.
 ESSENTIAL = (
     *("role", "content", "text", "type", "parts", "source", "data", "url", "image_url", "input_audio", "file"),
     *("file_id", "file_data", "file_url", "filename", "video_url", "audio_url", "document_url", "inlineData"),
@@ -40,12 +40,12 @@ GROUPS = (
     *("name_length", "id_length", "context", "input", "too_many", "tool_keywords", "strict_keywords"),
     "extra_members",
 )
-MAX_SEARCHED = 800  # Characters of a message. Every rule passes over them while other streams wait.
+MAX_SEARCHED = 800  # Only this many characters of a message are searched, since other streams wait meanwhile.
 MIN_ROOM = 256  # With fewer tokens left for an answer, the client had better shorten its history.
 
 # A rule with one of these groups or traits has learned about one request, and nothing about the model.
 _OF_ONE_REQUEST = {"context", "too_many", "signatures", "media_in_results"}
-# A repair adds to these lists, where it replaces any other trait.
+# A repair adds to these traits, which are lists. It replaces any other trait.
 _ADDED_TO = (
     *("refuses", "refuses_while_reasoning", "turns", "schemas", "tool_keywords", "strict_keywords"),
     *("plain_form", "extra_members"),
@@ -53,7 +53,7 @@ _ADDED_TO = (
 
 
 def _letters(word: str) -> str:
-    """Vendors write one name as `top_p` and as `topP`."""
+    """Returns the word without case or underscores, so that `top_p` and `topP` compare equal."""
     return word.replace("_", "").lower()
 
 
@@ -71,7 +71,7 @@ _WORDS = {
 
 @dataclass(frozen=True, slots=True)
 class Rule:
-    when: str  # a regular expression, sought in the message in any letter case
+    when: str  # A regular expression, which is sought in the message in any letter case.
     traits: Mapping[str, Any] = field(default_factory=dict)
     moves_on: bool = False
 
@@ -90,7 +90,7 @@ def read_refusal(rules: Sequence[Rule], message: str) -> tuple[Repair | None, bo
 
 
 def repaired(traits: Traits, repairs: Iterable[Repair]) -> Traits:
-    """The traits with what these repairs have revealed set over them."""
+    """Returns the traits, overridden by what these repairs have revealed."""
     for repair in repairs:
         known = {name: getattr(traits, name) for name, _ in repair.traits}
         traits = replace(traits, **merged(known, dict(repair.traits)))

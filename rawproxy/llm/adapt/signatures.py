@@ -17,7 +17,10 @@ _GOOGLE_SIGNATURES = " ".join(
 
 
 def return_reasoning(draft: Draft) -> None:
-    """Some vendors of the chat form need reasoning on each turn that called tools, and others refuse it on any."""
+    """Adds or removes reasoning in earlier turns.
+
+    Some chat vendors require it on each turn that called tools, and others refuse it on any turn.
+    """
     rule = draft.traits.reasoning_content
     if rule == "require" and draft.form == "anthropic" and (draft.traits.basic_form or not draft.is_translation):
         _add_thinking_blocks(draft)
@@ -39,7 +42,7 @@ def return_reasoning(draft: Draft) -> None:
 
 
 def _add_thinking_blocks(draft: Draft) -> None:
-    """Such vendors want the same in their copy of Anthropic's API, where they check no signature."""
+    """Gives each turn with calls a thinking block. Vendors that require one do not check its signature."""
     for turn in draft.turns():
         if objects(turn, "content.*tool_use") and not any(map(_is_thinking, turn["content"])):
             turn["content"].insert(0, {"type": "thinking", "thinking": LOST_REASONING, "signature": ""})
@@ -57,7 +60,7 @@ def sign_calls(draft: Draft) -> None:
 
 
 def add_stand_in_signatures(draft: Draft) -> None:
-    """Google checks the first call of each turn, and has a stand-in for a signature that is lost."""
+    """Gives each turn's first call Google's stand-in signature, if it has none. Google checks only that call."""
     for turn in draft.turns():
         if draft.form == "gemini" and turn.get("role") == "model":
             calls = (part for part in turn.get("parts") or () if "functionCall" in part or "function_call" in part)
@@ -73,13 +76,13 @@ def add_stand_in_signatures(draft: Draft) -> None:
 
 
 def _note_repair(draft: Draft, adaptation: str) -> None:
-    """In a translation a stand-in is not worth naming, since the client's API had no place for the real thing."""
+    """Lists the change in `adapted`, unless this is a translation, whose client never had the real value."""
     if not draft.is_translation:
         draft.note(adaptation)
 
 
 def drop_signatures(draft: Draft) -> None:
-    """Only their maker can check them, and a history may come from another vendor or account."""
+    """Removes signed reasoning after a refusal of it. Only the vendor and account that signed it can check it."""
     if draft.traits.signatures:
         return
     for holder, key in slots(draft.body, _GOOGLE_SIGNATURES):
@@ -104,7 +107,10 @@ def _drop_reasoning_items(draft: Draft) -> None:
 
 
 def _reveal_plain_text(draft: Draft) -> None:
-    """OpenAI fails to decrypt what another vendor's model wrote, which Codex sends as if it were encrypted."""
+    """Turns `encrypted_content` that is really plain text into a text block.
+
+    Codex sends other vendors' text that way, and OpenAI then fails to decrypt it.
+    """
     for holder, key in slots(draft.body, "input.*.content.*encrypted_content"):
         if (text := plain_text_in(holder[key])) is not None:
             holder[key] = draft.layout.text(text)

@@ -55,10 +55,11 @@ class ResponsesEncoder(BlockEncoder):
         return super().begin(target, same_dialect)
 
     def heartbeat(self) -> bytes:
-        """Codex takes only an event as a sign of life, and no event may come before `response.created`.
+        """Returns a `keepalive` event, since Codex takes no comment for a sign of life.
 
-        So we open the response ourselves, with an id of our own, which the SDKs then want throughout. A client that may
-        come back with the id needs the vendor's, so it gets only a comment.
+        No event may come before `response.created`. So we open the response ourselves, with an id of our own, which the
+        SDKs then want throughout. A client that may come back with the id needs the vendor's, so it gets only a
+        comment.
         """
         if not self._created and self._asked.stored:
             return COMMENT
@@ -77,7 +78,10 @@ class ResponsesEncoder(BlockEncoder):
         return super().event(event) if is_shown else b""
 
     def end(self) -> bytes:
-        """Asked to compact, a client wants exactly one item. Ours holds a summary, which any target can read."""
+        """Ends the answer.
+
+        For a compaction it first adds the one item expected, with a summary that any target can read.
+        """
         if self._relaying or not self._asked.expects().summary:
             return super().end()
         if not self._summary.strip():
@@ -117,7 +121,8 @@ class ResponsesEncoder(BlockEncoder):
         elif not self._created and event.get("type") in ("keepalive", "ping"):
             return COMMENT
         if self._own_id and response_id is not None:
-            event["response"]["id"], frame.repaired = self._response_id, True
+            event["response"]["id"] = self._response_id
+            frame.repaired = True
         return super()._relay(frame)
 
     def _adopt(self, frames: Sequence[Json]) -> bool:
@@ -197,11 +202,11 @@ class ResponsesEncoder(BlockEncoder):
     def _status(self, block: Block) -> str:
         return "incomplete" if self._finish in _INCOMPLETE and block is self._blocks[-1] else "completed"
 
-    def _place_of(self, block: Block) -> Json:
-        place: Json = {"item_id": self._item_id(block), "output_index": block.index}
+    def _position_of(self, block: Block) -> Json:
+        position: Json = {"item_id": self._item_id(block), "output_index": block.index}
         if block.call is None:
-            place["summary_index" if block.channel is Channel.REASONING else "content_index"] = 0
-        return place
+            position["summary_index" if block.channel is Channel.REASONING else "content_index"] = 0
+        return position
 
     def _start(self, block: Block) -> bytes:
         item = self._item(block, done=False)
@@ -212,10 +217,10 @@ class ResponsesEncoder(BlockEncoder):
             return out
         family, part_family, _, _ = _FORMS[block.channel]
         kind = f"response.{family}.delta"
-        members = {"type": kind} | self._place_of(block) | _logprobs(block, [])
+        members = {"type": kind} | self._position_of(block) | _logprobs(block, [])
         self._before = b'event: %b\ndata: %b,"delta":' % (kind.encode(), dumps(members)[:-1])
         if part_family:
-            out += self._event(f"response.{part_family}.added", **self._place_of(block), part=_part(block, ""))
+            out += self._event(f"response.{part_family}.added", **self._position_of(block), part=_part(block, ""))
         return out
 
     def _piece(self, block: Block, text: bytes) -> bytes:
@@ -229,25 +234,25 @@ class ResponsesEncoder(BlockEncoder):
         return ClientTemplate(parts if self._before else (), self._sequence)
 
     def _logprobs_event(self, block: Block, tokens: list[Raw]) -> bytes:
-        return self._event("response.output_text.delta", **self._place_of(block), delta="", logprobs=tokens)
+        return self._event("response.output_text.delta", **self._position_of(block), delta="", logprobs=tokens)
 
     def _stop(self, block: Block) -> bytes:
-        place = self._place_of(block)
+        position = self._position_of(block)
         item = self._item(block, done=True)
         out = b""
         if item["type"] == "custom_tool_call":
-            out = self._event("response.custom_tool_call_input.delta", **place, delta=item["input"])
-            out += self._event("response.custom_tool_call_input.done", **place, input=item["input"])
+            out = self._event("response.custom_tool_call_input.delta", **position, delta=item["input"])
+            out += self._event("response.custom_tool_call_input.done", **position, input=item["input"])
         elif self._before:
             family, part_family, _, member = _FORMS[block.channel]
             for at, each in enumerate(_annotations(block)):
                 out += self._event(
-                    "response.output_text.annotation.added", **place, annotation_index=at, annotation=each
+                    "response.output_text.annotation.added", **position, annotation_index=at, annotation=each
                 )
             whole = {member: block.json()} | _logprobs(block, block.logprobs) | present(name=item.get("name"))
-            out += self._event(f"response.{family}.done", **place, **whole)
+            out += self._event(f"response.{family}.done", **position, **whole)
             if part_family:
-                out += self._event(f"response.{part_family}.done", **place, part=_part(block, block.json()))
+                out += self._event(f"response.{part_family}.done", **position, part=_part(block, block.json()))
         return out + self._event("response.output_item.done", output_index=block.index, item=item)
 
     def _closing(self) -> bytes:
