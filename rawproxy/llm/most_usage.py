@@ -1,4 +1,4 @@
-"""The most that a request for text is likely to be billed for, which is what it reserves of a budget.
+"""The most that a request is likely to be billed for, which is what it reserves of a budget.
 
 If requests reserved less than they are billed, a rush of them would overrun a budget by that proportion. Reserving too
 much only makes others wait near a budget's end. So everything here errs high, unlike the estimate that may be charged.
@@ -36,7 +36,7 @@ def most_usage(fields: Mapping[str, Any], body: bytes) -> Usage:
 
     The result has no output. But `output_audio` or `output_image` is 1 if the request asks for that kind.
     """
-    usage = Usage(_most_input(body), 0)
+    usage = Usage(most_input(body), 0)
     if b'"cache_control"' in body:
         usage.cache_write = usage.input
         usage.cache_write_1h = usage.input if b'"1h"' in body else 0
@@ -61,7 +61,8 @@ def _setting(fields: Mapping[str, Any], name: str) -> Any:
     return peek(fields, name).value
 
 
-def _most_input(body: bytes) -> int:
+def most_input(body: bytes) -> int:
+    """Returns the most tokens of input that a JSON request is likely to have."""
     tokens = 0
     text_start = 0
     for start, end in attachments(body) if len(body) > MIN_SAMPLE_STEP else ():

@@ -231,6 +231,8 @@ class Ledger:
         if price is None:
             problem = f"this model has no price, and client {admission.client.name!r} has a quota of cost"
             fix = "set its `price` under the provider's `models`, with both `input` and `output` if it writes text"
+            if expected.unreported:
+                fix = "such a call reports no usage, so set `price.request` for it under the provider's `models`"
             raise Refused(Code.FORBIDDEN, f"{target.label}: {problem}; {fix}")
         return tokens, min(price.amount, MAX_COST)
 

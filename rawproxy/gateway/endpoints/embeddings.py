@@ -2,6 +2,7 @@
 
 The first part goes alone, so a request that the vendor refuses costs one call. The other parts then go several at a
 time, and each finds its own way through the route. The client gets every vector or an error, never a partial list.
+A later part waits out a vendor's rate limit, since the client would otherwise pay for the same vectors again.
 """
 
 import asyncio
@@ -21,9 +22,10 @@ from rawproxy.gateway.model.attempt import Attempt
 from rawproxy.gateway.model.exchange import ModelExchange
 from rawproxy.gateway.model.reading import DocumentReading
 from rawproxy.gateway.model.serve import admit, find_answer, parse_call
+from rawproxy.gateway.waiting import sleep
 from rawproxy.gateway.work import MAX_INLINE_BYTES
 from rawproxy.llm.endpoints.batch_size import smaller_batch
-from rawproxy.llm.endpoints.embedding_forms import FORMS
+from rawproxy.llm.endpoints.embedding_forms import FORMS, with_items_in_order
 from rawproxy.llm.endpoints.embeddings import EmbeddingCall, Sent, check_dimensions, write_items
 from rawproxy.llm.endpoints.relayed import reported_usage
 from rawproxy.llm.errors.classify import ErrorTable
@@ -36,6 +38,7 @@ from rawproxy.wire.heads import Request, Response
 
 PARALLEL_PARTS = 8  # Titan takes one input in each request, so a batch would take minutes one part at a time.
 MAX_LOGGED_ATTEMPTS = 32
+RATE_LIMIT_WAITS_S = (0.5, 1, 2, 4)  # A part may wait this often while no other is answered.
 BEDROCK_TOKENS_HEADER = "x-amzn-bedrock-input-token-count"
 
 
@@ -45,7 +48,7 @@ async def serve(exchange: ModelExchange, request: Request) -> None:
     body = await exchange.read_body(request)
     call, route = await parse_call(gateway, exchange, body, request.headers)
     assert isinstance(call, EmbeddingCall)
-    meter = FirstPartMeter(gateway.ledger, admit(gateway, exchange), call.estimate)
+    meter = FirstPartMeter(gateway.ledger, admit(gateway, exchange), call.estimate, body)
     exchange.delivery = batch = Batch(exchange, call, route, meter, request.headers)
     await batch.run(len(body))
 
@@ -126,6 +129,24 @@ class Part(CallDelivery):
         return Usage(int(digits), 0, requests=1) if is_count else None
 
 
+class LaterPart(Part):
+    """A part after the first. If it meets a rate limit, the batch decides whether that is the end."""
+
+    __slots__ = ("rate_limit",)
+
+    def __init__(self, exchange: Exchange, call: EmbeddingCall, route: ModelRoute) -> None:
+        assert exchange.admission is not None
+        meter = LaterPartMeter(exchange.gateway.ledger, exchange.admission, call.estimate)
+        super().__init__(exchange, call, route, meter)
+        self.rate_limit: Failure | None = None
+
+    def give_up(self, failure: Failure) -> None:
+        if failure.code is Code.RATE_LIMIT:
+            self.rate_limit = failure
+        else:
+            super().give_up(failure)
+
+
 class Batch(Part):
     """The first part of a request, which also sends the later parts and joins their vectors."""
 
@@ -174,7 +195,7 @@ class Batch(Part):
     async def _embed(self, part: Part, size: int) -> None:
         """If the part cannot be answered, this ends the exchange with the error."""
         await find_answer(self.exchange.gateway, part, self._route, part.call, b"", self._headers, size)
-        if self.exchange.finished:
+        if self.exchange.finished or not part.output:
             return
         self._items[part.sent.first] = part.output
         self._all_tokens += part.tokens
@@ -199,18 +220,33 @@ class Batch(Part):
                 sender.cancel()
 
     async def _send_parts(self) -> None:
-        exchange = self.exchange
-        assert exchange.admission is not None
-        while self._waiting and not exchange.finished:
+        while self._waiting and not self.exchange.finished:
             whole, start, end = self._waiting.popleft()
-            call = whole.part(start, end)
-            meter = LaterPartMeter(exchange.gateway.ledger, exchange.admission, call.estimate)
-            part = Part(exchange, call, self._route, meter)
+            await self._send_part(whole.part(start, end))
+
+    async def _send_part(self, call: EmbeddingCall) -> None:
+        """Sends a part until it is answered, or the exchange has ended."""
+        exchange = self.exchange
+        most_wait_s = self._route.targets[0][0].settings.timeouts.queue
+        waits = iter(RATE_LIMIT_WAITS_S)
+        while not exchange.finished:
+            answered = len(self._items)
+            part = LaterPart(exchange, call, self._route)
             self._open_parts.add(part)
             await self._embed(part, call.size)
-            if not exchange.finished:
-                self._open_parts.remove(part)
-                self._merge_records()
+            if exchange.finished:
+                return
+            self._open_parts.remove(part)
+            self._merge_records()
+            if (failure := part.rate_limit) is None:
+                return
+            usual_wait_s = next(waits, None)
+            if usual_wait_s is None or (wait_s := failure.retry_after_s or usual_wait_s) > most_wait_s:
+                exchange.fail(failure)
+                return
+            await sleep(self._timers, wait_s)
+            if len(self._items) > answered:
+                waits = iter(RATE_LIMIT_WAITS_S)
 
     async def _join(self) -> bytes:
         before, after = self.call.answer_around(self._all_tokens)
@@ -224,7 +260,7 @@ class Batch(Part):
 
     def close(self) -> None:
         super().close()
-        if not self._items or not self.sent.later_parts:
+        if not self.output or not self.sent.later_parts:
             return
         record = self.exchange.record
         if record.code != OK:
@@ -269,7 +305,7 @@ def _has_failed(attempt: AttemptRecord) -> bool:
 def read_answer(body: bytes, sent: Sent, errors: ErrorTable, key: str, is_whole_answer: bool) -> Answered:
     """Reads a vendor's answer to one part.
 
-    A whole answer passes as the vendor wrote it, in whatever shape. Its `output` is None, unless it had to be redacted.
+    A whole answer passes as the vendor wrote it, in whatever shape. Its `output` is None, unless it had to be changed.
     """
     cleaned = without_key(key, body)
     passed = None if cleaned is body else cleaned
@@ -291,7 +327,11 @@ def read_answer(body: bytes, sent: Sent, errors: ErrorTable, key: str, is_whole_
     try:
         if not is_whole_answer:
             return Answered(write_items(sent, read.vectors), usage, is_billed=True)
+        if len(read.vectors) < sent.count:
+            raise ValueError(f"it has {len(read.vectors)} vectors for {sent.count} inputs")
         check_dimensions(sent, read.vectors[0])
+        if read.was_reordered:
+            passed = with_items_in_order(cleaned)
         return Answered(passed, usage, is_billed=True)
     except Refused as refusal:
         failure = Failure(Code.BAD_REQUEST, refusal.failure.message, field=refusal.failure.field, moves_on=True)

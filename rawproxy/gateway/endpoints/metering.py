@@ -4,8 +4,9 @@ from msgspec.structs import replace
 
 from rawproxy.gateway.model.attempt import Attempt
 from rawproxy.gateway.model.usage import Meter
-from rawproxy.llm.endpoints.relayed import with_estimated_tokens
+from rawproxy.llm.endpoints.relayed import at_low_bit_rate, with_estimated_tokens
 from rawproxy.llm.events import Usage
+from rawproxy.llm.most_usage import most_input
 from rawproxy.llm.price import Cost
 from rawproxy.quota.admission import Admission, Reservation
 from rawproxy.quota.bill import Bill
@@ -19,14 +20,19 @@ class CallMeter(Meter):
     If the vendor counts no tokens, the estimate's tokens are charged, so that a quota of tokens holds for every call.
     """
 
-    __slots__ = ("estimate",)
+    __slots__ = ("_most", "estimate")
 
-    def __init__(self, ledger: Ledger, admission: Admission, estimate: Usage) -> None:
+    def __init__(self, ledger: Ledger, admission: Admission, estimate: Usage, json_body: bytes = b"") -> None:
         super().__init__(ledger, admission, estimate.input)
         self.estimate = estimate
+        self._most = estimate  # What is reserved of a budget errs high, or a rush of calls could overrun it.
+        if admission.units and estimate.audio_seconds:
+            self._most = at_low_bit_rate(estimate)
+        elif admission.units:
+            self._most = replace(estimate, input=max(estimate.input, most_input(json_body)))
 
     def _expected(self, selection: Selection) -> Usage:
-        return self.estimate
+        return self._most
 
     def _charge(self, attempt: Attempt, reservation: Reservation) -> Bill:
         usage, is_estimate = self.usage(attempt)
@@ -72,8 +78,8 @@ class FirstPartMeter(CallMeter):
 
     __slots__ = ("keeps_reservation",)
 
-    def __init__(self, ledger: Ledger, admission: Admission, estimate: Usage) -> None:
-        super().__init__(ledger, admission, estimate)
+    def __init__(self, ledger: Ledger, admission: Admission, estimate: Usage, json_body: bytes) -> None:
+        super().__init__(ledger, admission, estimate, json_body)
         self.keeps_reservation = False
 
     def _charge(self, attempt: Attempt, reservation: Reservation) -> Bill:

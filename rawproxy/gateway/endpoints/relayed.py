@@ -39,10 +39,10 @@ async def serve(exchange: ModelExchange, request: Request) -> None:
     body = await exchange.read_body(request)
     call, route = await parse_call(gateway, exchange, body, headers)
     assert isinstance(call, RelayedCall)
-    json_bytes = len(body) if call.multipart is None else 0
-    meter = CallMeter(gateway.ledger, admit(gateway, exchange), call.estimate)
+    json_body = body if call.multipart is None else b""
+    meter = CallMeter(gateway.ledger, admit(gateway, exchange), call.estimate, json_body)
     exchange.delivery = RelayedDelivery(exchange, call, route, meter)
-    await find_answer(gateway, exchange.delivery, route, call, body, headers, json_bytes)
+    await find_answer(gateway, exchange.delivery, route, call, body, headers, len(json_body))
     exchange.share.close()
 
 

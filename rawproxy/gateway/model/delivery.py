@@ -97,6 +97,10 @@ class Delivery(Listener):
         await send()
         return True
 
+    def give_up(self, failure: Failure) -> None:
+        """Tells the client that no target has answered."""
+        self.exchange.fail(failure)
+
     def end_attempt(self, attempt: Attempt) -> None:
         """Closes an attempt, completes its record, frees what it holds and charges it. Every attempt ends here."""
         if attempt not in self.open_attempts:

@@ -265,7 +265,7 @@ class Forwarder:
         if needs_estimate(self._exchange.endpoint, failure):
             send_estimate(self._exchange, self._body)
         else:
-            self._exchange.fail(failure)
+            self._delivery.give_up(failure)
 
     # Hedging: a stream that is slow to give output gets a second attempt beside it.
 

@@ -13,6 +13,7 @@ from msgspec import Raw, Struct
 
 from rawproxy.llm.endpoints.relayed import OPENAI_DIALECTS
 from rawproxy.llm.errors.failure import Refused
+from rawproxy.llm.jsonio import dumps, split_array, split_object
 from rawproxy.llm.node import bad_field
 from rawproxy.llm.profile import Profile
 from rawproxy.llm.request import Json, present
@@ -45,6 +46,7 @@ class Vectors(NamedTuple):
     vectors: Sequence[Raw]  # They are in the order of the inputs.
     usage: Any  # It is in OpenAI's form, and has no tokens if the vendor did not count them.
     model: Any = None  # The model that answered, if the vendor says.
+    was_reordered: bool = False  # The vendor listed them in another order.
 
     @classmethod
     def counted(cls, vectors: Sequence[Raw], tokens: int) -> "Vectors":
@@ -88,7 +90,16 @@ def _read_openai(body: bytes) -> Vectors:
     indexes = [item.index or 0 for item in items]
     if any(indexes) and indexes != list(range(len(items))):
         raise ValueError("its indexes do not count from 0")
-    return Vectors([item.embedding for item in items], answer.usage, answer.model)
+    was_reordered = indexes != [item.index or 0 for item in answer.data]
+    return Vectors([item.embedding for item in items], answer.usage, answer.model, was_reordered)
+
+
+def with_items_in_order(body: bytes) -> bytes:
+    """Sorts an answer in OpenAI's form by index, since most clients take its items by their places."""
+    answer = split_object(body)
+    items = split_array(bytes(answer["data"]))
+    items.sort(key=lambda item: msgspec.json.decode(item, type=_OpenAiItem).index or 0)
+    return dumps(answer | {"data": items})
 
 
 # Google. Its own API and Vertex share a form for Gemini's models. Vertex serves its older models at `:predict`.

@@ -5,6 +5,7 @@ estimate a call's usage from its request.
 """
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -29,12 +30,14 @@ MAX_IMAGES = 1000
 # These figures are for estimates only: what is reserved, and what is charged if the vendor reports no usage.
 CHARS_PER_TOKEN = 4
 AUDIO_BYTES_PER_SECOND = 16_000  # An MP3 file of 128 kbit/s.
+LOW_BIT_RATE_FACTOR = 5  # A voice message at 24 kbit/s lasts this many times as long as such a file of its size.
 HEARD_TOKENS_PER_SECOND = 10
 WRITTEN_TOKENS_PER_SECOND = 4
 SPOKEN_TOKENS_PER_CHAR = 2
 TOKENS_PER_IMAGE = 6500  # A large image of high quality.
 IMAGE_BYTES_PER_TOKEN = 512
 
+_DECIMAL = re.compile(r"[0-9]{1,9}(?:\.[0-9]+)?")
 _TEXT_FORMATS = ("text", "srt", "vtt")
 # Routing, pricing and quotas need only these of a form's fields.
 _FORM_FIELDS = ("model", "n", "response_format", "stream", "user", "safety_identifier")
@@ -159,6 +162,12 @@ def _estimate_listening(size: Size, unreported: bool) -> Usage:
     )
 
 
+def at_low_bit_rate(estimate: Usage) -> Usage:
+    """Returns the estimate for a recording, had it been compressed as tightly as voice messages are."""
+    counts = ("input", "output", "input_audio", "audio_seconds")
+    return replace(estimate, **{name: getattr(estimate, name) * LOW_BIT_RATE_FACTOR for name in counts})
+
+
 def estimate_images(fields: Members, size: Size) -> Usage:
     """Estimates a call for images. `n` multiplies the price, so an unreadable one is refused, not taken for 1."""
     written = peek(fields, "n").value
@@ -205,6 +214,8 @@ def reported_usage(document: Any, estimate: Usage) -> Usage | None:
 def _seconds_heard(document: Any, counts: Any) -> int:
     """Returns the length of a recording, rounded up. OpenAI, Mistral and Groq each keep it in a different place."""
     for seconds in dig(counts, ("seconds",)), dig(counts, ("prompt_audio_seconds",)), dig(document, ("duration",)):
+        if isinstance(seconds, str) and _DECIMAL.fullmatch(seconds):  # Some servers write a duration as a string.
+            return math.ceil(float(seconds))
         if type(seconds) in (int, float) and 0 < seconds < 1e9:
             return math.ceil(float(seconds))
     return 0

@@ -131,6 +131,13 @@ def test_openai_gets_tokens_as_they_are_and_ollama_cuts_nothing(proxy):
     assert embed(proxy, "ollama/nomic-embed-text", "long " * 1000)[0] == 400
 
 
+def test_a_relayed_list_is_put_in_order_and_is_never_partial(proxy, vendor):
+    items = [{"index": index, "embedding": [index], "own": 1} for index in range(3)]
+    vendor.override = lambda request: whole({"data": items[::-1], "id": "e1"})
+    assert embed(proxy, "oa/embed", texts(3)) == (200, {"data": items, "id": "e1"})
+    assert embed(proxy, "oa/embed", texts(4))[0] == 502
+
+
 def test_tokens_that_a_vendor_does_not_count_are_estimated(proxy):
     response = proxy.request("POST", "/v1/embeddings", {"model": "gemini/gemini-embedding-001", "input": "word " * 80})
     assert (json.load(response)["usage"]["prompt_tokens"], response.getheader("X-Rawproxy-Estimated")) == (100, "true")
@@ -148,6 +155,27 @@ def test_if_one_part_fails_there_is_no_list_and_the_others_are_charged(proxy, ve
     record = proxy.record()
     assert (record.input_tokens, record.attempts[0].code) == (pytest.approx(tokens, abs=5), "CANCELLED")
     assert record.attempts[-1].code == record.code
+
+
+def rate_limit(vendor, times, wait_ms):
+    """Has the vendor refuse the last of ten inputs so many times. Returns the refusals that are left."""
+    scripts = [error(429, headers={"Retry-After-Ms": wait_ms})] * times
+    vendor.override = lambda request: scripts.pop() if scripts and request.json["inputText"] == "文 9" else None
+    return scripts
+
+
+def test_a_later_part_waits_out_a_rate_limit(proxy, vendor):
+    rate_limit(vendor, 3, wait_ms=20)
+    _, answer = embed(proxy, TITAN, texts(10))
+    assert [item["embedding"] for item in answer["data"]] == list(map(vector, texts(10)))
+    assert (len(vendor.requests), proxy.record().input_tokens, proxy.record().attempts[-1].code) == (13, 20, None)
+
+
+@pytest.mark.parametrize(("wait_ms", "most_tries"), [(20, 15), (60_000, 1)])
+def test_it_does_not_wait_for_ever(proxy, vendor, wait_ms, most_tries):
+    left = rate_limit(vendor, 100, wait_ms)
+    assert embed(proxy, TITAN, texts(10))[0] == 429
+    assert 100 - len(left) <= most_tries
 
 
 def test_a_failure_stops_the_parts_that_are_open_and_sends_no_more(proxy, vendor):

@@ -122,6 +122,26 @@ def test_a_cent_a_day_buys_one_image_however_many_are_asked_for_at_once(start, v
     assert len(vendor.requests) == 1
 
 
+@pytest.mark.parametrize(
+    ("operation", "fields", "answer"),
+    [
+        ("embeddings", {"input": "1234567," * 500}, {"embedding": [1], "inputTextTokenCount": 3500}),
+        ("transcription", {"file": b"a" * 180_000}, {"text": "", "duration": "59.5"}),
+    ],
+)
+def test_a_rush_of_dense_input_overruns_a_budget_by_one_call_at_most(start, vendor, operation, fields, answer):
+    proxy = start(client="quota: {cost_per_day: 0.01}")
+    gate = Gate()
+    vendor.override = lambda request: [gate, *whole(answer)]
+    connections = [send(proxy, operation, **fields) for _ in range(10)]
+    wait_until(lambda: len(vendor.requests) + proxy.waiting_for_budget == 10)
+    gate.set()
+    assert {connection.getresponse().status for connection in connections} == {200, 429}
+    proxy.record(10)
+    costs = [record.cost for record in proxy.records if record.cost]
+    assert 0.01 <= sum(costs) < 0.01 + costs[0]
+
+
 def test_a_price_for_tokens_still_charges_a_vendor_that_counts_only_searches(start):
     proxy = start(client="quota: {cost_per_day: 1}")
     assert status(proxy, "rerank", "cohere/embed") == 200
