@@ -21,6 +21,7 @@ from rawproxy.quota.sync import Sync, Synced, Totals
 from rawproxy.quota.users import UserRound, UserTally
 
 SYNC_S = 0.4  # The time between rounds. A count takes one round to reach the store, and another to reach a process.
+TIDY_S = 2.0  # Without a store, a round only drops what is old, so fewer will do.
 
 log = logging.getLogger("rawproxy")
 
@@ -40,6 +41,7 @@ class Tally(Timed):
         self._accounts = instance.accounts
         self._process = instance.name + os.urandom(PROCESS_SUFFIX_CHARS // 2).hex()
         self._sync = Sync(store.counts, self._process) if store.counts else None
+        self._period_s = SYNC_S if store.counts else TIDY_S
         self._has_read_store = False
         self._totals: Totals = {}  # Of all processes: what the store last gave, plus our own charges since.
         # Charges are only listed as they come, and are added to the totals a few times a second, which is much cheaper.
@@ -59,7 +61,7 @@ class Tally(Timed):
             for (day, _), account in self._accounts.copies.items():
                 for key, spent in difference(day, EMPTY, account).items():
                     self._add_to_totals(*key, spent)
-        self._timers.set_alarm(self, self._timers.now() + SYNC_S)
+        self._timers.set_alarm(self, self._timers.now() + self._period_s)
 
     @property
     def knows_clients(self) -> bool:
@@ -141,7 +143,7 @@ class Tally(Timed):
         self._end_round(self._thread.start(self._begin_round()))
 
     def on_alarm(self, now: float) -> None:
-        self._timers.set_alarm(self, now + SYNC_S)
+        self._timers.set_alarm(self, now + self._period_s)
         if self._round_began is None:
             self._round_began = now
             self._thread.run(self._begin_round(), self._end_round)

@@ -66,7 +66,7 @@ def test_tunnels_follow_their_addresses_not_their_order(config):
 
 
 def test_a_change_is_polled_for_well_within_two_seconds():
-    assert watcher.POLL_S * (watcher.QUIET_POLLS + 1) <= 1
+    assert watcher.IDLE_POLL_S + watcher.POLL_S * watcher.QUIET_POLLS <= 1.5
 
 
 def test_a_file_that_changes_during_a_load_is_loaded_again(tmp_path, cleanup):

@@ -16,7 +16,8 @@ from rawproxy.config.loader import ConfigError
 from rawproxy.config.schema import Config
 from rawproxy.observe.logger import log
 
-POLL_S = 0.2
+IDLE_POLL_S = 0.8  # Each poll is a wake-up, which shows in the CPU of a gateway under light load.
+POLL_S = 0.2  # The polls come this often once a change has been seen.
 QUIET_POLLS = 3  # Half a YAML file is often a valid one, so a file must be unchanged for this many polls.
 CLOCK_SLACK_S = 0.05  # The file system's times come from a coarse clock.
 
@@ -90,7 +91,7 @@ class Watcher:
         last = self._seen
         quiet_polls = 0
         while not self._closed:
-            asked = self._asked.wait(POLL_S)
+            asked = self._asked.wait(IDLE_POLL_S if last == self._seen else POLL_S)
             now = stamps(self._seen)
             quiet_polls = quiet_polls + 1 if now == last else 0
             last = now

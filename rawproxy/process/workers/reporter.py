@@ -15,17 +15,27 @@ from rawproxy.process.workers.stream_sample import StreamSample
 from rawproxy.quota.activity import SEPARATOR
 
 MAX_BATCH = 32  # Logging and counting this many records takes the loop about a millisecond.
+MAX_WAIT_S = 0.1  # A record waits this long for others, unless a report takes it sooner.
 
 
 class Reporter:
     def __init__(self, deliver: Callable[[Report], None]) -> None:
         self._deliver = deliver
         self._ended: list[tuple[Record, float]] = []
+        self._has_timer = False
 
     def observe(self, record: Record) -> None:
         self._ended.append((record, time.time()))
         if len(self._ended) == MAX_BATCH:
             asyncio.get_running_loop().call_soon(self.send)
+        elif not self._has_timer:
+            self._has_timer = True
+            asyncio.get_running_loop().call_later(MAX_WAIT_S, self._send_waiting)
+
+    def _send_waiting(self) -> None:
+        self._has_timer = False
+        if self._ended:
+            self.send()
 
     def send(self, report: Report | None = None) -> None:
         """Sends the records that have gathered, in `report` if one is given."""

@@ -13,8 +13,8 @@ from collections.abc import Callable
 
 from rawproxy.observe.logger import log, stack_lines
 
-TICK_S = 0.25
-STUCK_S = 2.0  # A healthy worker reports ten times a second.
+TICK_S = 0.5
+STUCK_S = 2.0  # A healthy forked worker reports ten times a second.
 REPLACE_S = 10.0  # A worker that has been stuck for this long is killed.
 STARTING_S = 50.0  # A new worker gets this much longer for its first report, since it may be reading a slow store.
 GIVE_UP_S = 60.0  # The main process exits after being stuck for this long. Only a service manager can replace it.

@@ -24,8 +24,11 @@ from rawproxy.process.workers.stream_sample import StreamSample
 from rawproxy.quota.instance import Instance
 from rawproxy.quota.store import Store
 
-BEAT_S = 0.1  # A worker reports this often, which also tells the main process that it is not stuck.
-BEATS_PER_SNAPSHOT = 5
+# How often a worker reports, and how many of its reports there are to one snapshot. A forked worker's reports show
+# the others that it is not stuck. A lone worker is the main process, which can ask it for a snapshot at any time, so it
+# reports less often. That matters under light load, where these wake-ups would cost a fifth of the CPU.
+FORKED_BEAT = (0.1, 5)
+LONE_BEAT = (0.5, 2)
 POLL_S = 0.01
 GRACE_S = 1.0  # A drain waits this long for a new client's request, and again for our last bytes to be read.
 WARM_HEAP_BYTES = 2 * 1024 * 1024
@@ -58,6 +61,7 @@ class Worker:
         _keep_a_warm_heap()
         self._reporter = Reporter(deliver)
         self._table = setup.instance.table
+        self._beat_s, self._beats_per_snapshot = FORKED_BEAT if self._table.workers > 1 else LONE_BEAT
         self._draining = asyncio.Event()
         self._deadline = math.inf
         self.gateway = gateway = Gateway(
@@ -129,9 +133,10 @@ class Worker:
     def _beat(self, count: int, due: float) -> None:
         """Reports to the main process. How late this call is after `due` shows how busy the loop is."""
         now = time.monotonic()
-        asyncio.get_running_loop().call_later(BEAT_S, self._beat, count + 1, now + BEAT_S)
-        self._publish_load()
-        if count % BEATS_PER_SNAPSHOT:
+        asyncio.get_running_loop().call_later(self._beat_s, self._beat, count + 1, now + self._beat_s)
+        if self._table.workers > 1:
+            self._publish_load()
+        if count % self._beats_per_snapshot:
             self._reporter.send(Report(loop_lag_s=max(now - due, 0)))
         else:
             self.report(max(now - due, 0))

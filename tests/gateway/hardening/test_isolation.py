@@ -68,7 +68,7 @@ def test_an_exception_before_the_head_is_a_500(proxy, vendor, backend, monkeypat
     wait_until(lambda: not proxy.running and not proxy.memory_used)
 
 
-@pytest.mark.parametrize(("tick", "method"), [("never", "add_text"), ("always", "write_batch")])
+@pytest.mark.parametrize(("tick", "method"), [("never", "add_text"), ("always", "write")])
 def test_an_exception_in_mid_relay_cuts_it(start, vendor, backend, dial, monkeypatch, tick, method):
     proxy = start(rest=f"defaults: {{flush: {{tick: {tick}, max_wait: 500ms}}}}")
     assert_it_goes_on = open_stream(proxy, vendor)
@@ -78,7 +78,7 @@ def test_an_exception_in_mid_relay_cuts_it(start, vendor, backend, dial, monkeyp
     client.chunk()
     settle(proxy)
     monkeypatch.setattr(ResponseWriter, method, explode)
-    upstream.send(chunk(b"b"))
+    upstream.send(chunk(b"b") + b"1")  # The pump declines a read that ends inside a chunk's size.
     assert (client.rest(), proxy.record().code) == (b"", "INTERNAL")
     assert upstream.is_dropped()
     assert_it_goes_on()
