@@ -14,7 +14,7 @@ from rawproxy.config.schema import Limits
 from rawproxy.llm.errors.failure import Code, Refused
 from rawproxy.llm.stream.codec import Encoder
 from rawproxy.wire.body import LAST_CHUNK, chunk
-from tests.llm.test_reader import chunks_of, in_reads, random_frame
+from tests.llm.random_streams import chunks_of, in_reads, random_frame
 from tests.support import captures, eventstream
 from tests.support.vendor import DONE, cut_up, finish, frame, role, text
 

@@ -7,9 +7,9 @@ import pytest
 
 from fuzz.pump import CLIENTS, PUMPS, Answer, agrees
 from rawproxy.wire.body import chunk
+from tests.llm.call_markup import MARKUP
 from tests.llm.drive import documents
-from tests.llm.test_reader import in_reads
-from tests.llm.test_text_calls import MARKUP
+from tests.llm.random_streams import in_reads
 from tests.support.vendor import DONE, finish, frame, role
 
 PROSE = "Some ordinary words, 你好, which go on for a while."

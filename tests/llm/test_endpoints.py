@@ -15,8 +15,8 @@ from rawproxy.llm.events import Usage
 from rawproxy.llm.formats.registry import DIALECTS
 from rawproxy.llm.profile import Profile
 from tests.llm.drive import CHAT, HELLO, MESSAGES, MINIMAL, RESPONSES, UNIFIED, call_to, outbound, sent
+from tests.llm.full_requests import FULL, OWN
 from tests.llm.mutate import mutated
-from tests.llm.test_requests import FULL, OWN
 
 
 @pytest.mark.parametrize("path", ENDPOINTS)

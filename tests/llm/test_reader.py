@@ -16,6 +16,7 @@ from rawproxy.llm.events import Delta, End, Frame, ToolCall, Usage
 from rawproxy.llm.profile import Profile
 from rawproxy.llm.stream import shape
 from rawproxy.llm.stream.reader import Reader
+from tests.llm.random_streams import in_reads, random_frame
 from tests.support import captures
 from tests.support.vendor import DONE, cut_up, finish, frame, role, text
 
@@ -28,7 +29,6 @@ REQUEST = {
     "messages": [{"role": "user", "content": "Hi"}],
 }
 FAST_WAYS = ["each", "runs"]
-WORDS = ["字", "word ", '"', "\\", "\n", "😀", "\u2028", 'x"},"y":"', "data: ", "\n\ndata: ", ""]
 
 
 def new_reader(dialect="openai", same_dialect=False, max_event=1 << 20, key=""):
@@ -67,22 +67,6 @@ def read(reader, way, pieces):
     return [event for piece in pieces for event in ways[way](piece)] + reader.close()
 
 
-def chunks_of(data):
-    """Mostly a frame each, but at times all in one, or cut anywhere."""
-    by_frame = re.findall(rb".*?\n\n|.+", data, re.DOTALL)
-    return random.Random(data).choice([by_frame, by_frame, [data], cut_up(data, data, 3)])
-
-
-def in_reads(frames, rng):
-    reads = []
-    for each in frames:
-        if reads and rng.random() < 0.5:
-            reads[-1] += each
-        else:
-            reads.append(each)
-    return reads
-
-
 @pytest.mark.parametrize("name", captures.names())
 def test_recordings_read_the_same_on_either_path(name):
     capture = captures.load(name)
@@ -92,18 +76,6 @@ def test_recordings_read_the_same_on_either_path(name):
         for seed, way in enumerate(FAST_WAYS):
             for pieces in in_reads(frames, random.Random(seed)), cut_up(capture.body, seed, 40):
                 assert meaning(read(new_reader(capture.dialect, same_dialect), way, pieces)) == expected
-
-
-def random_frame(rng):
-    word = "".join(rng.choices(WORDS, k=rng.randint(1, 2)))
-    delta = {"reasoning_content" if rng.random() < 0.03 else "content": word}
-    data = frame(delta, index=int(rng.random() < 0.02), obfuscation="p" * rng.randint(0, 9))
-    if rng.random() < 0.1:
-        data = data.replace("😀".encode(), rng.choice([rb"\ud83d\ude00", rb"\ud83d", rb"\ude00", b"\xf0\x9f"]))
-    if rng.random() < 0.03:
-        at = rng.randrange(len(data))
-        data = data[:at] + rng.choice([b"", b'"', b"\\", b"\n", b"\r", b"0", b" ", b"\xff", b"\0"]) + data[at + 1 :]
-    return data
 
 
 @pytest.mark.parametrize("same_dialect", [False, True])

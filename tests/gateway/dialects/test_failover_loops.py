@@ -9,7 +9,7 @@ import yaml
 from tests.llm.drive import without_marks
 from tests.support.harness import Proxy
 from tests.support.strict import Answer, Call, ServerError, StrictVendor, Thought
-from tests.support.strict.tests.test_server import Chat, Claude, Gemini, Responses
+from tests.support.strict.sdk_clients import Chat, Claude, Gemini, Responses
 from tests.support.typed_vendors import Bedrock, DashScope, Ollama
 
 # By provider: the dialect, the vendor and the model.

@@ -6,7 +6,7 @@ import pytest
 
 from rawproxy.llm.errors.classify import ErrorTable
 from rawproxy.llm.errors.failure import Repair
-from tests.llm.adapt.test_sound_history import plainest
+from tests.llm.adapt.last_resort import plainest
 from tests.llm.drive import HELLO
 
 

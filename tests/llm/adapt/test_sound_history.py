@@ -10,8 +10,8 @@ import pytest
 from rawproxy.llm.adapt.sound_history import INTERRUPTED
 from rawproxy.llm.errors.failure import Refused, Repair
 from rawproxy.llm.traits import SCHEMA_RULES, TURN_RULES
-from rawproxy.routing.repairs import PLAIN_FORM
-from tests.llm.adapt.worn import PATH, TARGETS, WAYS_IN, from_letters, profile_of, request_in, sound, tries, worn
+from tests.llm.adapt.last_resort import plainest
+from tests.llm.adapt.worn import PATH, TARGETS, WAYS_IN, from_letters, request_in, sound, tries, worn
 from tests.llm.drive import without_marks
 from tests.llm.mutate import mutated
 
@@ -34,12 +34,6 @@ TRAITS |= {"signatures": False, "signed_calls": True, "reasoning_content": "requ
 TRAITS |= {"max_output": 5, "max_stops": 1, "max_temperature": 1, "min_budget": 1024, "efforts": ("low",), "betas": ()}
 TRAITS |= {"reasoning": "adaptive", "refuses": ("encrypted_reasoning", "strict"), "tool_keywords": ("required",)}
 EVERY_TRAIT = Repair(tuple(TRAITS.items()))
-
-
-def plainest(api, body, repair=PLAIN_FORM, target=None):
-    dialect, vendor, model = target or (api, "", "m")
-    call = WAYS_IN[api].parse(json.dumps({"model": "asked"} | body).encode(), {})
-    return call.prepare({dialect: profile_of(dialect, vendor)}, model, frozenset(), False, repairs=(PLAIN_FORM, repair))
 
 
 @pytest.mark.parametrize(("api", "target"), EVERY_WAY)
