@@ -18,23 +18,25 @@ from rawproxy.llm.sizes import MIN_SAMPLE_STEP, attachments
 MAX_SAMPLE_BYTES = 32 * 1024
 MAX_SETTING_BYTES = 256 * 1024  # A larger member is not read, since parsing it would hold up other streams.
 BYTES_PER_TOKEN = 4
-MEDIA_BYTES_PER_TOKEN = 128  # This is speech at a low bit rate. A photograph has fewer tokens than that.
-# A small file may be billed as if it were text, up to these amounts: an image by its pixels, and a PDF by its pages.
+MEDIA_BYTES_PER_TOKEN = 128  # This fits speech at a low bit rate. A photograph has fewer tokens per byte.
+# An attachment is counted at the rate of text, up to these amounts. Vendors bill an image by its pixels and a PDF by
+# its pages, so a small file can cost that much.
 IMAGE_TOKENS = 5000
 PDF_TOKENS = 200_000
 
 _PDF = b"JVBERi"  # This is how a PDF starts, in base64.
 _DATA_URL_HEAD_BYTES = 128
-# Numbers, ids and base64 take up to a token for each of these. Other alphabets take up to one for every two bytes.
+# In numbers, ids and base64, each of these characters may be a token. Non-ASCII text may take one for two bytes.
 _DENSE = (string.digits + string.ascii_uppercase).encode()
 _NOT_ASCII = bytes(range(128, 256))
 _DEARER_TIERS = ("priority", "fast")
 
 
 def most_usage(fields: Mapping[str, Any], body: bytes) -> Usage:
-    """Returns a request's input, with the terms that make its tokens dearer. `fields` is its top level.
+    """Returns a request's most input tokens, and whatever raises their price, such as a tier or cache writes.
 
-    The result has no output. But `output_audio` or `output_image` is 1 if the request asks for that kind.
+    `fields` is the top level of `body`. Output is not counted, but `output_audio` or `output_image` is 1 if the request
+    asks for that kind.
     """
     usage = Usage(most_input(body), 0)
     if b'"cache_control"' in body:

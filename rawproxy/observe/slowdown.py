@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-MIN_SAMPLES = 10  # The usual time is not known before this many.
+MIN_SAMPLES = 10  # The usual time is not known until this many samples have come.
 MEMORY_SAMPLES = 50  # The usual time is a moving average over about this many.
 SLOW_FACTOR = 3
 SLOW_IN_A_ROW = 10  # Hard questions are slow too, but they come mixed with easy ones.

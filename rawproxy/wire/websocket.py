@@ -16,8 +16,8 @@ _LENGTH_BYTES = {126: 2, 127: 8}  # These two values say that the real length fo
 
 class Message(NamedTuple):
     opcode: int
-    payload: bytes  # It is unmasked, and its fragments are joined.
-    frames: bytes  # These are the bytes that it came in.
+    payload: bytes  # The content, unmasked and with its fragments joined.
+    frames: bytes  # The message as it was on the wire.
 
 
 class MessageReader:
@@ -26,7 +26,7 @@ class MessageReader:
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
         self._unread = bytearray()
-        # These three are the fragments so far of a message that has more to come.
+        # The next three hold an unfinished message, whose fragments are still coming.
         self._opcode = CONTINUATION
         self._payload = bytearray()
         self._frames = bytearray()
@@ -36,7 +36,7 @@ class MessageReader:
         return len(self._unread) + len(self._payload) + len(self._frames)
 
     def feed(self, data: bytes) -> list[Message]:
-        """Returns the messages that are now whole. Raises ValueError, whose message says what was sent."""
+        """Returns the messages that are now whole. Raises ValueError, naming the fault, if the frames are invalid."""
         self._unread += data
         messages = []
         while (frame := self._take_frame()) is not None:

@@ -71,7 +71,7 @@ class StoredResponses:
 
     def __init__(self, state: SharedState, config: Config, client: str) -> None:
         self.is_shared = config.responses.shared
-        self.place = state.widest if config.responses.shared else state.in_instance
+        self.shelves = state.widest if config.responses.shared else state.in_instance
         self._shelf = Shelf("responses", config.responses.keep or 0, config.limits.responses)
         self._config = config
         self.client = client
@@ -118,13 +118,13 @@ class StoredResponses:
         """Stores the entries, unless they exceed the whole limit. They would then only evict everything else."""
         if sum(len(value) + ENTRY_OVERHEAD_BYTES for value in entries.values()) <= self._shelf.max_bytes:
             with refusing():
-                await self.place.put(
+                await self.shelves.put(
                     self._shelf, self.client, dict(zip(self._own(entries), entries.values(), strict=True))
                 )
 
     async def renew(self, keys: Iterable[str]) -> None:
         with refusing():
-            await self.place.renew(self._shelf, self._own(keys))
+            await self.shelves.renew(self._shelf, self._own(keys))
 
     async def delete(self, loaded: Loaded) -> None:
         """Of two requests that delete a response at once, only one may release what later responses hold too."""
@@ -134,12 +134,12 @@ class StoredResponses:
     async def release(self, keys: Iterable[str]) -> int:
         """Deletes these entries, except those that another response holds too. Returns how many it deleted."""
         with refusing():
-            return await self.place.release(self._shelf, self._own(keys))
+            return await self.shelves.release(self._shelf, self._own(keys))
 
     async def _get(self, keys: Iterable[str]) -> dict[str, bytes]:
         unique = list(dict.fromkeys(keys)) if self._shelf.keep_s else []
         with refusing():
-            values = await self.place.get(self._shelf, self._own(unique), renew=True)
+            values = await self.shelves.get(self._shelf, self._own(unique), renew=True)
         return {key: value for key, value in zip(unique, values, strict=True) if value is not None}
 
     def _own(self, keys: Iterable[str]) -> list[str]:

@@ -24,7 +24,7 @@ class Snapshot(NamedTuple):
 
 class Writer(Protocol):
     async def snapshot(self) -> Snapshot | None:
-        """If the stream has ended, this waits until its response has been stored, and returns None."""
+        """Returns the response so far. If the stream has ended, waits until it is stored and returns None."""
 
     def cancel(self) -> None: ...
 
@@ -36,21 +36,24 @@ class RunningResponses:
         state.peers.repliers[TOPIC] = self._reply
 
     async def add(self, responses: StoredResponses, response_id: str, writer: Writer) -> None:
-        """Raises StoreError, in which case only this process can reach the response."""
+        """Notes that this process is writing a response. After a StoreError, only this process can reach it."""
         key = responses.key_of(response_id)
         self._writers[key] = writer
         if responses.is_shared:
             self._state.expect_questions()
-        await responses.place.put(RUNNING, responses.client, {key: self._state.peers.address.encode()})
+        await responses.shelves.put(RUNNING, responses.client, {key: self._state.peers.address.encode()})
 
     async def remove(self, responses: StoredResponses, response_id: str) -> None:
-        """Call it once the response has been stored. Raises StoreError."""
+        """Forgets a response that has ended and been stored. Raises StoreError."""
         key = responses.key_of(response_id)
         del self._writers[key]
-        await responses.place.release(RUNNING, [key])
+        await responses.shelves.release(RUNNING, [key])
 
     async def ask(self, responses: StoredResponses, response_id: str, *, cancel: bool = False) -> Snapshot | None:
-        """Returns None unless the response is running. One that has ended is stored by then. Raises Refused."""
+        """Returns a running response's snapshot, from whichever process writes it. Raises Refused.
+
+        Returns None if the response is not running. One that has just ended is in the store by then.
+        """
         key = responses.key_of(response_id)
         if key in self._writers:
             reply = await self._reply((key, cancel))
@@ -61,7 +64,7 @@ class RunningResponses:
     async def _ask_peer(self, responses: StoredResponses, key: str, cancel: bool) -> Any:
         try:
             with refusing():
-                (owner,) = await responses.place.get(RUNNING, [key])
+                (owner,) = await responses.shelves.get(RUNNING, [key])
                 if owner is None:
                     return None
                 return await self._state.peers.ask(owner.decode(), (TOPIC, key, cancel), REPLY_TIMEOUT_S)

@@ -1,7 +1,7 @@
-"""Reads a refusal that no rule knows by the names in it: an optional field, near a word that says it is not taken.
+"""Guesses a repair for a refusal that no rule knows, from an optional field named near a word like "unknown".
 
-Every server has its own sentence for this, in its own language, but all of them must name the field. It is a guess, so
-the repair is not remembered.
+Every server words this differently, and in its own language, but all must name the field. Since the repair is a guess,
+it is not remembered.
 """
 
 import re
@@ -21,7 +21,7 @@ _NOT_TAKEN = re.compile(
     r"|不支持|未知|不允许|不识别|无法识别|未定义|多余|(?:非法|无效)的?(?:参数|字段)",
     re.IGNORECASE,
 )
-# What it reveals if one of these is not taken.
+# For each field, the traits of a model that refuses it.
 _TRAITS: dict[str, Mapping[str, Any]] = {
     **{name: {"refuses": (name,)} for name in (*HINTS, "thinking")},
     "stop_sequences": {"refuses": ("stop",)},
@@ -45,7 +45,7 @@ _UNMISTAKABLE = ("temperature", "verbosity", "developer", "promptCacheKey")
 
 
 def repair_for_named_fields(message: str, param: str | None) -> Repair | None:
-    """`param` is the field at fault, if the error has a member for that."""
+    """Returns a repair that does without the fields that an error names. `param` is the error's own `param`."""
     text = message[:MAX_SEARCHED]
     faults = [fault.span() for fault in _NOT_TAKEN.finditer(text)]
     if not faults:
@@ -58,7 +58,7 @@ def repair_for_named_fields(message: str, param: str | None) -> Repair | None:
     traits: dict[str, Any] = {}
     for name in names:
         traits = merged(traits, _TRAITS.get(name, {}))
-    if "reasoning" in traits and _UNUSUAL_EFFORT.search(text):  # It is the value that is not taken.
+    if "reasoning" in traits and _UNUSUAL_EFFORT.search(text):  # The field is accepted, and only this value is not.
         del traits["reasoning"]
         traits["efforts"] = ("low", "medium", "high")
     return Repair(tuple(sorted(traits.items())), lasting=False) if traits else None

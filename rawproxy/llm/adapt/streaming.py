@@ -4,7 +4,7 @@ from rawproxy.llm.formats.common.description import Dialect
 from rawproxy.llm.formats.common.write_request import Written
 from rawproxy.llm.node import Members, peek
 
-# The names in `adapted`, for a model that gives only one of the two kinds.
+# The names in `adapted` for asking for a stream, or for a whole answer, when the client wanted the other.
 STREAMED = "streamed"
 WHOLE_ANSWER = "whole_answer"
 

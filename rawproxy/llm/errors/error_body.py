@@ -118,8 +118,8 @@ def _words(value: Any) -> str:
         if isinstance(item, str):
             faults.append(item.strip())
         elif isinstance(item, dict) and isinstance(item.get("msg"), str):
-            place = ".".join(filter(None, map(as_text, _items(item.get("loc")))))
-            faults.append(f"{place}: {item['msg']}" if place else item["msg"])
+            field_path = ".".join(filter(None, map(as_text, _items(item.get("loc")))))
+            faults.append(f"{field_path}: {item['msg']}" if field_path else item["msg"])
     return "; ".join(faults)
 
 

@@ -1,7 +1,7 @@
 """Where a call in the chat form keeps Gemini's thought signature.
 
-Google's own endpoint has one place for it, and the gateways in front of Gemini have others. Each looks only in its own,
-so the kind in a signature's tag says where it came from, and it goes back there.
+Google's own endpoint keeps it in one field, and each gateway in front of Gemini in another. Each looks only in its own
+field. So a signature's tag records that field as its *kind*, and the signature goes back there.
 """
 
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ PLACES = {
 
 
 def signature_on(call: Json, vendor: str = "") -> str | None:
-    """Returns a call's signature, tagged, from wherever it has one."""
+    """Finds a call's signature in any of the known fields, and returns it tagged with its kind and vendor."""
     for kind, path in PLACES.items():
         if path[0] in call and isinstance(signature := dig(call, path), str) and signature:
             return tag_signature(kind, signature, vendor)
@@ -41,7 +41,7 @@ def signature_slot(signature: str | None, kind: str = "google") -> Json:
 
 
 def untagged(signature: str | None, vendor: str) -> tuple[str, str] | None:
-    """Returns a signature as this vendor gave it, and its kind. Returns None if it is another vendor's, or none."""
+    """Removes a signature's tag, and returns it with its kind. Returns None unless this vendor issued it."""
     for kind in PLACES if signature else ():
         if state := untag_signature(kind, signature, vendor):
             return state, kind
@@ -49,7 +49,10 @@ def untagged(signature: str | None, vendor: str) -> tuple[str, str] | None:
 
 
 def call_signatures(parts: list[Part], vendor: str) -> Iterator[tuple[str | None, str]]:
-    """Yields the signature of each call of a turn, and its kind. Most APIs carry one as reasoning before its call."""
+    """Yields the signature and kind of each call in a turn.
+
+    Most APIs have no signature on a call, so there it travels on the reasoning part before the call.
+    """
     carried = None
     for part in parts:
         if isinstance(part, Reasoning):

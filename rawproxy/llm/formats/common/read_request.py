@@ -84,13 +84,13 @@ def _legible(value: Any) -> Any:
 
 
 def web_tool(kind: str, spec: JsonNode, domains: JsonNode, location: JsonNode) -> ServerTool:
-    place: Json = present(**{name: location[name].get(str) for name in _LOCATION_FIELDS})
+    whereabouts: Json = present(**{name: location[name].get(str) for name in _LOCATION_FIELDS})
     return ServerTool(
         kind,
         spec.path,
         allowed_domains=strings(domains["allowed_domains"]) or None,
         blocked_domains=strings(domains["blocked_domains"]) or None,
-        location=place or None,
+        location=whereabouts or None,
         max_uses=spec["max_uses"].get(int),
         context_size=spec["search_context_size"].get(str),
     )

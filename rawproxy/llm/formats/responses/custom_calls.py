@@ -14,11 +14,11 @@ from rawproxy.llm.formats.responses.relay import ResponsesRelay
 from rawproxy.llm.jsonio import dig, dumps, loads
 from rawproxy.llm.request import Json
 
-CUSTOM_CALLS = "custom_calls"  # This is its name in `adapted`.
+CUSTOM_CALLS = "custom_calls"  # The name of this correction in `adapted`.
 
 
 def custom_tool_names(tools: Any) -> frozenset[str]:
-    """Leaves out a name that a function has too, since a call to that function is right as it is."""
+    """Returns the names of a request's custom tools, except any that a function has too."""
     listed = tools if isinstance(tools, list) else []
     listed = listed + [tool for each in listed if isinstance(inner := dig(each, ("tools",)), list) for tool in inner]
     named = [(tool.get("type"), tool["name"]) for tool in listed if isinstance(dig(tool, ("name",)), str)]
@@ -28,7 +28,10 @@ def custom_tool_names(tools: Any) -> frozenset[str]:
 
 
 class CustomCallRelay(ResponsesRelay):
-    """Such a call's input is wrapped in JSON, so it is sent in one piece once the call is whole."""
+    """Relays a stream, turning function calls to custom tools into custom tool calls.
+
+    Their input arrives wrapped in JSON, so it is sent in one piece once the call is whole.
+    """
 
     __slots__ = ("_adapted", "_indexes", "_names")
 
@@ -36,7 +39,7 @@ class CustomCallRelay(ResponsesRelay):
         super().__init__(reading)
         self._names = names
         self._adapted = adapted
-        self._indexes: set[int] = set()  # of the items that are being corrected
+        self._indexes: set[int] = set()  # The output indexes of the calls that are being corrected.
 
     def _read_event(self, kind: str, frame: Frame) -> list[Event]:
         event = frame.json
@@ -57,13 +60,13 @@ class CustomCallRelay(ResponsesRelay):
 
 
 def response_with_custom_calls(body: bytes, names: Set[str]) -> bytes | None:
-    """Returns a whole response with such calls corrected, or None if it has none."""
+    """Returns a whole response with its function calls to custom tools corrected, or None if it has none."""
     response = loads(body)
     return dumps(response) if _correct_all(dig(response, ("output",)), names) else None
 
 
 def _correct_all(items: Any, names: Set[str]) -> bool:
-    """Changes the items in place. Returns whether any was such a call."""
+    """Turns each function call to a custom tool into a custom tool call, in place. Returns whether there was one."""
     calls = [item for item in (items if isinstance(items, list) else ()) if dig(item, ("type",)) == "function_call"]
     wrong = [call for call in calls if isinstance(call.get("name"), str) and call["name"] in names]
     for call in wrong:
@@ -72,7 +75,7 @@ def _correct_all(items: Any, names: Set[str]) -> bool:
 
 
 def _free_text(arguments: Any) -> str:
-    """The model was given no schema, so it may have put the text in a member of any name, or in none."""
+    """Returns the text in a call's arguments. With no schema to follow, a model may put it under any name, or none."""
     try:
         value = loads(arguments.encode()) if isinstance(arguments, str) else arguments
     except ValueError:
@@ -86,9 +89,9 @@ def _free_text(arguments: Any) -> str:
 
 def _input_events(done: Json) -> list[Event]:
     item = done["item"]
-    place = {name: count(done, name) for name in ("output_index", "sequence_number")} | {"item_id": item.get("id")}
+    position = {name: count(done, name) for name in ("output_index", "sequence_number")} | {"item_id": item.get("id")}
     events = [
         {"type": "response.custom_tool_call_input.delta", "delta": item["input"]},
         {"type": "response.custom_tool_call_input.done", "input": item["input"]},
     ]
-    return [made_frame(event | place, event["type"]) for event in events]
+    return [made_frame(event | position, event["type"]) for event in events]
