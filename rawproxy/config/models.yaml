@@ -223,7 +223,7 @@ models:
     call_id: &nine_characters "[A-Za-z0-9]{9}"
     turns: [no_developer, system_first, assistant_after_tool]
   "*deepseek* | *kimi*": {reasoning_content: require}
-  "*minimax-m* | *deepseek-r1* | *qwq*": {think_tags: true}
+  "*minimax-m* | *deepseek* | *qwq* | *qwen3* | *glm-* | *kimi* | *mimo* | *nemotron* | *step-3*": {think_tags: true}
   ? "*qwen* | *qwq* | *deepseek* | *kimi* | *glm-* | *minimax* | *mimo* | *llama* | *gemma* | *gpt-oss* | *hermes* | *nemotron*
     | *granite* | *seed-oss* | *doubao* | *longcat* | *hunyuan* | *internlm* | *olmo* | *lfm* | *phi-4* | *phi4* | *step-3*
     | *mistral* | *ministral* | *magistral* | *devstral* | *codestral* | *mixtral*"

@@ -314,6 +314,7 @@
 - when:
     - '(unsupported|unknown|invalid|unrecognized)( \w+){0,2} (tool|input.item|item|block)[ _]type|(tool|item) type.{0,40}(not |un)supported'
     - '(variant|tag|value|type)\W{1,4}(custom|namespace|tool_search\w*|local_shell|additional_tools|custom_tool_call\w*|tool_reference|server_tool_use|redacted_thinking)\W{1,3}(expected|found|supported|is not|is un|$)'
+    - '(unknown|unsupported) parameter\W{1,4}input\W\d+\W{1,2}namespace'
     - 'invalid value\W{1,4}tool_(use|result)\W|missing required parameter\W{1,4}tools\W\d+\W{1,2}(function|type)\W*$'
   set: {basic_form: true}
   move_on: true

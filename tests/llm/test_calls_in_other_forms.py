@@ -4,11 +4,13 @@ import json
 
 import pytest
 
+from rawproxy.llm.errors.classify import ErrorTable
 from rawproxy.llm.formats.chat.signatures import PLACES, signature_slot
 from rawproxy.llm.formats.responses.custom_calls import response_with_custom_calls
 from rawproxy.llm.formats.responses.whole import events_of
-from tests.llm.drive import HELLO, MESSAGES, RESPONSES, answer, documents, named, sent
-from tests.support.vendor import DONE, finish, frame
+from rawproxy.llm.stream.document import read_document
+from tests.llm.drive import CHAT, HELLO, MESSAGES, RESPONSES, answer, documents, named, sent
+from tests.support.vendor import DONE, finish, frame, sse
 
 CALL = {"id": "c", "type": "function", "function": {"name": "read", "arguments": "{}"}}
 
@@ -47,3 +49,64 @@ def test_a_custom_tool_that_is_called_as_a_function_gets_its_own_kind_of_call(ar
 
 def test_a_real_functions_call_is_left_alone():
     assert relayed(response("read", "{}")) == events_of(response("read", "{}"))
+
+
+def called(path, body, model="m"):
+    tool = {"name": "read", "input_schema": {"type": "object"}}
+    tools = [tool] if path == MESSAGES else [{"type": "function", "function": {"name": "read"}}]
+    return answer(path, "openai", body, {"tools": tools}, model=model).decode()
+
+
+@pytest.mark.parametrize("path", [CHAT, MESSAGES])
+@pytest.mark.parametrize("name", ["Read", "functions.read:0", " read<|channel|>commentary", "reader"])
+def test_an_open_models_call_gets_the_one_name_that_it_can_have_meant(path, name):
+    body = frame({"tool_calls": [CALL | {"function": {"name": name, "arguments": "{}"}}]}) + finish() + DONE
+    assert f'"name":"{"reader" if name == "reader" else "read"}"' in called(path, body, "gpt-oss-120b")
+    assert f'"name":"{name}"' in called(path, body, "gpt-4.1")
+
+
+@pytest.mark.parametrize("path", [CHAT, MESSAGES])
+def test_a_number_as_an_id_and_arguments_that_are_encoded_twice(path):
+    call = {"id": 7, "function": {"name": "read", "arguments": json.dumps('{"a":1}')}}
+    written = called(path, frame({"tool_calls": [call]}) + finish() + DONE)
+    assert '"id":"7"' in written
+    assert r':"{\"a\":1}"' in written
+
+
+def test_a_response_whose_arguments_are_an_object():
+    whole = response("read", {"a": 1})
+    message = json.loads(answer(MESSAGES, "responses", json.dumps(whole).encode(), {"stream": False}))
+    assert message["content"][0]["input"] == {"a": 1}
+    _, document = read_document(json.dumps(whole).encode(), "/responses", ErrorTable())
+    assert document["output"][0]["arguments"] == '{"a":1}'
+
+
+COMPLETION = {"choices": [{"index": 0, "message": {"role": "assistant", "content": "OK"}, "finish_reason": "stop"}]}
+CANDIDATES = {"candidates": [{"content": {"parts": [{"text": "OK"}]}, "finishReason": "STOP"}]}
+
+
+@pytest.mark.parametrize(
+    ("dialect", "body"),
+    [
+        ("openai", json.dumps({"success": True, "data": COMPLETION}).encode()),
+        ("gemini", sse({"response": CANDIDATES})),
+        ("openai", sse({"choices": [{"text": "O"}]}) + sse({"choices": [{"text": "K"}]}) + DONE),
+        ("openai", frame({"reasoning": {"content": "a"}}) + frame({"reasoning_text": "b", "content": "OK"}) + DONE),
+    ],
+)
+def test_an_answer_in_an_envelope_or_under_other_names(dialect, body):
+    *thoughts, said = json.loads(answer(MESSAGES, dialect, body, {"stream": False}))["content"]
+    assert (said["text"], [each["thinking"] for each in thoughts]) == ("OK", ["ab"] if b"reasoning" in body else [])
+
+
+def test_a_relayed_document_is_taken_out_of_its_envelope():
+    body, _ = read_document(json.dumps({"data": COMPLETION}).encode(), "/chat/completions", ErrorTable())
+    assert json.loads(body) == COMPLETION
+
+
+def test_looking_for_a_think_element_does_not_split_the_text():
+    deltas = [named("content_block_delta", index=1, delta={"type": "text_delta", "text": each}) for each in "OK"]
+    start = named("content_block_start", index=1, content_block={"type": "text", "text": ""})
+    body = start + b"".join(deltas) + named("message_delta", delta={"stop_reason": "end_turn"}) + named("message_stop")
+    (item,) = json.loads(answer(RESPONSES, "anthropic", body, {"stream": False}, model="glm-5"))["output"]
+    assert [part["text"] for part in item["content"]] == ["OK"]

@@ -1,5 +1,7 @@
 """Undoes a request's adaptations in the events of its answer, and does the work that the vendor would not."""
 
+from collections.abc import Hashable
+
 from rawproxy.llm.adapt.schemas import WRAPPER
 from rawproxy.llm.adapt.undo import Undo
 from rawproxy.llm.errors.failure import Code, Failure, Refused
@@ -111,11 +113,12 @@ def _unwrapped(arguments: str) -> str:
 class ThinkTags:
     """Turns a <think> element into reasoning, if it opens the answer. Anywhere else it is the answer's own text."""
 
-    __slots__ = ("_adapted", "_has_own_reasoning", "_held", "_phase")
+    __slots__ = ("_adapted", "_block", "_has_own_reasoning", "_held", "_phase")
     held_chars = 0  # It holds no more than the start of a tag.
 
     def __init__(self, adapted: list[str]) -> None:
         self._adapted = adapted
+        self._block: Hashable = 0  # It is the block of the vendor's text, in which the answer's own text stays.
         self._held = ""
         self._phase = "before"  # It goes on to "inside", "after" and "text".
         self._has_own_reasoning = False  # MiniMax sends its reasoning twice: as such, and in the element.
@@ -132,11 +135,15 @@ class ThinkTags:
             return self._without_repeats([Delta(event.text, Channel.REASONING, path=event.path)])
         elif isinstance(event, Delta) and event.channel is Channel.TEXT:
             text, self._held = self._held + event.text, ""
+            self._block = event.block
             return self._without_repeats(self._split(text))
         if isinstance(event, (ToolCall, *_ENDINGS)) and self._held:
             text, self._held = self._held, ""
             channel = Channel.REASONING if self._phase == "inside" else Channel.TEXT
-            return [*self._without_repeats([Delta(text, channel)]), event]
+            return [
+                *self._without_repeats([Delta(text, channel, self._block if channel is Channel.TEXT else 0)]),
+                event,
+            ]
         return [event]
 
     def _is_plain_thought(self, text: str) -> bool:
@@ -167,7 +174,7 @@ class ThinkTags:
         elif not (text := text.lstrip()):
             return []
         self._phase = "text"
-        return [Delta(text)]
+        return [Delta(text, block=self._block)]
 
 
 class Stops:

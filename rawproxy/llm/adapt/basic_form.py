@@ -51,4 +51,5 @@ def _has_other_blocks(fields: Members, form: str) -> bool:
     if form not in _BASIC_BLOCKS:
         return False
     member, paths, basic = _BASIC_BLOCKS[form]
-    return any(block.get("type") not in basic for block in objects({member: peek(fields, member).value}, paths))
+    blocks = objects({member: peek(fields, member).value}, paths)
+    return any(block.get("type") not in basic or block.get("namespace") for block in blocks)

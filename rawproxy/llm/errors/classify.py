@@ -14,7 +14,7 @@ from rawproxy.llm.adapt.named_fields import repair_for_named_fields
 from rawproxy.llm.adapt.rules import MIN_ROOM, Rule, read_refusal
 from rawproxy.llm.errors.error_body import ErrorBody, as_text, first_of_list, read_error_body
 from rawproxy.llm.errors.failure import Code, Failure, Repair
-from rawproxy.llm.errors.keywords import meaning_of, room_for_output
+from rawproxy.llm.errors.keywords import is_passing, meaning_of, room_for_output
 from rawproxy.llm.events import JsonPath
 from rawproxy.llm.jsonio import dig
 
@@ -43,6 +43,7 @@ COMMON_CODES = {
     "model_not_found": Code.MODEL_NOT_FOUND,
     "not_found_error": Code.MODEL_NOT_FOUND,
     "invalid_model": Code.MODEL_NOT_FOUND,
+    "model*deactivated": Code.MODEL_NOT_FOUND,
     "model_decommissioned": Code.MODEL_NOT_FOUND,
     "model_not_supported": Code.MODEL_NOT_FOUND,
     "model_not_available": Code.MODEL_NOT_FOUND,
@@ -75,7 +76,10 @@ COMMON_STATUSES = {
     403: Code.AUTH_FAILED,
     404: Code.MODEL_NOT_FOUND,
     408: Code.UPSTREAM_ERROR,
+    410: Code.MODEL_NOT_FOUND,
+    424: Code.UPSTREAM_ERROR,  # The server's own upstream failed.
     429: Code.RATE_LIMIT,
+    499: Code.UPSTREAM_ERROR,  # We are still waiting, so it was something in between that gave up.
     503: Code.OVERLOADED,
     529: Code.OVERLOADED,
 }
@@ -158,8 +162,10 @@ class ErrorTable:
             repair, moves_on = read_refusal(self.rules, words)
             if repair or moves_on:
                 return repair, moves_on
-        is_refusal = code is Code.BAD_REQUEST and error.status in (400, 422)
-        return repair_for_named_fields(error.cause, error.param) if is_refusal else None, False
+        if code is not Code.BAD_REQUEST or error.status not in (400, 422):
+            return None, False
+        repair = repair_for_named_fields(error.cause, error.param)
+        return repair, repair is None and is_passing(error.cause)
 
     def _own_code(self, document: Any) -> str | None:
         """Returns the error code at the path that this provider names, unless it means success."""

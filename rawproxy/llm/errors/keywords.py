@@ -28,7 +28,7 @@ _WINDOW = _any(
 _PROMPT_SIZE = _any(
     _WINDOW,
     rf"(?:{_PROMPT}|total|request(?:ed)?)s?(?:'s)?[ _`]{{1,2}}(?:token|length|characters)",
-    rf"(?:length|tokens) (?:of|in) (?:the |your |all )?(?:{_PROMPT})",
+    rf"(?:length|tokens) (?:of|in) (?:the |your |all )?(?:{_PROMPT}|request)|input content length",
     r"token (?:limit|count)|number of tokens|\d tokens",
 )
 _EXCESS = _any(
@@ -40,6 +40,7 @@ _TOO_LONG = _any(
     _near(_PROMPT_SIZE, _EXCESS, 80),
     rf"(?:{_PROMPT}|context)(?: \([^)]{{0,30}}\))?(?: is| are| was)? (?:too (?:long|large|big)|overflow)",
     r"context_overflow|(?:prompt|conversation) exceeds|too many (?:\w+ ){0,2}tokens|maximum (?:context|prompt) length",
+    r"(?:输入|提示词|对话|内容).{0,10}超[过出].{0,10}(?:长度|token)",
     _near("上下文|输入|提示词|对话|消息|文本|prompt|tokens?", "超长|过长|太长", 8),
     _near("上下文|(?:输入|提示词|对话|消息|文本|内容|prompt).{0,6}(?:长度|token)|tokens? ?[数总长]", "超[过出限]", 30),
 )
@@ -49,23 +50,24 @@ _SHORTAGE = _any(
 )
 _NO_MONEY = _any(
     _near(r"\bbalance|\bcredits?\b|\bfunds\b", _SHORTAGE, 30),
-    r"\bno (?:\w+ )?(?:credits|balance)|in arrears|overdue|recharge",
+    r"\bno (?:\w+ )?(?:credits|balance)|in arrears|overdue|recharge|account is in good standing",
     r"(?:billing|spend(?:ing)?) (?:hard )?(?:limit|cap)",
-    r"(?:余额|额度|积分|点数|资源包).{0,8}(?:不足|用[尽完]|耗尽)|欠费|请.{0,4}充值",
+    r"(?:余额|额度|积分|点数|资源包).{0,8}(?:不足|用[尽完]|耗尽)|欠费|请.{0,4}充值|预扣费.{0,4}失败",
 )
 # With a 429, vendors also use these words for a limit that passes in a minute.
-_NO_QUOTA = _near(r"\bquota|usage limit|(?<!thinking )\bbudget\b", _any("exceeded|reached", _SHORTAGE), 30)
+_NO_QUOTA = _near(r"\bquota|(?:usage|key) limit|(?<!thinking )\bbudget\b", _any("exceeded|reached", _SHORTAGE), 30)
 # An allowance of a subscription, or for hours or more, does not come back within a client's retries.
 _LONG_QUOTA = _any(
     r"(?:subscription|plan|hour(?:ly)?|daily|weekly|monthly|session) (?:\w+ )?(?:quota|usage limit)",
     r"(?:小时|每日|今日|每周|本周|每月|本月|套餐).{0,8}(?:限额|额度|使用上限)",
 )
 _RATE_LIMITED = _any(
-    r"rate.?limit|too many requests|per min|\b[rt]pm\b|concurrency limit",
+    r"rate.?limit|too many requests|per min|\b[rt]pm\b|concurrency limit|throttl",
     r"限流|请求频率|频繁|并发.{0,6}[限过超]",
 )
 _FILTERED = _any(
     _near(r"content (?:\w+ )?(?:filter|policy|moderation)|usage polic", "block|violat|trigger|reject", 60),
+    r"content exists risk|considered high risk",
     r"flagged as|(?:inappropriate|sensitive|unsafe) content",
     r"敏感(?:内容|词|信息)|内容.{0,6}(?:违规|不合规|审核)",
 )
@@ -76,12 +78,13 @@ _BAD_KEY = _any(
 _NO_MODEL = _any(
     r"\b(?:invalid|not a valid) model\b(?! (?:output|response|input))|model identifier is invalid",
     r"^(?:the )?(?:requested )?model(?: \S+)? is not (?:supported|available)\W*$",
-    r"not supported model |unknown model\b|no such model",
+    r"not supported model |'' model is not (?:supported|available)|unknown model\b|no such model",
     r"model(?: `[^`]*`| \S*)? (?:is |was |does )?not (?:found|exist)",
     r"model.*(?:has been (?:decommissioned|deprecated|retired)|is no longer available|reached the end of its life)",
     r"模型.{0,40}(?:不存在|已下线)",
 )
 _OVERLOADED = r"overloaded|(?:server|service|system) is (?:too )?busy|at capacity|繁忙|负载.{0,4}(?:饱和|过高)"
+_PASSING = r"(?:try again|retry) later|temporarily unavailable|\bdegraded\b|稍后[再重]试|网络错误|暂时不可用"
 _INVALID = _any(
     r"input validation|validation error|bad request",
     r"(?:invalid|unsupported|unknown) (?:request|param|argument|value|schema)",
@@ -124,9 +127,15 @@ def meaning_of(message: str, status: int) -> Code | None:
     return None
 
 
+def is_passing(message: str) -> bool:
+    """Whether a refusal's words blame the server and not the request, so that another target may well take it."""
+    text = re.sub(_QUOTATION, "''", message[:MAX_SEARCHED].lower())
+    return bool(re.search(_any(_OVERLOADED, _PASSING), text)) and not re.search(_INVALID, text)
+
+
 def _is_about_output(text: str) -> bool:
     """Whether a message about too many tokens speaks of the output limit alone."""
-    return bool(re.search(_OUTPUT, text)) and not re.search(rf"{_WINDOW}|{_PROMPT}|total|上下文|输入", text)
+    return bool(re.search(_OUTPUT, text)) and not re.search(rf"{_WINDOW}|{_PROMPT}|total|in request|上下文|输入", text)
 
 
 def room_for_output(message: str) -> int | None:

@@ -8,10 +8,11 @@ from rawproxy.llm.errors.failure import Code, Failure
 from rawproxy.llm.events import Delta, End, Event, Frame
 from rawproxy.llm.formats.chat.decode import CompletionsDecoder
 from rawproxy.llm.formats.chat.relay import ChatRelay, correct_completion
-from rawproxy.llm.formats.common.decode import Reading
+from rawproxy.llm.formats.common.decode import Reading, unwrapped
 from rawproxy.llm.formats.gemini.relay import GeminiRelay
 from rawproxy.llm.formats.messages.relay import MessagesRelay, correct_message
 from rawproxy.llm.formats.responses.relay import ResponsesRelay
+from rawproxy.llm.formats.responses.whole import correct_response
 from rawproxy.llm.jsonio import dumps, has_more_values, loads, outline
 from rawproxy.llm.profile import Profile
 from rawproxy.llm.request import Json
@@ -34,7 +35,10 @@ RELAYS: dict[str, Callable[[Reading], Decoder]] = {
 _CORRECTIONS: dict[str, Callable[[Json], bool | Failure]] = {
     "/chat/completions": correct_completion,
     "/v1/messages": correct_message,
+    "/responses": correct_response,
 }
+# A relay may wrap these answers in an envelope. Each is known by a member that it always has.
+_TELLTALES = {"/chat/completions": "choices", ":generateContent": "candidates"}
 
 
 def read_document(body: bytes, path: str, errors: ErrorTable) -> tuple[bytes, Any] | Failure:
@@ -49,6 +53,8 @@ def read_document(body: bytes, path: str, errors: ErrorTable) -> tuple[bytes, An
         if isinstance(recovered, Failure):
             return recovered
         body, document = recovered, outline(recovered, MAX_VALUES)
+    if path in _TELLTALES and isinstance(document, dict) and (inner := unwrapped(document, _TELLTALES[path])):
+        body, document = dumps(inner), inner
     try:
         changed = path in _CORRECTIONS and _CORRECTIONS[path](document)
     except MALFORMED:

@@ -1,6 +1,7 @@
 """Puts the scanner's calls into an answer: into its events, into relayed chat chunks, or into a whole completion."""
 
 from collections.abc import Hashable
+from typing import Any
 
 from rawproxy.llm.events import Channel, Delta, End, Event, Finish, Frame, ToolCall
 from rawproxy.llm.formats.chat.chunks import FINISHES, NO_REASON
@@ -11,18 +12,21 @@ from rawproxy.llm.request import Json
 from rawproxy.llm.stream.shape import envelope
 from rawproxy.llm.tags import new_id
 from rawproxy.llm.text_calls.markup import OPENING_CHARS, TextCall
-from rawproxy.llm.text_calls.offered import Offered
+from rawproxy.llm.text_calls.offered import Offered, offered_name
 from rawproxy.llm.text_calls.scanner import TextCallScanner
 
-TEXT_TOOL_CALLS = "text_tool_calls"  # This is its name in `adapted`.
+TEXT_TOOL_CALLS = (
+    "text_tool_calls"  # This is its name in `adapted`. That also stands for a call whose name was corrected.
+)
 
 
 class TextCalls:
     """A step of `RestoringDecoder`, for an answer that is translated."""
 
-    __slots__ = ("_adapted", "_block", "_scanner")
+    __slots__ = ("_adapted", "_block", "_offered", "_scanner")
 
     def __init__(self, offered: Offered, adapted: list[str]) -> None:
+        self._offered = offered
         self._scanner = TextCallScanner(offered)
         self._adapted = adapted
         self._block: Hashable = 0
@@ -39,6 +43,9 @@ class TextCalls:
             self._scanner.catch_up(delta.text)
 
     def take(self, event: Event) -> list[Event]:
+        if isinstance(event, ToolCall) and (name := offered_name(event.name, self._offered)) != event.name:
+            event.name = name
+            _note(self._adapted)
         if self._scanner.is_off:
             return [event]
         if isinstance(event, Delta) and event.channel is Channel.TEXT:
@@ -60,7 +67,7 @@ class TextCalls:
         for block, call in enumerate(calls):
             events += [ToolCall(block, new_id("call"), call.name), Delta(call.arguments, Channel.ARGUMENTS, block)]
         if calls:
-            self._adapted.append(TEXT_TOOL_CALLS)
+            _note(self._adapted)
         return events
 
 
@@ -106,6 +113,9 @@ class TextCallRelay(ChatRelay):
 
     def _scan(self, frame: Frame, choice: Json) -> bool:
         """Returns whether the choice had text, and the scanner must see all that follows it."""
+        if _correct_names(choice["delta"], self._offered):
+            frame.repaired = True
+            _note(self._adapted)
         index = choice.get("index") or 0
         scanner = self._scanners.get(index)
         if scanner is None:
@@ -124,18 +134,18 @@ class TextCallRelay(ChatRelay):
             delta["tool_calls"] = [_chat_call(call) | {"index": at} for at, call in enumerate(calls)]
             choice["finish_reason"] = "tool_calls"
             frame.repaired = True
-            if TEXT_TOOL_CALLS not in self._adapted:
-                self._adapted.append(TEXT_TOOL_CALLS)
+            _note(self._adapted)
         return bool(given) and (text != given or not scanner.is_idle)
 
 
 def completion_with_calls(body: bytes, offered: Offered) -> bytes | None:
-    """Returns a whole chat completion with its markup turned into calls, or None if it has no such markup."""
+    """Returns a whole chat completion with its markup turned into calls, or None if it needs no change."""
     completion = loads(body)
     choices = dig(completion, ("choices",))
     has_changed = False
     for choice in choices if isinstance(choices, list) else ():
         message = dig(choice, ("message",))
+        has_changed |= _correct_names(message, offered)
         if not isinstance(dig(message, ("content",)), str):
             continue
         text, calls = _scan_choice(TextCallScanner(offered), message, str(choice.get("finish_reason")))
@@ -157,6 +167,23 @@ def _scan_choice(scanner: TextCallScanner, delta: Json, reason: str | None) -> t
         return text + scanner.turn_off(), []
     rest, calls = scanner.finish()
     return text + rest, calls
+
+
+def _correct_names(delta: Any, offered: Offered) -> bool:
+    """Returns whether any call's name had to be corrected."""
+    calls = dig(delta, ("tool_calls",))
+    has_changed = False
+    for call in calls if isinstance(calls, list) else ():
+        name = dig(call, ("function", "name"))
+        if name and isinstance(name, str):
+            call["function"]["name"] = offered_name(name, offered)
+            has_changed |= call["function"]["name"] != name
+    return has_changed
+
+
+def _note(adapted: list[str]) -> None:
+    if TEXT_TOOL_CALLS not in adapted:
+        adapted.append(TEXT_TOOL_CALLS)
 
 
 def _chat_call(call: TextCall) -> Json:

@@ -1,5 +1,6 @@
 """Finds the tools that a request lets the model call."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,6 +28,20 @@ def offered_in(body: Json, layout: Layout) -> Offered:
             specs = properties if isinstance(properties, dict) else {}
             offered[name] = {parameter: _takes_string(spec) for parameter, spec in specs.items()}
     return offered
+
+
+def offered_name(name: str, offered: Offered) -> str:
+    """Returns the name of the one tool that a call can only have meant, or else the call's own.
+
+    Open models get the letter case wrong, and their servers leave bits of markup on a name, as in `functions.read:0`.
+    """
+    if name in offered:
+        return name
+    bare = re.sub(r"^functions[./]|:\d+$", "", name.partition("<")[0].strip())
+    if bare in offered:
+        return bare
+    alike = [each for each in offered if each.lower() == bare.lower()]
+    return alike[0] if len(alike) == 1 else name
 
 
 def _takes_string(spec: Any) -> bool:

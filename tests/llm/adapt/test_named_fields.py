@@ -57,3 +57,16 @@ def test_only_a_limit_that_is_not_meant_to_cut_is_left_out(limit, sent):
         "responses", {"input": "Hi", "max_output_tokens": limit}, Repair((("refuses", ("large_limit",)),))
     )
     assert json.loads(outbound.body).get("max_output_tokens") == sent
+
+
+@pytest.mark.parametrize(
+    ("message", "moves_on"),
+    [
+        ("Overloaded", True),
+        ("网络错误，请稍后重试", True),
+        ("Invalid parameter. Try again later.", False),
+        ("No", False),
+    ],
+)
+def test_a_400_that_blames_the_server_gives_way_to_the_next_target(message, moves_on):
+    assert ErrorTable().classify(400, {"error": {"message": message}}).moves_on is moves_on

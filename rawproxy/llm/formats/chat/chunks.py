@@ -6,7 +6,7 @@ from rawproxy.llm.errors.failure import Code
 from rawproxy.llm.events import Channel, Delta, Event, Frame, JsonPath, Usage
 from rawproxy.llm.formats.chat import whole
 from rawproxy.llm.formats.chat.tool_calls import OBJECT_START, Calls
-from rawproxy.llm.formats.common.decode import Reading, RelayDecoder, ending, is_blank, is_done, string
+from rawproxy.llm.formats.common.decode import Reading, RelayDecoder, ending, is_blank, is_done, string, unwrapped
 from rawproxy.llm.formats.common.usage import chat_usage
 from rawproxy.llm.jsonio import dig
 from rawproxy.llm.request import Json
@@ -28,6 +28,7 @@ FINISHES: dict[str, str | Code] = {
 TEXTS = {
     "reasoning_content": Channel.REASONING,
     "reasoning": Channel.REASONING,
+    "reasoning_text": Channel.REASONING,
     "content": Channel.TEXT,
     "refusal": Channel.REFUSAL,
 }
@@ -70,7 +71,9 @@ class ChunkDecoder(RelayDecoder):
     def _read_done(self) -> list[Event]: ...
 
     def frames_of(self, document: Json, is_bare: bool) -> list[Json] | None:
-        return None if self._has_deltas else whole.chunks_of(document, is_bare)
+        inner = unwrapped(document, "choices")
+        chunks = None if self._has_deltas else whole.chunks_of(inner or document, is_bare)
+        return chunks or ([inner] if inner else None)
 
     def watched(self, delta: Delta) -> tuple[bytes, ...]:
         return (OBJECT_START,) if delta.channel is Channel.ARGUMENTS else ()
@@ -96,6 +99,7 @@ class ChunkDecoder(RelayDecoder):
             outcome.append(usage)
         for choice in choices:
             frame.repaired |= self._find_delta(choice) | flatten_parts(choice["delta"])
+            frame.repaired |= _flatten_reasoning(choice["delta"])
             if choice.get("finish_reason") not in NO_REASON:
                 outcome.append(ending(string(choice["finish_reason"]).lower(), FINISHES))
         events = self._read_chunk(frame, choices, outcome)
@@ -104,11 +108,13 @@ class ChunkDecoder(RelayDecoder):
         return events + outcome
 
     def _find_delta(self, choice: Json) -> bool:
-        """Gives a choice the delta that it lacks. Some servers call it `message`. Returns whether it had to."""
+        """Gives a choice the delta that it lacks, from its `message` or its `text`. Returns whether it had to."""
         if choice.get("delta") is not None:
             self._has_deltas = self._has_deltas or has_output(choice)
             return False
         choice["delta"] = {} if self._has_deltas else choice.pop("message", None) or {}
+        if not choice["delta"] and not self._has_deltas and string(choice.get("text")):
+            choice["delta"] = {"content": choice.pop("text")}
         return True
 
     def _state(self, choice: Json) -> ChoiceState:
@@ -149,6 +155,15 @@ def flatten_parts(delta: Json) -> bool:
     return True
 
 
+def _flatten_reasoning(delta: Json) -> bool:
+    """Makes the reasoning a string, where a server sends an object. Returns whether it had to."""
+    reasoning = delta.get("reasoning")
+    if not isinstance(reasoning, dict):
+        return False
+    delta["reasoning"] = string(reasoning.get("content") or reasoning.get("text"))
+    return True
+
+
 def _as_parts(thinking: str | list[Json] | None) -> list[Json]:
     return [{"text": thinking}] if isinstance(thinking, str) else thinking or []
 
@@ -158,10 +173,10 @@ def has_output(choice: Json) -> bool:
 
 
 def text_names(delta: Json) -> list[str]:
-    """Returns the members that hold text. Some vendors send the same reasoning under both of its names."""
+    """Returns the members that hold text. Some vendors send the same reasoning under several of its names."""
     names = [name for name in TEXTS if name in delta and string(delta[name])]
-    if "reasoning_content" in names and "reasoning" in names:
-        names.remove("reasoning")
+    while len(names) > 1 and TEXTS[names[1]] is Channel.REASONING:
+        del names[1]
     return names
 
 

@@ -52,7 +52,7 @@ class ChatDecoder(ChunkDecoder):
         delta = choice["delta"]
         events: list[Event] = [Delta(delta[name], TEXTS[name]) for name in text_names(delta)]
         if details := delta.get("reasoning_details"):
-            thoughts = 1 if delta.get("reasoning") or delta.get("reasoning_content") else 0
+            thoughts = sum(TEXTS[name] is Channel.REASONING for name in text_names(delta))
             events[thoughts:thoughts] = self._read_details(details, with_text=not thoughts)
         if events and state.calls is not None:
             events[:0] = state.calls.release()

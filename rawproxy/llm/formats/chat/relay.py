@@ -14,6 +14,7 @@ from rawproxy.llm.formats.chat.chunks import (
     has_output,
     text_names,
 )
+from rawproxy.llm.formats.chat.tool_calls import decoded_once
 from rawproxy.llm.formats.chat.whole import CHUNK
 from rawproxy.llm.formats.common.decode import MAX_BLOCKS, Reading, ending, extras_of, is_blank, made_frame, wrapped
 from rawproxy.llm.jsonio import dig, dumps
@@ -209,8 +210,8 @@ def _complete_call(call: Json) -> bool:
         return False
     arguments = function.get("arguments") or "{}"
     before = call.get("id"), call.get("type"), function.get("arguments")
-    call.update(id=call.get("id") or new_id("call"), type="function")
-    function["arguments"] = arguments if isinstance(arguments, str) else dumps(arguments).decode()
+    call.update(id=str(call.get("id") or new_id("call")), type="function")
+    function["arguments"] = decoded_once(arguments) if isinstance(arguments, str) else dumps(arguments).decode()
     return before != (call["id"], call["type"], function["arguments"])
 
 

@@ -5,7 +5,7 @@ import re
 from rawproxy.llm.events import Channel, Delta, Event, ToolCall
 from rawproxy.llm.formats.chat.signatures import signature_on
 from rawproxy.llm.formats.common.decode import MAX_BLOCKS, string
-from rawproxy.llm.jsonio import dumps, raw_object
+from rawproxy.llm.jsonio import dumps, loads, raw_object
 from rawproxy.llm.request import Json
 from rawproxy.llm.tags import new_id
 
@@ -141,11 +141,15 @@ class Calls:
         body = piece[kind] = piece.get(kind) or {}
         if isinstance(body.get("arguments"), dict | list):
             body["arguments"] = dumps(body["arguments"]).decode()
+        if type(piece.get("id")) is int:
+            piece["id"] = str(piece["id"])
         call_id = string(piece.get("id"))
         name = string(body.get("name"))
         arguments = string(body.get("arguments"))
         index = None if piece.get("index") is None else int(piece["index"])
         call = self._by_index.get(index)
+        if arguments.startswith('"{') and ((call is None and name) or (call is not None and not call.opening)):
+            arguments = body["arguments"] = decoded_once(arguments)
         if call is None and not (call_id or name):
             # Some vendors number only a call's first piece, or give each piece a new number.
             call = next(reversed(self._by_index.values()), None)
@@ -262,6 +266,15 @@ def _is_repeat(call: _Call, arguments: str) -> bool:
     if call.is_cumulative:
         return True
     return "".join(arguments.split()).startswith("".join(call.opening.split())) and _is_object(arguments)
+
+
+def decoded_once(arguments: str) -> str:
+    """Some servers encode arguments twice, which gives a JSON string that holds the object. Others are unchanged."""
+    try:
+        inner = loads(arguments.encode()) if arguments.startswith('"{') else None
+    except ValueError:
+        return arguments
+    return inner if isinstance(inner, str) and _is_object(inner) else arguments
 
 
 def _is_object(text: str) -> bool:

@@ -14,6 +14,7 @@ _GROWING = frozenset(
         "refusal",
         "reasoning",
         "reasoning_content",
+        "reasoning_text",
         "arguments",
         "input",
         "text",

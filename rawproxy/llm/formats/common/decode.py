@@ -66,6 +66,14 @@ def is_blank(value: Any) -> bool:
     return value is None or value == "" or value == []
 
 
+def unwrapped(document: Json, member: str) -> Json | None:
+    """Returns the answer that a relay has put in an envelope of its own. `member` is one that every answer has."""
+    if member in document:
+        return None
+    inner = (document.get(name) for name in ("data", "response", "result"))
+    return next((each for each in inner if isinstance(each, dict) and member in each), None)
+
+
 def made_frame(document: Json, name: str = "", preamble: bool = False) -> Frame:
     return Frame(name, b"", document, repaired=True, preamble=preamble)
 

@@ -2,7 +2,17 @@
 
 from rawproxy.llm.errors.failure import Code, Failure
 from rawproxy.llm.events import Channel, Citation, CodeRun, Delta, Event, Frame, Search, Signature
-from rawproxy.llm.formats.common.decode import Reading, count, ending, is_done, logprobs, sources, string, whole_call
+from rawproxy.llm.formats.common.decode import (
+    Reading,
+    count,
+    ending,
+    is_done,
+    logprobs,
+    sources,
+    string,
+    unwrapped,
+    whole_call,
+)
 from rawproxy.llm.formats.common.usage import GeminiUsage
 from rawproxy.llm.jsonio import dig
 from rawproxy.llm.request import Json
@@ -45,6 +55,10 @@ class GeminiDecoder(Decoder):
         self._vendor = reading.profile.vendor
         self._run: Json = {}  # A call to one of Google's own tools, until its result comes.
         self._text = bytearray() if reading.searches else None  # Google's citations count bytes of this.
+
+    def frames_of(self, document: Json, is_bare: bool) -> list[Json] | None:
+        inner = unwrapped(document, "candidates")
+        return [inner] if inner else None
 
     def decode(self, frame: Frame) -> list[Event]:
         if is_done(frame):

@@ -10,6 +10,7 @@ from rawproxy.llm.formats.common.decode import (
     is_done,
     made_frame,
     string,
+    unwrapped,
     wrapped,
 )
 from rawproxy.llm.formats.common.usage import GeminiUsage
@@ -35,6 +36,10 @@ class GeminiRelay(RelayDecoder):
 
     def document_of(self, frames: list[Json]) -> Json:
         return whole.response_of(frames)
+
+    def frames_of(self, document: Json, is_bare: bool) -> list[Json] | None:
+        inner = unwrapped(document, "candidates")
+        return [inner] if inner else None
 
     def decode(self, frame: Frame) -> list[Event]:
         if is_done(frame):

@@ -61,6 +61,13 @@ class ResponseEventDecoder(RelayDecoder):
             error = dig(event, ("response", "error")) or {name: event.get(name) for name in ("code", "message")}
             return [self._errors.find({"error": error}) or Failure(Code.UPSTREAM_ERROR, "the response failed")]
         self._has_items = self._has_items or "item" in event or "delta" in event
+        if kind in ENDINGS:
+            frame.repaired |= whole.correct_response(event["response"])
+        elif isinstance(event.get("item"), dict):
+            is_placeholder = kind == "response.output_item.added" and event["item"].get("arguments") == {}
+            frame.repaired |= whole.correct_item(event["item"])
+            if is_placeholder and event["item"]["arguments"] == "{}":
+                event["item"]["arguments"] = ""  # The SDKs would add the deltas to it.
         events = self._read_event(kind, frame)
         if kind in ENDINGS:
             response = event["response"]

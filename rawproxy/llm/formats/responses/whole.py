@@ -1,5 +1,6 @@
 """Converts between a whole response and the events that would have streamed it."""
 
+from rawproxy.llm.jsonio import dumps
 from rawproxy.llm.request import Json
 
 # For each type of part: the family of the events that stream its text, and the member that holds that text.
@@ -21,11 +22,26 @@ def events_of(response: Json) -> list[Json] | None:
     """Returns None unless this is a whole response. One that is still running gets no last event."""
     if response.get("type", "response") != "response" or not isinstance(response.get("output"), list):
         return None
+    correct_response(response)
     opening: Json = response | {"status": "in_progress", "output": [], "usage": None}
     events = [_event("created", response=opening), _event("in_progress", response=opening)]
     events += item_events(response)
     events.append(_event(response.get("status") or "completed", response=response))
     return [event | {"sequence_number": number} for number, event in enumerate(events)]
+
+
+def correct_response(response: Json) -> bool:
+    """Corrects a whole response in place. Returns whether it had to."""
+    corrected = [correct_item(item) for item in response.get("output") or () if isinstance(item, dict)]
+    return any(corrected)
+
+
+def correct_item(item: Json) -> bool:
+    """Makes a call's arguments text, where a server sends an object. Returns whether it had to."""
+    if item.get("type") != "function_call" or not isinstance(item.get("arguments"), dict):
+        return False
+    item["arguments"] = dumps(item["arguments"]).decode()
+    return True
 
 
 def item_events(response: Json) -> list[Json]:
