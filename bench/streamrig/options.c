@@ -37,9 +37,9 @@ void die(const char *what) {
     exit(2);
 }
 
-static void require(bool condition, const char *complaint) {
+static void require(bool condition, const char *message) {
     if (condition) return;
-    fprintf(stderr, "streamrig: %s\n", complaint);
+    fprintf(stderr, "streamrig: %s\n", message);
     exit(2);
 }
 

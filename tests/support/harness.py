@@ -179,6 +179,15 @@ class Proxy:
         return self.gateway.tickets
 
     @property
+    def peer_address(self):
+        """The address by which other processes reach this one."""
+        return self.gateway.state.peers.address
+
+    def serve_pages(self, pages):
+        """Gives the gateway fixed pages to serve, as the demo does."""
+        self.gateway.pages = pages
+
+    @property
     def shelved_bytes(self):
         """The size of the notes and stored responses in this instance's memory."""
         return self.call(lambda: self.gateway.state.in_instance.keeper.shelves.size)

@@ -268,7 +268,7 @@ class StreamDelivery(Delivery):
         attempt.lease.failed(failure, now)
         resumed = self.resume is not None and self.resume.take_over(attempt, failure)
         if not resumed and not self.exchange.finished:
-            self.answer.add([replace(failure, unadvised=self.exchange.ignores_retry_advice)], now)
+            self.answer.add([replace(failure, advice_ignored=self.exchange.ignores_retry_advice)], now)
 
     def _begin_answer(self, attempt: Attempt) -> None:
         selection = attempt.selection

@@ -39,7 +39,7 @@ class ModelExchange(Exchange):
         super().respond(status, fields, body, code)
 
     def fail(self, failure: Failure) -> None:
-        failure = replace(failure, unadvised=self.ignores_retry_advice)
+        failure = replace(failure, advice_ignored=self.ignores_retry_advice)
         if isinstance(self.delivery, StreamDelivery) and self.outlet.status is not None:
             self.delivery.answer.fail(failure)
         else:

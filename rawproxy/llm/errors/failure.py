@@ -70,7 +70,7 @@ class Failure(Struct, frozen=True):
     moves_on: bool = False  # It is about the account or the model, so another target may do, whatever the code.
     repair: Repair | None = None
     is_final: bool = False  # The client is told not to try again.
-    unadvised: bool = False  # The client ignores `x-should-retry`, and goes by the status and the code alone.
+    advice_ignored: bool = False  # The client ignores `x-should-retry`, and goes by the status and the code alone.
     # False where only the message's words blame our key. They may be an echo of the request, and one client's text
     # must not take a key away from the others.
     cools_key: bool = True
@@ -82,7 +82,7 @@ class Failure(Struct, frozen=True):
     def status(self) -> int:
         """A client that ignores our advice repeats any 5xx for minutes, so it gets a final failure as a 400."""
         status = STATUS[self.code]
-        return 400 if self.unadvised and self.is_final and status >= 500 else status
+        return 400 if self.advice_ignored and self.is_final and status >= 500 else status
 
 
 class Refused(Exception):

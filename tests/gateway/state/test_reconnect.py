@@ -353,9 +353,9 @@ def test_nothing_is_left_for_the_collector(proxy, vendor, cleanup):
 
     def alive():
         objects = gc.get_objects()
-        return [
-            it for it in objects if type(it) is KeptAnswer and it.note.owner == proxy.gateway.state.peers.address
-        ] + [it for it in objects if issubclass(type(it), Exchange) and it.gateway is proxy.gateway]
+        return [it for it in objects if type(it) is KeptAnswer and it.note.owner == proxy.peer_address] + [
+            it for it in objects if issubclass(type(it), Exchange) and it.gateway is proxy.gateway
+        ]
 
     wait_until(lambda: not alive())
 

@@ -302,10 +302,10 @@ class ResponsesEncoder(BlockEncoder):
     def _error(self, failure: Failure) -> bytes:
         """Sends two events: the SDKs raise on `error`, and Codex acts on `response.failed`."""
         error = error_object(failure)
-        if failure.unadvised and failure.code is Code.OVERLOADED:
+        if failure.advice_ignored and failure.code is Code.OVERLOADED:
             error["code"] = "server_error"  # Codex would give up on the usual code, though waiting may help.
         flat = {name: error[name] for name in ("code", "message", "param")}
-        is_final = failure.code in _FINAL or (failure.unadvised and failure.code is Code.AUTH_FAILED)
+        is_final = failure.code in _FINAL or (failure.advice_ignored and failure.code is Code.AUTH_FAILED)
         code = "invalid_prompt" if is_final else error["code"]
         out = self._opening() + self._event("error", **flat, error=error)
         return out + self._event("response.failed", response=self._response("failed", [], error=error | {"code": code}))

@@ -88,8 +88,8 @@ def _item(conversation, part, source):
     if isinstance(part, Thought):
         summary = [{"type": "summary_text", "text": part.text}] if part.text else []
         asked = "reasoning.encrypted_content" in (conversation.body.get("include") or ())
-        sealed = {"encrypted_content": sign(conversation.vendor)} if asked else {}
-        return {"type": "reasoning", "id": new_id("rs_"), "summary": summary, **sealed}
+        encrypted = {"encrypted_content": sign(conversation.vendor)} if asked else {}
+        return {"type": "reasoning", "id": new_id("rs_"), "summary": summary, **encrypted}
     if isinstance(part, Search):
         action = {"type": "search", "query": part.query, "sources": [{"type": "url", "url": part.url}]}
         return {"type": "web_search_call", "id": new_id("ws_"), "status": "completed", "action": action}
