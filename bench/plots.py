@@ -39,7 +39,8 @@ def _bars(measured: Measured, peers: list[str], figure: str, left: float) -> lis
     for row, peer in enumerate(peers):
         if (median := measured.median(peer, figure)) is None:
             continue
-        y, values = 66 + 26 * row, measured.values(peer, figure)
+        y = 66 + 26 * row
+        values = measured.values(peer, figure)
         colour = COLOURS.get(peer, GREY)
         shapes += [
             f'<rect x="{left}" y="{y - 9}" width="{max(median * scale, 1):.1f}" height="18" fill="{colour}"/>',
@@ -80,7 +81,8 @@ class Panel:
     height = 130
 
     def at(self, streams: int, value: float) -> tuple[float, float]:
-        fewest, most_streams = SWEEP[0].streams, SWEEP[-1].streams
+        fewest = SWEEP[0].streams
+        most_streams = SWEEP[-1].streams
         across = math.log(streams / fewest) / math.log(most_streams / fewest)
         up = math.log(value / self.ticks[0]) / math.log(self.ticks[-1] / self.ticks[0])
         return self.left + across * self.width, self.top + self.height * (1 - up)

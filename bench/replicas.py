@@ -54,7 +54,9 @@ class Replica:
 
     def _prefill(self, messages: Sequence[str]) -> int:
         """Caches the prompt, and returns how many of its tokens were not cached."""
-        prefixes, prefix, missed = [], 0, 0
+        prefixes = []
+        prefix = 0
+        missed = 0
         for message in messages:
             prefix, tokens = hash((prefix, message)), len(message) // CHARS_PER_TOKEN
             prefixes.append(prefix)

@@ -40,11 +40,13 @@ class Measured:
 
     def spread(self, peer: str, figure: str) -> float | None:
         """Half the range of the repeats, as a share of their median."""
-        values, median = self.values(peer, figure), self.median(peer, figure)
+        values = self.values(peer, figure)
+        median = self.median(peer, figure)
         return (max(values) - min(values)) / 2 / abs(median) if median and len(values) > 1 else None
 
     def ratio(self, peer: str, figure: str, base: str) -> float | None:
-        ours, theirs = self.median(peer, figure), self.median(base, figure)
+        ours = self.median(peer, figure)
+        theirs = self.median(base, figure)
         return ours / theirs if ours is not None and theirs else None
 
     def ratio_range(self, peer: str, figure: str, base: str) -> tuple[float, float] | None:
@@ -54,7 +56,8 @@ class Measured:
         return (min(ratios), max(ratios)) if len(ratios) > 1 else None
 
     def excess(self, peer: str, figure: str, base: str) -> float | None:
-        ours, theirs = self.median(peer, figure), self.median(base, figure)
+        ours = self.median(peer, figure)
+        theirs = self.median(base, figure)
         return None if ours is None or theirs is None else ours - theirs
 
     def whole_share(self, peer: str) -> float | None:

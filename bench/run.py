@@ -135,7 +135,8 @@ def run_phases(
             rig.await_phase(phase)
     rig.go_on()
     figures |= json.loads(rig.await_phase("{"))
-    exchanges, whole = int(figures.pop("exchanges")), int(figures.pop("whole"))
+    exchanges = int(figures.pop("exchanges"))
+    whole = int(figures.pop("whole"))
     faults = list(_sample_faults(folder, scenario))
     return Run(figures | _unit_costs(figures), exchanges, whole, faults)
 
@@ -149,7 +150,9 @@ def _meter_phases(
 
     rig.await_phase("start")
     figures = {"idle_mib": idle_kib / 1024}
-    cpu, rig_cpu, began = proxy.cpu_seconds(), rig.meter.cpu_seconds(), time.monotonic()
+    cpu = proxy.cpu_seconds()
+    rig_cpu = rig.meter.cpu_seconds()
+    began = time.monotonic()
     if count_system_calls:
         figures["system_calls_per_second"] = proxy.system_calls_per_second(scenario.seconds)
     rig.await_phase("stop")

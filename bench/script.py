@@ -176,7 +176,9 @@ def _tools(api: str) -> list[Json]:
 
 
 def _round(api: str, number: int, result: str) -> list[Json]:
-    call_id, name, arguments = f"call_{number:08}", f"tool_{number % TOOLS}", {"path": f"src/file_{number}.py"}
+    call_id = f"call_{number:08}"
+    name = f"tool_{number % TOOLS}"
+    arguments = {"path": f"src/file_{number}.py"}
     remark = "I will read the next file."
     if api == "messages":
         use = {"type": "tool_use", "id": call_id, "name": name, "input": arguments}

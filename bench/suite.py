@@ -35,7 +35,8 @@ def until_valid(attempt: Callable[[], Run], tries: int) -> Iterator[Run]:
 
 
 def run_suite(scenarios: Sequence[Scenario], repeats: int, tries: int) -> Iterator[tuple[str, Measured]]:
-    began, sitting = time.monotonic(), conditions()
+    began = time.monotonic()
+    sitting = conditions()
     for number, scenario in enumerate(scenarios, 1):
         measured = Measured(sitting, absent=_missing(scenario.peers))
         for peer, counting in _turns(scenario, repeats):

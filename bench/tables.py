@@ -102,7 +102,8 @@ def table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 def by_peer(results: Results, names: Iterable[str], columns: Columns, only: Collection[str] = ()) -> str:
     rows = []
     for name in names:
-        measured, title = results.scenarios.get(name, Measured("")), SCENARIOS[name].title
+        measured = results.scenarios.get(name, Measured(""))
+        title = SCENARIOS[name].title
         for peer in measured.runs:
             if (peer != "direct" or columns is FIRST_TOKEN) and (not only or peer in only):
                 rows.append([title, peer_named(peer).title, *(cell(measured, peer) for cell in columns.values())])
@@ -115,7 +116,8 @@ def costs(results: Results) -> str:
     peers = ("rawproxy", "release", *ROUTERS, "haproxy", "litellm", "floor", "polling-floor")
     rows = []
     for name, scenario in sorted(SCENARIOS.items(), key=lambda item: bool(item[1].answer_tokens)):
-        measured, unit = results.scenarios.get(name, Measured("")), "request" if scenario.answer_tokens else "token"
+        measured = results.scenarios.get(name, Measured(""))
+        unit = "request" if scenario.answer_tokens else "token"
         figure = f"cpu_us_per_{unit}"
         for title, names in (scenario.title, peers), ("... translated", tuple(map(TRANSLATED.through, peers))):
             ratios = [measured.ratio(peer, figure, "nginx") for peer in names]
@@ -149,7 +151,8 @@ def requests(results: Results) -> str:
 
 def targets(results: Results, chosen: Iterable[Target] = TARGETS) -> str:
     """Returns the table of targets, for the scenarios that were run."""
-    rows, previous = [], ""
+    rows = []
+    previous = ""
     for target in chosen:
         if {"rawproxy", target.peer} & results.scenarios.get(target.scenario, Measured("")).runs.keys():
             title = SCENARIOS[target.scenario].title if target.scenario != previous else ""
@@ -174,7 +177,8 @@ def checks(results: Results) -> str:
 def notes(results: Results) -> str:
     """Lists the conditions of the runs, and all that did not go to plan."""
     sittings: dict[str, list[str]] = {}
-    lines, voids = [], []
+    lines = []
+    voids = []
     for name, measured in results.scenarios.items():
         sittings.setdefault(measured.conditions, []).append(name)
         lines += [f"{peer_named(peer).title}: {reason}" for peer, reason in measured.absent.items()]

@@ -54,7 +54,8 @@ def compiled(name: str) -> str:
 
 def make_certificate(folder: Path) -> Path:
     """One PEM file with a key and a self-signed certificate for loopback, which its peers trust as it is."""
-    pem, key = folder / "loopback.pem", folder / "loopback.key"
+    pem = folder / "loopback.pem"
+    key = folder / "loopback.key"
     request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN=localhost"
     names = "-addext subjectAltName=DNS:localhost,IP:127.0.0.1 -addext keyUsage=digitalSignature,keyCertSign"
     names += " -addext basicConstraints=CA:FALSE"  # rustls refuses a server whose certificate is an authority's

@@ -64,7 +64,8 @@ _KNOWN_REFUSALS = (
 
 
 def dechunk_with_h11(data: bytes) -> tuple[bytes, bytes]:
-    parser, payload = h11.Connection(h11.SERVER), b""
+    parser = h11.Connection(h11.SERVER)
+    payload = b""
     parser.receive_data(b"POST / HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\n" + data)
     parser.next_event()
     try:
@@ -160,7 +161,8 @@ def utf8(data: bytes) -> None:
     text = data.decode(errors="surrogateescape")
     boundaries = {0, *itertools.accumulate(len(each.encode(errors="surrogateescape")) for each in text)}
     for pieces in splits(data):
-        buffer, written = BoundaryBuffer(), b""
+        buffer = BoundaryBuffer()
+        written = b""
         for piece in pieces:
             written += buffer.feed(piece)
             assert len(written) in boundaries

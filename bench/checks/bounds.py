@@ -107,7 +107,9 @@ async def _pour(connection: Connection, data: bytes) -> None:
 
 
 async def _load(site: Site, vendor: Site, proxy: Meter, case: Case) -> tuple[Run, Counter[str]]:
-    body, answer, statuses = case.body(), case.answer(), Counter[str]()
+    body = case.body()
+    answer = case.answer()
+    statuses = Counter[str]()
 
     async def respond(connection: Connection, head: bytes) -> None:
         async for _ in connection.read_body(head):
@@ -168,7 +170,9 @@ def _measure(case: Case) -> tuple[float, float, Counter[str], bool]:
 
 
 def check(only: Collection[str] = ()) -> Finding:
-    alone, rows, faults = _measure(Case(0))[0], [], []
+    alone = _measure(Case(0))[0]
+    rows = []
+    faults = []
     for name, case in CASES.items():
         if only and not any(word in name for word in only):
             continue
@@ -179,7 +183,8 @@ def check(only: Collection[str] = ()) -> Finding:
             faults.append(f"{name}: a paced stream was cut, or the answers were {dict(statuses)}")
         if mib > ALLOWED_MIB or delay - alone > ALLOWED_MS:
             faults.append(f"{name}: {mib:.0f} MiB, and paced streams waited {delay - alone:.0f} ms longer")
-    slowest, largest = max(rows), max(rows, key=lambda row: row[1])
+    slowest = max(rows)
+    largest = max(rows, key=lambda row: row[1])
     return Finding(
         f"In {len(rows)} cases, paced streams waited at most {slowest[0]:.0f} ms longer ({slowest[2]}), "
         f"and memory peaked at {largest[1]:.0f} MiB ({largest[2]})",

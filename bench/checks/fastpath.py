@@ -52,7 +52,9 @@ def _count(frames: list[bytes], dialect: str, api: str) -> Counter[str]:
     The counts are: all of them, those that open a block, those read by the fast path, and those on which the fast path
     and the full parse differ.
     """
-    reader, plain, unified = _reader(api, dialect), _reader(api, dialect), _reader("stream", dialect)
+    reader = _reader(api, dialect)
+    plain = _reader(api, dialect)
+    unified = _reader("stream", dialect)
     counts: Counter[str] = Counter()
     blocks = set()
     for frame in frames:
@@ -67,7 +69,8 @@ def _count(frames: list[bytes], dialect: str, api: str) -> Counter[str]:
 
 def check(folder: Path) -> Finding:
     totals: dict[str, Counter[str]] = {"translated": Counter(), "relayed": Counter()}
-    streams, faults = list(_streams(folder)), []
+    streams = list(_streams(folder))
+    faults = []
     for name, dialect, frames in streams:
         for way, api in zip(totals, filter(None, ("stream", OWN_API.get(dialect))), strict=False):
             *_, counts = (_count(frames, dialect, api) for _ in range(WARM_UPS + 1))

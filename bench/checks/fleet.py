@@ -36,7 +36,8 @@ class Outcome:
     first_token_s: list[float]
 
     def __str__(self) -> str:
-        mean, tail = statistics.mean(self.first_token_s), statistics.quantiles(self.first_token_s, n=100)[-1]
+        mean = statistics.mean(self.first_token_s)
+        tail = statistics.quantiles(self.first_token_s, n=100)[-1]
         return (
             f"{self.stayed:.1%} of turns stayed, busiest replica {self.busiest:.2f} of the mean, "
             f"{self.cached:.1%} of tokens cached, first token {mean * 1000:.0f} ms (p99 {tail * 1000:.0f})"
@@ -107,7 +108,8 @@ async def _first_token_s(port: int, messages: list[dict[str, str]]) -> float:
 
 async def _converse(number: int, system: str, ports: Sequence[int]) -> list[float]:
     """Plays one conversation. It sends no session header, and each turn may go to any of the ports."""
-    rng, waits = random.Random(number), []
+    rng = random.Random(number)
+    waits = []
     messages = [{"role": "system", "content": system}]
     for turn in range(TURNS):
         await asyncio.sleep(rng.uniform(0, 2 * PAUSE_S))

@@ -29,7 +29,8 @@ async def _beside_flood(site: Site, source: Site, proxy: Meter, path: str, frame
 
     Returns their run, and the flood's MB a second into the proxy. That is 0 if the flood stopped first.
     """
-    block, poured = b"".join(map(wire.chunk, frames)), 0
+    block = b"".join(map(wire.chunk, frames))
+    poured = 0
 
     async def pour(connection: Connection, head: bytes) -> None:
         nonlocal poured
@@ -45,7 +46,8 @@ async def _beside_flood(site: Site, source: Site, proxy: Meter, path: str, frame
             pass
 
     async with wire.upstream(source, pour) as pouring:
-        client, began = await wire.connect(site), time.monotonic()
+        client = await wire.connect(site)
+        began = time.monotonic()
         await client.send(wire.chat_request(path, "flood", model="flood"))
         swallowing = asyncio.create_task(swallow())
         run = await asyncio.to_thread(drive, PACED, site, proxy)
@@ -63,7 +65,8 @@ def check() -> Finding:
         with wire.rawproxy_at(site, config) as proxy:
             alone = drive(PACED, site, proxy).figures.get("delay_p99_ms", math.inf)
             beside = {name: wire.run_load(_beside_flood(site, source, proxy, *flood)) for name, flood in FLOODS.items()}
-    figures, faults = [f"{alone:.1f} ms alone"], []
+    figures = [f"{alone:.1f} ms alone"]
+    faults = []
     for name, (run, rate) in beside.items():
         delay = run.figures.get("delay_p99_ms", math.inf)
         figures.append(f"{delay:.1f} beside {name} ({rate:.0f} MB/s)")

@@ -64,7 +64,8 @@ async def _cost(site: Site, proxy: Meter, path: str, case: Case, filler: str) ->
         await connection.send(wire.ENDING)
 
     proxy.reset_peak()
-    resident, times = proxy.resident_kib(), []
+    resident = proxy.resident_kib()
+    times = []
     async with wire.upstream(site, answer), asyncio.timeout(120):
         client = await wire.connect(site)
         for _ in range(1 if case.by_byte else 5):

@@ -21,7 +21,8 @@ GROUPINGS = ("client", "target", "day", "client,month", "client,target")
 
 
 def fill(location: str) -> None:
-    chance, now = random.Random(1), time.time()
+    chance = random.Random(1)
+    now = time.time()
     with contextlib.closing(open_store(location)) as store:
         assert store.counts is not None
         for back in range(DAYS)[::-1]:
@@ -38,7 +39,8 @@ def fill(location: str) -> None:
 
 def _seconds(config: Path, *words: str) -> float:
     """Returns the seconds that a command takes to end, or to say that it is listening."""
-    began, command = time.monotonic(), [sys.executable, "-m", "rawproxy", *words, "-c", str(config)]
+    began = time.monotonic()
+    command = [sys.executable, "-m", "rawproxy", *words, "-c", str(config)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
         assert process.stderr is not None
         said = process.stderr.readline()
@@ -49,7 +51,8 @@ def _seconds(config: Path, *words: str) -> float:
 
 def check() -> Finding:
     with tempfile.TemporaryDirectory() as folder:
-        location, config = f"{folder}/usage.db", Path(folder, "config.yaml")
+        location = f"{folder}/usage.db"
+        config = Path(folder, "config.yaml")
         fill(location)
         config.write_text(f"{{listen: '127.0.0.1:0', store: '{location}', routes: [{{path: /, to: 'unix:/none'}}]}}")
         since = days_before(day_of(time.time()), DAYS - 1)

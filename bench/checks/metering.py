@@ -56,7 +56,8 @@ def _measure(scenario: Scenario, figure: str, money: bool, collector: str | None
 
 def _medians(scenario: Scenario, figure: str, collector: str) -> list[float]:
     """Returns each setup's median. All three run at once on one core, since runs in turn vary too much."""
-    money, collectors = (False, True, True), (None, None, collector)
+    money = (False, True, True)
+    collectors = (None, None, collector)
     with ThreadPoolExecutor(len(money)) as pool:
         rounds = [list(pool.map(partial(_measure, scenario, figure), money, collectors)) for _ in range(REPEATS)]
     return [statistics.median(runs) for runs in zip(*rounds, strict=True)]
@@ -65,7 +66,8 @@ def _medians(scenario: Scenario, figure: str, collector: str) -> list[float]:
 def check() -> Finding:
     compiled("streamrig")  # The runs start together, and must not each build it.
     with _collector() as collector:
-        token, request = _medians(*TOKENS, collector), _medians(*REQUESTS, collector)
+        token = _medians(*TOKENS, collector)
+        request = _medians(*REQUESTS, collector)
     summary = (
         "CPU in µs with none; with prices, quotas, users, a rate and a store; and with tracing too: "
         "a token {:.2f}, {:.2f} and {:.2f}; a request {:.0f}, {:.0f} and {:.0f}".format(*token, *request)

@@ -231,7 +231,8 @@ def _added_cost() -> tuple[str, list[str]]:
 
 
 def check(names: int, parts: Sequence[str] = ()) -> Finding:
-    summaries, faults = [], []
+    summaries = []
+    faults = []
     if not parts or "sums" in parts:
         faults += [*_sums(on_redis=False), *_sums(on_redis=True)]
         summaries.append(f"{USERS:,} users with two workers and on Redis, through a restart: {len(faults)} faults")

@@ -17,7 +17,8 @@ VARIANTS = {
 
 
 def check() -> Finding:
-    figures, faults = [], []
+    figures = []
+    faults = []
     for name, (scenario, peer) in VARIANTS.items():
         runs = [measure(replace(scenario, prompt_bytes=size), peer) for size in PROMPT_BYTES]
         short, middling, long = (run.figures["kib_per_stream"] for run in runs)

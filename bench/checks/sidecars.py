@@ -51,7 +51,8 @@ def _lease(fleet: Fleet, config: Config, conversation: int | None, now: float) -
 
 def simulate(sidecars: int, replicas: int, streams: int, affinity: bool) -> Outcome:
     """Simulates a fleet. Each turn may go through any sidecar, which makes it hardest for them to agree."""
-    rng, config = random.Random(1), config_of(replicas)
+    rng = random.Random(1)
+    config = config_of(replicas)
     fleets = [Fleet(config) for _ in range(sidecars)]
     # Each user has one conversation after another, and is waiting for an answer half of the time.
     users = range(2 * streams * replicas)
@@ -89,9 +90,11 @@ def choice_us(replicas: int, affinity: bool) -> float:
     Under affinity, each request is a new conversation, which costs the most.
     """
     config = config_of(replicas)
-    fleet, times = Fleet(config), []
+    fleet = Fleet(config)
+    times = []
     for _ in range(CHOICES):
-        conversation, started = random.getrandbits(64) if affinity else None, time.perf_counter()
+        conversation = random.getrandbits(64) if affinity else None
+        started = time.perf_counter()
         _lease(fleet, config, conversation, 1)
         times.append(time.perf_counter() - started)
     return statistics.median(times) * 1e6

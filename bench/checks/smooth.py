@@ -33,14 +33,17 @@ def _lump(sample: str) -> str:
 async def _watch(site: Site, sample: str, sent_at: list[float]) -> Seen:
     connection = await wire.connect(site)
     await connection.send(wire.chat_request(APIS["stream"].path, sample))
-    times, texts = [], []
+    times = []
+    texts = []
     async for piece in connection.read_body(await connection.read_head()):
         if text := read_answer(piece, APIS["stream"])[0]:
             times.append(time.monotonic())
             texts.append(text)
     connection.abort()
     gap = max(later - earlier for earlier, later in itertools.pairwise(times))
-    first, late, broken = times[0] - sent_at[0], times[-1] - sent_at[-1], "".join(texts) != _lump(sample) * LUMPS
+    first = times[0] - sent_at[0]
+    late = times[-1] - sent_at[-1]
+    broken = "".join(texts) != _lump(sample) * LUMPS
     return Seen(first * 1000, gap * 1000, max(map(len, texts)), late * 1000, broken)
 
 
@@ -62,7 +65,8 @@ async def _worst_of_samples(site: Site) -> Seen:
 
 
 def check() -> Finding:
-    figures, faults = [], []
+    figures = []
+    faults = []
     for mode in ("off", "smooth"):
         with (
             scratch_site() as site,

@@ -59,7 +59,9 @@ def plan_of(number: int) -> Plan:
     tokens = [f"{number}.{index}{rng.choice([' ', '，', '字', '😀'])}" for index in range(rng.randint(1, 12))]
     padding = rng.choice([0] * 8 + [2_000, 40_000])
     quitter = rng.choice(["client", "upstream"] + ["nobody"] * 4)
-    tls, keep_alive, reset = rng.random() < 0.5, rng.random() < 0.9, rng.random() < 0.5
+    tls = rng.random() < 0.5
+    keep_alive = rng.random() < 0.9
+    reset = rng.random() < 0.5
     return Plan(number, tls, path_route, api, tokens, padding, keep_alive, quitter, rng.random(), reset)
 
 
@@ -99,7 +101,8 @@ async def _quit_early(connection: Connection, plan: Plan, request: bytes) -> Non
 
 async def _expect_failure(connection: Connection, plan: Plan) -> None:
     """Checks that an answer that the upstream cut looks cut to the client, and holds only its own text."""
-    head, body = await connection.read_head(), b""
+    head = await connection.read_head()
+    body = b""
     if head.startswith(b"HTTP/1.1 5"):
         await connection.read_whole_body(head)
         return
@@ -166,7 +169,8 @@ async def _client(sites: list[Site], numbers: Iterator[int], tally: Tally) -> No
 
 
 async def _soak(sites: list[Site], proxy: Meter, exchanges: int, seed: int) -> Finding:
-    tally, resident = Tally(), []
+    tally = Tally()
+    resident = []
     numbers = iter(range(seed * exchanges, (seed + 1) * exchanges))
     async with wire.upstream(sites[0], _answer), wire.upstream(sites[1], _answer):
         for _ in range(ROUNDS):
@@ -193,7 +197,8 @@ def _settled_descriptors(proxy: Meter, expected: int) -> int:
 
 def _config(plain: Site, tls: Site) -> dict[str, Any]:
     """One process with both listeners. The model `tls` and the path `/tls/` lead to the TLS upstream."""
-    config, secure = rawproxy_config(plain), rawproxy_config(tls)
+    config = rawproxy_config(plain)
+    secure = rawproxy_config(tls)
     config["listen"] = [config["listen"], secure["listen"]]
     config["providers"]["tls"] = secure["providers"]["rig"]
     config["routes"] += [{"model": "tls", "to": "tls"}, secure["routes"][1] | {"path": "/tls/"}]

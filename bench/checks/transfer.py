@@ -31,7 +31,9 @@ async def _pour(connection: Connection, mib: int) -> int:
 
 async def _sip(connection: Connection, head: bytes) -> int:
     await asyncio.sleep(PAUSE_SECONDS)
-    began, length, checksum = time.monotonic(), 0, 0
+    began = time.monotonic()
+    length = 0
+    checksum = 0
     async for piece in connection.read_body(head):
         length += len(piece)
         checksum = zlib.crc32(piece, checksum)
@@ -74,7 +76,8 @@ def _added_mib(site: Site, proxy: Meter, mib: int, upload: bool) -> tuple[float,
 
 
 def check(mib: int) -> Finding:
-    figures, faults = [], []
+    figures = []
+    faults = []
     for tls in (False, True):
         for upload in (False, True):
             name = ("upload" if upload else "download") + " over TLS" * tls

@@ -138,7 +138,8 @@ class Node:
     def _fill(self, use: re.Match[str]) -> str:
         if use[0] == "$${":
             return "${"
-        name, default = use["name"], use["default"]
+        name = use["name"]
+        default = use["default"]
         if name is None:
             raise self.error("a variable is malformed; write ${NAME} or ${NAME:-default}, or $${ for a plain ${")
         value = self.source.environ.get(name)

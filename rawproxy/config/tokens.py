@@ -33,7 +33,8 @@ def read_tokens(node: Node, client: str) -> Tokens:
 
     A client with none left stays in the config, since a config with no clients would let everyone in.
     """
-    plain, hashes = [], []
+    plain = []
+    hashes = []
     for item in node.items() or [node]:
         forms = item.fields(["file", "sha256"]) if item.is_mapping else {}
         if len(forms) > 1:

@@ -38,7 +38,8 @@ def ends_in_half_flag(text: str, half_flag: bool = False) -> bool:
 
 
 def _joined(text: str, at: int, half_flag: bool) -> bool:
-    before, after = text[at - 1], text[at]
+    before = text[at - 1]
+    after = text[at]
     if after in _FLAG_LETTERS:
         return ends_in_half_flag(text[:at], half_flag)
     category = unicodedata.category(after)

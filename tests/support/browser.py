@@ -27,7 +27,8 @@ def browser():
 def page(browser):
     """Gives a new page. The test fails if one of the page's scripts throws."""
     context = browser.new_context(viewport={"width": 1280, "height": 800})
-    opened, errors = context.new_page(), []
+    opened = context.new_page()
+    errors = []
     opened.on("pageerror", lambda error: errors.append(error))
     yield opened
     context.close()

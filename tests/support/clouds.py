@@ -27,7 +27,8 @@ def loopback_only(monkeypatch, tmp_path):
 
     The fixture's value is the environment that gives a child process the same guard.
     """
-    report, folder = tmp_path / "strays", tmp_path / "guard"
+    report = tmp_path / "strays"
+    folder = tmp_path / "guard"
     monkeypatch.setenv(loopback.REPORT, str(report))
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)

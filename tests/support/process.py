@@ -55,7 +55,8 @@ class Process:
         options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
         self.popen = subprocess.Popen([*COMMAND, *map(str, arguments)], env=environment(environ), **options)
         self.pid = self.popen.pid
-        self.out, self.err = [], []
+        self.out = []
+        self.err = []
         pipes = [(self.popen.stdout, self.out), (self.popen.stderr, self.err)]
         self._readers = [threading.Thread(target=_collect, args=pair, daemon=True) for pair in pipes if pair[0]]
         for reader in self._readers:

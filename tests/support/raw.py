@@ -129,7 +129,8 @@ class Backend:
     """A listening socket on loopback, or in a file."""
 
     def __init__(self, cleanup, where=("127.0.0.1", 0), family=socket.AF_INET, tls=None):
-        self._cleanup, self._tls = cleanup, tls
+        self._cleanup = cleanup
+        self._tls = tls
         self.socket = cleanup.enter_context(socket.create_server(where, family=family))
         self.socket.settimeout(PATIENCE_S)
         self.address = bound_address(self.socket)
@@ -155,7 +156,8 @@ class Authority:
     """A private certificate authority, whose files lie in `folder`."""
 
     def __init__(self, folder):
-        self._ca, self._folder = trustme.CA(), folder
+        self._ca = trustme.CA()
+        self._folder = folder
         self.file = folder / "ca.pem"
         self._ca.cert_pem.write_to_path(self.file)
 

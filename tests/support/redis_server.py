@@ -11,7 +11,8 @@ PASSWORD = "redis-pass-8c1f"
 
 class RedisServer:
     def __init__(self, folder):
-        self._program, self._folder = needs.program("redis-server"), folder
+        self._program = needs.program("redis-server")
+        self._folder = folder
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
         self.url = f"redis://:{PASSWORD}@127.0.0.1:{self.port}/0"

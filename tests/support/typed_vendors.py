@@ -12,7 +12,9 @@ class TypedVendor(Vendor):
     content_type = "text/event-stream"
 
     def __init__(self):
-        self.refused, self._faults, self._answer = [], [], None
+        self.refused = []
+        self._faults = []
+        self._answer = None
         super().__init__()
 
     def answers(self, answer):

@@ -53,7 +53,8 @@ class Peer:
         self.socket.sendall(data)
 
     def read_request(self):
-        parser, body = h11.Connection(h11.SERVER, max_incomplete_event_size=1 << 20), bytearray()
+        parser = h11.Connection(h11.SERVER, max_incomplete_event_size=1 << 20)
+        body = bytearray()
         while True:
             event = parser.next_event()
             if event is h11.NEED_DATA:

@@ -200,7 +200,9 @@ class Answer(Timed):
     def _send_large(self, earlier: bytes, frame: Frame, now: float) -> bytes:
         """Sends the frame's data by itself, so that no join copies it. Returns what is left to send."""
         if frame.repaired or b"\n" in frame.data or HOLE in frame.name.encode():
-            before, data, after = b"", self.encoder.event(frame), b""
+            before = b""
+            data = self.encoder.event(frame)
+            after = b""
         else:
             before, hole, after = self.encoder.event(replace(frame, data=HOLE)).partition(HOLE)
             data = frame.data if hole else b""

@@ -254,7 +254,9 @@ class EmbeddingCall(Call):
         return _Inputs(texts, [options] * len(texts))
 
     def _read_gemini_inputs(self, form: EmbeddingForm) -> _Inputs:
-        texts, options, contents = [], [], []
+        texts = []
+        options = []
+        contents = []
         for request in self._nodes(self.count):
             options.append(_gemini_options(request, form))
             parts = request["content"]["parts"].each()

@@ -52,9 +52,11 @@ def read_document(body: bytes, path: str, errors: ErrorTable) -> tuple[bytes, An
         recovered = _recover(body, path, errors)
         if isinstance(recovered, Failure):
             return recovered
-        body, document = recovered, outline(recovered, MAX_VALUES)
+        body = recovered
+        document = outline(recovered, MAX_VALUES)
     if path in _TELLTALES and isinstance(document, dict) and (inner := unwrapped(document, _TELLTALES[path])):
-        body, document = dumps(inner), inner
+        body = dumps(inner)
+        document = inner
     try:
         changed = path in _CORRECTIONS and _CORRECTIONS[path](document)
     except MALFORMED:

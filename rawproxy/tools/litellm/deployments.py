@@ -130,7 +130,8 @@ def _prefix_and_model(params: Section) -> tuple[str, str]:
         raise CannotImport("`*` stands for every provider; list those that you use, as in `openai/*`, and import again")
     prefix, slash, rest = model.partition("/")
     if named:
-        prefix, rest = named, model.removeprefix(f"{named}/")
+        prefix = named
+        rest = model.removeprefix(f"{named}/")
     elif not slash or prefix not in FACTS["providers"]:
         bare = FACTS["bare_models"].items()
         fitting = (name for name, patterns in bare if any(matches(pattern, model) for pattern in patterns))

@@ -21,8 +21,12 @@ GOOGLE_STATUSES = {
 class Refused(Exception):
     def __init__(self, message, param=None, code=None, status=400, details=(), headers=()):
         super().__init__(message)
-        self.message, self.param, self.code, self.status = message, param, code, status
-        self.details, self.headers = details, headers
+        self.message = message
+        self.param = param
+        self.code = code
+        self.status = status
+        self.details = details
+        self.headers = headers
 
     def body(self, dialect, vendor):
         if dialect == "anthropic":

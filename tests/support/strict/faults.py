@@ -18,7 +18,8 @@ class RateLimit:
     retry_after: int = 1
 
     def before(self, conversation, peer):
-        wait, dialect = self.retry_after, conversation.dialect
+        wait = self.retry_after
+        dialect = conversation.dialect
         words = {
             "anthropic": "This request would exceed the rate limit for your organization of 50 requests per minute.",
             "gemini": f"You exceeded your current quota, please check your plan and billing details. "

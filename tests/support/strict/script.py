@@ -42,7 +42,9 @@ class Answer:
     """Parts in order: strings, thoughts, calls and searches. `finish` is `stop` or `length`."""
 
     def __init__(self, *parts, usage=None, finish="stop"):
-        self.parts, self.usage, self.finish = parts, usage, finish
+        self.parts = parts
+        self.usage = usage
+        self.finish = finish
 
     def all(self, kind):
         return [part for part in self.parts if isinstance(part, kind)]

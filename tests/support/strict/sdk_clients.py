@@ -26,7 +26,9 @@ class Reply:
 
 
 class Chat:
-    dialect, vendor, model = "openai", "openai", "gpt-4.1"
+    dialect = "openai"
+    vendor = "openai"
+    model = "gpt-4.1"
 
     def __init__(self, url, key=KEY, timeout=30):
         self.sdk = openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=timeout)
@@ -44,7 +46,8 @@ class Chat:
             done = state.get_final_completion()
         else:
             done = self.sdk.chat.completions.create(**request)
-        message, usage = done.choices[0].message, done.usage
+        message = done.choices[0].message
+        usage = done.usage
         unsent = {"annotations": True, "tool_calls": {"__all__": {"index"}}}
         self.history.append(message.model_dump(exclude_none=True, exclude=unsent))
         calls = [(c.id, c.function.name, json.loads(c.function.arguments)) for c in message.tool_calls or ()]
@@ -85,7 +88,9 @@ class Responses(Chat):
 
 
 class Claude(Chat):
-    dialect, vendor, model = "anthropic", "anthropic", "claude-haiku-4-5"
+    dialect = "anthropic"
+    vendor = "anthropic"
+    model = "claude-haiku-4-5"
 
     def __init__(self, url, key=KEY, timeout=30):
         self.sdk = anthropic.Anthropic(base_url=url, api_key=key, max_retries=0, timeout=timeout)
@@ -101,7 +106,8 @@ class Claude(Chat):
         else:
             done = self.sdk.messages.create(**request)
         self.history.append({"role": "assistant", "content": done.content})
-        texts, usage = [block for block in done.content if block.type == "text"], done.usage
+        texts = [block for block in done.content if block.type == "text"]
+        usage = done.usage
         calls = [(block.id, block.name, block.input) for block in done.content if block.type == "tool_use"]
         urls = [place.url for block in texts for place in block.citations or ()]
         counts = usage.input_tokens + usage.cache_read_input_tokens, usage.cache_read_input_tokens, usage.output_tokens
@@ -116,7 +122,9 @@ class Claude(Chat):
 
 
 class Gemini:
-    dialect, vendor, model = "gemini", "gemini", "gemini-3.5-flash"
+    dialect = "gemini"
+    vendor = "gemini"
+    model = "gemini-3.5-flash"
 
     def __init__(self, url, key=KEY, timeout=30):
         options = {"base_url": url, "timeout": int(timeout * 1000)}
@@ -128,7 +136,8 @@ class Gemini:
         request = {"model": self.model, "contents": self.history, "config": {"tools": tools}}
         models = self.sdk.models
         chunks = list(models.generate_content_stream(**request)) if stream else [models.generate_content(**request)]
-        parts, usage = [part for chunk in chunks for part in chunk.parts], chunks[-1].usage_metadata
+        parts = [part for chunk in chunks for part in chunk.parts]
+        usage = chunks[-1].usage_metadata
         self.history.append({"role": "model", "parts": parts})
         calls = [(call.id, call.name, call.args) for part in parts if (call := part.function_call)]
         grounding = chunks[-1].candidates[0].grounding_metadata

@@ -36,13 +36,16 @@ class StrictVendor(Vendor):
     """With no `key` it takes any, or none. OpenAI and Azure serve both chat and Responses, as the real ones do."""
 
     def __init__(self, dialect, vendor=None, key=None, tls=None):
-        self.dialect, self.vendor, self.key = dialect, vendor or MAKERS[dialect], key
+        self.dialect = dialect
+        self.vendor = vendor or MAKERS[dialect]
+        self.key = key
         self.models = list(MODELS[dialect])  # These are only for the model list. A request may name any model.
         self.context_limit = None  # in `Conversation.tokens`
         self.trusting = False  # as for `refusal`
         self.conversations = []  # of the requests that passed the check
         self.refused = []  # the status and body of each request that did not
-        self._answers, self._faults = [Answer("Hello")], []
+        self._answers = [Answer("Hello")]
+        self._faults = []
         self._dialects = ("openai", "responses") if self.vendor in ("openai", "azure") else (dialect,)
         _api(dialect)  # Its SDK takes a while to load, which is better spent outside a client's timeout.
         super().__init__(tls)
@@ -177,9 +180,11 @@ def _script(conversation, answer, url, cut):
     api = _api(conversation.dialect)
     gemini_stream = url.path.endswith(":streamGenerateContent")
     if gemini_stream and "alt=sse" not in url.query:
-        frames, content_type = api.array_frames(conversation, answer), "application/json"
+        frames = api.array_frames(conversation, answer)
+        content_type = "application/json"
     elif gemini_stream or conversation.body.get("stream"):
-        frames, content_type = api.frames(conversation, answer), "text/event-stream"
+        frames = api.frames(conversation, answer)
+        content_type = "text/event-stream"
     else:
         body = json.dumps(api.whole(conversation, answer)).encode()
         (response,) = whole(body)

@@ -54,7 +54,8 @@ class Shape:
         return self._checks[kind]
 
     def _compile(self, kind):
-        origin, members = typing.get_origin(kind), typing.get_args(kind)
+        origin = typing.get_origin(kind)
+        members = typing.get_args(kind)
         if origin in (typing.Required, typing.NotRequired, typing.Annotated):
             return self._check(members[0])
         if origin in (typing.Union, types.UnionType):

@@ -103,9 +103,11 @@ class ChatEncoder(BlockEncoder):
     def _call(self, block: Block, arguments: Any) -> Json:
         assert block.call is not None
         if self._alias(block).free_text:
-            kind, spec = "custom", {"name": block.call.name, "input": block.free_text()}
+            kind = "custom"
+            spec = {"name": block.call.name, "input": block.free_text()}
         else:
-            kind, spec = "function", {"name": block.call.name, "arguments": arguments}
+            kind = "function"
+            spec = {"name": block.call.name, "arguments": arguments}
         return {"id": block.call.id, "type": kind, kind: spec} | signature_slot(block.call.signature)
 
     def _detail(self, block: Block) -> Json:

@@ -119,7 +119,9 @@ class Calls:
             events.append(ToolCall(call.index, call.start.id, call.name, call.start.signature))
             if call.early_arguments:
                 events.append(Delta("".join(call.early_arguments), Channel.ARGUMENTS, call.index))
-            call.start, call.first_piece, call.early_arguments = _RELEASED, {}, []
+            call.start = _RELEASED
+            call.first_piece = {}
+            call.early_arguments = []
         if not self.waiting:
             self._waiting_chars = 0
         return events

@@ -90,11 +90,13 @@ class MessagesEncoder(BlockEncoder):
     def _records(self, run: Search | CodeRun) -> list[Json]:
         content: Any
         if isinstance(run, Search):
-            name, arguments = "web_search", {"query": run.query}
+            name = "web_search"
+            arguments = {"query": run.query}
             page = {"type": "web_search_result", "encrypted_content": _UNSIGNED, "page_age": None}
             content = [page | {"url": source.url, "title": source.title or source.url} for source in run.sources]
         else:
-            name, arguments = "code_execution", {"code": run.code}
+            name = "code_execution"
+            arguments = {"code": run.code}
             streams = {"stdout": "", "stderr": ""} | {"stderr" if run.failed else "stdout": run.output}
             content = {"type": "code_execution_result", **streams, "return_code": int(run.failed), "content": []}
         use = {"type": "server_tool_use", "id": new_id("srvtoolu"), "name": name, "input": arguments}

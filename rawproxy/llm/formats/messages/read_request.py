@@ -165,12 +165,15 @@ def _plain_parts(blocks: Any, role: str) -> list[Part] | None:
         if kind == "text" and len(block) == 2 and type(text := block.get("text")) is str:
             parts.append(text)
         elif kind == "tool_use" and role == "assistant" and len(block) == 4:
-            call_id, name, arguments = block.get("id"), block.get("name"), block.get("input")
+            call_id = block.get("id")
+            name = block.get("name")
+            arguments = block.get("input")
             if not (type(call_id) is type(name) is str and type(arguments) is dict and len(name) <= MAX_NAME_CHARS):
                 return None
             parts.append(ToolUse(unescape_id(call_id), name, dumps(arguments).decode()))
         elif kind == "tool_result" and role == "user" and len(block) == 3 + (block.get("is_error") is False):
-            call_id, text = block.get("tool_use_id"), block.get("content")
+            call_id = block.get("tool_use_id")
+            text = block.get("content")
             if not type(call_id) is type(text) is str:
                 return None
             parts.append(ToolResult(unescape_id(call_id), [text]))

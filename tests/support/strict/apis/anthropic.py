@@ -39,7 +39,8 @@ def count(tokens):
 def whole(conversation, answer):
     if conversation.body.get("thinking", {}).get("type") == "enabled":
         answer = answer.thoughtful()
-    usage, searches = answer.usage, len(answer.all(Search))
+    usage = answer.usage
+    searches = len(answer.all(Search))
     return {
         "id": new_id("msg_"),
         "type": "message",

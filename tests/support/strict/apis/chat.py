@@ -68,7 +68,9 @@ def _finish(answer):
 def _message(conversation, answer):
     if conversation.vendor in WANT_REASONING_BACK and answer.all(Call):
         answer = answer.thoughtful()
-    message, text, notes = {"role": "assistant"}, "", []
+    message = {"role": "assistant"}
+    text = ""
+    notes = []
     if answer.all(Thought) and (member := REASONING.get(conversation.vendor, "reasoning_content")):
         message[member] = "".join(thought.text for thought in answer.all(Thought))
     for part, source in answer.with_sources():

@@ -105,7 +105,9 @@ def _response(conversation, identity, parts, ended=None):
 
 
 def _grounding(answer):
-    searches, supports, start = answer.all(Search), [], 0
+    searches = answer.all(Search)
+    supports = []
+    start = 0
     for part, source in answer.with_sources():
         end = start + (len(part.encode()) if isinstance(part, str) else 0)  # Its offsets count bytes.
         if source:

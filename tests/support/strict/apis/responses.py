@@ -47,7 +47,8 @@ def _offer(conversation, tools, namespace=None):
         if tool["type"] == "namespace":
             _offer(conversation, tool["tools"], tool["name"])
         elif tool["type"] in ("function", "custom"):
-            about, free_text = tool.get("description") or "", tool["type"] == "custom"
+            about = tool.get("description") or ""
+            free_text = tool["type"] == "custom"
             conversation.tools.append(Tool(tool["name"], about, tool.get("parameters"), namespace, free_text))
         conversation.can_search |= tool["type"].startswith("web_search")
 
@@ -57,7 +58,9 @@ def count(tokens):
 
 
 def whole(conversation, answer):
-    body, usage, complete = conversation.body, answer.usage, answer.finish == "stop"
+    body = conversation.body
+    usage = answer.usage
+    complete = answer.finish == "stop"
     if any(item["type"] == "compaction_trigger" for item in items_of(body)):
         output = [{"type": "compaction", "id": new_id("cmp_"), "encrypted_content": sign(conversation.vendor)}]
     else:

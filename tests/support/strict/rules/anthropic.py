@@ -199,7 +199,8 @@ def _thoughts(request):
 
 
 def _thinking_settings(request):
-    body, kind = request.body, _thinking(request)
+    body = request.body
+    kind = _thinking(request)
     forced = body.get("tool_choice", {}).get("type") in ("any", "tool")
     refuse_if(kind == "adaptive" and request.is_for(BUDGET_ONLY), "adaptive thinking is not supported on this model")
     refuse_if(
@@ -216,7 +217,8 @@ def _thinking_settings(request):
         refuse_if(budget < 1024, "thinking.enabled.budget_tokens: Input should be greater than or equal to 1024")
         refuse_if(budget >= body["max_tokens"], "`max_tokens` must be greater than `thinking.budget_tokens`.")
         refuse_if(forced, "Thinking may not be enabled when tool_choice forces tool use.")
-    effort, efforts = body.get("output_config", {}).get("effort"), request.lookup(EFFORTS)
+    effort = body.get("output_config", {}).get("effort")
+    efforts = request.lookup(EFFORTS)
     if effort and efforts is not None:
         refuse_if(not efforts, "This model does not support the effort parameter.")
         words = f"This model does not support effort level '{effort}'. Supported levels: {', '.join(sorted(efforts))}."
@@ -250,7 +252,8 @@ def _sampling(request):
 
 
 def _tools(request):
-    tools, choice = request.body.get("tools", ()), request.body.get("tool_choice", {})
+    tools = request.body.get("tools", ())
+    choice = request.body.get("tool_choice", {})
     names = [tool["name"] for tool in tools if "name" in tool]
     refuse_if(repeated(names), "tools: Tool names must be unique.")
     for at, tool in enumerate(tools):

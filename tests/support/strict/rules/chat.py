@@ -46,7 +46,8 @@ def _ranges(request):
 
 
 def _calls_are_answered(request):
-    waiting, called = [], []
+    waiting = []
+    called = []
     for at, message in enumerate([*request.body["messages"], {"role": "user"}]):
         if message["role"] == "tool":
             refuse_if(
@@ -138,7 +139,8 @@ def _tools(request):
     tools = request.body.get("tools")
     openai.check_count(tools or None, "tools", 128)
     for at, tool in enumerate(tools or ()):
-        spec, where = tool[tool["type"]], f"tools[{at}].{tool['type']}"
+        spec = tool[tool["type"]]
+        where = f"tools[{at}].{tool['type']}"
         openai.check_name(spec["name"], f"{where}.name")
         subject = f"function '{spec['name']}'"
         openai.check_schema(spec.get("parameters"), subject, f"{where}.parameters", spec.get("strict"))
@@ -189,7 +191,9 @@ def _model(request):
 def _reasoning(request):
     if not openai.can_reason(request):
         return
-    body, effort, efforts = request.body, request.body.get("reasoning_effort"), request.lookup(openai.EFFORTS)
+    body = request.body
+    effort = request.body.get("reasoning_effort")
+    efforts = request.lookup(openai.EFFORTS)
     openai.unsupported(body.get("max_tokens"), "max_tokens", " Use 'max_completion_tokens' instead.")
     openai.unsupported(body.get("stop"), "stop")
     refuse_if(

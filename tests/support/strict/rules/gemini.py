@@ -128,7 +128,8 @@ def _turns(request):
 
 
 def _calls_are_answered(request):
-    calls, before = [], None
+    calls = []
+    before = None
     for content in _turns(request):
         results = _named(content, "functionResponse")
         refuse_if(
@@ -181,7 +182,8 @@ def _check_genuine(request, signature):
 
 
 def _tools(request):
-    tools, names = request.body.get("tools", ()), []
+    tools = request.body.get("tools", ())
+    names = []
     for at, tool in enumerate(tools):
         for index, function in enumerate(tool.get("functionDeclarations", ())):
             _function(request, function, f"tools[{at}].function_declarations[{index}]")
@@ -189,7 +191,8 @@ def _tools(request):
     refuse_if(twice := repeated(names), f"Duplicate function declaration found: {twice}")
     config = request.body.get("toolConfig", {})
     calling = config.get("functionCallingConfig", {})
-    mode, allowed = calling.get("mode", "AUTO").upper(), calling.get("allowedFunctionNames", ())
+    mode = calling.get("mode", "AUTO").upper()
+    allowed = calling.get("allowedFunctionNames", ())
     refuse_if(mode == "ANY" and not names, "Function calling config is set without function_declarations.")
     words = "Please set allowed_function_names only when function calling mode is ANY."
     refuse_if(allowed and mode not in ("ANY", "VALIDATED"), words)
@@ -244,13 +247,15 @@ def _schema(request, root, where):
 
 
 def _settings(request):
-    config, where = request.body.get("generationConfig", {}), "* GenerateContentRequest.generation_config"
+    config = request.body.get("generationConfig", {})
+    where = "* GenerateContentRequest.generation_config"
     refuse_if(
         not 0 <= config.get("temperature", 1) <= 2,
         f"Unable to submit request because it has a temperature value of {config.get('temperature', 1):g} but the "
         "supported range is from 0 (inclusive) to 2.0001 (exclusive). Update the value and try again.",
     )
-    asked, most = config.get("maxOutputTokens", 1), 8192 if request.is_for("gemini-1* gemini-2.0*") else 65536
+    asked = config.get("maxOutputTokens", 1)
+    most = 8192 if request.is_for("gemini-1* gemini-2.0*") else 65536
     refuse_if(
         asked < 1 or (asked > most and request.vendor == "vertex"),  # The Gemini API lowers it silently.
         f"Unable to submit request because it has a maxOutputTokens value of {asked} but the supported range is from "
@@ -271,7 +276,8 @@ def _settings(request):
 
 def _thinking(request):
     config = request.body.get("generationConfig", {}).get("thinkingConfig", {})
-    budget, level = config.get("thinkingBudget"), config.get("thinkingLevel", "").upper()
+    budget = config.get("thinkingBudget")
+    level = config.get("thinkingLevel", "").upper()
     refuse_if(level and budget is not None, "You can only set only one of thinking budget and thinking level.")
     if level:
         refuse_if(request.is_for("gemini-[12]* gemma-[1-3]*"), "Thinking level is not supported for this model.")

@@ -54,7 +54,8 @@ def misshapen(fault):
     if fault.kind == "value":
         words = f"Invalid value: '{fault.got}'. Supported values are: {listing(fault.expected)}."
         return Refused(words, at, "invalid_value")
-    expected, got = " or ".join(fault.expected), JSON_TYPES[type(fault.got)]
+    expected = " or ".join(fault.expected)
+    got = JSON_TYPES[type(fault.got)]
     return Refused(f"Invalid type for '{at}': expected {expected}, but got {got} instead.", at, "invalid_type")
 
 

@@ -58,7 +58,8 @@ def _calls_are_answered(request):
     items = items_of(request.body)
     if _continues(request.body) or any(item["type"] == "item_reference" for item in items):
         return
-    waiting, called = {}, set()
+    waiting = {}
+    called = set()
     for item in items:
         if item["type"] in CALLS:
             waiting[item["call_id"]] = CALLS[item["type"]]
@@ -134,7 +135,8 @@ def _tools(request):
         if item["type"] == "additional_tools":
             _check_tools(item["tools"], f"input[{at}].tools")
             tools = [*tools, *item["tools"]]
-    kinds, choice = {tool["type"] for tool in tools}, request.body.get("tool_choice")
+    kinds = {tool["type"] for tool in tools}
+    choice = request.body.get("tool_choice")
     words = "Tool choice 'required' must be specified with 'tools' parameter."
     refuse_if(choice == "required" and not tools, words, "tool_choice")
     if isinstance(choice, dict) and choice["type"] in ("function", "custom"):
@@ -175,8 +177,10 @@ def _answer_format(request):
 
 
 def _settings(request):
-    body, include = request.body, request.body.get("include") or ()
-    effort, efforts = (body.get("reasoning") or {}).get("effort"), request.lookup(openai.EFFORTS)
+    body = request.body
+    include = request.body.get("include") or ()
+    effort = (body.get("reasoning") or {}).get("effort")
+    efforts = request.lookup(openai.EFFORTS)
     openai.check_range(body, "max_output_tokens", 16)
     openai.check_range(body, "temperature", 0.0, 2)
     openai.check_range(body, "top_p", 0.0, 1)
