@@ -147,7 +147,9 @@ def router_command(name: str, site: Site, upstreams: Sequence[str], policy: str 
 
     By default, smg would listen on every address.
     """
-    arguments = [str(venv_of(name) / "bin" / name), *(["launch", "--disable-tokenizer-autoload"] * (name == "smg"))]
+    arguments = [str(venv_of(name) / "bin" / name)]
+    if name == "smg":
+        arguments += ["launch", "--disable-tokenizer-autoload"]
     arguments += ["--host", "127.0.0.1", "--port", str(site.port), "--worker-urls", *upstreams, "--policy", policy]
     arguments += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(site.admin_port)]
     arguments += ["--worker-startup-check-interval", "1", "--log-level", "error"]

@@ -77,7 +77,8 @@ def check() -> Finding:
             f"With `{mode}`: first text after {seen.first_ms:.0f} ms, longest gap {seen.longest_gap_ms:.0f} ms, "
             f"largest piece {seen.largest_piece} characters, last text {seen.late_ms:.0f} ms late"
         )
-        faults += [f"{mode}: the text is not what was sent"] * seen.broken
+        if seen.broken:
+            faults.append(f"{mode}: the text is not what was sent")
     lumps = (
         f"{LUMPS} lumps of {LUMP_CHARS} characters, {PAUSE_S} s apart; the worst of English, Chinese, Thai and emoji"
     )

@@ -43,10 +43,11 @@ class Tally(Timed):
         self._sync = Sync(store.counts, self._process) if store.counts else None
         self._period_s = SYNC_S if store.counts else TIDY_S
         self._has_read_store = False
-        self._totals: Totals = {}  # Of all processes: what the store last gave, plus our own charges since.
+        self._totals: Totals = {}  # The totals of all processes: what the store last gave, plus our own charges since.
         # Charges are only listed as they come, and are added to the totals a few times a second, which is much cheaper.
         self._new: defaultdict[tuple[str, str, str], list[Spent]] = defaultdict(list)
-        self._new_by_client: dict[str, Spent] = {}  # The tokens and cost of those, for budgets. All are of `_new_day`.
+        # The tokens and cost in `_new`, by client, for budgets. All are of `_new_day`.
+        self._new_by_client: dict[str, Spent] = {}
         self._new_day = ""
         self._unaccounted: Charges = {}  # These are not yet in our account.
         self._since_round: Charges = {}  # These are not in the totals that the present round will bring.
@@ -70,7 +71,10 @@ class Tally(Timed):
 
     @property
     def knows_users(self) -> bool:
-        """The main process keeps no copy of users' totals, so each worker must have read them itself."""
+        """Whether the users' totals are complete.
+
+        The main process keeps no copy, so each worker must read the store.
+        """
         return self._has_read_store
 
     def totals(self, view: str, period: str) -> dict[str, Spent]:

@@ -56,7 +56,7 @@ async def serve(exchange: ModelExchange, request: Request) -> None:
 class Answered(NamedTuple):
     """What is made of a vendor's answer to one part."""
 
-    output: bytes | None = None  # The part's items in the client's list. See `read_answer` for an exception.
+    output: bytes | None = None  # The part's items for the client's list. None means that the vendor's body passes.
     usage: Usage | None = None
     failure: Failure | None = None
     is_billed: bool = False
@@ -160,7 +160,7 @@ class Batch(Part):
         self._headers = headers
         self._open_parts: set[Part] = set()
         self._waiting: deque[tuple[EmbeddingCall, int, int]] = deque()  # A call, and a range of its inputs to send.
-        self._items: dict[int, bytes] = {}  # Each part's vectors, by the place of its first input.
+        self._items: dict[int, bytes] = {}  # Each part's vectors, by the position of its first input.
         self._all_tokens = 0
         self._any_estimated = False
 
@@ -193,7 +193,7 @@ class Batch(Part):
         exchange.respond(200, fields, document)
 
     async def _embed(self, part: Part, size: int) -> None:
-        """If the part cannot be answered, this ends the exchange with the error."""
+        """Gets one part's vectors, and queues the inputs that did not fit. A failure ends the exchange."""
         await find_answer(self.exchange.gateway, part, self._route, part.call, b"", self._headers, size)
         if self.exchange.finished or not part.output:
             return
@@ -251,8 +251,8 @@ class Batch(Part):
     async def _join(self) -> bytes:
         before, after = self.call.answer_around(self._all_tokens)
         pieces = [before]
-        for place in sorted(self._items):
-            pieces += self._items.pop(place), b","
+        for first_input in sorted(self._items):
+            pieces += self._items.pop(first_input), b","
         pieces[-1] = after
         if sum(map(len, pieces)) <= MAX_INLINE_BYTES:
             return b"".join(pieces)
@@ -275,7 +275,7 @@ class Batch(Part):
         record.attempts.sort(key=lambda attempt: _has_failed(attempt) != (record.code == OK))
 
     def _merge_records(self) -> None:
-        """Keeps the log line and the trace short. The parts that one target has answered count as one attempt."""
+        """Merges the attempts that one target has answered into one, to keep the log line and the trace short."""
         record = self.exchange.record
         merged: dict[tuple[str, str | None], AttemptRecord] = {}
         kept: list[AttemptRecord] = []

@@ -8,7 +8,7 @@ import re
 
 from rawproxy.llm.errors.failure import Code
 
-MAX_SEARCHED = 800  # characters of a message. Other streams wait while the patterns pass over it.
+MAX_SEARCHED = 800  # Only this many characters of a message are searched, since other streams wait meanwhile.
 
 
 def _any(*patterns: str) -> str:
