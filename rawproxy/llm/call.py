@@ -6,6 +6,8 @@ This module only calls the steps in turn. `adapt/__init__.py` lists them, and al
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from msgspec import Raw
+
 from rawproxy.llm.adapt import basic_form, choice, relay, streaming
 from rawproxy.llm.adapt.adapt import adapt
 from rawproxy.llm.adapt.answer import RestoringDecoder
@@ -119,6 +121,9 @@ class Call:
     def custom_tools(self, profile: Profile, model: str) -> frozenset[str]:
         """Returns the names of a Responses request's custom tools, if this model may call them as functions."""
         if self.form != "responses" or "tools" not in self._fields or profile.models.traits(model).maker == "openai":
+            return frozenset()
+        tools = self._fields["tools"]
+        if isinstance(tools, Raw) and b'"custom"' not in bytes(tools):  # This spares most requests the parsing.
             return frozenset()
         return custom_tool_names(peek(self._fields, "tools").value)
 

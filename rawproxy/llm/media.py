@@ -41,10 +41,7 @@ class Media(Struct):
     @classmethod
     def inline(cls, field: str, stated_type: str, data: str, name: str = "", kind: str = "document") -> "Media":
         """Makes media from base64. The type comes from its first bytes, or else the client's word, or else its name."""
-        media_type = next((each for each, start in _TYPES_BY_START.items() if start.match(data)), None)
-        if media_type is None:
-            stated_type = stated_type.lower()
-            media_type = _MISSPELLED_TYPES.get(stated_type, stated_type)
+        media_type = true_type(stated_type, data)
         if media_type in _VAGUE_TYPES:
             media_type = _type_by_name(name, kind)
         is_misfiled = kind == "document" or media_type == "application/pdf"
@@ -90,6 +87,13 @@ class Media(Struct):
     def refused(self, dialect: str) -> Refused:
         form = "by its URL" if self.url else f"of type {self.media_type[:100]}"
         return bad_field(self.field, f"the {dialect} dialect cannot carry this {self.kind} {form}")
+
+
+def true_type(stated_type: str, data: str) -> str:
+    """Returns the type that the first bytes of some base64 show, or else the stated one in its standard spelling."""
+    stated_type = stated_type.lower()
+    shown = (each for each, start in _TYPES_BY_START.items() if start.match(data))
+    return next(shown, _MISSPELLED_TYPES.get(stated_type, stated_type))
 
 
 def kind_of(media_type: str) -> str:

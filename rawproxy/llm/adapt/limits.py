@@ -14,6 +14,7 @@ _BLOCKS = (
 _INNER_HINTS = {
     "cache_control": _BLOCKS,
     "prompt_cache_breakpoint": _BLOCKS,
+    "display": "thinking",
     "scope": " ".join(f"{path}.cache_control" for path in _BLOCKS.split()),
     **dict.fromkeys(("strict", "defer_loading", "eager_input_streaming"), "tools.* tools.*.function"),
 }

@@ -36,7 +36,8 @@ _TRAITS: dict[str, Mapping[str, Any]] = {
     "developer": {"turns": ("no_developer",)},
 }
 _UNUSUAL_EFFORT = re.compile(r"\b(?:none|minimal|xhigh|max)\b")
-_NAME = re.compile(r"(?<![\w-])[A-Za-z_]+(?![\w-])", re.ASCII)
+# Of a path such as `thinking.adaptive.display`, only the last name is at fault.
+_NAME = re.compile(r"(?<![\w-])[A-Za-z_]++(?![\w-]|\.\w)", re.ASCII)
 # An everyday word, such as "user" or "stop", counts only where something shows that it is a field's name.
 _BEFORE_A_NAME = re.compile(
     r"""(?:['"`\[$.]|\b(?:field|param\w*|argument|key|property)\W{1,3}|(?:参数|字段)\W{0,3})$"""

@@ -6,7 +6,7 @@ of a vendor's wording.
 
 from dataclasses import replace
 
-from rawproxy.llm.adapt import limits, members, reasoning, schemas, signatures, turns
+from rawproxy.llm.adapt import flaws, limits, members, reasoning, schemas, signatures, turns
 from rawproxy.llm.adapt.draft import Draft, slots
 from rawproxy.llm.adapt.own_history import mend_own_history
 from rawproxy.llm.jsonio import dumps
@@ -25,6 +25,8 @@ def make_history_plain(draft: Draft) -> None:
     inner = draft.with_own_notes(draft.traits)
     mend_own_history(inner)
     members.drop_void_members(inner)
+    flaws.correct_media_types(inner)
+    flaws.correct_cache_marks(inner)
     reasoning.stop_unsigned_thinking(inner)
     if draft.form == "gemini":
         signatures.add_stand_in_signatures(inner)
@@ -41,6 +43,7 @@ def make_rest_plain(draft: Draft) -> None:
         inner = draft.with_own_notes(replace(draft.traits, turns=rules))
         turns.order_turns(inner)
         limits.drop_void_fields(inner)
+        flaws.replace_lone_surrogates(inner)
         _report(draft, inner, "history")
     if "schemas" in draft.traits.plain_form:
         inner = draft.with_own_notes(replace(draft.traits, schemas=("portable",)))

@@ -16,6 +16,7 @@ HINTS = (
     *("client_metadata", "context_management", "parallel_tool_calls", "enable_thinking", "chat_template_kwargs"),
     *("cache_control", "scope", "prompt_cache_breakpoint", "strict", "defer_loading", "eager_input_streaming"),
     *("safeguards", "diagnostics", "speed", "truncation", "include", "reasoning_split", "promptCacheKey"),
+    "display",
 )
 # The members of turns and tools that the model reads, or that the next turn needs. No refusal can have us drop these.
 ESSENTIAL = (

@@ -25,6 +25,7 @@ def revealed(message, status=400, **members):
         ("未知字段: metadata", {"refuses": ("metadata",)}),
         ("Additional properties ('store', 'top_k' were found)", {"refuses": ("store", "top_k")}),
         ("角色 developer 不支持", {"turns": ("no_developer",)}),
+        ("'thinking.disabled.display': Extra inputs are not permitted", {"refuses": ("display",)}),
         ("This user is not allowed to stop a run", None),
         ("top_p must be a number", None),
         ("Unknown parameter 'guided_json'", None),

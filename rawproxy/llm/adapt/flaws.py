@@ -1,0 +1,77 @@
+"""Corrects the small flaws for which a vendor refuses a whole history, and then every later turn of it.
+
+These are passes of the plain form. None changes what the model is told.
+"""
+
+import re
+from typing import Any
+
+from rawproxy.llm.adapt.caching import MAX_MARKS
+from rawproxy.llm.adapt.draft import Draft, objects, slots
+from rawproxy.llm.media import true_type
+
+_SOURCES = "messages.*.content.*.source messages.*.content.*.content.*.source"
+_DATA_URLS = (
+    "messages.*.content.*.image_url.url input.*.content.*input_image.image_url input.*.output.*input_image.image_url"
+)
+_DATA_URL_HEAD = re.compile(r"data:([^;,]{0,100});base64,")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def correct_media_types(draft: Draft) -> None:
+    """Tools label an image by its file's suffix, or call them all PNG. Its first bytes say what it is."""
+    labelled = [(source, "media_type") for source in draft.each(_SOURCES) if source.get("type") == "base64"]
+    labelled += [(blob, "mimeType") for blob in draft.each("contents.*.parts.*.inlineData") if "mimeType" in blob]
+    for holder, label in labelled:
+        stated, data = holder.get(label), holder.get("data")
+        if isinstance(stated, str) and isinstance(data, str):
+            if head := _DATA_URL_HEAD.match(data):  # Only the base64 belongs here.
+                data = holder["data"] = data[head.end() :]
+            holder[label] = true_type(stated, data)
+            if head or holder[label] != stated:
+                draft.note("media_types")
+    for holder, key in slots(draft.body, _DATA_URLS):
+        url = holder[key]
+        if isinstance(url, str) and (head := _DATA_URL_HEAD.match(url)):
+            data = url[head.end() :]
+            if (media_type := true_type(head[1], data)) != head[1]:
+                holder[key] = f"data:{media_type};base64,{data}"
+                draft.note("media_types")
+
+
+def correct_cache_marks(draft: Draft) -> None:
+    """Keeps the last few marks, which cover the most. A long-lived one may not follow a short-lived one."""
+    if draft.form != "anthropic":
+        return
+    # They are in the order in which Anthropic reads them. A mark on the whole request stands for one at its end.
+    holders = [*draft.each("tools.* system.*"), *_blocks_in_order(draft), draft.body]
+    marked = [holder for holder in holders if isinstance(holder.get("cache_control"), dict)]
+    for holder in marked[:-MAX_MARKS]:
+        del holder["cache_control"]
+        draft.note("cache_marks")
+    may_be_long = True
+    for holder in marked[-MAX_MARKS:]:
+        mark = holder["cache_control"]
+        if mark.get("ttl") in (None, "5m"):
+            may_be_long = False
+        elif not may_be_long:
+            del mark["ttl"]
+            draft.note("cache_marks")
+
+
+def _blocks_in_order(draft: Draft) -> list[Any]:
+    blocks = draft.each("messages.*.content.*")
+    return [each for block in blocks for each in (*objects(block, "content.*"), block)]
+
+
+def replace_lone_surrogates(draft: Draft) -> None:
+    """A client that shortens text may cut an emoji in half. Many servers then refuse the request as invalid JSON."""
+    holders: list[Any] = [draft.body]
+    while holders:
+        holder = holders.pop()
+        for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
+            if isinstance(value, dict | list):
+                holders.append(value)
+            elif isinstance(value, str) and not value.isascii() and _SURROGATE.search(value):
+                holder[key] = _SURROGATE.sub("\ufffd", value)
+                draft.note("surrogates")
