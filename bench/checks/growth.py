@@ -94,7 +94,7 @@ def check() -> Finding:
     worst: dict[str, float] = {}
     faults = []
     for case in CASES:
-        name = case.part + " by the byte" * case.by_byte
+        name = f"{case.part} by the byte" if case.by_byte else case.part
         for route, path in ROUTES.items():
             try:
                 growth, small_kib, large_kib = _compare(path, case)

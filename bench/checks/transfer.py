@@ -80,7 +80,7 @@ def check(mib: int) -> Finding:
     faults = []
     for tls in (False, True):
         for upload in (False, True):
-            name = ("upload" if upload else "download") + " over TLS" * tls
+            name = ("upload" if upload else "download") + (" over TLS" if tls else "")
             with scratch_site(tls) as site, wire.rawproxy_at(site) as proxy:
                 added, intact = _added_mib(site, proxy, mib, upload)
             figures.append(f"{added:.1f} ({name})")
