@@ -130,7 +130,7 @@ class Finish(Struct):
 
 
 class Frame(Struct):
-    """One event as the vendor sent it. In the same dialect, a decoder returns those that the client is to get."""
+    """One event as the vendor sent it. When an answer is relayed untranslated, these are passed on to the client."""
 
     name: str  # It is taken from the `event:` line, and is empty if there is none.
     data: bytes

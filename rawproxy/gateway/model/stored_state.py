@@ -85,9 +85,10 @@ async def _find_account(
 async def find_origins_for(
     gateway: Gateway, exchange: Exchange, ids: Sequence[str], *, is_needed: bool = True
 ) -> dict[str, Origin]:
-    """Returns the known origins of these ids.
+    """Returns which vendor's account issued each of these ids, where that is known.
 
-    While the store is down, an id might be another client's. It then raises Refused if the ids are needed.
+    While the store is down, nobody can tell whether an id is another client's. So this raises Refused, if `is_needed`
+    and there are several clients.
     """
     try:
         return await find_origins(gateway.state, ids)

@@ -64,7 +64,7 @@ class PathExchange(Exchange):
         super().fail(failure)
 
     def on_finish(self) -> None:
-        relay, self._relay = self._relay, None  # It points back here, and a cycle would wait for the collector.
+        relay, self._relay = self._relay, None  # The relay refers to this exchange, so break the cycle.
         if relay is not None:
             relay.close()
 

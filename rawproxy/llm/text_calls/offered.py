@@ -14,7 +14,10 @@ Offered = Mapping[str, Mapping[str, bool]]
 
 
 def offered_in(body: Json, layout: Layout) -> Offered:
-    """Keeps of each tool only what is needed to give its parameters their types. It lasts as long as the stream."""
+    """Returns the tools that the model may call, and for each parameter whether it takes a string.
+
+    The result is kept for the whole stream, so the schemas themselves are left out.
+    """
     if body.get("tool_choice") == "none":
         return {}
     # A chat request may narrow its tools down to one, or to a list.
