@@ -21,7 +21,7 @@ from rawproxy.quota.sync import Sync, Synced, Totals
 from rawproxy.quota.users import UserRound, UserTally
 
 SYNC_S = 0.4  # The time between rounds. A count takes one round to reach the store, and another to reach a process.
-TIDY_S = 2.0  # Without a store, a round only drops what is old, so fewer will do.
+TIDY_S = 2.0  # With no store, rounds are this far apart, since they only drop old counts.
 
 log = logging.getLogger("rawproxy")
 

@@ -38,7 +38,8 @@ from rawproxy.wire.heads import Request, Response
 
 PARALLEL_PARTS = 8  # Titan takes one input in each request, so a batch would take minutes one part at a time.
 MAX_LOGGED_ATTEMPTS = 32
-RATE_LIMIT_WAITS_S = (0.5, 1, 2, 4)  # A part may wait this often while no other is answered.
+# A part's waits after rate limits. It gives up after these, unless another part is answered.
+RATE_LIMIT_WAITS_S = (0.5, 1, 2, 4)
 BEDROCK_TOKENS_HEADER = "x-amzn-bedrock-input-token-count"
 
 

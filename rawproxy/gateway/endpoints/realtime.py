@@ -84,7 +84,7 @@ class RealtimeDelivery(CallDelivery):
 
 
 class Session:
-    """Passes whole messages. It checks and renames the models that the client names, and keeps our key from it."""
+    """Passes whole messages both ways. It checks and renames the client's models, and hides our key from the client."""
 
     def __init__(self, exchange: Exchange, attempt: Attempt, client: Connection, vendor: Connection) -> None:
         self._exchange = exchange

@@ -138,7 +138,7 @@ class ResponseKeeper:
         self._encoder = None
 
     async def _withdraw(self, response_id: str) -> None:
-        """The response counts as running until it is stored, so that there is no moment at which it is neither."""
+        """Stops announcing the response as running, but only once it is stored, so that it can always be found."""
         assert self._announcing is not None and self._storing is not None
         await asyncio.wait([self._announcing, self._storing])
         await self._gateway.running_responses.remove(self._responses, response_id)

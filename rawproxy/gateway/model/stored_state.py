@@ -120,7 +120,10 @@ async def _fill_in(
 
 
 async def _load_previous(gateway: Gateway, responses: StoredResponses, response_id: str) -> Loaded:
-    """A client that has just left a stream may be back before that is stored. Asking its writer waits until it is."""
+    """Loads the response that a request continues.
+
+    A client may be back before the stream that it left has been stored. Asking the stream's writer waits for that.
+    """
     field = "previous_response_id"
     if not await responses.has(response_id) and await gateway.running_responses.ask(responses, response_id):
         raise bad_field(field, "names a response that is still being written; wait for its end, or cancel it")

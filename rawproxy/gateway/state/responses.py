@@ -43,7 +43,7 @@ class Loaded(NamedTuple):
 
     @property
     def part_keys(self) -> list[str]:
-        """Each entry that was put for this response, other than its own."""
+        """The keys of the entries that were stored for this response, other than its main one."""
         pages = filter(stored.is_page, [*self.response.items, *self.response.earlier])
         return list(dict.fromkeys([*self.response.own_keys, *pages, *self.item_keys]))
 
@@ -127,7 +127,7 @@ class StoredResponses:
             await self.shelves.renew(self._shelf, self._own(keys))
 
     async def delete(self, loaded: Loaded) -> None:
-        """Of two requests that delete a response at once, only one may release what later responses hold too."""
+        """Deletes a response. If two requests do so at once, only one releases the entries that it shares."""
         if await self.release([loaded.key]):
             await self.release(loaded.part_keys)
 

@@ -44,7 +44,7 @@ class SharedState:
 
     @property
     def store_mishaps(self) -> int:
-        """It rises whenever the store may have missed a note, or lost one."""
+        """A count that rises whenever the store may have missed a note, or lost one."""
         return self._ledger.tally.mishaps
 
     def expect_questions(self) -> None:

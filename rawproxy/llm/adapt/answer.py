@@ -118,7 +118,7 @@ class ThinkTags:
 
     def __init__(self, adapted: list[str]) -> None:
         self._adapted = adapted
-        self._block: Hashable = 0  # It is the block of the vendor's text, in which the answer's own text stays.
+        self._block: Hashable = 0  # The block that the vendor's text came in. The answer's own text stays in it.
         self._held = ""
         self._phase = "before"  # It goes on to "inside", "after" and "text".
         self._has_own_reasoning = False  # MiniMax sends its reasoning twice: as such, and in the element.

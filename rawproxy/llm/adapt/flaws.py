@@ -19,7 +19,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def correct_media_types(draft: Draft) -> None:
-    """Tools label an image by its file's suffix, or call them all PNG. Its first bytes say what it is."""
+    """Sets each image's media type from its first bytes. Clients go by a file's suffix, or call every image PNG."""
     labelled = [(source, "media_type") for source in draft.each(_SOURCES) if source.get("type") == "base64"]
     labelled += [(blob, "mimeType") for blob in draft.each("contents.*.parts.*.inlineData") if "mimeType" in blob]
     for holder, label in labelled:
@@ -40,7 +40,7 @@ def correct_media_types(draft: Draft) -> None:
 
 
 def correct_cache_marks(draft: Draft) -> None:
-    """Keeps the last few marks, which cover the most. A long-lived one may not follow a short-lived one."""
+    """Keeps only the last few cache marks, which cover the most. A long-lived mark may not follow a short one."""
     if draft.form != "anthropic":
         return
     # They are in the order in which Anthropic reads them. A mark on the whole request stands for one at its end.
@@ -65,7 +65,7 @@ def _blocks_in_order(draft: Draft) -> list[Any]:
 
 
 def replace_lone_surrogates(draft: Draft) -> None:
-    """A client that shortens text may cut an emoji in half. Many servers then refuse the request as invalid JSON."""
+    """Replaces half an emoji, which a client leaves when it shortens text. Many servers refuse it as bad JSON."""
     holders: list[Any] = [draft.body]
     while holders:
         holder = holders.pop()

@@ -34,7 +34,7 @@ def drop_extra_members(draft: Draft) -> None:
 
 
 def drop_void_members(draft: Draft) -> None:
-    """Leaves out of turns what is null, and in chat what only an answer has, and the empty text beside calls."""
+    """Drops null members from turns. In chat, also drops members that only answers have, and empty text by calls."""
     is_chat = draft.form == "openai"
     for holder in draft.each(f"{_TURNS} {_PARTS}"):
         void = [name for name, value in holder.items() if value is None or (is_chat and name in _ANSWER_ONLY)]

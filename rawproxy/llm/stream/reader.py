@@ -40,7 +40,10 @@ _BEFORE_EVENT = re.compile(rb"\n\r?\n(?=data:|event:|id:)")
 
 @functools.cache
 def _finder_of(watched: tuple[bytes, ...]) -> Callable[[bytes], object]:
-    """A vendor may escape any character, as Go does `<`, so every escape of printable ASCII counts as a find."""
+    """Returns a search for any of the watched strings.
+
+    A vendor may escape any character, as Go does `<`, so every escape of printable ASCII counts as a match.
+    """
     return re.compile(b"|".join([*map(re.escape, watched), rb"\\u00[2-7]"])).search
 
 

@@ -58,7 +58,7 @@ _SELF_CONTAINED = (
     *(f"<{mark}" for mark in _DSML_MARKS),
 )
 OPENINGS = (*WRAPPERS, *PREFIXES[:-1], *_SELF_CONTAINED)
-OPENING_CHARS = (b"<", b"[")  # Every one of those begins with one of these.
+OPENING_CHARS = (b"<", b"[")  # Every opening tag begins with one of these.
 
 _NAME = r"(?:functions\.)?([\w.:-]{1,256}?)"
 _BLANKS = re.compile(r"\s*")

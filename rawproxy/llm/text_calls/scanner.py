@@ -107,7 +107,7 @@ class TextCallScanner:
         return self.is_off or (not self._held and self._position.needs_tag())
 
     def catch_up(self, text: str) -> None:
-        """Takes note of such text, which has passed without `feed` while the scanner was idle."""
+        """Takes note of text that went to the client without `feed`, while the scanner was idle."""
         if not self.is_off:
             self._position.skip(text)
 

@@ -57,7 +57,7 @@ class ChunkDecoder(RelayDecoder):
         self._expected = reading.choices
         self._choices: list[ChoiceState] = []
         self._has_deltas = False  # Output has come in a `delta`, so a `message` can only repeat it.
-        self._latest_calls: Calls | None = None  # They are those of the choice that last had a piece of a call.
+        self._latest_calls: Calls | None = None  # The calls of the choice that last had a piece of a call.
 
     @abstractmethod
     def _read_chunk(self, frame: Frame, choices: list[Json], outcome: list[Event]) -> list[Event]:

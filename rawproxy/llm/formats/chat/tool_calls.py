@@ -44,7 +44,7 @@ class _Call:
         self.is_named_again = False  # After such pieces, one has come with the name and no arguments.
         self.is_cumulative: bool | None = None  # Each piece has all the arguments so far. The second piece tells.
         self.argument_chars = 0
-        self.last_char = ""  # It is the last of its arguments so far, other than blanks.
+        self.last_char = ""  # The last character of its arguments so far, other than blanks.
         # These three are only needed while the call waits.
         self.start = start
         self.first_piece = first_piece
@@ -77,7 +77,7 @@ class Calls:
         self.must_see_all = False  # Every piece needs correcting, so none may take the fast path.
         self._vendor = vendor
         self._by_index: dict[int | None, _Call] = {}  # The key is the vendor's index.
-        self._latest: _Call | None = None  # It is the last to have been given arguments.
+        self._latest: _Call | None = None  # The call that last received arguments.
         self._waiting_chars = 0
 
     def add(self, pieces: list[Json]) -> list[Event]:
@@ -271,7 +271,7 @@ def _is_repeat(call: _Call, arguments: str) -> bool:
 
 
 def decoded_once(arguments: str) -> str:
-    """Some servers encode arguments twice, which gives a JSON string that holds the object. Others are unchanged."""
+    """Returns a call's arguments, unwrapped if the server encoded them twice, as a JSON string around the object."""
     try:
         inner = loads(arguments.encode()) if arguments.startswith('"{') else None
     except ValueError:

@@ -67,7 +67,7 @@ class ResponseEventDecoder(RelayDecoder):
             is_placeholder = kind == "response.output_item.added" and event["item"].get("arguments") == {}
             frame.repaired |= whole.correct_item(event["item"])
             if is_placeholder and event["item"]["arguments"] == "{}":
-                event["item"]["arguments"] = ""  # The SDKs would add the deltas to it.
+                event["item"]["arguments"] = ""  # The SDKs would append the deltas to whatever is here.
         events = self._read_event(kind, frame)
         if kind in ENDINGS:
             response = event["response"]
