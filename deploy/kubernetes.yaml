@@ -32,7 +32,7 @@ spec:
       terminationGracePeriodSeconds: 60  # the application's own shutdown, and then `drain`
       initContainers:
         - name: rawproxy
-          image: rawproxy:0.2.0  # built from deploy/Dockerfile, and pushed where the cluster can pull it
+          image: rawproxy:0.3.0  # built from deploy/Dockerfile, and pushed where the cluster can pull it
           restartPolicy: Always  # this is what makes it a sidecar
           ports:
             - {name: admin, containerPort: 9090}
