@@ -28,7 +28,7 @@ _NO_USERS: dict[str, Spent] = {}
 
 def clean_name(written: str, hide: Callable[[str], str]) -> str:
     """Returns a name that is fit for logs, pages and the store: one short printable line, with no secret in it."""
-    name = hide(written[:MAX_READ_CHARS].strip())
+    name = hide(written.strip()[:MAX_READ_CHARS])
     if not name.isprintable():
         name = "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in name)
     if len(name) <= MAX_NAME_CHARS:
