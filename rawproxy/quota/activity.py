@@ -4,11 +4,13 @@ All of it is kept by name. A name is a client's, or a user's as `user_name` give
 process publishes its own part in the store, as its *presence*.
 """
 
+import itertools
 import time
-from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterable, Mapping
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from rawproxy.quota.store.base import PROCESS_SUFFIX_CHARS, WINDOW_S, Activity, Presence
 from rawproxy.quota.window import Window
@@ -21,6 +23,9 @@ COST = "cost"
 SEPARATOR = "\n"  # No client's or user's name holds this, so names that are joined with it cannot be mistaken for one.
 KEEPS_RATES = SEPARATOR + "keeps rates"  # A process whose config has a `rate` always lists this name in its presence.
 
+# Each of 10,000 users may have a window. A round tidies those that were used since the last, and this many others.
+IDLE_WINDOWS_PER_ROUND = 250
+
 _IDLE = Activity()
 _READ_AT = ("store read at",)  # In the shared table: when each worker began its last good round with the store.
 
@@ -32,12 +37,19 @@ def user_name(client: str, user: str) -> str:
 
 
 class Others(Struct):
-    """The sum of the other processes' presences."""
+    """The other processes' presences. They may hold thousands of names, so each is added up only when it is needed."""
 
     at: float = 0
-    workers: dict[str, Activity] = field(default_factory=dict)  # The other workers of this instance.
-    instances: dict[str, Activity] = field(default_factory=dict)
+    workers: list[Presence] = field(default_factory=list)  # The other workers of this instance.
+    instances: list[Presence] = field(default_factory=list)
+    clients: set[str] = field(default_factory=set)  # The clients that any of them names.
     instances_with_rates: int = 0
+
+    def recent(self, presences: list[Presence], name: str, now: float) -> list[Activity]:
+        """Returns a name's activity in each presence whose streams and reservations are still to be believed."""
+        if not presences or not Presence.is_recent(self.at, now):
+            return []
+        return [each.clients.get(name, _IDLE) for each in presences if Presence.is_recent(each.at, self.at)]
 
 
 class Activities:
@@ -46,7 +58,10 @@ class Activities:
         self.own_streams: defaultdict[str, int] = defaultdict(int)
         self.keeps_rates = False
         self._table = table if table.workers > 1 else None
-        self._windows: dict[tuple[str, str], Window] = {}  # The key is a name and a unit.
+        # The key is a name and a unit. The window that was tidied longest ago is first.
+        self._windows: OrderedDict[tuple[str, str], Window] = OrderedDict()
+        self._used: dict[tuple[str, str], Window] = {}  # The windows that were used since the last round began.
+        self._counts: dict[str, Activity] = {}  # Each name's own counts, as they were when its windows were tidied.
         self._reserved: Amounts = {}
         # Another worker learns of a charge through the store, up to a second after the reservation for it was freed.
         # A budget could be overrun in that gap, so we go on showing the charge to the other workers as reserved.
@@ -61,30 +76,31 @@ class Activities:
 
     def streams(self, client: str, now: float) -> int:
         streams = self.own_streams.get(client, 0)
-        if Presence.is_recent(self.others.at, now):
-            streams += self.others.workers.get(client, _IDLE).streams + self.others.instances.get(client, _IDLE).streams
+        for activity in self.others.recent(self.others.workers + self.others.instances, client, now):
+            streams += activity.streams
         return streams
 
     # The last minute.
 
     def window(self, name: str, unit: str, span: int = WINDOW_S) -> Window:
         """Returns the window of REQUESTS or TOKENS. Do not keep it, since it is dropped whenever it is empty."""
-        window = self._windows.get((name, unit))
+        key = name, unit
+        window = self._used.get(key)
         if window is None:
-            window = self._windows[name, unit] = Window((name, unit), span, self._table)
-            window.set_elsewhere(getattr(self.others.instances.get(name, _IDLE), unit))
+            window = self._windows.get(key) or Window(key, span, self._table)
+            self._windows[key] = self._used[key] = window
+            window.set_elsewhere(_counts_in(self.others.instances, name, unit))
         return window
 
     def last_minute(self, name: str, unit: str, now: float) -> int:
         """Returns a count for display. The other workers' part comes from the store, so it may be a second old."""
         own = self._windows.get((name, unit))
-        counts = [getattr(each.get(name, _IDLE), unit) for each in (self.others.workers, self.others.instances)]
-        counts.append(own.own if own else {})
+        counts = [_counts_in(self.others.workers + self.others.instances, name, unit), own.own if own else {}]
         return sum(count for each in counts for second, count in each.items() if 0 <= int(now) - second < WINDOW_S)
 
     def active_clients(self) -> set[str]:
-        names = {*self.own_streams, *(name for name, _ in self._windows), *self.others.workers, *self.others.instances}
-        return {name for name in names if SEPARATOR not in name}
+        names = itertools.chain(self.own_streams, self._counts, (name for name, _ in self._used))
+        return self.others.clients | {name for name in names if SEPARATOR not in name}
 
     # Reservations.
 
@@ -94,8 +110,7 @@ class Activities:
         reserved = self._reserved.get(key, 0)
         if self._table is not None:
             reserved = max(reserved, self._table.total(key) - self._unseen.get(key, 0))
-        elsewhere = self.others.instances.get(name)
-        if elsewhere is not None and Presence.is_recent(self.others.at, now):
+        for elsewhere in self.others.recent(self.others.instances, name, now):
             reserved += elsewhere.reserved_cost if unit == COST else elsewhere.reserved_tokens
         return reserved
 
@@ -121,29 +136,39 @@ class Activities:
         if self._in_round:  # The last round failed, and the list must not grow for as long as the store is down.
             self._not_sent = list(_merged(self._not_sent).items())
         self._in_round = len(self._not_sent)
-        own: defaultdict[str, Activity] = defaultdict(Activity)
+        self._tidy_windows(now)
+        own = dict(self._counts)
         for client, streams in list(self.own_streams.items()):
             if streams:
-                own[client].streams = streams
+                own[client] = replace(own.get(client, _IDLE), streams=streams)
             else:
                 del self.own_streams[client]
         for (name, unit), amount in self._reserved.items():
-            setattr(own[name], f"reserved_{unit}", amount)
-        for (name, unit), window in list(self._windows.items()):
-            window.forget_old(now)
-            if window.own:
-                setattr(own[name], unit, dict(window.own))
-            else:
-                del self._windows[name, unit]
+            own[name] = replace(own.get(name, _IDLE), **{f"reserved_{unit}": amount})
         if self.keeps_rates:
             own[KEEPS_RATES] = _IDLE
-        return Presence(now, dict(own))
+        return Presence(now, own)
+
+    def _tidy_windows(self, now: float) -> None:
+        """Drops old counts and empty windows. Old counts that are left do no harm, since each is under its second."""
+        windows = dict(itertools.islice(self._windows.items(), IDLE_WINDOWS_PER_ROUND)) | self._used
+        self._used = {}
+        for (name, unit), window in windows.items():
+            window.forget_old(now)
+            if window.own:
+                self._windows.move_to_end((name, unit))
+            else:
+                del self._windows[name, unit]
+            # The store's thread may be reading the earlier one, which must therefore stay as it is.
+            counts = self._counts[name] = replace(self._counts.get(name, _IDLE), **{unit: dict(window.own)})
+            if counts == _IDLE:
+                del self._counts[name]
 
     def end_round(self, others: Others) -> None:
         """Takes what a good round has read. By now, all that was charged before it began is in the store."""
         self.others = others
-        for (name, unit), window in self._windows.items():
-            window.set_elsewhere(getattr(others.instances.get(name, _IDLE), unit))
+        for (name, unit), window in self._used.items():
+            window.set_elsewhere(_counts_in(others.instances, name, unit))
         if self._table is None:
             return
         self._table.put(_READ_AT, self._round_began_ms)
@@ -159,27 +184,27 @@ class Activities:
                 self._show_reserved(key)
 
 
-def add_up(presences: Mapping[str, Presence], now: float, instance: str) -> Others:
-    """Adds up other processes' presences, which are given by id. Our own workers' ids start with `instance`."""
+def sort_presences(presences: Mapping[str, Presence], now: float, instance: str) -> Others:
+    """Sorts other processes' presences, which are given by id. Our own workers' ids start with `instance`."""
     others = Others(now)
     with_rates = set()
     for process, presence in presences.items():
         is_sibling = process.startswith(instance)
-        is_recent = Presence.is_recent(presence.at, now)
-        sums = others.workers if is_sibling else others.instances
-        if is_recent and not is_sibling and KEEPS_RATES in presence.clients:
+        (others.workers if is_sibling else others.instances).append(presence)
+        others.clients.update([name for name in presence.clients if SEPARATOR not in name])
+        if Presence.is_recent(presence.at, now) and not is_sibling and KEEPS_RATES in presence.clients:
             with_rates.add(process[:-PROCESS_SUFFIX_CHARS])
-        for name, activity in presence.clients.items():
-            summed = sums.get(name) or sums.setdefault(name, Activity())
-            for counts, more in (summed.requests, activity.requests), (summed.tokens, activity.tokens):
-                for second, count in more.items():
-                    counts[second] = counts.get(second, 0) + count
-            if is_recent:
-                summed.streams += activity.streams
-                summed.reserved_tokens += activity.reserved_tokens
-                summed.reserved_cost += activity.reserved_cost
     others.instances_with_rates = len(with_rates)
     return others
+
+
+def _counts_in(presences: Iterable[Presence], name: str, unit: str) -> dict[int, int]:
+    """Adds up a name's REQUESTS or TOKENS for each second."""
+    counts: dict[int, int] = {}
+    for presence in presences:
+        for second, count in getattr(presence.clients.get(name, _IDLE), unit).items():
+            counts[second] = counts.get(second, 0) + count
+    return counts
 
 
 def _add(amounts: Amounts, key: tuple[str, str], amount: int) -> None:

@@ -18,6 +18,7 @@ UNSEEN_S = 2  # What another instance has sent in this second and the last may n
 # spread evenly over the minute, and they leave a part of the limit free.
 PACE_S = 5
 LEAST_PACE = 5  # This many may always go together, however low the limit.
+LONGEST_PACE_S = 25  # Under a low limit such groups are further apart, but by less than the default `timeouts.queue`.
 KEPT_FREE = 0.05
 
 LEARNING_RATE = 1 / 8  # How much each answer moves our idea of a typical one.
@@ -57,7 +58,8 @@ class Rates:
             return True
         if outranked:
             pace = max(limit * PACE_S / WINDOW_S, LEAST_PACE)
-            if used >= pace and window.latest(PACE_S) >= pace:
+            pace_s = min(round(pace * WINDOW_S / limit), LONGEST_PACE_S)
+            if used >= pace and window.latest(pace_s) >= pace:
                 return False
             limit -= int(limit * KEPT_FREE)
         if instances := self._activities.others.instances_with_rates:

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from rawproxy.quota import history
 from rawproxy.quota.accounts import EMPTY, Account, AccountKey
-from rawproxy.quota.activity import Others, add_up
+from rawproxy.quota.activity import Others, sort_presences
 from rawproxy.quota.migration import Migration
 from rawproxy.quota.spent import Spent, day_of, month_of
 from rawproxy.quota.store.base import PROCESS_SUFFIX_CHARS, Counts, Presence
@@ -61,7 +61,7 @@ class Sync:
         self._fetch(months)
         totals = self._totals(today, accounts)
         user_changes = None if users is None else users.read(self._store.users)
-        others = add_up(presences, presence.at, self._process[:-PROCESS_SUFFIX_CHARS])
+        others = sort_presences(presences, presence.at, self._process[:-PROCESS_SUFFIX_CHARS])
         restored = self._restored
         self._restored = False
         return Synced(others, dict(self._stored), totals, restored, user_changes)

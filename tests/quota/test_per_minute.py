@@ -1,10 +1,12 @@
 """A client's `tokens_per_minute`, and a vendor's `rate`."""
 
+import itertools
 import random
 
 import pytest
 
 from rawproxy.llm.errors.failure import Refused
+from rawproxy.quota.activity import IDLE_WINDOWS_PER_ROUND, TOKENS, Activities, user_name
 from rawproxy.quota.window import Window
 from rawproxy.shared_table import SharedTable
 from tests.quota.parts import ANSWER, APP, ENDLESS, NOON, WEB, Simulated, ask, config
@@ -114,6 +116,38 @@ def test_a_prompt_that_seems_larger_than_the_whole_rate_holds_up_nobody(start, v
     proxy.reload(with_rate(vendor, "{tokens_per_minute: 1000}", more="defaults: {timeouts: {queue: 0}}"))
     long_prompt = [{"role": "user", "content": "word " * 2000}]
     assert [ask(proxy, messages=messages)[0] for messages in (HELLO, long_prompt, HELLO)] == [200] * 3
+
+
+def test_a_round_tidies_only_some_idle_users_but_publishes_them_all(monkeypatch):
+    activities = Activities(SharedTable())
+    names = [user_name("web", str(number)) for number in range(4 * IDLE_WINDOWS_PER_ROUND)]
+    for name in names:
+        activities.window(name, TOKENS).add(int(NOON), 30)
+    first = activities.begin_round(NOON)
+    tidied = []
+    forget_old = Window.forget_old
+    monkeypatch.setattr(Window, "forget_old", lambda window, now: tidied.append(forget_old(window, now)))
+    activities.window(names[-1], TOKENS).add(int(NOON), 5)
+    second = activities.begin_round(NOON + 1)
+    assert len(tidied) == IDLE_WINDOWS_PER_ROUND + 1
+    assert [sum(sum(each.tokens.values()) for each in it.clients.values()) for it in (first, second)] == [
+        30_000,
+        30_005,
+    ]
+    assert [len(activities.begin_round(NOON + 61).clients) for _ in range(4)] == [750, 500, 250, 0]
+
+
+def test_under_a_low_rate_a_flood_leaves_no_gap_longer_than_a_request_may_queue(start, clock):
+    proxy = Simulated(start(clients=PRIORITIES, models="{chat: {rate: {requests_per_minute: 20}}}"))
+    rate = proxy.target.provider.rate_for("chat")
+    sent_at = []
+    for second in range(240):
+        clock.now = NOON + second
+        while proxy.ledger.fits_rate(proxy.proxy.config.clients["app"], "mock", "", rate, 10):
+            proxy.end(proxy.begin("app"))
+            sent_at.append(second)
+    assert len(sent_at) >= 0.85 * 20 * 4
+    assert max(later - earlier for earlier, later in itertools.pairwise(sent_at)) < 30
 
 
 class StrictLimit:

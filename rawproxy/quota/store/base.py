@@ -35,7 +35,7 @@ class StoreError(Exception):
     """Its message is fit for a log: it holds no password and no prompt."""
 
 
-class Activity(Struct, omit_defaults=True):
+class Activity(Struct, omit_defaults=True, gc=False):
     """What one client or user is doing now, or what is being sent with one key of a vendor."""
 
     streams: int = 0
