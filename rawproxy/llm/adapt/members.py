@@ -15,6 +15,10 @@ _PARTS = (
 )
 # SDKs and gateways add these to an answer, and clients send them back. No request needs one.
 _ANSWER_ONLY = ("annotations", "finish_reason", "index", "logprobs", "parsed", "parsed_arguments")
+_BASIC_TYPES = (
+    *(None, "message", "text", "input_text", "output_text", "reasoning"),
+    *("function", "function_call", "function_call_output", "tool_use", "tool_result"),
+)
 _ITEMS_WITH_OPTIONAL_ID = ("message", "function_call", "custom_tool_call", "function_call_output")
 
 
@@ -37,6 +41,8 @@ def drop_void_members(draft: Draft) -> None:
     """Drops null members from turns. In chat, also drops members that only answers have, and empty text by calls."""
     is_chat = draft.form == "openai"
     for holder in draft.each(f"{_TURNS} {_PARTS}"):
+        if holder.get("type") not in _BASIC_TYPES:
+            continue  # The record of a tool that the vendor ran may have members that must be there, if only as null.
         void = [name for name, value in holder.items() if value is None or (is_chat and name in _ANSWER_ONLY)]
         for name in set(void) - {"content"}:
             del holder[name]
