@@ -9,16 +9,20 @@ from collections.abc import Mapping
 from rawproxy.shared_table import Name, SharedTable
 
 MOST_CARRIED = 0.9  # The share of a limit that may be carried into the next minute. The rest keeps that minute open.
+# Most users' windows are nearly empty, and looking up each of their seconds in the table would slow every request. So a
+# window marks each block of this many seconds in which it counts, and reads only the blocks that others have marked.
+BLOCK_S = 16
 
 
 class Window:
-    __slots__ = ("_elsewhere", "_here", "_name", "_second", "_span", "_table", "_total", "own")
+    __slots__ = ("_elsewhere", "_here", "_marked", "_name", "_second", "_span", "_table", "_total", "own")
 
     def __init__(self, name: Name, span: int, table: SharedTable | None) -> None:
         """`span` is the window's length in seconds. `table` is None where the instance has only one worker."""
         self.own: dict[int, int] = {}  # This process's counts.
         self._here: dict[int, int] = {}  # This instance's counts, which include `own`.
         self._elsewhere: Mapping[int, int] = {}  # The other instances' counts.
+        self._marked: tuple[int, ...] = ()  # These are blocks, by their numbers.
         self._name = name
         self._span = span
         self._table = table
@@ -33,6 +37,10 @@ class Window:
             self._total += amount
         if shared and self._table is not None:
             self._table.add((*self._name, second), amount, keep_s=2 * self._span)
+            block = second // BLOCK_S
+            if block not in self._marked and self._table.add((*self._name, "block", block), 1, keep_s=3 * self._span):
+                # One that is forgotten here is only marked again, or taken for another worker's and read needlessly.
+                self._marked = (*self._marked[-2 * self._span // BLOCK_S :], block)
 
     def used(self, now: float) -> int:
         """Returns the window's total. Earlier seconds hardly change, so they are only added up once a second."""
@@ -95,10 +103,16 @@ class Window:
         self._second = second
         self._here = dict(self.own)
         if self._table is not None:
-            for at in range(second - self._span + 1, second + self._span + 1):
-                if count := self._table.total((*self._name, at)):
-                    self._here[at] = max(count, self.own.get(at, 0))
+            for block in range((second - self._span + 1) // BLOCK_S, (second + self._span) // BLOCK_S + 1):
+                self._read_block(self._table, block)
         self._add_up()
+
+    def _read_block(self, table: SharedTable, block: int) -> None:
+        own_marks = int(block in self._marked)
+        if table.total((*self._name, "block", block)) > own_marks:
+            for at in range(block * BLOCK_S, (block + 1) * BLOCK_S):
+                if count := table.total((*self._name, at)):
+                    self._here[at] = max(count, self.own.get(at, 0))
 
     def _add_up(self) -> None:
         first = self._second - self._span + 1

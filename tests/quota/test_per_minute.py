@@ -118,6 +118,20 @@ def test_a_prompt_that_seems_larger_than_the_whole_rate_holds_up_nobody(start, v
     assert [ask(proxy, messages=messages)[0] for messages in (HELLO, long_prompt, HELLO)] == [200] * 3
 
 
+def test_each_worker_sees_all_that_is_counted_in_a_sparse_window():
+    chance, table = random.Random(2), SharedTable(2)
+    windows = [Window(("ann", TOKENS), 60, table) for _ in range(2)]
+    counted = []
+    second = int(NOON)
+    for _ in range(300):
+        second += chance.choice([1, 1, 7, 40, 130])
+        table.worker = chance.randrange(2)
+        counted.append((second + chance.choice([0, 0, -30, 60]), chance.randrange(1, 100)))
+        windows[table.worker].add(*counted[-1])
+        expected = sum(count for at, count in counted if second - 60 < at <= second)
+        assert [window.used(second) for window in windows] == [expected] * 2
+
+
 def test_a_round_tidies_only_some_idle_users_but_publishes_them_all(monkeypatch):
     activities = Activities(SharedTable())
     names = [user_name("web", str(number)) for number in range(4 * IDLE_WINDOWS_PER_ROUND)]
