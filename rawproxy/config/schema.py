@@ -127,6 +127,11 @@ class Provider:
     # The gateway keeps the fixed part of its requests' heads here, so that a reload forgets them with the provider.
     known_heads: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
+    profiles: Mapping[str, Profile] = field(init=False, repr=False, compare=False)  # Those of `dialects`.
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "profiles", {name: dialect.profile for name, dialect in self.dialects.items()})
+
     def rate_for(self, model: str) -> Rate | None:
         for pattern, rate in self.rates:
             if matches(pattern, model.lower()):

@@ -6,6 +6,8 @@ whether that deadline has moved. So a token costs no timer.
 
 from typing import Protocol
 
+from msgspec import Struct
+
 from rawproxy.config.schema import Timeouts
 from rawproxy.http.upstream import Fault
 from rawproxy.llm.errors.failure import Code, Failure
@@ -31,14 +33,11 @@ def timed_out(awaited: str, timeouts: Timeouts, setting: str) -> Failure:
     return Failure(Code.TIMEOUT, f"{awaited} within {getattr(timeouts, setting):g} s (timeouts.{setting})")
 
 
-class Deadlines(Timed):
-    __slots__ = ("_stalled_s", "_timers", "_watched", "paused")
-
-    def __init__(self, timers: Timers, watched: Watched) -> None:
-        self.paused = False  # While we are not reading, a silence is not the upstream's fault.
-        self._timers = timers
-        self._watched: Watched | None = watched
-        self._stalled_s = 0.0  # How long our loop had stood still, in all, when the alarm was set.
+class Deadlines(Struct, Timed, eq=False):
+    _timers: Timers
+    _watched: Watched | None
+    paused: bool = False  # While we are not reading, a silence is not the upstream's fault.
+    _stalled_s: float = 0.0  # How long our loop had stood still, in all, when the alarm was set.
 
     def watch(self) -> None:
         """Sets the alarm. Call it whenever the next deadline may have come nearer."""

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import math
-import os
 import re
 import time
 from collections.abc import Awaitable, Callable, Mapping
@@ -20,7 +19,7 @@ from rawproxy.llm.errors.failure import Code, Failure, Refused
 from rawproxy.llm.stream.codec import Encoder
 from rawproxy.net.connection import Connection
 from rawproxy.observe.record import MAX_LOGGED_CHARS, MAX_REASON_CHARS, Record
-from rawproxy.observe.trace import parent_of
+from rawproxy.observe.trace import Trace, parent_of
 from rawproxy.quota.admission import Admission
 from rawproxy.quota.store.base import WINDOW_S
 from rawproxy.wire.body import Fields
@@ -111,9 +110,11 @@ class Exchange(Handler):
         if request_id and _SANE_ID.fullmatch(request_id):
             shown_id = gateway.redactor.hide(request_id)  # The log and the vendor see this one.
         else:
-            shown_id = request_id = os.urandom(12).hex()
+            shown_id = request_id = gateway.new_request_id()
         self.record = Record(shown_id, request.method, request.path) if request else Record(shown_id, "", "")
-        self.join_trace(request.headers if request else {})
+        self.trace: Trace | None = None
+        if self.config.tracing is not None or (request and "traceparent" in request.headers):
+            self.join_trace(request.headers if request else {})
         self.fields: Fields = [("X-Request-Id", request_id)]  # These headers go on any response.
         downstream.handler = self
         gateway.exchanges.add(self)
@@ -164,9 +165,9 @@ class Exchange(Handler):
         self.queued_at = None
 
     def authenticate(self, request: Request) -> None:
-        self.set_client(self.gateway.access.admit(request, self.downstream.connection))
-        if self.client is not None and self.client.users is not None:
-            self.read_user_header(self.client, request)
+        if client := self.gateway.access.admit(request, self.downstream.connection):
+            self.set_client(client)
+            self.read_user_header(client, request)
 
     def read_user_header(self, client: Client, request: Request) -> None:
         """Notes the user that a client names in a header. A name in the body is noted when that is parsed."""

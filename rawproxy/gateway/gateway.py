@@ -1,7 +1,8 @@
 """What outlives a request: the config in force, connections, health, counts and memory."""
 
+import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Protocol
 
 from rawproxy.config.schema import Config
@@ -36,6 +37,12 @@ class Running(Protocol):
     def fail(self, failure: Failure) -> None: ...
 
 
+def _random_ids() -> Iterator[str]:
+    """Yields ids of 12 random bytes in hex. They are drawn many at a time, as each draw is a system call."""
+    while True:
+        yield from os.urandom(12 * 64).hex(" ", 12).split()
+
+
 class Gateway(Server):
     def __init__(
         self,
@@ -49,6 +56,7 @@ class Gateway(Server):
     ) -> None:
         super().__init__(timers, config.limits)
         self.observe = observe
+        self.new_request_id = _random_ids().__next__
         self.tracer = Tracer()
         self.redactor = redactor or Redactor()
         self.credentials = CredentialCache(self.redactor, wall_clock)

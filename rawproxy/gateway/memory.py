@@ -220,7 +220,8 @@ class Share:
         self.take(size)
 
     def give_back(self, size: int) -> None:
-        size = min(size, self.size)
+        if size > self.size:
+            size = self.size
         self.size -= size
         self.holder.size -= size
         if self._on_drop is not None:

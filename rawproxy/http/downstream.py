@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import logging
+import math
 import ssl
 import time
 from email.utils import formatdate
@@ -97,12 +98,13 @@ class Downstream(ConnectionProtocol):
     """The protocol of a client's connection."""
 
     __slots__ = (
+        "_alarm_at",
         "_app",
         "_bodiless",
         "_body",
-        "_body_due",
         "_busy",
         "_can_chunk",
+        "_due",
         "_keep_alive",
         "_method",
         "_pipelined",
@@ -126,7 +128,8 @@ class Downstream(ConnectionProtocol):
         self._pipelined = bytearray()
         self._busy = False  # It is true from a request's head until the next may be read.
         self._body: Body = _NO_BODY
-        self._body_due = 0.0
+        self._due = math.inf  # The deadline for what we are waiting for: a request, its head or its body.
+        self._alarm_at = math.inf  # It may be earlier than that, since moving the alarm for each request is costly.
         self._method = "GET"
         self._can_chunk = False
         self._keep_alive = False
@@ -143,8 +146,8 @@ class Downstream(ConnectionProtocol):
     def head(self, status: int, fields: Fields, length: int | None = None, reason: str | None = None) -> bytes:
         """Commits to a response, and returns its head for `send` or `end` to put in the same write as the body."""
         self.status = status
-        if not self._body.ended or self._body is _NO_BODY:
-            self._server.timers.clear_alarm(self)  # A body that has ended has cleared it already.
+        if length is None or self._due != math.inf:
+            self._clear_deadline()  # Nothing more is awaited, and a stream is not to keep an alarm while it runs.
         self._bodiless = has_no_body(self._method, status)
         self.chunked = length is None and self._can_chunk and not self._bodiless
         if self._server.draining or not self._body.ended or self._body.error:
@@ -202,9 +205,25 @@ class Downstream(ConnectionProtocol):
         self._time_body(paused=paused)
 
     def _time_body(self, *, paused: bool) -> None:
-        if not self._body.ended and self.status is None:
-            self._body_due = float("inf") if paused else self._server.timers.now() + self._server.limits.head_timeout
-            self._server.timers.set_alarm(self, self._body_due)
+        if self._body.ended or self.status is not None:
+            return
+        if paused:
+            self._clear_deadline()
+        else:
+            self._set_deadline(self._server.limits.head_timeout)
+
+    def _set_deadline(self, seconds: float) -> None:
+        self._due = self._server.timers.now() + seconds
+        if self._due < self._alarm_at:
+            self._set_alarm(self._due)
+
+    def _clear_deadline(self) -> None:
+        self._due = math.inf
+        self._set_alarm(math.inf)
+
+    def _set_alarm(self, when: float) -> None:
+        self._alarm_at = when
+        self._server.timers.set_alarm(self, when)
 
     def detach(self) -> tuple[Connection, bytes]:
         """Gives up the connection after an upgrade. Returns it, and what the client has sent since its request."""
@@ -218,7 +237,7 @@ class Downstream(ConnectionProtocol):
 
     def _forget(self) -> None:
         self.handler = _NO_HANDLER
-        self._server.timers.clear_alarm(self)
+        self._clear_deadline()
         self._server.connections.discard(self)
         self._server.idle.pop(self, None)
 
@@ -231,7 +250,7 @@ class Downstream(ConnectionProtocol):
         self.status = None
         self._body = _NO_BODY
         self._server.idle[self] = None
-        self._server.timers.set_alarm(self, self._server.timers.now() + IDLE_S)
+        self._set_deadline(IDLE_S)
         self.connection.set_paused(BACKPRESSURE | PIPELINE, False)
         if self._pipelined:
             data = bytes(self._pipelined)
@@ -260,8 +279,7 @@ class Downstream(ConnectionProtocol):
         return self._splitter
 
     def _time_head(self) -> None:
-        timers = self._server.timers
-        timers.set_alarm(self, timers.now() + (SURPLUS_S if self._surplus else self._server.limits.head_timeout))
+        self._set_deadline(SURPLUS_S if self._surplus else self._server.limits.head_timeout)
 
     def data_received(self, data: bytes) -> None:
         if not self._busy:
@@ -314,10 +332,10 @@ class Downstream(ConnectionProtocol):
             if self._body.rest:
                 self._keep_for_later(self._body.rest)
                 self._body.rest = b""
-            self._server.timers.clear_alarm(self)
-        else:
+            self._due = math.inf
+        elif self._due != math.inf:
             latest = self._server.timers.now() + self._server.limits.head_timeout
-            self._body_due = min(self._body_due + len(payload) / MIN_BODY_BYTES_PER_S, latest)
+            self._due = min(self._due + len(payload) / MIN_BODY_BYTES_PER_S, latest)
         return payload
 
     def _pass_body(self, payload: bytes) -> None:
@@ -339,8 +357,9 @@ class Downstream(ConnectionProtocol):
         self._app.refuse(self, request, status, message)
 
     def on_alarm(self, now: float) -> None:
-        if self._busy and now < self._body_due:
-            self._server.timers.set_alarm(self, self._body_due)
+        self._alarm_at = math.inf
+        if now < self._due:
+            self._set_alarm(self._due)
         elif self._busy:
             self._reject_body(408, "the request's body came too slowly (limits.head_timeout)")
         elif self._splitter is not None and self._splitter.started:

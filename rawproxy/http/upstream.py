@@ -4,6 +4,8 @@ import asyncio
 import errno
 from enum import Enum, auto
 
+from msgspec import Struct
+
 from rawproxy.http.batching import BatchedReads
 from rawproxy.net.address import Origin
 from rawproxy.net.connection import BACKPRESSURE, Connection
@@ -75,41 +77,23 @@ class Receiver:
 _NO_RECEIVER = Receiver()
 
 
-class Upstream(ConnectionProtocol):
+class Upstream(Struct, ConnectionProtocol, eq=False):
     """The protocol of an upstream's connection, for as long as one request uses it."""
 
-    __slots__ = (
-        "_dial",
-        "_interim",
-        "_keep_alive",
-        "_max_head",
-        "_method",
-        "_origin",
-        "_splitter",
-        "batching",
-        "body",
-        "connection",
-        "network",
-        "receiver",
-        "stale",
-        "upgrade_offered",
-    )
-
-    def __init__(self, network: Network, receiver: Receiver, origin: Origin, method: str, max_head: int) -> None:
-        self.receiver = receiver
-        self.connection: Connection | None = None
-        self.body: Body | None = None  # It is set once the final response's head has come.
-        self.batching: BatchedReads | None = None  # If the receiver sets it, it gets every read first.
-        self.stale = False  # The connection is from the pool and has not answered, so it may have been dead all along.
-        self.upgrade_offered = False
-        self.network = network
-        self._origin = origin
-        self._method = method
-        self._max_head = max_head
-        self._splitter: HeadSplitter | None = None
-        self._dial: asyncio.Task[None] | None = None
-        self._keep_alive = False
-        self._interim = 0
+    network: Network
+    receiver: Receiver
+    _origin: Origin
+    _method: str
+    _max_head: int
+    connection: Connection | None = None
+    body: Body | None = None  # It is set once the final response's head has come.
+    batching: BatchedReads | None = None  # If the receiver sets it, it gets every read first.
+    stale: bool = False  # The connection is from the pool and has not answered, so it may have been dead all along.
+    upgrade_offered: bool = False
+    _splitter: HeadSplitter | None = None
+    _dial: asyncio.Task[None] | None = None
+    _keep_alive: bool = False
+    _interim: int = 0
 
     def connect(self, *, fresh: bool = False) -> None:
         self._splitter = HeadSplitter(self._max_head)
@@ -119,7 +103,8 @@ class Upstream(ConnectionProtocol):
             self._dial = asyncio.create_task(self._dial_origin())
         else:
             pooled.set_protocol(self)
-            self.connection_made(pooled)
+            self.connection = pooled
+            self.receiver.on_connected(pooled)
 
     def close(self, *, reuse: bool = False) -> None:
         """Ends the leg, in any phase. With `reuse`, the connection is pooled if it turns out to be fit for that."""

@@ -50,7 +50,7 @@ class EgressProxy:
     authorization: str | None = field(default=None, repr=False)  # It is the value of Proxy-Authorization.
 
 
-class Origin(Struct, frozen=True):
+class Origin(Struct, frozen=True, cache_hash=True):
     """Everything that decides whom a connection reaches and how far it is trusted. It is the pool's key."""
 
     address: Address

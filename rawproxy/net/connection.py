@@ -103,8 +103,7 @@ class Connection(asyncio.Transport, Timed):
         self._watch()
 
     def set_protocol(self, protocol: asyncio.BaseProtocol) -> None:
-        assert isinstance(protocol, asyncio.Protocol)
-        self._protocol = protocol
+        self._protocol = protocol  # type: ignore[assignment]  # The other kinds of protocol are not for streams.
 
     def get_protocol(self) -> asyncio.Protocol:
         return self._protocol

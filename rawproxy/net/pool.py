@@ -1,9 +1,13 @@
 """Idle upstream connections: a stack for each origin, so that the newest, and likeliest to be alive, is taken."""
 
+import math
+
+from msgspec import Struct
+
 from rawproxy.net.address import Origin
 from rawproxy.net.connection import BACKPRESSURE, BATCHING, Connection
 from rawproxy.net.protocol import NO_PROTOCOL, ConnectionProtocol
-from rawproxy.net.timers import Timers
+from rawproxy.net.timers import Timed, Timers
 from rawproxy.wire.body import Body
 
 MAX_IDLE = 512  # This is for all origins together.
@@ -11,21 +15,28 @@ MAX_IDLE = 512  # This is for all origins together.
 IDLE_S = 4.0
 IDLE_TLS_S = 30.0
 LAST_CHUNK_S = 1.0  # How long we wait for the end of a body whose answer is complete.
+MIN_SWEEP_GAP_S = 0.1  # A sweep visits every idle connection, so those that expire close together go in the same one.
 
 
-class Pool:
+class Pool(Timed):
+    """It has one alarm for all its connections, since most are taken again long before they would expire."""
+
     def __init__(self, timers: Timers) -> None:
         self._timers = timers
         self._ready: dict[Origin, dict[_Idle, None]] = {}
         self._all: set[_Idle] = set()
+        self._alarm_at = math.inf
 
     def take(self, origin: Origin) -> Connection | None:
+        """Returns a connection, whose protocol the caller must set at once."""
         while stack := self._ready.get(origin):
-            idle = next(reversed(stack))
-            self._forget(idle)
+            idle, _ = stack.popitem()
             if idle.connection.is_quiet():  # A busy loop learns late of a close, and a POST cannot be sent again.
+                self._all.remove(idle)
+                if not stack:
+                    del self._ready[origin]
                 return idle.connection
-            idle.connection.abort()
+            idle.drop()
         return None
 
     def give(self, origin: Origin, connection: Connection, body: Body) -> None:
@@ -40,7 +51,7 @@ class Pool:
         if body.ended:
             idle.check_body()
         else:
-            self._timers.set_alarm(idle, self._timers.now() + LAST_CHUNK_S)
+            self._keep_for(idle, LAST_CHUNK_S)
 
     def drop_tls_connections(self) -> None:
         """Closes the idle TLS connections after a reload. They would only keep the old config's contexts in memory."""
@@ -50,14 +61,29 @@ class Pool:
     def close(self) -> None:
         for idle in list(self._all):
             idle.drop()
+        self._set_alarm(math.inf)
+
+    def on_alarm(self, now: float) -> None:
+        for idle in [idle for idle in self._all if idle.expires_at <= now]:
+            idle.drop()
+        soonest = min((idle.expires_at for idle in self._all), default=math.inf)
+        self._set_alarm(max(soonest, now + MIN_SWEEP_GAP_S))
+
+    def _set_alarm(self, when: float) -> None:
+        self._alarm_at = when
+        self._timers.set_alarm(self, when)
+
+    def _keep_for(self, idle: "_Idle", seconds: float) -> None:
+        idle.expires_at = self._timers.now() + seconds
+        if idle.expires_at < self._alarm_at:
+            self._set_alarm(idle.expires_at)
 
     def _offer(self, idle: "_Idle") -> None:
         self._ready.setdefault(idle.origin, {})[idle] = None
-        self._timers.set_alarm(idle, self._timers.now() + (IDLE_TLS_S if idle.origin.tls else IDLE_S))
+        self._keep_for(idle, IDLE_TLS_S if idle.origin.tls else IDLE_S)
 
     def _forget(self, idle: "_Idle") -> None:
         self._all.discard(idle)
-        self._timers.clear_alarm(idle)
         idle.connection.set_protocol(NO_PROTOCOL)
         stack = self._ready.get(idle.origin, {})
         stack.pop(idle, None)
@@ -65,16 +91,14 @@ class Pool:
             self._ready.pop(idle.origin, None)
 
 
-class _Idle(ConnectionProtocol):
+class _Idle(Struct, ConnectionProtocol, eq=False):
     """The protocol of a pooled connection. It reads the end of the last response, and notices the upstream closing."""
 
-    __slots__ = ("_body", "_pool", "connection", "origin")
-
-    def __init__(self, pool: Pool, origin: Origin, connection: Connection, body: Body) -> None:
-        self.origin = origin
-        self.connection = connection
-        self._pool = pool
-        self._body = body
+    _pool: Pool
+    origin: Origin
+    connection: Connection
+    _body: Body
+    expires_at: float = math.inf
 
     def data_received(self, data: bytes) -> None:
         self._body.feed(data)
@@ -96,7 +120,4 @@ class _Idle(ConnectionProtocol):
         self.drop()
 
     def connection_lost(self, error: Exception | None) -> None:
-        self.drop()
-
-    def on_alarm(self, now: float) -> None:
         self.drop()

@@ -38,7 +38,10 @@ class Provisional(Struct, frozen=True, array_like=True):
 
 
 def spent_on(usage: Usage, cost: int | None) -> Spent:
-    return Spent(0, min(usage.input, MAX_TOKENS), min(usage.output, MAX_TOKENS), 0, 0, min(cost or 0, MAX_COST))
+    cost = cost or 0
+    if usage.input + usage.output <= MAX_TOKENS and cost <= MAX_COST:
+        return Spent(0, usage.input, usage.output, 0, 0, cost)
+    return Spent(0, min(usage.input, MAX_TOKENS), min(usage.output, MAX_TOKENS), 0, 0, min(cost, MAX_COST))
 
 
 def note_bills(record: Record, bills: Sequence[Bill]) -> None:

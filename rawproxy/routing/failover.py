@@ -39,83 +39,41 @@ class Full(Struct, frozen=True):
     at_rate: bool = False  # Some key is at its `rate`.
 
 
-class Failover:
+class Failover(Struct, eq=False, gc=False):
     """One request's way through its route. `next` says what to try, and the caller reports how each try ended.
 
     There are three stages: each ready replica of each target, with each ready key; then, as a last resort, one that is
     cooling down; then repeats of those that failed. A repair, or `retry_first`, puts a repeat ahead of all three.
     """
 
-    __slots__ = (
-        "_at_rate",
-        "_backoff",
-        "_conversation",
-        "_cooling",
-        "_early_repeats",
-        "_fits_rate",
-        "_fleet",
-        "_full",
-        "_given_up",
-        "_had_last_resort",
-        "_home",
-        "_is_first_step",
-        "_lacking_state",
-        "_model",
-        "_pinned",
-        "_repeatable",
-        "_repeating",
-        "_repeats",
-        "_route",
-        "_ruled_out",
-        "_tiers",
-        "_tried",
-        "_used_keys",
-        "position",
-        "soonest_cooldown",
-    )
-
-    def __init__(
-        self,
-        fleet: Fleet,
-        route: ModelRoute,
-        model: str,
-        position: QueuePosition,
-        *,
-        pinned: bool = False,
-        conversation: int | None = None,
-        home: Selection | None = None,
-        fits_rate: Callable[[Selection, Rate], bool] = lambda selection, rate: True,
-    ) -> None:
-        """`home` is the account that holds the request's stored state. It is tried first, or alone if `pinned`.
-
-        `fits_rate` says whether this request would now stay under a key's `rate`.
-        """
-        self.position = position
-        # Of the key cooldowns that kept a target from being tried, this is the one that ends first.
-        self.soonest_cooldown: tuple[KeyCooldown, Target] | None = None
-        self._fleet = fleet
-        self._route = route
-        self._model = model
-        self._pinned = pinned  # The request names stored state, which only one target, replica and key have.
-        self._conversation = conversation
-        self._home = home
-        self._fits_rate = fits_rate
-        self._lacking_state: set[KeyUse] = set()  # These accounts have said that they do not hold the stored state.
-        self._tiers: list[list[dict[str, Target]]] = []  # One list for each priority group reached so far.
-        self._tried: dict[ReplicaHealth, bool] = {}  # The value says whether another key may be tried there.
-        self._used_keys: set[KeyUse] = set()
-        self._ruled_out: set[str] = set()  # The labels of targets that must not be tried again.
-        self._cooling: list[tuple[Target, ReplicaHealth]] = []  # What `ready` last passed over as cooling down.
-        self._full: list[Selection] = []  # What the last stage passed over as being at `max_streams`.
-        self._at_rate: dict[str, Target] = {}  # What it passed over as being at its `rate`, by the line to wait in.
-        self._had_last_resort = False
-        self._repeatable: list[tuple[Lease, float]] = []  # Each has the time at which its Retry-After ends.
-        self._repeats = 0
-        self._early_repeats: dict[str, int] = {}  # The repeats that `retry_first` has given each target, by its label.
-        self._repeating: Lease | None = None  # If this is set, its selection is tried next.
-        self._backoff: Backoff | None = None  # A wait that comes before that.
-        self._given_up = False
-        self._is_first_step = True
+    _fleet: Fleet
+    _route: ModelRoute
+    _model: str
+    position: QueuePosition
+    pinned: bool = False  # The request names stored state, which only one target, replica and key have.
+    conversation: int | None = None
+    # This is the account that holds the request's stored state. It is tried first, or alone if `pinned`.
+    home: Selection | None = None
+    # It says whether this request would now stay under a key's `rate`.
+    fits_rate: Callable[[Selection, Rate], bool] = lambda selection, rate: True
+    # Of the key cooldowns that kept a target from being tried, this is the one that ends first.
+    soonest_cooldown: tuple[KeyCooldown, Target] | None = None
+    _lacking_state: set[KeyUse] = set()  # These accounts have said that they do not hold the stored state.
+    _tiers: list[list[dict[str, Target]]] = []  # One list for each priority group reached so far.
+    _tried: dict[ReplicaHealth, bool] = {}  # The value says whether another key may be tried there.
+    _used_keys: set[KeyUse] = set()
+    _ruled_out: set[str] = set()  # The labels of targets that must not be tried again.
+    _cooling: list[tuple[Target, ReplicaHealth]] = []  # What `ready` last passed over as cooling down.
+    _full: list[Selection] = []  # What the last stage passed over as being at `max_streams`.
+    _at_rate: dict[str, Target] = {}  # What it passed over as being at its `rate`, by the line to wait in.
+    _had_last_resort: bool = False
+    _repeatable: list[tuple[Lease, float]] = []  # Each has the time at which its Retry-After ends.
+    _repeats: int = 0
+    _early_repeats: dict[str, int] = {}  # The repeats that `retry_first` has given each target, by its label.
+    _repeating: Lease | None = None  # If this is set, its selection is tried next.
+    _backoff: Backoff | None = None  # A wait that comes before that.
+    _given_up: bool = False
+    _is_first_step: bool = True
 
     def next(self, now: float) -> Lease | Backoff | Full | None:
         """Returns the next step, or None when there is nothing left to try."""
@@ -143,9 +101,12 @@ class Failover:
 
         It gives what the full search in `ready` would, in a third of the time. Otherwise it returns None.
         """
-        target, *others = self._route.targets[0]
+        group = self._route.targets[0]
+        target = group[0]
         provider = target.provider
-        if others or provider.replicas or provider.discover or self._conversation is not None or self._home is not None:
+        if len(group) > 1 or provider.replicas or provider.discover:
+            return None
+        if self.conversation is not None or self.home is not None:
             return None
         replica = self._fleet.health(target.label).replica("")
         selection = Selection(target, target.model_for(self._model), provider.keys[0] if provider.keys else "")
@@ -160,7 +121,7 @@ class Failover:
         A request that can use only a few particular replicas waits in their own lines, so as not to hold up the others.
         Any other request waits in its providers' lines.
         """
-        particular = bool(self._pinned or self._tried) and len(self._full) <= MAX_REPLICAS
+        particular = bool(self.pinned or self._tried) and len(self._full) <= MAX_REPLICAS
         return frozenset(
             line_for(selection.target.provider.name, selection.replica if particular else "")
             for selection in self._full
@@ -174,7 +135,7 @@ class Failover:
             self._ruled_out.add(lease.replica.target.label)  # Its other replicas would say the same.
             self._given_up |= not (failure.moves_on or failure.code in self._route.failover_on)
         elif failure.code in KEY_COOLDOWN_S:
-            self._tried[lease.replica] = not self._pinned and self._repeats == 0 and not self._had_last_resort
+            self._tried[lease.replica] = not self.pinned and self._repeats == 0 and not self._had_last_resort
         elif failure.code in WORTH_REPEATING and (failure.retry_after_s or 0) <= MAX_WAIT_S:
             self._repeatable.append((lease, now + (failure.retry_after_s or 0)))
 
@@ -238,9 +199,9 @@ class Failover:
         return None
 
     def _candidates(self, now: float) -> Iterator[tuple[Target, ReplicaHealth]]:
-        if (home := self._home) is not None:
+        if (home := self.home) is not None:
             yield home.target, self._fleet.health(home.target.label).replica(home.replica)
-            if self._pinned:
+            if self.pinned:
                 return
         for rank, group in enumerate(self._route.targets):
             if rank == len(self._tiers):
@@ -248,7 +209,7 @@ class Failover:
             for tier in self._tiers[rank]:
                 for replica in self._replicas_of(tier, now):
                     yield tier[replica.target.label], replica
-                    if self._pinned:
+                    if self.pinned:
                         return
 
     def _tiers_of(self, rank: int, group: Sequence[Target]) -> list[dict[str, Target]]:
@@ -258,29 +219,29 @@ class Failover:
         """
         if len(group) == 1 or not any(target.weight for target in group):
             return [{target.label: target for target in group}]
-        if self._conversation is not None:
-            group = by_weight_for(group, self._conversation)
-        elif not self._pinned:
+        if self.conversation is not None:
+            group = by_weight_for(group, self.conversation)
+        elif not self.pinned:
             group = by_weight(group, next(self._fleet.turns[self._route.model, rank]))
         return [{target.label: target} for target in group]
 
     def _replicas_of(self, tier: dict[str, Target], now: float) -> Iterable[ReplicaHealth]:
         balancer = self._fleet.balancer(tier)
-        if len(balancer.replicas) == 1 or (self._pinned and self._conversation is None):
+        if len(balancer.replicas) == 1 or (self.pinned and self.conversation is None):
             return balancer.replicas
-        if self._conversation is None:
+        if self.conversation is None:
             return balancer.by_load()
-        if self._pinned:
-            return [balancer.home(self._conversation, now)]
-        return balancer.by_affinity(self._conversation, now)
+        if self.pinned:
+            return [balancer.home(self.conversation, now)]
+        return balancer.by_affinity(self.conversation, now)
 
     def _selections(self, target: Target, replica: ReplicaHealth) -> Iterator[Selection]:
         """Yields one selection for each key. Vendors cache by account, so a conversation has its own order of keys."""
         keys: Sequence[str] = target.provider.keys or ("",)
-        if (conversation := self._conversation) is not None and len(keys) > 1:
+        if (conversation := self.conversation) is not None and len(keys) > 1:
             keys = sorted(keys, key=lambda key: score(conversation, key), reverse=True)
-        if (home := self._home) is not None and home.target is target and home.replica == replica.name:
-            keys = [home.key] if self._pinned else sorted(keys, key=lambda key: key != home.key)
+        if (home := self.home) is not None and home.target is target and home.replica == replica.name:
+            keys = [home.key] if self.pinned else sorted(keys, key=lambda key: key != home.key)
         selections = (Selection(target, target.model_for(self._model), key, replica.name) for key in keys)
         if self._lacking_state:
             return (selection for selection in selections if selection.key_use not in self._lacking_state)
@@ -293,7 +254,7 @@ class Failover:
             use = selection.key_use
             if use not in self._used_keys and self._fleet.keys.cooldown(use, now) is None:
                 ready.append(selection)
-                if self._pinned or not target.provider.rates:
+                if self.pinned or not target.provider.rates:
                     break
         return ready
 
@@ -308,7 +269,7 @@ class Failover:
         provider = selection.target.provider
         if provider.rates and (rate := provider.rate_for(selection.model)):
             line = rate_line_for(provider, selection.key, rate)
-            if self._fleet.slots.has_ahead(line, self.position) or not self._fits_rate(selection, rate):
+            if self._fleet.slots.has_ahead(line, self.position) or not self.fits_rate(selection, rate):
                 self._at_rate[line] = selection.target
                 return None
         slot = None
@@ -325,7 +286,7 @@ class Failover:
                 replica.target.retries.spend()
         self._tried[replica] = False
         self._used_keys.add(selection.key_use)
-        return Lease(self._fleet, selection, replica, slot, self._conversation, now)
+        return Lease(self._fleet, selection, replica, slot, self.conversation, now)
 
     def _last_resort(self, now: float) -> Lease | None:
         """Leases the selection whose cooldown ends first. A wait that the vendor asked for is never cut short."""

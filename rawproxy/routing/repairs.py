@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from rawproxy.llm.errors.failure import Code, Failure, Repair
@@ -65,6 +66,10 @@ class LearnedRepairs:
         self._scoped: dict[tuple[Subject, int], tuple[Repair, float]] = {}
         self._scoped_until: dict[Subject, float] = {}  # When the last of each subject's scoped repairs ends.
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._until and not self._scoped
+
     def recall(self, subject: Subject, now: float, scopes: Iterable[int] = ()) -> tuple[Repair, ...]:
         known = self._until.get(subject)
         if not known and not scopes:
@@ -96,17 +101,27 @@ def _put_last(table: dict[Any, Any], key: object, value: object, most: int) -> N
         del table[next(iter(table))]
 
 
-class Repairs:
+class Repairs(Struct, eq=False, gc=False):
     """The repairs of one request."""
 
-    __slots__ = ("_first_refusals", "_learned", "_made", "_recalled", "scopes")
+    _learned: LearnedRepairs
+    scopes: dict[str, int] | None = None  # It is set from `scopes_of`, once something needs it.
+    _recalled: dict[Subject, tuple[Repair, ...]] = {}
+    _made: dict[Subject, tuple[Repair, ...]] = {}
+    _first_refusals: dict[Subject, Failure] = {}
 
-    def __init__(self, learned: LearnedRepairs) -> None:
-        self.scopes: dict[str, int] | None = None  # It is set from `scopes_of`, once something needs it.
-        self._learned = learned
-        self._recalled: dict[Subject, tuple[Repair, ...]] = {}
-        self._made: dict[Subject, tuple[Repair, ...]] = {}
-        self._first_refusals: dict[Subject, Failure] = {}
+    @property
+    def may_be_any(self) -> bool:
+        """Whether `so_far` is worth calling. It is not until this request is refused, or some repair is learned."""
+        return bool(self._recalled) or not self._learned.is_empty
+
+    @property
+    def has_made_any(self) -> bool:
+        return bool(self._made)
+
+    def note_refused(self, subject: Subject) -> None:
+        """Keeps `so_far` true to a request that was sent without calling it, whatever has been learned since."""
+        self._recalled.setdefault(subject, ())
 
     def so_far(self, subject: Subject, now: float) -> tuple[Repair, ...]:
         """Returns the remembered repairs and the request's own.

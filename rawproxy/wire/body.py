@@ -5,6 +5,8 @@ h11 takes 17 µs for a chunk, which is more than a whole token may cost, so bodi
 
 import re
 
+from msgspec import Struct
+
 Fields = list[tuple[str, str]]
 
 LAST_CHUNK = b"0\r\n\r\n"
@@ -30,18 +32,15 @@ def whole_chunks(data: bytes) -> bytes | None:
     return b"".join(payloads) if [*map(_small_size, parts[::2])] == [*map(len, payloads)] else None
 
 
-class Body:
+class Body(Struct, eq=False, gc=False, kw_only=True):
     """A body that ends when the connection does.
 
     `feed` never raises, so that the payload before a fault is not lost: check `ended` after each call.
     """
 
-    __slots__ = ("ended", "error", "rest")
-
-    def __init__(self) -> None:
-        self.ended = False
-        self.error: str | None = None  # It says why the body ended badly.
-        self.rest = b""  # These bytes came after the body's end.
+    ended: bool = False
+    error: str | None = None  # It says why the body ended badly.
+    rest: bytes = b""  # These bytes came after the body's end.
 
     @property
     def trailers(self) -> Fields:
@@ -58,41 +57,36 @@ class Body:
 
 
 class SizedBody(Body):
-    __slots__ = ("_remaining",)
+    _remaining: int
 
-    def __init__(self, length: int) -> None:
-        super().__init__()
-        self._remaining = length
-        self.ended = length == 0
+    def __post_init__(self) -> None:
+        self.ended = self._remaining == 0
 
     @property
     def bulk_bytes(self) -> int:
         return self._remaining
 
     def feed(self, data: bytes) -> bytes:
-        if len(data) < self._remaining:
-            self._remaining -= len(data)
+        wanted = self._remaining
+        if len(data) <= wanted:
+            self._remaining = wanted - len(data)
+            self.ended = not self._remaining
             return data
-        payload = data[: self._remaining]
-        self.rest += data[self._remaining :]
         self._remaining = 0
         self.ended = True
-        return payload
+        self.rest += data[wanted:]
+        return data[:wanted]
 
 
 class ChunkedBody(Body):
     """A chunked body. It is strict, since a proxy that guesses at framing can be made to smuggle a request."""
 
-    __slots__ = ("_line", "_remaining", "_trailer_room", "_trailers", "_wants_crlf", "between_chunks")
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.between_chunks = True
-        self._line = b""  # It is the start of a size line or a trailer, whose end has not come.
-        self._remaining = 0  # The number of bytes of the current chunk that have yet to come.
-        self._wants_crlf = False
-        self._trailers: Fields | None = None  # It becomes a list at the last chunk.
-        self._trailer_room = MAX_TRAILER_BYTES
+    between_chunks: bool = True
+    _line: bytes = b""  # It is the start of a size line or a trailer, whose end has not come.
+    _remaining: int = 0  # The number of bytes of the current chunk that have yet to come.
+    _wants_crlf: bool = False
+    _trailers: Fields | None = None  # It becomes a list at the last chunk.
+    _trailer_room: int = MAX_TRAILER_BYTES
 
     @property
     def trailers(self) -> Fields:

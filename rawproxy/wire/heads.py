@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from http import HTTPStatus
 
 import h11
-from msgspec import Struct
+from msgspec import Struct, field
 
 from rawproxy.wire.body import LAST_CHUNK, Body, ChunkedBody, Fields, SizedBody
 
@@ -94,14 +94,11 @@ def has_no_body(method: str, status: int) -> bool:
     return method == "HEAD" or status < 200 or status in (204, 304)
 
 
-class HeadSplitter:
+class HeadSplitter(Struct, eq=False, gc=False):
     """Finds where a head ends. h11's own limit misses a head that comes in one read, so bytes are counted here."""
 
-    __slots__ = ("_buffer", "_max_bytes")
-
-    def __init__(self, max_bytes: int) -> None:
-        self._buffer = bytearray()
-        self._max_bytes = max_bytes
+    _max_bytes: int
+    _buffer: bytearray = field(default_factory=bytearray)
 
     @property
     def started(self) -> bool:
@@ -136,12 +133,12 @@ class _KnownLines(dict[str, tuple[str, str]]):
         found = _ORDINARY_FIELD.fullmatch(line)
         if found is None:
             raise KeyError
-        field = found[1].lower(), found[2]
+        name_and_value = found[1].lower(), found[2]
         if len(line) <= MAX_KNOWN_LINE_CHARS:
             if len(self) >= MAX_KNOWN_LINES:
                 self.clear()
-            self[line] = field
-        return field
+            self[line] = name_and_value
+        return name_and_value
 
 
 _read_line = _KnownLines().__getitem__

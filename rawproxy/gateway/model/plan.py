@@ -10,7 +10,6 @@ from rawproxy.llm.adapt.server_tools import served_by
 from rawproxy.llm.call import Call
 from rawproxy.llm.errors.failure import Code, Failure, Refused, Repair
 from rawproxy.llm.outbound import Outbound
-from rawproxy.llm.profile import Profile
 from rawproxy.observe.record import Record
 
 
@@ -52,16 +51,12 @@ def writer_for(call: Call, route: ModelRoute, target: Target, repairs: Sequence[
 
     The function can be pickled, so that a large request can be written in the child process.
     """
+    profiles = target.provider.profiles
     served: frozenset[str] = frozenset()
-    if call.form not in target.provider.dialects or repairs:
-        everywhere = [(_profiles(each), each.model_for(call.model)) for group in route.targets for each in group]
+    if call.form not in profiles or repairs:
+        everywhere = [(each.provider.profiles, each.model_for(call.model)) for group in route.targets for each in group]
         served = served_by(everywhere, call.form)
-    smooth = target.settings.flush.mode == "smooth"
+    settings = target.settings
+    smooth = settings.flush.mode == "smooth"
     model = target.model_for(call.model)
-    cache = target.settings.cache
-    adapts = target.settings.adapt
-    return partial(call.prepare, _profiles(target), model, route.drop, smooth, served, cache, repairs, adapts)
-
-
-def _profiles(target: Target) -> dict[str, Profile]:
-    return {name: dialect.profile for name, dialect in target.provider.dialects.items()}
+    return partial(call.prepare, profiles, model, route.drop, smooth, served, settings.cache, repairs, settings.adapt)

@@ -51,17 +51,20 @@ class RequestWriter:
 
     async def write(self, selection: Selection) -> Outbound:
         """Returns the request as this target is to get it. Raises Refused if the target cannot carry it."""
-        ready, self._ready = self._ready, None
+        ready = self._ready
+        self._ready = None
         if ready is not None and ready[0] is selection.target:
             outbound = ready[1]
-        else:
+        elif self._repairs.may_be_any:
             outbound = await self._write_with(selection)
+        else:
+            outbound = await self._gateway.work.run(self._size, writer_for(self._call, self._route, selection.target))
         self._sent_sizes.append(len(outbound.body))
         return self._call.expect(outbound)
 
     def repairs_made(self, selection: Selection) -> tuple[Repair, ...]:
         """Returns the repairs that this target's refusals of this request have led to."""
-        return self._repairs.made(subject_of(self._client, selection))
+        return self._repairs.made(subject_of(self._client, selection)) if self._repairs.has_made_any else ()
 
     def failure_for_client(self, selection: Selection, failure: Failure) -> Failure:
         """Returns the failure to report.
@@ -77,6 +80,7 @@ class RequestWriter:
         if not candidates or not selection.target.settings.adapt:
             return False
         subject = subject_of(self._client, selection)
+        self._repairs.note_refused(subject)
         if attempt.repairs != self._repairs.made(subject):
             return True  # The other attempt of a hedge was refused first, and has already led to a repair.
         for repair in candidates:

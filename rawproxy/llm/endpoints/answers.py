@@ -5,14 +5,15 @@ from typing import Any
 from rawproxy.llm.events import Usage
 from rawproxy.llm.formats.common.decode import count
 from rawproxy.llm.formats.common.usage import chat_usage, gemini_usage, messages_usage, responses_usage
-from rawproxy.llm.jsonio import dig
 
 
 def usage_of(document: Any) -> Usage | None:
     """Returns the usage in an answer of any API that we relay. The APIs are told apart by the names of the counts."""
-    if isinstance(dig(document, ("usageMetadata",)), dict):
+    if not isinstance(document, dict):
+        return None
+    if isinstance(document.get("usageMetadata"), dict):
         return gemini_usage(document)
-    usage = dig(document, ("usage",))
+    usage = document.get("usage")
     if not isinstance(usage, dict):
         return None
     if "prompt_tokens" in usage:

@@ -3,10 +3,12 @@
 Each reader takes the document that holds the counts, since the model, the tier and the searches lie beside those.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
-from typing import Any
+from typing import Annotated, Any, TypeVar
+
+from msgspec import Meta, Struct, convert
 
 from rawproxy.llm.events import Event, Usage
 from rawproxy.llm.formats.common.decode import count
@@ -15,6 +17,8 @@ from rawproxy.llm.jsonio import dig
 MAX_NAME_CHARS = 256
 MAX_REPORTED_DOLLARS = 10**6
 MAX_STEPS = 256
+
+_Count = Annotated[int, Meta(ge=0, lt=10**12)]
 
 _TICKS_PER_DOLLAR = 10**10  # xAI reports its cost in ticks.
 _STANDARD_TIERS = ("default", "standard", "auto", "on_demand", "unspecified", "traffic_type_unspecified")
@@ -36,18 +40,51 @@ _MODALITIES = {
 }
 
 
+class _Details(Struct, gc=False):
+    """The members of `prompt_tokens_details` and `completion_tokens_details` that we read."""
+
+    cached_tokens: _Count = 0
+    cache_write_tokens: _Count = 0
+    cache_creation_input_tokens: _Count = 0
+    cache_creation_tokens: _Count = 0
+    reasoning_tokens: _Count = 0
+    audio_tokens: _Count = 0
+    image_tokens: _Count = 0
+
+
+class _ChatCounts(Struct, gc=False):
+    """The plain counts in a chat completion's `usage`. An absent one is 0."""
+
+    prompt_tokens: _Count = 0
+    completion_tokens: _Count = 0
+    total_tokens: _Count = 0
+    reasoning_tokens: _Count = 0
+    cached_tokens: _Count = 0
+    prompt_cache_hit_tokens: _Count = 0
+    cache_read_input_tokens: _Count = 0
+    cache_creation_input_tokens: _Count = 0
+    num_search_queries: _Count = 0
+
+
+_Counts = TypeVar("_Counts", _Details, _ChatCounts)
+_NO_DETAILS = _Details()
+
+
 def chat_usage(document: Any, counts: Any) -> Usage:
     counts = counts if isinstance(counts, dict) else {}
-    top = _counts_in(counts)
-    given = _counts_in(counts.get("prompt_tokens_details"))
-    made = _counts_in(counts.get("completion_tokens_details"))
-    prompt = top["prompt_tokens"]
-    output = top["completion_tokens"]
-    reasoning = made["reasoning_tokens"] or top["reasoning_tokens"]
+    top = _counts_in(counts, _ChatCounts)
+    given = made = _NO_DETAILS
+    if isinstance(details := counts.get("prompt_tokens_details"), dict):
+        given = _counts_in(details, _Details)
+    if isinstance(details := counts.get("completion_tokens_details"), dict):
+        made = _counts_in(details, _Details)
+    prompt = top.prompt_tokens
+    output = top.completion_tokens
+    reasoning = made.reasoning_tokens or top.reasoning_tokens
     # Some resellers pass on Claude's cache counts, either within the prompt's count or beside it.
-    read = top["cache_read_input_tokens"]
-    written = top["cache_creation_input_tokens"]
-    only_in_total = top["total_tokens"] - prompt - output
+    read = top.cache_read_input_tokens
+    written = top.cache_creation_input_tokens
+    only_in_total = top.total_tokens - prompt - output
     if only_in_total > 0 and only_in_total == read + written:
         prompt += only_in_total
     elif only_in_total > 0 and prompt and "completion_tokens" in counts and reasoning in (0, only_in_total):
@@ -57,15 +94,15 @@ def chat_usage(document: Any, counts: Any) -> Usage:
     usage = Usage(
         prompt,
         output,
-        cached=given["cached_tokens"] or top["cached_tokens"] or top["prompt_cache_hit_tokens"] or read,
+        cached=given.cached_tokens or top.cached_tokens or top.prompt_cache_hit_tokens or read,
         reasoning=reasoning,
-        cache_write=given["cache_write_tokens"]
-        or given["cache_creation_input_tokens"]
-        or given["cache_creation_tokens"]
+        cache_write=given.cache_write_tokens
+        or given.cache_creation_input_tokens
+        or given.cache_creation_tokens
         or written,
-        input_audio=given["audio_tokens"],
-        output_audio=made["audio_tokens"],
-        output_image=made["image_tokens"],
+        input_audio=given.audio_tokens,
+        output_audio=made.audio_tokens,
+        output_image=made.image_tokens,
         model=_name(document, "model"),
     )
     tier = _name(document, "service_tier")
@@ -73,7 +110,7 @@ def chat_usage(document: Any, counts: Any) -> Usage:
         usage.cache_write_12h = count(counts, "prompt_tokens_details", "cache_write_tokens_details", "ttl_12h_tokens")
     if not counts.keys() <= _OPENAIS_COUNTS:
         usage.cache_write_1h = count(counts, "cache_creation", "ephemeral_1h_input_tokens")
-        usage.searches = _counted_searches(counts) or top["num_search_queries"]
+        usage.searches = _counted_searches(counts) or top.num_search_queries
         tier = tier or _name(counts, *_TRAFFIC_TYPE_IN_CHAT)
         with_reported_cost(usage, counts)
     if tier:
@@ -81,14 +118,12 @@ def chat_usage(document: Any, counts: Any) -> Usage:
     return usage
 
 
-def _counts_in(holder: Any) -> defaultdict[str, int]:
-    """Reads all the counts of an object at once, which is much quicker than `count` for each. An absent one is 0."""
-    counts: defaultdict[str, int] = defaultdict(int)
-    if isinstance(holder, dict):
-        for name, value in holder.items():
-            if type(value) in (int, float) and 0 < value < 1e12:
-                counts[name] = int(value)
-    return counts
+def _counts_in(holder: dict[str, Any], kind: type[_Counts]) -> _Counts:
+    """Reads all the counts of an object at once, which is much quicker than `count` for each."""
+    try:
+        return convert(holder, kind)
+    except ValueError:  # Some count is null, a fraction or nonsense, or some name holds a lone surrogate.
+        return kind(*[count(holder, name) for name in kind.__struct_fields__])
 
 
 def responses_usage(response: Any) -> Usage:
