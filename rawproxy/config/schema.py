@@ -183,6 +183,14 @@ class ModelRoute:
     first_model: str | None = None  # The model that the first target in `to` names, even if that one was left out.
     same_vectors: bool = False  # Its targets' embeddings can be mixed, whatever their models are called.
 
+    # It has one target, key and replica. Only then are a vendor's rate limits the route's.
+    has_one_account: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        providers = [target.provider for group in self.targets for target in group]
+        has_one = len(providers) == 1 and len(providers[0].keys) <= 1 and not providers[0].has_replicas
+        object.__setattr__(self, "has_one_account", has_one)
+
 
 @dataclass(frozen=True, slots=True)
 class PathRoute:

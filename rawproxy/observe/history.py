@@ -103,7 +103,8 @@ class Window(Generic[Key, Value]):
 
     def of(self, key: Key, now: float) -> Value:
         """Returns the key's value in the present step, for the caller to add to."""
-        self._advance(now)
+        if now / STEP_S >= self._latest + 1:
+            self._advance(now)
         return self._steps[-1][key]
 
     def steps(self, now: float) -> list[dict[Key, Value]]:
@@ -150,7 +151,7 @@ class History:
     def add(self, record: Record, now: float) -> None:
         self.requests.of(record.route or "", now).count += 1
         for attempt in record.attempts:
-            if not _was_overcome(attempt, record):
+            if attempt.code is None or not _was_overcome(attempt, record):
                 self._add_attempt(attempt, record, now)
         if record.client and record.code != OK and _is_clients_fault(record):
             _count(self.client_faults.of(record.client, now), record.code)

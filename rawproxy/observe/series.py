@@ -26,12 +26,12 @@ class Counter:
         self._values: dict[Labels, float] = {} if label_names else {(): 0}
 
     def add(self, labels: Labels = (), amount: float = 1) -> None:
-        values = self._values
-        if labels not in values:
-            if len(values) >= MAX_SERIES:
+        try:
+            self._values[labels] += amount
+        except KeyError:
+            if len(self._values) >= MAX_SERIES:
                 labels = (OVERFLOW,) * len(labels)
-            values.setdefault(labels, 0)
-        values[labels] += amount
+            self._values[labels] = self._values.get(labels, 0) + amount
 
     def family(self) -> CounterMetricFamily:
         family = CounterMetricFamily(self._name, self._meaning, labels=self._label_names)

@@ -166,7 +166,7 @@ class Ledger:
         # The request was counted under NO_TARGET when it was admitted. It now moves to the last target that billed for
         # it, and stays on the day of its admission.
         day = day_of(admission.second or self.now())
-        is_unpriced = None in [bill.cost for bill in bills]
+        is_unpriced = record.cost is None or None in [bill.cost for bill in bills]
         request = Spent(1, 0, 0, int(is_unpriced), int(record.cost_estimated))
         self.tally.count(day, client.name, bills[-1].target, request)
         if client is not ANONYMOUS:

@@ -4,7 +4,6 @@ import asyncio
 from enum import Enum, Flag, auto
 
 from rawproxy.config.schema import Limits
-from rawproxy.credentials.redactor import Redactor
 from rawproxy.gateway.deadlines import FAULT_CODES, Deadline, Deadlines, timed_out
 from rawproxy.gateway.memory import SMALL_BYTES, AnswerShare
 from rawproxy.gateway.model.answer import Answer
@@ -93,6 +92,7 @@ class Attempt(Receiver):
         "adapted",
         "billable",
         "errors",
+        "is_settled",
         "lease",
         "outcome",
         "phase",
@@ -113,11 +113,10 @@ class Attempt(Receiver):
         listener: Listener,
         lease: Lease,
         outbound: Outbound,
-        *,
         streamed: bool,
         network: Network,
         limits: Limits,
-        redactor: Redactor,
+        recorder: Recorder,
         share: AnswerShare,
         secret: str,
         repairs: tuple[Repair, ...],
@@ -131,11 +130,12 @@ class Attempt(Receiver):
         self.secret = secret  # This is the key or token that the vendor is sent, and might echo.
         self.phase = Phase.CONNECTING
         self.billable = False  # It is set once the vendor has been sent the request.
+        self.is_settled = False  # The meter has charged it, or found nothing to charge.
         self.same_dialect = outbound.same_dialect
         self.adapted = outbound.adapted
         self.errors = dialect.profile.errors
-        self.recorder = Recorder(selection, redactor)
-        self.record = self.recorder.record
+        self.recorder = recorder
+        self.record = recorder.record
         self.share = share  # This is the answer's part of limits.bodies. The listener closes it.
         self.upstream = Upstream(network, self, dialect.origin, "POST", limits.head)
         self.reading = reading_for(outbound, self.errors, limits, secret, streamed, selection.target.settings.flush)
@@ -224,8 +224,6 @@ class Attempt(Receiver):
     # The request.
 
     def _connect(self, *, fresh: bool) -> None:
-        self.phase = Phase.CONNECTING
-        self._since = self._timers.now()
         self.upstream.connect(fresh=fresh)
         if self.phase is Phase.CONNECTING:
             self._deadlines.watch()
@@ -261,7 +259,7 @@ class Attempt(Receiver):
     # The response.
 
     def on_response(self, response: Response) -> None:
-        if not self.upstream.unsent_bytes:
+        if self._request is not None and not self.upstream.unsent_bytes:
             self._drop_request()
         self.recorder.note_head(response)
         self._listener.on_head(self, response)
@@ -358,6 +356,8 @@ class Attempt(Receiver):
 
     def on_broken(self, fault: Fault, message: str) -> None:
         if self.upstream.stale:
+            self.phase = Phase.CONNECTING
+            self._since = self._timers.now()
             self._connect(fresh=True)
         elif self.phase is Phase.REFUSED:
             self._fail_by_status()

@@ -22,7 +22,7 @@ from rawproxy.gateway.model.attempt import Attempt, Listener, Pause
 from rawproxy.gateway.model.reading import DocumentReading, EventReading
 from rawproxy.gateway.model.response_keeper import ResponseKeeper
 from rawproxy.gateway.model.resume import Resume
-from rawproxy.gateway.model.retry_advice import has_one_account, with_rate_limits
+from rawproxy.gateway.model.retry_advice import with_rate_limits
 from rawproxy.gateway.model.usage import Meter
 from rawproxy.llm.call import Call
 from rawproxy.llm.endpoints.answers import usage_of
@@ -65,7 +65,7 @@ class Delivery(Listener):
         self.open_attempts: list[Attempt] = []  # Those that have not been ended: one, or two during a hedge.
         self.response_keeper: ResponseKeeper | None = None  # It is set for a request to the Responses API.
         # A ticket's holder is an end user, who is not to learn the limits of the operator's account.
-        self._passes_rate_limits = has_one_account(route) and not exchange.for_event_source
+        self._passes_rate_limits = route.has_one_account and not exchange.for_event_source
         self._failover_on = route.failover_on
         # The latest answer that gave way to another target because it had no output, and how to send it after all.
         self._held_back: tuple[Attempt, Callable[[], Awaitable[None]]] | None = None

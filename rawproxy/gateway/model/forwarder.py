@@ -17,16 +17,18 @@ import asyncio
 import contextlib
 from collections.abc import Mapping, Sequence
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from rawproxy.config.schema import ModelRoute
 from rawproxy.gateway.endpoints.counting import NOT_COUNTED, cannot_count, needs_estimate, send_estimate
-from rawproxy.gateway.exchange import CANCELLED
+from rawproxy.gateway.exchange import CANCELLED, Exchange
 from rawproxy.gateway.gateway import Gateway
 from rawproxy.gateway.model.attempt import Attempt
 from rawproxy.gateway.model.delivery import Delivery, StreamDelivery
 from rawproxy.gateway.model.hedge import has_server_tools, may_hedge
 from rawproxy.gateway.model.queue import wait_for_budget, wait_for_slot
+from rawproxy.gateway.model.recorder import Recorder
 from rawproxy.gateway.model.repair import RequestWriter
 from rawproxy.gateway.model.resume import Resume, may_resume
 from rawproxy.gateway.model.retry_advice import failure_to_report
@@ -37,56 +39,27 @@ from rawproxy.llm.call import Call
 from rawproxy.llm.errors.failure import Code, Failure, Refused
 from rawproxy.llm.outbound import Outbound
 from rawproxy.observe.record import MAX_LOGGED_CHARS
+from rawproxy.observe.trace import Trace
 from rawproxy.quota.admission import Crowded
 from rawproxy.routing.failover import Backoff, Failover, Full
 from rawproxy.routing.lease import Lease, Selection
 from rawproxy.wire.body import Fields
 
 
-class Forwarder:
-    __slots__ = (
-        "_body",
-        "_call",
-        "_delivery",
-        "_exchange",
-        "_failover",
-        "_failures",
-        "_gateway",
-        "_headers",
-        "_resume",
-        "_route",
-        "_skip_reason",
-        "_sought_ids",
-        "_timers",
-        "_writer",
-    )
-
-    def __init__(
-        self,
-        gateway: Gateway,
-        delivery: Delivery,
-        failover: Failover,
-        route: ModelRoute,
-        call: Call,
-        body: bytes,
-        headers: Mapping[str, str],
-        size: int,
-        sought_ids: Sequence[str],
-    ) -> None:
-        self._gateway = gateway
-        self._timers = gateway.timers
-        self._delivery = delivery
-        self._exchange = delivery.exchange
-        self._failover = failover
-        self._route = route
-        self._call = call
-        self._body = body
-        self._headers = headers
-        self._sought_ids = sought_ids
-        self._writer = RequestWriter(gateway, delivery.exchange.record.client, route, call, body, headers, size)
-        self._failures: list[Failure] = []
-        self._skip_reason: Failure | None = None  # Why a target was passed over without being sent anything.
-        self._resume: Resume | None = None
+class Forwarder(Struct, eq=False):
+    _gateway: Gateway
+    _exchange: Exchange
+    _delivery: Delivery
+    _failover: Failover
+    _writer: RequestWriter
+    _route: ModelRoute
+    _call: Call
+    _body: bytes
+    _headers: Mapping[str, str]
+    _sought_ids: Sequence[str]
+    _failures: list[Failure] = []
+    _skip_reason: Failure | None = None  # Why a target was passed over without being sent anything.
+    _resume: Resume | None = None
 
     async def run(self) -> None:
         """Returns once the client has its answer, the start of it, or an error. Raises Refused."""
@@ -126,15 +99,15 @@ class Forwarder:
     async def _next_lease(self) -> Lease | None:
         """Asks `routing` where to send the request, and waits if it says to. Raises Refused if the queue times out."""
         while True:
-            step = self._failover.next(self._timers.now())
+            step = self._failover.next(self._gateway.timers.now())
             if isinstance(step, Full):
                 self._delivery.hold_head()
                 step = await wait_for_slot(
-                    self._exchange, self._timers, self._gateway.fleet.slots, self._failover, step
+                    self._exchange, self._gateway.timers, self._gateway.fleet.slots, self._failover, step
                 )
             if not isinstance(step, Backoff):
                 return step
-            await sleep(self._timers, step.seconds)
+            await sleep(self._gateway.timers, step.seconds)
 
     async def _wait_for_budget(self, unused: Lease, crowded: Crowded) -> None:
         """Waits for room in a budget, after which the same target may be tried. Raises Refused."""
@@ -143,7 +116,13 @@ class Forwarder:
         timeout_s = unused.selection.target.settings.timeouts.queue
         lines = self._gateway.budget_lines
         await wait_for_budget(
-            self._exchange, self._timers, lines, self._delivery.meter, self._failover.position, crowded, timeout_s
+            self._exchange,
+            self._gateway.timers,
+            lines,
+            self._delivery.meter,
+            self._failover.position,
+            crowded,
+            timeout_s,
         )
 
     async def _send(self, lease: Lease) -> Attempt | None:
@@ -178,26 +157,31 @@ class Forwarder:
     def _start_attempt(self, lease: Lease, outbound: Outbound, signer: Signer | Failure | None) -> Attempt:
         """If there is a Failure in place of a signer, the attempt fails with it at once, and is logged as usual."""
         gateway = self._gateway
+        exchange = self._exchange
+        delivery = self._delivery
         selection = lease.selection
         if not isinstance(signer, Failure):
-            self._exchange.share.take(len(outbound.body))  # It is given back when the attempt drops the body.
+            exchange.share.take(len(outbound.body))  # It is given back when the attempt drops the body.
+        secret = signer.secret if isinstance(signer, Signer) else selection.key
+        recorder = Recorder(selection, gateway.redactor, exchange.config.log_vendor_errors)
         attempt = Attempt(
-            self._delivery,
+            delivery,
             lease,
             outbound,
-            streamed=self._call.stream,
-            network=gateway.network,
-            limits=self._exchange.config.limits,
-            redactor=gateway.redactor,
-            share=self._exchange.share.for_answer(),
-            secret=signer.secret if isinstance(signer, Signer) else selection.key,
-            repairs=self._writer.repairs_made(selection),
+            self._call.stream,
+            gateway.network,
+            exchange.config.limits,
+            recorder,
+            exchange.share.for_answer(),
+            secret,
+            self._writer.repairs_made(selection),
         )
-        attempt.recorder.log_vendor_errors = self._exchange.config.log_vendor_errors
-        self._delivery.add(attempt)
-        self._delivery.meter.watch(attempt)
-        trace = self._trace_fields(attempt)
-        request_id = self._exchange.record.request_id
+        delivery.add(attempt)
+        delivery.meter.watch(attempt)
+        trace = trace_fields(self._headers)
+        if exchange.trace is not None:
+            trace += self._begin_span(exchange.trace, attempt)
+        request_id = exchange.record.request_id
         if isinstance(signer, Failure):
             attempt.fail(signer)
         elif trace or signer or not outbound.body:
@@ -207,14 +191,11 @@ class Forwarder:
             attempt.start(usual_vendor_head(selection, outbound, request_id), outbound.body)
         return attempt
 
-    def _trace_fields(self, attempt: Attempt) -> Fields:
-        """Returns the headers by which the vendor's spans can be joined to the client's and to ours."""
-        fields = trace_fields(self._headers)
-        if (trace := self._exchange.trace) is not None:
-            provider = attempt.selection.target.provider
-            model = self._gateway.redactor.hide(attempt.selection.model)[:MAX_LOGGED_CHARS]
-            fields += trace.add_attempt(attempt.record, attempt.started_at, provider, model, list(attempt.adapted))
-        return fields
+    def _begin_span(self, trace: Trace, attempt: Attempt) -> Fields:
+        """Returns the headers by which the vendor's spans can be joined to the attempt's."""
+        provider = attempt.selection.target.provider
+        model = self._gateway.redactor.hide(attempt.selection.model)[:MAX_LOGGED_CHARS]
+        return trace.add_attempt(attempt.record, attempt.started_at, provider, model, list(attempt.adapted))
 
     async def _is_answered_by(self, attempt: Attempt) -> bool:
         """Waits for the attempt's outcome. After a failure, it tells `routing` what the next lease must allow for."""
@@ -242,7 +223,7 @@ class Forwarder:
             self._gateway.credentials.refused(selection.target.provider.identity)
         failure = self._writer.failure_for_client(selection, failure)
         self._failures.append(failure)
-        now = self._timers.now()
+        now = self._gateway.timers.now()
         attempt.lease.failed(failure, now)
         self._failover.failed(attempt.lease, failure, now)
 
@@ -258,7 +239,7 @@ class Forwarder:
             # A key was passed over because it is cooling down. Its wait may be the client's Retry-After.
             cooldown, target = self._failover.soonest_cooldown
             message = f"{target.label}: asked us to wait, and no other target or key is free"
-            wait_s = max(cooldown.until - self._timers.now(), 0)
+            wait_s = max(cooldown.until - self._gateway.timers.now(), 0)
             failures = [Failure(cooldown.code, message, retry_after_s=wait_s), *failures]
         failure = failure_to_report(failures) if failures else self._skip_reason
         assert failure is not None
@@ -290,7 +271,7 @@ class Forwarder:
         budget = self._gateway.fleet.hedges[route.model]
         if len(self._exchange.record.attempts) == 1:
             budget.earn()
-        if await wait_for(self._timers, route.hedge, first.outcome):
+        if await wait_for(self._gateway.timers, route.hedge, first.outcome):
             return None
         if await self._gateway.work.run(len(self._body), has_server_tools, self._body, route.drop):
             return None
@@ -307,7 +288,7 @@ class Forwarder:
         """A hedge never queues, and a lack of memory or money for it costs the request none of its later tries."""
         unsent = []
         try:
-            while not first.outcome.done() and (lease := self._failover.ready(self._timers.now())):
+            while not first.outcome.done() and (lease := self._failover.ready(self._gateway.timers.now())):
                 unsent.append(lease)
                 if second := await self._send(lease):
                     unsent.pop()
@@ -332,7 +313,7 @@ class Forwarder:
         """Whatever keeps the answer from going on, even a full queue, the client is told of the cut itself."""
         while found := await resume.next_cut():
             attempt, cut = found
-            self._failover.failed(attempt.lease, cut, self._timers.now())
+            self._failover.failed(attempt.lease, cut, self._gateway.timers.now())
             self._delivery.end_attempt(attempt)
             resume.add_spent(self._delivery.meter.usage(attempt)[0])
             with contextlib.suppress(Refused):

@@ -15,10 +15,10 @@ from rawproxy.wire.heads import Response
 class Recorder:
     __slots__ = ("_retry_after_s", "_selection", "log_vendor_errors", "record", "redactor")
 
-    def __init__(self, selection: Selection, redactor: Redactor) -> None:
+    def __init__(self, selection: Selection, redactor: Redactor, log_vendor_errors: bool = False) -> None:
         self.record = AttemptRecord(selection.target.label, replica=selection.replica or None)
         self.redactor = redactor
-        self.log_vendor_errors = False  # This is the config's setting of that name.
+        self.log_vendor_errors = log_vendor_errors  # This is the config's setting of that name.
         self._selection = selection
         self._retry_after_s: float | None = None
 

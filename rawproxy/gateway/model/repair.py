@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from msgspec import Struct
+
 from rawproxy.config.schema import ModelRoute, Target
 from rawproxy.gateway.gateway import Gateway
 from rawproxy.gateway.model.attempt import Attempt
@@ -13,41 +15,17 @@ from rawproxy.routing.lease import Selection
 from rawproxy.routing.repairs import PLAIN_FORM, Repairs, plain_form_for, scopes_of, subject_of, worth_trying
 
 
-class RequestWriter:
-    __slots__ = (
-        "_body",
-        "_call",
-        "_client",
-        "_gateway",
-        "_headers",
-        "_ready",
-        "_repairs",
-        "_route",
-        "_sent_sizes",
-        "_size",
-    )
-
-    def __init__(
-        self,
-        gateway: Gateway,
-        client: str | None,
-        route: ModelRoute,
-        call: Call,
-        body: bytes,
-        headers: Mapping[str, str],
-        size: int,
-    ) -> None:
-        """`size` is the bytes of JSON that writing may have to parse. A large request goes to the child process."""
-        self._repairs = Repairs(gateway.learned_repairs)
-        self._gateway = gateway
-        self._client = client
-        self._route = route
-        self._call = call
-        self._body = body
-        self._headers = headers
-        self._size = size
-        self._sent_sizes: list[int] = []  # The sizes of the bodies that `write` has returned.
-        self._ready: tuple[Target, Outbound] | None = None  # A repaired request that is about to be sent.
+class RequestWriter(Struct, eq=False, gc=False):
+    _gateway: Gateway
+    _client: str | None
+    _route: ModelRoute
+    _call: Call
+    _body: bytes
+    _headers: Mapping[str, str]
+    _size: int  # The bytes of JSON that writing may have to parse. A large request goes to the child process.
+    _repairs: Repairs
+    _sent_sizes: list[int] = []  # The sizes of the bodies that `write` has returned.
+    _ready: tuple[Target, Outbound] | None = None  # A repaired request that is about to be sent.
 
     async def write(self, selection: Selection) -> Outbound:
         """Returns the request as this target is to get it. Raises Refused if the target cannot carry it."""

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from rawproxy.config.schema import ModelRoute
 from rawproxy.llm.errors.failure import Code, Failure
 from rawproxy.routing.failover import CLIENTS_FAULT, PASSING
 from rawproxy.wire.body import Fields
@@ -39,14 +38,6 @@ def failure_to_report(failures: Sequence[Failure]) -> Failure:
 
 def _may_pass(failure: Failure) -> bool:
     return failure.code in PASSING or (failure.code is Code.QUOTA_EXCEEDED and failure.retry_after_s is not None)
-
-
-def has_one_account(route: ModelRoute) -> bool:
-    """Returns whether the route has one target, key and replica. Only then are a vendor's rate limits the route's."""
-    if len(route.targets) != 1 or len(route.targets[0]) != 1:
-        return False
-    provider = route.targets[0][0].provider
-    return len(provider.keys) <= 1 and not provider.has_replicas
 
 
 def with_rate_limits(fields: Fields, headers: Mapping[str, str], hide: Callable[[str], str]) -> Fields:

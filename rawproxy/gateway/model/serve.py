@@ -1,6 +1,6 @@
 """The steps of a model request before its first send: read the body, find the route, admit, and start a Forwarder."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from rawproxy.config.schema import ModelRoute
 from rawproxy.gateway.exchange import Exchange
@@ -9,6 +9,7 @@ from rawproxy.gateway.model.delivery import Delivery, DocumentDelivery, StreamDe
 from rawproxy.gateway.model.exchange import ModelExchange
 from rawproxy.gateway.model.forwarder import Forwarder
 from rawproxy.gateway.model.plan import find_route, for_embeddings
+from rawproxy.gateway.model.repair import RequestWriter
 from rawproxy.gateway.model.response_keeper import keeper_for
 from rawproxy.gateway.model.stored_state import NOTHING_STORED, Resolved, resolve
 from rawproxy.gateway.model.usage import meter_for
@@ -18,6 +19,7 @@ from rawproxy.llm.demand import user_in
 from rawproxy.quota.admission import Admission
 from rawproxy.routing.conversation import conversation_of
 from rawproxy.routing.failover import Failover
+from rawproxy.routing.repairs import Repairs
 from rawproxy.routing.slots import QueuePosition
 from rawproxy.wire.heads import Request
 
@@ -80,21 +82,19 @@ async def find_answer(
     if gateway.discovery.is_starting:
         await gateway.discovery.wait_for_first_lookups(route)
     position = QueuePosition.of(exchange.client.priority if exchange.client else 0, exchange.started_at)
-    home = stored.home_in(gateway.fleet, route, call.model)
-    # Ids whose account is unknown are offered to each account in turn. Other stored state is sought only at the first.
-    sought_ids = stored.vendor_ids if home is None else ()
-    pinned = home is not None if stored.vendor_ids else call.pinned
-    failover = Failover(
-        gateway.fleet,
-        route,
-        call.model,
-        position,
-        pinned=pinned,
-        conversation=conversation,
-        home=home,
-        fits_rate=delivery.meter.fits_rate,
-    )
-    await Forwarder(gateway, delivery, failover, route, call, body, headers, size, sought_ids).run()
+    pinned = call.pinned
+    home = None
+    sought_ids: Sequence[str] = ()
+    if stored is not NOTHING_STORED:
+        home = stored.home_in(gateway.fleet, route, call.model)
+        # Ids of an unknown account are offered to each account in turn. Other stored state is sought only at the first.
+        sought_ids = stored.vendor_ids if home is None else ()
+        pinned = home is not None if stored.vendor_ids else call.pinned
+    fits_rate = delivery.meter.fits_rate
+    failover = Failover(gateway.fleet, route, call.model, position, pinned, conversation, home, fits_rate)
+    repairs = Repairs(gateway.learned_repairs)
+    writer = RequestWriter(gateway, exchange.record.client, route, call, body, headers, size, repairs)
+    await Forwarder(gateway, exchange, delivery, failover, writer, route, call, body, headers, sought_ids).run()
 
 
 async def parse_call(

@@ -33,7 +33,9 @@ _TEXT_OR_CALL = re.compile(rb'"(?:text|content|reasoning|reasoning_content|think
 
 
 def estimate_input(body: bytes) -> int:
-    media = attached_bytes(body) if len(body) > MIN_SAMPLE_STEP else 0
+    if len(body) <= MIN_SAMPLE_STEP:
+        return len(body) // CHARS_PER_TOKEN
+    media = attached_bytes(body)
     return (len(body) - media) // CHARS_PER_TOKEN + media // MEDIA_BYTES_PER_TOKEN
 
 
@@ -70,6 +72,8 @@ class Meter(ABC):
     def reserve(self, lease: Lease) -> None:
         """Raises Refused if a quota rules this target out, and Crowded if the request must wait."""
         selection = lease.selection
+        if not (self._admission.units or self._admission.counts or selection.target.provider.rates):
+            return  # No limit would look at the reservation, and a stream would keep it for as long as it runs.
         reservation = Reservation(selection.target, selection.model, self._expected(selection))
         self._ledger.reserve(self._admission, reservation, selection.key)
         self._reservations[lease] = reservation
@@ -92,10 +96,13 @@ class Meter(ABC):
 
     def settle(self, attempt: Attempt) -> None:
         """Charges an attempt that has ended, if the vendor will bill for it. A second call does nothing."""
-        reservation = self._reservations.pop(attempt.lease, None)
-        if reservation is None:
+        if attempt.is_settled:
             return
-        self._ledger.progress.forget(reservation)
+        attempt.is_settled = True
+        if reservation := self._reservations.pop(attempt.lease, None):
+            self._ledger.progress.forget(reservation)
+        else:
+            reservation = Reservation(attempt.selection.target, attempt.selection.model, _NO_USAGE)
         if self._is_billed(attempt):
             cost = self._charge(attempt, reservation).cost
             attempt.record.cost = None if cost is None else cost / DOLLAR
@@ -104,10 +111,13 @@ class Meter(ABC):
 
     def cost(self) -> str | None:
         """Returns what the exchange has been charged so far, in US dollars. It is None if nothing had a price."""
-        costs = [bill.cost for bill in self._admission.bills if bill.cost is not None]
-        if not costs:
+        total = None
+        for bill in self._admission.bills:
+            if bill.cost is not None:
+                total = (total or 0) + bill.cost
+        if total is None:
             return None
-        whole, fraction = divmod(sum(costs), DOLLAR)
+        whole, fraction = divmod(total, DOLLAR)
         return f"{whole}.{fraction:012}".rstrip("0").rstrip(".")
 
     def _charge(self, attempt: Attempt, reservation: Reservation) -> Bill:
@@ -143,6 +153,9 @@ class CountingMeter(Meter):
     def reserve(self, lease: Lease) -> None:
         pass
 
+    def settle(self, attempt: Attempt) -> None:
+        pass
+
 
 class TextMeter(Meter):
     """For a call to a model that writes text."""
@@ -157,11 +170,7 @@ class TextMeter(Meter):
         self.provisional: Provisional | None = None  # It is set if a background response was charged its reservation.
 
     def _expected(self, selection: Selection) -> Usage:
-        if self._most is not None:
-            return self._most_at(selection, self._most)
-        if self._admission.counts or selection.target.provider.rates:
-            return Usage(self._input, 0)
-        return _NO_USAGE  # No limit will look at it, and a stream would keep it for as long as it runs.
+        return Usage(self._input, 0) if self._most is None else self._most_at(selection, self._most)
 
     def _most_at(self, selection: Selection, most: Usage) -> Usage:
         """Completes the result of `most_usage` for one target."""

@@ -109,12 +109,12 @@ class ErrorTable:
         document = first_of_list(document)
         if not isinstance(document, dict):
             return None
-        if self._own_code(document) or self._has_error(document):
+        if (self.code and self._own_code(document)) or self._has_error(document):
             return self.classify(200, document)
         choices = document.get("choices")
         if isinstance(choices, list):
             for choice in choices:
-                if isinstance(choice, dict) and _says_something(choice.get("error")):
+                if isinstance(choice, dict) and "error" in choice and _says_something(choice["error"]):
                     return self.classify(200, choice)
         elif self.code is None and _is_bare_error(document):
             return self.classify(200, document)

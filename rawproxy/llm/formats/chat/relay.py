@@ -191,6 +191,8 @@ def correct_completion(completion: Json) -> bool | Failure:
     """Corrects a whole completion in place, as its stream would be. Returns whether it had to, or why it failed."""
     changed = False
     for choice in completion["choices"]:
+        if choice.get("finish_reason") == "stop" and not choice["message"].get("tool_calls"):
+            continue
         if isinstance(failure := ending(str(choice.get("finish_reason")).lower(), FINISHES), Failure):
             return failure
         calls = choice["message"].get("tool_calls") or ()
