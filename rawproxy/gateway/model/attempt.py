@@ -290,16 +290,6 @@ class Attempt(Receiver):
             return
         reading = self.reading
         now = self._timers.now()
-        if isinstance(reading, EventReading):
-            self._read_events(reading, payload, now)
-            return
-        reading.feed(payload, now)
-        if reading.ending is not None:
-            self._report([], now)
-        elif reading.held_bytes >= SMALL_BYTES:
-            self.count_memory()
-
-    def _read_events(self, reading: EventReading, payload: bytes, now: float) -> None:
         waiting = self.phase is Phase.WAITING
         frames = reading.frames
         events = reading.feed(payload, now)
@@ -309,8 +299,8 @@ class Attempt(Receiver):
             self._report(events, now)
         if self.phase is Phase.OVER:
             return
-        if waiting or reading.finished:
-            self._deadlines.watch()  # The next deadline may now be nearer.
+        if (waiting and (events or isinstance(reading, EventReading))) or reading.finished:
+            self._deadlines.watch()  # A stream's next deadline may now be nearer. A document has only one.
         self.count_memory()
         if reading.frames > frames:
             self.upstream.note_events(now)
