@@ -17,7 +17,8 @@
 #   max_completion_tokens    true: chat's limit has that name; false: it is `max_tokens`
 #   ignores_max_completion_tokens   it would ignore that name without a refusal, so relayed requests are changed too
 #   refuses                  fields to leave out; refuses_while_reasoning: only then. We do `stop` ourselves.
-#                            `large_limit` stands for an output limit of 4,000 tokens or more.
+#                            `large_limit` stands for an output limit of 4,000 tokens or more,
+#                            and `unforced_tool_choice` for a `tool_choice` of auto or none.
 #   max_temperature          a higher one is clamped
 #   temperature_or_top_p     it refuses the two together
 #   max_stops, blank_stops   how many stop sequences it takes, and whether one may be whitespace alone

@@ -78,6 +78,8 @@
   move_on: true
 - when: 'tool_choice.{0,60}not (compatible with|supported (for|by|on|with)) this model|does not support (this )?tool_?choice|tool_choice\W{1,3}(required|any)\W{1,3}is (not |un)supported'
   set: {forced_tool: never}
+- when: 'only\W{1,3}auto\W{1,3}is supported.{0,20}tool_choice|tool_choice\W{1,3}((parameter|field) )?is (not |un)supported\W*$'
+  set: {forced_tool: never, refuses: [unforced_tool_choice]}
 - when: 'thinking.type.enabled\W{0,3}is not supported'
   set: {reasoning: adaptive}
 - when: 'thinking.type.disabled\W{0,3}is not supported|between_tools|reasoning is mandatory'
@@ -143,6 +145,7 @@
   set: {temperature_or_top_p: true}
 - when:
     - 'temperature value of.{0,80} to (?P<max_temperature>[\d.]+) \(exclusive'
+    - 'temperature.{0,60}\[0(\.0)?, ?(?P<max_temperature>[\d.]+\))'
     - 'temperature.{0,60}(<=|less than or equal to|at most|range: 0\.\.|between 0(\.0)? and|\[0(\.0)?,) ?(?P<max_temperature>[\d.]+)'
 - when: "has a (?P<refuses>topK) value of"
 - when: "penalty is not enabled"
@@ -172,6 +175,7 @@
     - '(messages|input|tools).{0,120}property \W(?P<extra_members>\w{1,40})\W is (not |un)(supported|allowed)'
 - when:
     - 'cannot determine type of .item'
+    - 'content( type)?\W{1,4}(nil|(cannot|must not) be (null|none))'
     - 'input must be a list|instructions (are|is) required|missing\W{1,3}input\.(status|type)'
     - 'invalid value\W{1,3}(input_|output_)?text\W.{0,60}(input|output)_text'
     - 'messages\W.{0,40}content\W{0,3}(field required|is required|.{0,40}\b(null|none)\b)|missing field\W{1,2}content'

@@ -8,6 +8,7 @@ from typing import Any
 
 from rawproxy.llm.adapt.caching import MAX_MARKS
 from rawproxy.llm.adapt.draft import Draft, objects, slots
+from rawproxy.llm.jsonio import dumps, is_object, loads
 from rawproxy.llm.media import true_type
 
 _SOURCES = "messages.*.content.*.source messages.*.content.*.content.*.source"
@@ -62,6 +63,41 @@ def correct_cache_marks(draft: Draft) -> None:
 def _blocks_in_order(draft: Draft) -> list[Any]:
     blocks = draft.each("messages.*.content.*")
     return [each for block in blocks for each in (*objects(block, "content.*"), block)]
+
+
+def make_results_text(draft: Draft) -> None:
+    """In chat, many servers take a tool's result only as a string, and some clients send its JSON as it is."""
+    for turn in draft.each("messages.*") if draft.form == "openai" else ():
+        content = turn.get("content")
+        if turn.get("role") != "tool" or isinstance(content, str | None):
+            continue
+        parts = content if isinstance(content, list) else [content]
+        if all(map(_is_bare_text, parts)):
+            turn["content"] = "\n\n".join(part["text"] for part in parts)
+        elif not any(isinstance(part, dict) and "type" in part for part in parts):
+            turn["content"] = dumps(content).decode()
+        else:
+            continue
+        draft.note("results")
+
+
+def _is_bare_text(part: Any) -> bool:
+    return isinstance(part, dict) and part.keys() == {"type", "text"} and isinstance(part["text"], str)
+
+
+def complete_items(draft: Draft) -> None:
+    """Clients and gateways that store a Response's items drop an empty list, or treat all calls alike."""
+    if draft.form != "responses":
+        return
+    for item in draft.each("input.*reasoning"):
+        if item.get("summary") is None:
+            item["summary"] = []
+            draft.note("items")
+    for item in draft.each("input.*tool_search_call"):
+        arguments = item.get("arguments")
+        if isinstance(arguments, str) and is_object(arguments):  # A function's are text, but these are an object.
+            item["arguments"] = loads(arguments.encode(errors="backslashreplace"))
+            draft.note("items")
 
 
 def replace_lone_surrogates(draft: Draft) -> None:

@@ -87,6 +87,11 @@ def drop_hints(draft: Draft) -> None:
     if "large_limit" in refused and (draft.get_typed("max_tokens", int) or 0) >= LARGE_LIMIT:
         draft.pop("max_tokens")
         draft.note("max_tokens_left_out")
+    if "unforced_tool_choice" in refused and draft.body.get("tool_choice") in ("auto", "none"):
+        if draft.body.pop("tool_choice") == "none":  # A model that is shown no tools can call none.
+            draft.body.pop("tools", None)
+            draft.body.pop("parallel_tool_calls", None)
+        draft.note("tool_choice")
     if "void_fields" in refused:
         drop_void_fields(draft)
 

@@ -23,6 +23,8 @@ def make_history_plain(draft: Draft) -> None:
     if "history" not in draft.traits.plain_form or draft.is_translation or _is_held_by_vendor(draft):
         return
     inner = draft.with_own_notes(draft.traits)
+    flaws.make_results_text(inner)
+    flaws.complete_items(inner)
     mend_own_history(inner)
     members.drop_void_members(inner)
     flaws.correct_media_types(inner)

@@ -108,7 +108,8 @@ def _revealed(groups: dict[str, str]) -> dict[str, Any]:
     digits = {name: text.replace(",", "") for name, text in groups.items()}
     traits = _limits({name: int(text) for name, text in digits.items() if re.fullmatch("[1-9][0-9]{0,8}", text)})
     if most := re.match(r"[0-9]{1,2}(?:\.[0-9])?", groups.get("max_temperature", "")):
-        traits["max_temperature"] = float(most[0])
+        is_excluded = groups["max_temperature"].endswith(")")  # It ends a range such as [0, 2).
+        traits["max_temperature"] = round(float(most[0]) - 0.01, 2) if is_excluded else float(most[0])
     if (member := groups.get("extra_members")) and member not in ESSENTIAL:
         traits["extra_members"] = (member,)
     for name, known in _WORDS.items():

@@ -4,8 +4,12 @@ import json
 
 import pytest
 
+from rawproxy.llm.adapt.rules import read_refusal
 from tests.llm.adapt.test_sound_history import plainest
+from tests.llm.adapt.worn import profile_of
 
+RULES = profile_of("openai", "").errors.rules
+TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object", "properties": {}}}}
 JPEG = "/9j/4AAQ"
 SHORT, LONG = {"type": "ephemeral"}, {"type": "ephemeral", "ttl": "1h"}
 
@@ -45,3 +49,37 @@ def test_half_an_emoji_is_replaced_and_a_whole_one_is_not():
     outbound = plainest("anthropic", said({"type": "text", "text": "😀 \ud83d"}))
     assert json.loads(outbound.body)["messages"][0]["content"][0]["text"] == "😀 \ufffd"
     assert outbound.adapted == ["plain_form"]
+
+
+@pytest.mark.parametrize(
+    ("content", "sent"),
+    [([{"type": "text", "text": "a"}] * 2, "a\n\na"), ([{"id": 1}], '[{"id":1}]'), ({"a": 1}, '{"a":1}')],
+)
+def test_a_result_in_chat_becomes_a_string(content, sent):
+    call = {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    turns = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "c", "content": content}]
+    assert json.loads(plainest("openai", {"messages": turns}).body)["messages"][-1]["content"] == sent
+
+
+def test_stored_items_get_back_what_they_lost():
+    items = [
+        {"type": "reasoning", "encrypted_content": "x"},
+        {"type": "tool_search_call", "call_id": "c", "execution": "client", "arguments": '{"a":1}'},
+        {"type": "tool_search_output", "call_id": "c", "execution": "client", "tools": []},
+    ]
+    sent = json.loads(plainest("responses", {"input": [{"role": "user", "content": "Hi"}, *items]}).body)["input"]
+    assert (sent[1]["summary"], sent[2]["arguments"]) == ([], {"a": 1})
+
+
+@pytest.mark.parametrize(
+    ("message", "asked", "sent"),
+    [
+        ("Temperature should be in [0.0, 2.0)", {"temperature": 2}, {"temperature": 1.99}),
+        ('only `"auto"` is supported for `tool_choice`.', {"tool_choice": "none", "tools": [TOOL]}, {}),
+        ("tool_choice is not supported", {"tool_choice": "auto", "tools": [TOOL]}, {"tools": [TOOL]}),
+    ],
+)
+def test_a_setting_that_is_refused_becomes_one_that_means_the_same(message, asked, sent):
+    repair, _ = read_refusal(RULES, message)
+    turns = {"messages": [{"role": "user", "content": "Hi"}]}
+    assert json.loads(plainest("openai", turns | asked, repair).body) == {"model": "m"} | turns | sent
