@@ -67,7 +67,8 @@ def test_stored_items_get_back_what_they_lost():
         {"type": "tool_search_call", "call_id": "c", "execution": "client", "arguments": '{"a":1}'},
         {"type": "tool_search_output", "call_id": "c", "execution": "client", "tools": []},
     ]
-    sent = json.loads(plainest("responses", {"input": [{"role": "user", "content": "Hi"}, *items]}).body)["input"]
+    body = {"input": [{"role": "user", "content": "Hi"}, *items]}
+    sent = json.loads(plainest("responses", body, target=("responses", "openai", "gpt-5.5")).body)["input"]
     assert (sent[1]["summary"], sent[2]["arguments"]) == ([], {"a": 1})
 
 
