@@ -106,15 +106,16 @@ class Exchange(Handler):
         self._early_body = b""  # What arrived of the body before then, which is a read or two at most.
         self._body_ended = False
         self._upload: Upload | None = None
-        request_id = request.headers.get("x-request-id", "") if request else ""
+        headers = request.headers if request else {}
+        request_id = headers.get("x-request-id")
         if request_id and _SANE_ID.fullmatch(request_id):
             shown_id = gateway.redactor.hide(request_id)  # The log and the vendor see this one.
         else:
             shown_id = request_id = gateway.new_request_id()
         self.record = Record(shown_id, request.method, request.path) if request else Record(shown_id, "", "")
         self.trace: Trace | None = None
-        if self.config.tracing is not None or (request and "traceparent" in request.headers):
-            self.join_trace(request.headers if request else {})
+        if self.config.tracing is not None or "traceparent" in headers:
+            self.join_trace(headers)
         self.fields: Fields = [("X-Request-Id", request_id)]  # These headers go on any response.
         downstream.handler = self
         gateway.exchanges.add(self)

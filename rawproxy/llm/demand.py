@@ -25,7 +25,7 @@ GEMINI_CONFIGS = ("generationConfig", "generation_config")
 _USER_PATHS = (("user", ()), ("safety_identifier", ()), ("metadata", ("user_id",)))
 
 
-class Demand(Struct, frozen=True):
+class Demand(Struct, frozen=True, gc=False):
     output_limit: int | None  # For each choice. It is None if the request states none.
     choices: int
     in_background: bool  # The vendor is asked to go on after it has answered, or after the client has left.
@@ -56,8 +56,9 @@ def _largest(fields: Mapping[str, Any], names: tuple[str, ...]) -> int:
                 count = int(peek(fields, name).value)
             except (TypeError, ValueError, OverflowError):
                 continue
-            largest = max(largest, min(count, MAX_COUNT))
-    return largest
+            if count > largest:
+                largest = count
+    return largest if largest < MAX_COUNT else MAX_COUNT
 
 
 def _count_prompts(prompt: Any) -> int:

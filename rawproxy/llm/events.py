@@ -86,7 +86,7 @@ class Logprobs(Struct):
     tokens: list[dict[str, Any]]
 
 
-class Usage(Struct):
+class Usage(Struct, gc=False):
     """All that a vendor bills for, so far. A later one replaces an earlier one.
 
     Vendors disagree on which counts include which. Here `input` and `output` are all the tokens, and the other counts

@@ -6,7 +6,7 @@ from rawproxy.llm.request import Expected
 from rawproxy.llm.stream.codec import Decoder
 
 
-class Outbound(Struct):
+class Outbound(Struct, gc=False):
     dialect: str
     path: str  # It follows the path of the provider's base URL.
     headers: list[tuple[str, str]]

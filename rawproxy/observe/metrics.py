@@ -161,7 +161,7 @@ class Metrics:
         if record.input_tokens is not None and record.cost is None:
             self._unpriced.add((client, last.target))
         later_tokens = (record.output_tokens or 0) - 1
-        if record.code == OK and later_tokens > 0 and record.first_token_s is not None and last.streamed:
+        if last.streamed and record.code == OK and later_tokens > 0 and record.first_token_s is not None:
             self._per_token.observe(labels, max(record.duration_s - record.first_token_s, 0) / later_tokens)
 
     def note_reload(self, applied: bool) -> None:

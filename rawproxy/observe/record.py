@@ -12,7 +12,7 @@ MAX_LOGGED_CHARS = 256  # Names and ids that a client or a vendor wrote are cut 
 MAX_REASON_CHARS = 4096  # Error messages are cut to this length.
 
 
-class AttemptRecord(Struct, omit_defaults=True):
+class AttemptRecord(Struct, omit_defaults=True, gc=False):
     """One try at one target."""
 
     target: str  # This is `Target.label`, so it holds none of the client's words.
@@ -41,7 +41,7 @@ class AttemptRecord(Struct, omit_defaults=True):
         return self.longest_gap_s is not None
 
 
-class Record(Struct, omit_defaults=True):
+class Record(Struct, omit_defaults=True, gc=False):
     """One request and its response."""
 
     request_id: str

@@ -55,7 +55,7 @@ class RateUse(Struct):
     tokens: TokenCount | None
 
 
-class Reservation(Struct, eq=False):
+class Reservation(Struct, eq=False, gc=False):
     """What one attempt is expected to spend, and holds until it ends."""
 
     target: Target
@@ -67,7 +67,7 @@ class Reservation(Struct, eq=False):
     rate: RateUse | None = None
 
 
-class Admission(Struct):
+class Admission(Struct, gc=False):
     """What one exchange holds of its quotas, and what it has been billed."""
 
     client: Client

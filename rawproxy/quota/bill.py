@@ -16,7 +16,7 @@ MAX_COST = 10**6 * DOLLAR
 MAX_MODELS = 500  # How many of the model names that clients chose are told apart in the history.
 
 
-class Bill(Struct, frozen=True):
+class Bill(Struct, frozen=True, gc=False):
     target: str  # Its name in the history.
     usage: Usage
     estimated: bool  # The usage is our estimate, and not the vendor's count.

@@ -9,7 +9,7 @@ from rawproxy.routing.health import KEY_COOLDOWN_S, REPLICA_FAULTS, KeyUse, Repl
 from rawproxy.routing.slots import Slot, slot_at
 
 
-class Selection(Struct, frozen=True):
+class Selection(Struct, frozen=True, gc=False):
     """Where one attempt goes."""
 
     target: Target

@@ -43,7 +43,7 @@ class BadHead(Exception):
         self.status = status
 
 
-class Head(Struct):
+class Head(Struct, gc=False):
     version: str  # It is 1.0 or 1.1.
     lines: list[str]  # Each field as `Name: value`, in the order and the letter case in which it was sent.
     headers: dict[str, str]  # The same by lower-case name, with repeats joined by commas.

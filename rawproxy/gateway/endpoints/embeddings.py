@@ -18,6 +18,7 @@ from rawproxy.credentials.redactor import without_key
 from rawproxy.gateway.endpoints.call_delivery import CallDelivery
 from rawproxy.gateway.endpoints.metering import CallMeter, FirstPartMeter, LaterPartMeter
 from rawproxy.gateway.exchange import CANCELLED, OK, Exchange
+from rawproxy.gateway.gateway import Gateway
 from rawproxy.gateway.model.attempt import Attempt
 from rawproxy.gateway.model.exchange import ModelExchange
 from rawproxy.gateway.model.reading import DocumentReading
@@ -50,7 +51,7 @@ async def serve(exchange: ModelExchange, request: Request) -> None:
     call, route = await parse_call(gateway, exchange, body, request.headers)
     assert isinstance(call, EmbeddingCall)
     meter = FirstPartMeter(gateway.ledger, admit(gateway, exchange), call.estimate, body)
-    exchange.delivery = batch = Batch(exchange, call, route, meter, request.headers)
+    exchange.delivery = batch = Batch(gateway, exchange, call, route, meter, request.headers)
     await batch.run(len(body))
 
 
@@ -66,10 +67,13 @@ class Answered(NamedTuple):
 class Part(CallDelivery):
     """Gets the vectors of one call, or of as many of its first inputs as the target takes."""
 
-    __slots__ = ("_header_tokens", "_meter", "call", "output", "tokens", "tokens_are_estimated")
+    __slots__ = ("_gateway", "_header_tokens", "_meter", "call", "output", "tokens", "tokens_are_estimated")
 
-    def __init__(self, exchange: Exchange, call: EmbeddingCall, route: ModelRoute, meter: CallMeter) -> None:
-        super().__init__(exchange.gateway, exchange, route, meter)
+    def __init__(
+        self, gateway: Gateway, exchange: Exchange, call: EmbeddingCall, route: ModelRoute, meter: CallMeter
+    ) -> None:
+        super().__init__(gateway, exchange, route, meter)
+        self._gateway = gateway
         self.call = call
         self.output = b""
         self.tokens = 0
@@ -108,7 +112,7 @@ class Part(CallDelivery):
             return failure
         assert isinstance(attempt.reading, DocumentReading)
         document = attempt.reading.document.getvalue()
-        answered = await self.exchange.gateway.work.run(
+        answered = await self._gateway.work.run(
             len(document), read_answer, document, self.sent, attempt.errors, attempt.secret, self.is_whole_answer
         )
         usage = attempt.reading.usage = answered.usage or self._usage_in_header()
@@ -135,10 +139,10 @@ class LaterPart(Part):
 
     __slots__ = ("rate_limit",)
 
-    def __init__(self, exchange: Exchange, call: EmbeddingCall, route: ModelRoute) -> None:
+    def __init__(self, gateway: Gateway, exchange: Exchange, call: EmbeddingCall, route: ModelRoute) -> None:
         assert exchange.admission is not None
-        meter = LaterPartMeter(exchange.gateway.ledger, exchange.admission, call.estimate)
-        super().__init__(exchange, call, route, meter)
+        meter = LaterPartMeter(gateway.ledger, exchange.admission, call.estimate)
+        super().__init__(gateway, exchange, call, route, meter)
         self.rate_limit: Failure | None = None
 
     def give_up(self, failure: Failure) -> None:
@@ -154,9 +158,15 @@ class Batch(Part):
     __slots__ = ("_all_tokens", "_any_estimated", "_headers", "_items", "_open_parts", "_route", "_waiting")
 
     def __init__(
-        self, exchange: Exchange, call: EmbeddingCall, route: ModelRoute, meter: CallMeter, headers: Mapping[str, str]
+        self,
+        gateway: Gateway,
+        exchange: Exchange,
+        call: EmbeddingCall,
+        route: ModelRoute,
+        meter: CallMeter,
+        headers: Mapping[str, str],
     ) -> None:
-        super().__init__(exchange, call, route, meter)
+        super().__init__(gateway, exchange, call, route, meter)
         self._route = route
         self._headers = headers
         self._open_parts: set[Part] = set()
@@ -195,7 +205,7 @@ class Batch(Part):
 
     async def _embed(self, part: Part, size: int) -> None:
         """Gets one part's vectors, and queues the inputs that did not fit. A failure ends the exchange."""
-        await find_answer(self.exchange.gateway, part, self._route, part.call, b"", self._headers, size)
+        await find_answer(self._gateway, part, self._route, part.call, b"", self._headers, size)
         if self.exchange.finished or not part.output:
             return
         self._items[part.sent.first] = part.output
@@ -212,7 +222,7 @@ class Batch(Part):
 
     async def _embed_the_rest(self) -> None:
         # The parts must not fill a provider's slots, and then use up `timeouts.queue` waiting for each other.
-        slots = self.exchange.gateway.fleet.max_streams(self._route.targets[0][0].provider) or PARALLEL_PARTS
+        slots = self._gateway.fleet.max_streams(self._route.targets[0][0].provider) or PARALLEL_PARTS
         senders = [asyncio.create_task(self._send_parts()) for _ in range(min(PARALLEL_PARTS, slots))]
         try:
             await asyncio.gather(*senders)
@@ -232,7 +242,7 @@ class Batch(Part):
         waits = iter(RATE_LIMIT_WAITS_S)
         while not exchange.finished:
             answered = len(self._items)
-            part = LaterPart(exchange, call, self._route)
+            part = LaterPart(self._gateway, exchange, call, self._route)
             self._open_parts.add(part)
             await self._embed(part, call.size)
             if exchange.finished:

@@ -71,6 +71,7 @@ _NO_DETAILS = _Details()
 
 
 def chat_usage(document: Any, counts: Any) -> Usage:
+    document = document if isinstance(document, dict) else {}
     counts = counts if isinstance(counts, dict) else {}
     top = _counts_in(counts, _ChatCounts)
     given = made = _NO_DETAILS
@@ -103,9 +104,9 @@ def chat_usage(document: Any, counts: Any) -> Usage:
         input_audio=given.audio_tokens,
         output_audio=made.audio_tokens,
         output_image=made.image_tokens,
-        model=_name(document, "model"),
+        model=_as_name(document.get("model")),
     )
-    tier = _name(document, "service_tier")
+    tier = _as_name(document.get("service_tier"))
     if usage.cache_write:
         usage.cache_write_12h = count(counts, "prompt_tokens_details", "cache_write_tokens_details", "ttl_12h_tokens")
     if not counts.keys() <= _OPENAIS_COUNTS:
@@ -337,5 +338,8 @@ def _list(holder: Any, *path: str | int) -> list[Any]:
 
 
 def _name(holder: Any, *path: str) -> str:
-    value = holder.get(path[0]) if len(path) == 1 and isinstance(holder, dict) else dig(holder, path)
+    return _as_name(dig(holder, path))
+
+
+def _as_name(value: Any) -> str:
     return value[:MAX_NAME_CHARS] if isinstance(value, str) else ""
