@@ -394,7 +394,10 @@ class Connection(asyncio.Transport, Timed):
         return data
 
     def end_reading(self, problem: Exception) -> None:
-        """Takes note of what a batch or the pump met in a read. The protocol hears of it on the loop's next turn."""
+        """Handles an error or an end of input that was found by a batched read or by the pump.
+
+        The protocol is told on the loop's next turn.
+        """
         if isinstance(problem, ssl.SSLZeroReturnError) and self._tls is not None:
             self._tls.peer_closed = True
             asyncio.get_running_loop().call_soon(self._on_eof)

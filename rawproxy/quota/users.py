@@ -127,7 +127,7 @@ class UserTally:
         self._contenders[key] = set(top)
         return top
 
-    # Rounds with the store.
+    # A *round* is one exchange of counts with the store.
 
     def begin_round(self, today: str, now: float, is_last: bool) -> UserRound | None:
         """Returns None if there is nothing to do. `is_last` says that the process is about to end."""

@@ -155,7 +155,7 @@ class Forwarder(Struct, eq=False):
                 self._delivery.meter.free(lease)
 
     def _start_attempt(self, lease: Lease, outbound: Outbound, signer: Signer | Failure | None) -> Attempt:
-        """If there is a Failure in place of a signer, the attempt fails with it at once, and is logged as usual."""
+        """Starts an attempt. If `signer` is a Failure, the attempt fails with it at once, and is logged as usual."""
         gateway = self._gateway
         exchange = self._exchange
         delivery = self._delivery
@@ -198,7 +198,7 @@ class Forwarder(Struct, eq=False):
         return trace.add_attempt(attempt.record, attempt.started_at, provider, model, list(attempt.adapted))
 
     async def _is_answered_by(self, attempt: Attempt) -> bool:
-        """Waits for the attempt's outcome. After a failure, it tells `routing` what the next lease must allow for."""
+        """Returns whether the attempt gave the answer. If it failed, this repairs the request or tells `routing`."""
         failure = await self._delivery.outcome(attempt)
         if failure is None:
             return True
@@ -285,7 +285,10 @@ class Forwarder(Struct, eq=False):
         return second
 
     async def _send_hedge(self, first: Attempt) -> Attempt | None:
-        """A hedge never queues, and a lack of memory or money for it costs the request none of its later tries."""
+        """Starts a second attempt at a target that is free now, or returns None.
+
+        If it cannot be sent, for lack of memory or budget, its target stays available for a later retry.
+        """
         unsent = []
         try:
             while not first.outcome.done() and (lease := self._failover.ready(self._gateway.timers.now())):
@@ -310,7 +313,7 @@ class Forwarder(Struct, eq=False):
         return outbound
 
     async def _resume_after_cuts(self, resume: Resume) -> None:
-        """Whatever keeps the answer from going on, even a full queue, the client is told of the cut itself."""
+        """Asks for the rest of the answer each time that it is cut. If that fails, the client is told of the cut."""
         while found := await resume.next_cut():
             attempt, cut = found
             self._failover.failed(attempt.lease, cut, self._gateway.timers.now())

@@ -26,7 +26,7 @@ from rawproxy.quota.store.shelves import Shelf
 ISSUED = Shelf("issued", TICKET_LIFETIME_S, 16 * MIB)
 OWNERS = Shelf("owners", 600, 64 * MIB)  # An owner releases its notes, so this lifetime only matters if it dies.
 RENEW_S = OWNERS.keep_s / 3
-STORE_CHECK_S = 0.25  # So often, an owner looks whether the store may have lost its notes.
+STORE_CHECK_S = 0.25  # How often a process checks whether the store may have lost its notes.
 
 MEMORY_PART = 1 / 2  # Kept answers take at most this much of limits.bodies, so that requests seldom have to evict them.
 ANSWER_OVERHEAD_BYTES = 1024
@@ -64,7 +64,7 @@ class KeptAnswers(Timed):
         self._largest_size = 0  # The most that `_size` has been since memory was last returned.
         self._expired: list[str] = []  # The notes of these digests are about to be released, all in one call.
         self._renew_at = 0.0
-        self._store_mishaps = 0  # The store's count of them, when our notes were last known to be there.
+        self._store_mishaps = 0  # The store's count of outages when our notes were last known to be there.
         state.peers.repliers[TOPIC] = self._reply
 
     def __len__(self) -> int:
@@ -131,7 +131,7 @@ class KeptAnswers(Timed):
             state.start(self._publish_missing())
 
     async def _publish_missing(self) -> None:
-        """Without its note, an answer could be neither read nor stopped at another instance."""
+        """Writes again any notes that the store has lost. Other instances need them to read or stop an answer."""
         store = self._state.widest
         digests = list(self._answers)
         missing: defaultdict[str, dict[str, bytes]] = defaultdict(dict)  # By client.

@@ -187,7 +187,10 @@ class ErrorTable:
         return next(iter(codes), None), None
 
     def _by_phrase(self, error: ErrorBody, code: Code | None) -> Code | None:
-        """Vendors file many things under "bad request" and "rate limit", so their own phrases may sharpen those two."""
+        """Returns the code that the provider's `phrases` give the message.
+
+        They may override only "bad request" and "rate limit", under which vendors file many different things.
+        """
         if code not in (None, Code.BAD_REQUEST, Code.RATE_LIMIT):
             return None
         return next((meaning for phrase, meaning in self.phrases.items() if _like(error.message, f"*{phrase}*")), None)
@@ -198,7 +201,10 @@ class ErrorTable:
 
 
 def _by_keywords(error: ErrorBody, code: Code | None) -> Code | None:
-    """Key words may sharpen "bad request" and "rate limit" too, and stand in for a code that we do not know."""
+    """Returns the code that the message's key words give.
+
+    They apply if the vendor's code is unknown, or is only "bad request" or "rate limit".
+    """
     if code is Code.RATE_LIMIT:
         return meaning_of(error.cause, 429)
     if code not in (None, Code.BAD_REQUEST):
@@ -218,7 +224,7 @@ def _is_bare_error(document: dict[str, Any]) -> bool:
 
 
 def _says_something(error: Any) -> bool:
-    """Some servers put an `error` of empty fields in every answer."""
+    """Whether an `error` member has any content. Some servers put one with empty fields in every answer."""
     return any(error.values()) if isinstance(error, dict) else bool(error)
 
 
