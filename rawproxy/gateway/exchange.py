@@ -18,15 +18,13 @@ from rawproxy.llm.endpoints.table import ENDPOINTS, Endpoint
 from rawproxy.llm.errors.failure import Code, Failure, Refused
 from rawproxy.llm.stream.codec import Encoder
 from rawproxy.net.connection import Connection
-from rawproxy.observe.record import MAX_LOGGED_CHARS, MAX_REASON_CHARS, Record
+from rawproxy.observe.record import CANCELLED, MAX_LOGGED_CHARS, MAX_REASON_CHARS, OK, Record
 from rawproxy.observe.trace import Trace, parent_of
 from rawproxy.quota.admission import Admission
 from rawproxy.quota.store.base import WINDOW_S
 from rawproxy.wire.body import Fields
 from rawproxy.wire.heads import Request
 
-OK = "OK"
-CANCELLED = "CANCELLED"
 MAX_LOGGED_METHOD_CHARS = 32
 REDEEM_PREFIX = "/v1/stream/"
 REDEEM_PATH = REDEEM_PREFIX + "{id}"

@@ -17,7 +17,7 @@ from rawproxy.config.schema import ModelRoute
 from rawproxy.credentials.redactor import without_key
 from rawproxy.gateway.endpoints.call_delivery import CallDelivery
 from rawproxy.gateway.endpoints.metering import CallMeter, FirstPartMeter, LaterPartMeter
-from rawproxy.gateway.exchange import CANCELLED, OK, Exchange
+from rawproxy.gateway.exchange import Exchange
 from rawproxy.gateway.gateway import Gateway
 from rawproxy.gateway.model.attempt import Attempt
 from rawproxy.gateway.model.exchange import ModelExchange
@@ -34,7 +34,7 @@ from rawproxy.llm.errors.failure import Code, Failure, Refused
 from rawproxy.llm.events import Usage
 from rawproxy.llm.jsonio import outline
 from rawproxy.llm.stream.document import MAX_VALUES
-from rawproxy.observe.record import AttemptRecord
+from rawproxy.observe.record import CANCELLED, OK, AttemptRecord
 from rawproxy.wire.heads import Request, Response
 
 PARALLEL_PARTS = 8  # Titan takes one input in each request, so a batch would take minutes one part at a time.

@@ -11,7 +11,7 @@ from rawproxy.credentials.redactor import without_key
 from rawproxy.gateway.access import may_use
 from rawproxy.gateway.endpoints.call_delivery import CallDelivery
 from rawproxy.gateway.endpoints.metering import CallMeter
-from rawproxy.gateway.exchange import OK, Exchange
+from rawproxy.gateway.exchange import Exchange
 from rawproxy.gateway.memory import SMALL_BYTES
 from rawproxy.gateway.model.attempt import Attempt
 from rawproxy.gateway.model.exchange import ModelExchange
@@ -24,6 +24,7 @@ from rawproxy.llm.endpoints.realtime import RealtimeCall, error_event, token_in_
 from rawproxy.llm.errors.failure import Code, Failure, Refused
 from rawproxy.llm.events import Event, Usage
 from rawproxy.net.connection import Connection
+from rawproxy.observe.record import OK
 from rawproxy.wire.heads import Request, Response, response_head
 from rawproxy.wire.websocket import CLOSE, TEXT, Message, MessageReader, write_message
 

@@ -10,11 +10,12 @@ import time
 from urllib.parse import parse_qs
 
 from rawproxy.gateway.endpoints.ticket_exchange import TicketExchange
-from rawproxy.gateway.exchange import OK, Exchange
+from rawproxy.gateway.exchange import Exchange
 from rawproxy.gateway.state.kept_answer import POLL_S, KeptAnswer, Portion, TicketNote
 from rawproxy.gateway.state.kept_answers import AnswerGone, KeptAnswers
 from rawproxy.gateway.state.reader import FINAL_ID, Reader
 from rawproxy.llm.errors.failure import Code, Refused
+from rawproxy.observe.record import OK
 from rawproxy.wire.heads import Request
 
 NO_STORE = ("Cache-Control", "no-store")

@@ -9,7 +9,8 @@ from rawproxy.credentials.redactor import without_key
 from rawproxy.gateway.deadlines import Deadline
 from rawproxy.gateway.endpoints.call_delivery import CallDelivery
 from rawproxy.gateway.endpoints.metering import CallMeter
-from rawproxy.gateway.exchange import OK, Exchange
+from rawproxy.gateway.exchange import Exchange
+from rawproxy.gateway.model.answer import UNBUFFERED
 from rawproxy.gateway.model.attempt import Attempt, Pause
 from rawproxy.gateway.model.exchange import ModelExchange
 from rawproxy.gateway.model.reading import DocumentReading
@@ -21,11 +22,11 @@ from rawproxy.llm.errors.failure import Code, Failure
 from rawproxy.llm.events import End, Event, Frame, Usage
 from rawproxy.llm.jsonio import dig, outline
 from rawproxy.llm.stream.document import MAX_VALUES
+from rawproxy.observe.record import OK
 from rawproxy.wire import sse
 from rawproxy.wire.heads import Request, Response
 
 _JSON = "application/json"
-_UNBUFFERED = [("Cache-Control", "no-cache"), ("X-Accel-Buffering", "no")]
 _NO_CONTENT = Failure(Code.UPSTREAM_ERROR, "answered 200 with no content")
 # An event's `type` ends in one of these if more must follow, as in `speech.audio.delta`.
 _UNFINISHED = (".delta", ".segment", ".partial_image")
@@ -181,7 +182,7 @@ class RelayedDelivery(CallDelivery):
         self._commit(attempt)
         self._set_outcome(attempt, None)
         exchange.record.status = 200
-        fields = [*exchange.fields, ("Content-Type", self._content_type or "application/octet-stream"), *_UNBUFFERED]
+        fields = [*exchange.fields, ("Content-Type", self._content_type or "application/octet-stream"), *UNBUFFERED]
         return exchange.downstream.head(200, fields, self._length)
 
     def on_end(self, attempt: Attempt, preamble: list[Event], now: float) -> None:

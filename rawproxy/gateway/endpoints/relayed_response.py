@@ -6,7 +6,7 @@ import itertools
 from urllib.parse import parse_qsl, urlencode
 
 from rawproxy.credentials.redactor import without_key
-from rawproxy.gateway.exchange import OK, Exchange
+from rawproxy.gateway.exchange import Exchange
 from rawproxy.gateway.model.answer import STREAM_FIELDS
 from rawproxy.gateway.model.reading import ErrorBody
 from rawproxy.gateway.model.recorder import Recorder
@@ -18,6 +18,7 @@ from rawproxy.http.pulled import PulledResponse
 from rawproxy.llm.errors.failure import Code, Failure, Refused
 from rawproxy.llm.formats.responses.write_request import RESPONSES_PATH
 from rawproxy.llm.outbound import Outbound
+from rawproxy.observe.record import OK
 from rawproxy.routing.account import each_account
 from rawproxy.routing.lease import Selection
 from rawproxy.wire.heads import Request

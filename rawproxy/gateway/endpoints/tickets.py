@@ -12,7 +12,7 @@ from rawproxy.gateway.access import foreign_page_refusal
 from rawproxy.gateway.endpoints import reconnect
 from rawproxy.gateway.endpoints.reconnect import NO_STORE, nothing_to_read
 from rawproxy.gateway.endpoints.ticket_exchange import TicketExchange
-from rawproxy.gateway.exchange import CANCELLED, OK, REDEEM_PREFIX, TRANSCRIPT_PREFIX, Exchange
+from rawproxy.gateway.exchange import REDEEM_PREFIX, TRANSCRIPT_PREFIX, Exchange
 from rawproxy.gateway.model.plan import writer_for
 from rawproxy.gateway.model.serve import forward, parse_call
 from rawproxy.gateway.model.vendor_http import trace_fields
@@ -24,6 +24,7 @@ from rawproxy.gateway.work import Work
 from rawproxy.llm.call import Call
 from rawproxy.llm.errors.failure import Code, Failure, Refused
 from rawproxy.llm.jsonio import dumps
+from rawproxy.observe.record import CANCELLED, OK
 from rawproxy.quota.store.base import TICKET_LIFETIME_S, Put, StoreError, Ticket
 from rawproxy.quota.store.thread import PATIENCE_S
 from rawproxy.wire.heads import Request

@@ -10,7 +10,7 @@ from rawproxy.config.schema import Flush
 from rawproxy.flush.coalesce import Coalescer
 from rawproxy.flush.flusher import Flusher
 from rawproxy.flush.smooth import Smoother
-from rawproxy.gateway.exchange import OK, Exchange
+from rawproxy.gateway.exchange import Exchange
 from rawproxy.gateway.flow import DeltaFlow, FrameSource
 from rawproxy.http.batching import Batcher
 from rawproxy.http.upstream import Upstream
@@ -20,12 +20,14 @@ from rawproxy.llm.stream.codec import Encoder
 from rawproxy.llm.stream.shape import HOLE
 from rawproxy.net.connection import Connection
 from rawproxy.net.timers import Timed, Timers
+from rawproxy.observe.record import OK
 from rawproxy.pump import StreamStats
 
 LARGE_BYTES = 1024 * 1024  # A frame this large, such as an image, is not copied, as that would hold up other streams.
 
-_UNBUFFERED = [("Cache-Control", "no-cache"), ("X-Accel-Buffering", "no")]
-STREAM_FIELDS = [("Content-Type", Encoder.content_type), *_UNBUFFERED]
+# These response headers ask caches and proxies on the way not to hold a stream back.
+UNBUFFERED = [("Cache-Control", "no-cache"), ("X-Accel-Buffering", "no")]
+STREAM_FIELDS = [("Content-Type", Encoder.content_type), *UNBUFFERED]
 
 
 def _flusher_for(flush: Flush) -> Flusher:
@@ -218,7 +220,7 @@ class Answer(Timed):
         if self._outlet.status is not None:
             return b""
         self._exchange.record.status = 200
-        fields = [*self._exchange.fields, ("Content-Type", self.encoder.content_type), *_UNBUFFERED]
+        fields = [*self._exchange.fields, ("Content-Type", self.encoder.content_type), *UNBUFFERED]
         self._exchange.fields.clear()  # Otherwise each stream would keep them until it ends.
         return self._outlet.head(200, fields)
 

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from rawproxy.config.schema import ModelRoute
 from rawproxy.credentials.redactor import without_key
 from rawproxy.gateway.endpoints.counting import NOT_COUNTED
-from rawproxy.gateway.exchange import CANCELLED, Exchange
+from rawproxy.gateway.exchange import Exchange
 from rawproxy.gateway.gateway import Gateway
 from rawproxy.gateway.model.answer import Answer
 from rawproxy.gateway.model.attempt import Attempt, Listener, Pause
@@ -36,6 +36,7 @@ from rawproxy.llm.stream import empty
 from rawproxy.llm.stream.codec import Encoder
 from rawproxy.llm.stream.document import read_document
 from rawproxy.llm.text_calls.decoders import TEXT_TOOL_CALLS, completion_with_calls
+from rawproxy.observe.record import CANCELLED
 from rawproxy.routing.repairs import subject_of
 from rawproxy.wire.heads import Response
 

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from rawproxy.gateway.exchange import OK, Exchange
+from rawproxy.gateway.exchange import Exchange
 from rawproxy.gateway.gateway import Gateway
 from rawproxy.gateway.model.attempt import Attempt, Pause
 from rawproxy.gateway.model.delivery import Delivery, StreamDelivery
@@ -11,6 +11,7 @@ from rawproxy.gateway.model.usage import TextMeter
 from rawproxy.gateway.state.charges import note_charge
 from rawproxy.http.downstream import Downstream
 from rawproxy.llm.errors.failure import Failure
+from rawproxy.observe.record import OK
 from rawproxy.wire.body import Fields
 from rawproxy.wire.heads import Request
 

@@ -22,7 +22,7 @@ from msgspec.structs import replace
 
 from rawproxy.config.schema import ModelRoute
 from rawproxy.gateway.endpoints.counting import NOT_COUNTED, cannot_count, needs_estimate, send_estimate
-from rawproxy.gateway.exchange import CANCELLED, Exchange
+from rawproxy.gateway.exchange import Exchange
 from rawproxy.gateway.gateway import Gateway
 from rawproxy.gateway.model.attempt import Attempt
 from rawproxy.gateway.model.delivery import Delivery, StreamDelivery
@@ -38,7 +38,7 @@ from rawproxy.gateway.waiting import sleep, wait_for
 from rawproxy.llm.call import Call
 from rawproxy.llm.errors.failure import Code, Failure, Refused
 from rawproxy.llm.outbound import Outbound
-from rawproxy.observe.record import MAX_LOGGED_CHARS
+from rawproxy.observe.record import CANCELLED, MAX_LOGGED_CHARS
 from rawproxy.observe.trace import Trace
 from rawproxy.quota.admission import Crowded
 from rawproxy.routing.failover import Backoff, Failover, Full

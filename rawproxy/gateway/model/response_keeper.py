@@ -7,7 +7,7 @@ import asyncio
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
-from rawproxy.gateway.exchange import CANCELLED, Exchange
+from rawproxy.gateway.exchange import Exchange
 from rawproxy.gateway.gateway import Gateway
 from rawproxy.gateway.memory import AnswerShare
 from rawproxy.gateway.model.stored_state import Resolved
@@ -23,6 +23,7 @@ from rawproxy.llm.jsonio import dig
 from rawproxy.llm.node import peek
 from rawproxy.llm.stream.codec import Encoder
 from rawproxy.llm.tags import is_ours
+from rawproxy.observe.record import CANCELLED
 from rawproxy.routing.account import Account
 from rawproxy.routing.lease import Selection
 

@@ -2,7 +2,7 @@
 
 from rawproxy.config.schema import Client, PathRoute
 from rawproxy.gateway.deadlines import FAULT_CODES, Deadline, Deadlines, timed_out
-from rawproxy.gateway.exchange import OK, Exchange
+from rawproxy.gateway.exchange import Exchange
 from rawproxy.gateway.flow import LineFlow
 from rawproxy.gateway.gateway import Gateway
 from rawproxy.gateway.relay.heads import (
@@ -20,7 +20,7 @@ from rawproxy.http.downstream import Downstream
 from rawproxy.http.upstream import Fault, Receiver, Upstream
 from rawproxy.llm.errors.failure import Failure
 from rawproxy.net.connection import WRITE_HIGH_BYTES, Connection
-from rawproxy.observe.record import MAX_LOGGED_CHARS
+from rawproxy.observe.record import MAX_LOGGED_CHARS, OK
 from rawproxy.wire.body import Body, Fields, chunk
 from rawproxy.wire.heads import Request, Response, last_chunk, response_head
 
