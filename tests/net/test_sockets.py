@@ -8,6 +8,7 @@ import threading
 import pytest
 import uvloop
 
+from rawproxy.http import downstream
 from rawproxy.net import dialler, dns, pool
 from rawproxy.net.address import Address
 from rawproxy.net.listener import ACCEPT_BATCH, Acceptor
@@ -171,6 +172,23 @@ def test_the_newest_pooled_connection_is_taken_and_idle_ones_expire(start, backe
     assert newer.head().line == "GET /again HTTP/1.1"
     proxy.skip(51)
     assert older.is_dropped()
+
+
+def test_each_request_restarts_the_idle_time_of_both_connections(start, backend, dial, monkeypatch):
+    monkeypatch.setattr(pool, "IDLE_S", downstream.IDLE_S)
+    proxy = start()
+    client = dial(proxy)
+    upstream, _ = exchange(client, backend)
+    for _ in range(2):
+        settle(proxy)
+        proxy.skip(downstream.IDLE_S * 0.6)
+        client.ask("GET", "/again")
+        assert upstream.head().line == "GET /again HTTP/1.1"
+        upstream.answer()
+        client.message()
+    settle(proxy)
+    proxy.skip(downstream.IDLE_S + 1)
+    assert (upstream.is_dropped(), client.is_dropped()) == (True, True)
 
 
 @pytest.mark.parametrize("said", ["HTTP/1.1 200 OK\r\nContent-Length: 5\r\n\r\nstale", "\n"])
