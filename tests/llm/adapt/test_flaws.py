@@ -5,7 +5,7 @@ import json
 import pytest
 
 from rawproxy.llm.adapt.rules import read_refusal
-from tests.llm.adapt.test_sound_history import plainest
+from tests.llm.adapt.last_resort import plainest
 from tests.llm.adapt.worn import profile_of
 
 RULES = profile_of("openai", "").errors.rules
