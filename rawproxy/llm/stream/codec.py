@@ -16,11 +16,11 @@ from rawproxy.wire.template import Hole
 class Decoder(ABC):
     """Turns one attempt's frames into events.
 
-    The reader finds the vendor's errors first, so those never get here. A frame of the wrong structure may simply
-    raise, and the reader turns that into a failure of this stream.
+    The reader finds the vendor's errors first, so a decoder never sees them. A decoder may simply raise on a frame of
+    the wrong structure, and the reader turns the exception into a failure of this stream.
 
     A decoder *relays* when the client speaks the vendor's dialect. It then returns what the client is to get as Frames,
-    or as a lone Delta with a `path`. Usage, Finish and End come beside those, for the gateway's own use.
+    or as a lone Delta with a `path`. It also returns Usage, Finish and End, for the gateway's own use.
     """
 
     __slots__ = ("finished", "held_chars")
@@ -28,30 +28,31 @@ class Decoder(ABC):
     binary = False  # The vendor sends its events in AWS's binary framing.
 
     def __init__(self) -> None:
-        self.finished = False  # Every choice has a finish reason, so a close or a silence is a proper end.
+        self.finished = False  # Every choice has a finish reason, so the answer is whole even if no more comes.
         self.held_chars = 0  # The characters of output that are being held back.
 
     @abstractmethod
     def decode(self, frame: Frame) -> list[Event]: ...
 
     def watched(self, delta: Delta) -> tuple[bytes, ...]:
-        """Returns what must not pass undecoded in more text like that of the latest frame, whose delta has a `path`.
+        """Returns the strings that keep a frame off the fast path if its text holds one. `delta` is the latest text.
 
-        Each is ASCII, spelled as inside a JSON string. If there are any, `catch_up` gets the text that does pass.
+        Each string is ASCII, spelled as inside a JSON string. If there are any, `catch_up` is later given the text
+        that did take the fast path.
         """
         return ()
 
     def catch_up(self, delta: Delta) -> None:  # noqa: B027
-        """Takes note of text that has taken the fast path since the latest frame. It has been sent on already."""
+        """Takes note of text that has taken the fast path since the latest frame. The client has that text already."""
 
     def usage_in(self, frame: Frame) -> Usage | None:
-        """Returns the usage in a frame that has taken the fast path. Its text must not count a second time."""
+        """Returns the usage in a frame that has taken the fast path. An override must not count the text again."""
         return next((event for event in self.decode(frame) if isinstance(event, Usage)), None)
 
     def frames_of(self, document: dict[str, Any], is_bare: bool) -> list[dict[str, Any]] | None:
         """If `document` is a whole answer that `decode` cannot read, returns the frames that would have streamed it.
 
-        `is_bare` says that it came as plain JSON, and not inside an event.
+        `is_bare` says that the document came as plain JSON, and not inside an event.
         """
         return None
 
@@ -61,14 +62,14 @@ class Decoder(ABC):
 
 
 class ClientTemplate(Struct):
-    """How the pump can write a delta by itself, and keep the encoder's records as the encoder would."""
+    """Tells the pump how to write a delta to the client, and update the encoder's counts, without calling it."""
 
-    parts: tuple[bytes | Hole, ...]  # If there are none, nothing is written.
-    counter: Counter | None = None  # A SEQUENCE or OFFSET hole shows it.
-    chars: Counter | None = None  # The text's characters are added to it.
-    kept: bytearray | None = None  # The text is appended to it, as the inside of a JSON string.
-    kept_bytes: Counter | None = None  # The size of that JSON string is added to it.
-    room: int = sys.maxsize  # After this many bytes have been kept, `delta` must be called again.
+    parts: tuple[bytes | Hole, ...]  # The client's frame, as fixed bytes and holes to fill. If empty, nothing is sent.
+    counter: Counter | None = None  # The pump writes this counter's value into a SEQUENCE or OFFSET hole.
+    chars: Counter | None = None  # The pump adds the number of characters in each text to this counter.
+    kept: bytearray | None = None  # The pump appends each text here, as the inside of a JSON string.
+    kept_bytes: Counter | None = None  # The pump adds the size of each kept JSON string to this counter.
+    room: int = sys.maxsize  # After this many bytes have been kept, the pump must call `Encoder.delta` again.
 
 
 class Encoder(ABC):
@@ -79,21 +80,22 @@ class Encoder(ABC):
     """
 
     __slots__ = ()
-    sends_envelopes = False  # A delta that has an envelope is sent as it is, so the pump need not call `delta`.
+    # If true, a relayed delta is sent in the vendor's own frame, so the pump need not call `delta`.
+    sends_envelopes = False
     content_type = "text/event-stream; charset=UTF-8"  # This is the type of a streamed answer.
 
     @abstractmethod
     def begin(self, target: str, same_dialect: bool) -> bytes:
-        """Called once, before the first event. Heartbeats may have gone before it."""
+        """Returns the answer's opening. It is called once, before the first event, but perhaps after heartbeats."""
 
     @abstractmethod
     def delta(self, delta: Delta) -> bytes:
         """Encodes more text. This runs for every token that the pump does not carry."""
 
     def template(self, delta: Delta) -> ClientTemplate | None:
-        """Returns what `delta` would do with more text like this, from now until it or `event` is next called.
+        """Returns a template for more text of this delta's block. It is valid until `delta` or `event` is called.
 
-        With None, the pump calls `delta` for each write, which costs about a fifth more.
+        If this returns None, the pump calls `delta` for each write, which costs about a fifth more.
         """
         return None
 
@@ -103,7 +105,10 @@ class Encoder(ABC):
 
     @abstractmethod
     def end(self) -> bytes:
-        """Returns the API's ending, or what a relayed stream lacked of it. Raises Refused if it cannot end well."""
+        """Returns the answer's last events, except any that were already relayed.
+
+        Raises Refused if the answer cannot be finished in this API.
+        """
 
     @abstractmethod
     def fail(self, failure: Failure) -> bytes:

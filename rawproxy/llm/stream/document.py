@@ -20,11 +20,11 @@ from rawproxy.llm.stream.codec import Decoder
 from rawproxy.llm.stream.framing import split_frames
 from rawproxy.llm.stream.reader import MALFORMED, Reader
 
-# Of a document with more values than this, only the small members are read. A parsed value takes about 100 bytes.
+# If a document has more values than this, only its small members are parsed. A parsed value takes about 100 bytes.
 MAX_VALUES = 250_000
 MAX_STREAM_VALUES = 2_000_000  # A stream must be parsed whole to be added up. This allows for 150,000 chunks of chat.
 
-# The calls whose answer a vendor may stream though it was not asked to, by their path at the vendor.
+# A vendor may stream its answer at these paths though it was not asked to. Each has the decoder for that stream.
 RELAYS: dict[str, Callable[[Reading], Decoder]] = {
     "/chat/completions": ChatRelay,
     "/completions": CompletionsDecoder,
@@ -37,12 +37,12 @@ _CORRECTIONS: dict[str, Callable[[Json], bool | Failure]] = {
     "/v1/messages": correct_message,
     "/responses": correct_response,
 }
-# A relay may wrap these answers in an envelope. Each is known by a member that it always has.
+# A reseller may wrap these answers in an object of its own. The real answer is found by a member that it always has.
 _TELLTALES = {"/chat/completions": "choices", ":generateContent": "candidates"}
 
 
 def read_document(body: bytes, path: str, errors: ErrorTable) -> tuple[bytes, Any] | Failure:
-    """Returns what the client is to get, and its outline. That is `body` itself, unless it had to be corrected."""
+    """Returns the body for the client, corrected if need be, and its parsed JSON, which may lack large members."""
     try:
         document = outline(body, MAX_VALUES)
         is_one_document = isinstance(document, dict) or path not in RELAYS  # A list of chunks is a stream too.
@@ -60,10 +60,10 @@ def read_document(body: bytes, path: str, errors: ErrorTable) -> tuple[bytes, An
     try:
         changed = path in _CORRECTIONS and _CORRECTIONS[path](document)
     except MALFORMED:
-        return body, document  # It is an error, or has a form that the client may know though we do not.
+        return body, document  # The document is an error, or has a form that only the client may know.
     if isinstance(changed, Failure):
         return errors.find(document) or changed
-    # An outline may lack large members, so those are read again.
+    # `document` may lack large members, so a corrected one is merged into the fully parsed body.
     return dumps(loads(body) | document) if changed else body, document
 
 

@@ -11,7 +11,8 @@ from rawproxy.llm.stream.document import RELAYS
 from rawproxy.llm.stream.reader import Reader
 
 CODES = frozenset({Code.EMPTY_ANSWER, Code.CONTENT_BLOCKED})
-MAX_EMPTY_BYTES = 1024 * 1024  # A Response repeats the request's instructions and tools, even if it has no output.
+# A larger document is taken to have output. The limit is high since even an empty Response repeats the request's tools.
+MAX_EMPTY_BYTES = 1024 * 1024
 
 
 def why_empty(events: Sequence[Event]) -> Failure | None:
@@ -28,10 +29,10 @@ def why_empty(events: Sequence[Event]) -> Failure | None:
 
 
 def why_document_is_empty(document: bytes, path: str, errors: ErrorTable) -> Failure | None:
-    """Judges a document as its stream would be judged. Returns None if it has output, or is not a model's answer."""
+    """Returns the failure that `why_empty` gives a whole answer, or None if it has output or is no model's answer."""
     if path not in RELAYS or len(document) > MAX_EMPTY_BYTES:
         return None
-    # A relay counts whatever it does not know as output, so an image or a new kind of call is never thrown away.
+    # A relaying decoder counts anything unknown as output, so an image or a new kind of call is never thrown away.
     decoder = RELAYS[path](Reading(Profile(errors), same_dialect=True))
     reader = Reader(decoder, errors, True, 16 * MAX_EMPTY_BYTES)
     events = reader.parse(document) + reader.close()

@@ -23,7 +23,7 @@ _FIELDS = (b"data:", b"event:")
 
 
 class LooseEventParser(sse.EventParser):
-    """An SSE parser that also accepts the mistakes above. It reads a well-formed stream as its base class does."""
+    """An SSE parser that also accepts missing blank lines, missing `data:` prefixes and indented fields."""
 
     __slots__ = ("_depth", "_lacks_blank_lines")
 
@@ -41,7 +41,7 @@ class LooseEventParser(sse.EventParser):
 
     def _read_line(self, line: bytes, events: list[sse.RawEvent]) -> None:
         if self._data is None and not self._lacks_blank_lines and line.startswith(b"data: {"):
-            self._data = line[6:]  # Nearly every line is of this kind, so it takes the shortest way.
+            self._data = line[6:]  # Nearly every line is of this kind, so it skips the checks below.
             return
         if line[:1].isspace() and (not self._depth or line.lstrip().startswith(_FIELDS)):
             line = line.lstrip()
@@ -69,12 +69,12 @@ class LooseEventParser(sse.EventParser):
             self._end_event(line, events)
         super()._read_line(line, events)
         if self._lacks_blank_lines and self._data is not None and _is_whole(self._data):
-            self._dispatch(events)  # Waiting for the next line would delay each token by one.
+            self._dispatch(events)  # The event goes out now, since its next line comes only with the next token.
 
     def _starts_next_event(self, line: bytes, data: bytes | bytearray) -> bool:
         if line.startswith(b"event:"):
             return bool(self._name)
-        # Inside JSON, an object can only follow one of these three marks.
+        # Inside JSON, an object can only follow `[`, `,` or `:`. After anything else, it must begin a new event.
         return line[5:16].lstrip().startswith((b"{", DONE)) and not data[-16:].rstrip().endswith((b"[", b",", b":"))
 
     def _end_event(self, next_line: bytes, events: list[sse.RawEvent]) -> None:
@@ -111,7 +111,7 @@ def is_heartbeat(name: object) -> bool:
 
 
 def split_frames(data: bytes) -> list[bytes]:
-    """Returns the JSON objects in `data`, and a `[DONE]` that follows them. Returns none if it holds anything else."""
+    """Returns the JSON objects in `data`, and a `[DONE]` that follows them. Returns [] if it holds anything else."""
     frames = []
     depth = start = end = 0
     for token in _TOKEN.finditer(data):

@@ -30,7 +30,7 @@ from rawproxy.wire import sse
 FREE_TRIES = 12
 FRAMES_PER_TRY = 8
 
-# A decoder does not check a frame's structure. It reads what it expects, and raises one of these if that is not there.
+# A decoder does not check a frame's structure. It raises one of these if a member is missing or mistyped.
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 
 _decode_strings = msgspec.json.Decoder(list[str]).decode
@@ -75,10 +75,13 @@ class Reader:
         max_event: int,
         redact: Callable[[bytes], bytes] = bytes,
     ) -> None:
-        """`redact` takes out the key, which the vendor might echo. It returns the same object if that is not there."""
+        """`redact` removes our key, which the vendor might echo.
+
+        It must return its argument itself if there is none.
+        """
         self.ended = False
         self.stats = StreamStats()
-        self.slow_frames = 0  # These are the frames that the decoder has seen.
+        self.slow_frames = 0  # The number of frames that the decoder has seen.
         self._decoder = decoder
         self._errors = errors
         self._redact = redact
@@ -88,8 +91,8 @@ class Reader:
         self._unwrapper = Unwrapper(max_event) if decoder.binary else None
         self._joiner: SurrogateJoiner | None = None
         self._is_stream = False  # Something has come that belongs to an answer.
-        self._stray = b""  # The first byte of anything else, which tells the error message what the body was.
-        self._last_delta: tuple[Frame, list[Event]] | None = None  # It is kept until its shape is asked for.
+        self._stray = b""  # The first byte that was not part of an event. An error message names the body's kind by it.
+        self._last_delta: tuple[Frame, list[Event]] | None = None  # The latest text frame, kept for `shape`.
         self._shape: Shape | None = None
         self._tries = 0
 
@@ -99,12 +102,12 @@ class Reader:
 
     @property
     def fast_frames(self) -> int:
-        """The frames that were matched with a template, here or by the pump."""
+        """The number of frames that were matched with a template, here or by the pump."""
         return self.stats.frames - self.slow_frames
 
     @property
     def finished(self) -> bool:
-        """Whether every choice has a finish reason, so that a silence is as good as an end."""
+        """Whether every choice has a finish reason, so that the answer is whole even if nothing more comes."""
         return self._decoder.finished
 
     @property
@@ -112,9 +115,9 @@ class Reader:
         return self._decoder.held_chars
 
     def shape(self) -> Shape | None:
-        """Returns the shape of the frames that need no decoder from here on, until something else is read.
+        """Returns the shape that a frame must now match to take the fast path, or None if no frame may take it.
 
-        It is only worked out when more has come, so a first token waits for nothing.
+        The shape is worked out here, and not when its frame is decoded, so that the first token is not delayed.
         """
         if self._last_delta is not None:
             self._shape = self._shape_of(*self._last_delta)
@@ -126,7 +129,7 @@ class Reader:
     def feed(self, data: bytes, max_frames: int = 1) -> list[Event]:
         """Returns the events that `data` completes. An End or a Failure is the last, and nothing follows it.
 
-        After an unusual or partial frame, it goes back to the fast path. Under overload every read begins with a
+        After an unusual or partial frame, reading goes back to the fast path. Under overload every read begins with a
         partial frame, and parsing all the rest would make the process slowest when it is furthest behind.
         """
         if self._unwrapper:
@@ -154,7 +157,7 @@ class Reader:
         return events
 
     def _merge(self, known: Shape, frames: list[re.Match[bytes]]) -> Delta | None:
-        """Joins matched frames into one delta. Returns None if what stood in a text's place is not one JSON string."""
+        """Joins matched frames into one delta. Returns None if any frame's text is not exactly one JSON string."""
         try:
             texts = _decode_strings(b"[%b]" % b",".join([frame[2] for frame in frames]))
         except ValueError:
@@ -173,14 +176,14 @@ class Reader:
         return delta
 
     def _catch_up(self) -> None:
-        """Tells the decoder the text that the pump has let pass."""
+        """Gives the decoder the text that the pump has sent to the client since the decoder last saw any."""
         if self._shape is not None and (unseen := self._shape.unseen):
             (text,) = _decode_strings(b'["%b"]' % bytes(unseen))
             unseen.clear()
             self._decoder.catch_up(replace(self._shape.sample, text=text))
 
     def _end_of_slow_part(self, data: bytes, at: int) -> int:
-        """Returns where the next frame starts, if it might take the fast path. The parser's input may end anywhere."""
+        """Returns where parsing should stop: at the next frame if that might take the fast path, or else at the end."""
         if self._shape is None and not self._may_try():
             return len(data)
         boundary = (_BEFORE_DOCUMENT if self._decoder.ndjson else _BEFORE_EVENT).search(data, at)
@@ -190,7 +193,7 @@ class Reader:
         return self._tries < FREE_TRIES + self.fast_frames // FRAMES_PER_TRY
 
     def late_usage(self) -> Usage | None:
-        """Returns the usage that frames on the fast path have told. Only the latest matters, so it alone is decoded."""
+        """Returns the usage in the latest frame that took the fast path, or None. Earlier counts are out of date."""
         skipped = self.stats.last_frame
         if skipped is None:
             return None
@@ -286,14 +289,14 @@ class Reader:
         return events
 
     def _read_several(self, read: Callable[[Frame], list[Event]], frames: Iterable[Frame]) -> list[Event]:
-        """Reads frames that came as one. They say nothing of how the next will look, so no shape is taken from them."""
+        """Reads frames that arrived inside one event. No shape is taken from them, since the next event may differ."""
         events = [event for frame in frames for event in read(frame)]
         self._last_delta = None
         return events
 
     def _frame(self, name: str, data: bytes) -> Frame:
         """Parses a frame. The quick parser refuses half a surrogate pair, so such a frame is parsed twice."""
-        if data == b"[DONE]":  # Most streams end so, and failing to parse it twice would be slow.
+        if data == b"[DONE]":  # Most streams end with this frame, so it is spared the two failed parses below.
             return Frame(name, data, None)
         try:
             return Frame(name, data, loads_clean(data))
@@ -316,23 +319,25 @@ class Reader:
             if self._same_dialect and delta.envelope is None:
                 delta.envelope = shape.envelope(frame.json, delta.path, frame.name)
             if len(events) == 1 or (len(events) == 2 and isinstance(events[1], Usage)):
-                # It is a copy, since a flusher may add to its text.
+                # The delta is copied, since later text may be merged into the original before it is sent.
                 self._last_delta = frame, [replace(delta), *events[1:]]
         return events
 
     def _shape_of(self, frame: Frame, events: list[Event]) -> Shape | None:
-        """`events` are the frame's delta, and perhaps its usage."""
+        """Returns the frame's shape, or None if it can have none. `events` are its delta, and perhaps its usage."""
         delta = events[0]
         assert isinstance(delta, Delta)
         has_usage = len(events) > 1
         relayed = self._same_dialect
-        # A frame that was repaired, or that says its text twice, is sent in the envelope of this one.
+        # If this frame was repaired or holds its text twice, later frames cannot be relayed as they come. Their text is
+        # put into this frame's envelope (its bytes around the text) instead.
         fixed = delta.envelope if relayed and (frame.repaired or len(delta.envelope or ()) > 2) else None
         if fixed and has_usage:
-            return None  # The client would be told this frame's usage again and again.
+            return None  # Reusing the envelope would send the client this frame's usage again and again.
         if self._errors.code and shape.may_be_hole(self._errors.code, delta):
-            return None  # The provider's error code could change unseen.
-        has_ids = self._parser.has_ids and not relayed  # A client must not be sent the ids.
+            return None  # A template would let the member with the provider's error code vary, and so hide an error.
+        # A relayed frame is copied whole, so its template must not match `id:` lines, which a client must not get.
+        has_ids = self._parser.has_ids and not relayed
         template = shape.recent_template(frame, delta, self._decoder.ndjson, has_ids)
         if template is None and self._may_try():
             self._tries += 1

@@ -18,8 +18,8 @@ from rawproxy.wire.template import FrameTemplate, Hole, Maybe, MaybeLine, Part
 
 MAX_FRAME_BYTES = 2048
 MAX_TEMPLATES = 256
-MAX_RECENT = 4  # Vendors that share a dialect do not share a shape, so several are remembered for each path.
-HOLE = b"\0"  # It marks a place in encoded JSON, which never holds this byte.
+MAX_RECENT = 4  # This many templates are kept for each path of text, since vendors of one dialect differ in shape.
+HOLE = b"\0"  # This byte marks where the text goes in encoded JSON, which never holds it otherwise.
 
 # These top-level fields differ between frames or streams, and no decoder acts on them.
 _VOLATILE = frozenset(
@@ -33,23 +33,24 @@ _STRING = rb'"[^"\\]*(?:\\.[^"\\]*)*"'
 _TOKEN = re.compile(rb"(%b) *: *(%b|[-+.0-9eE]+)|(%b)|[][{}]| +(?=[]}]|$)" % (_STRING, _STRING, _STRING))
 _LINE_END = (Maybe(b"\r"), b"\n")
 
-# All streams share these. None marks a template that has been seen once: making one is only worth it from the second.
+# All streams share these templates. None marks a shape seen only once, which is not yet worth building a template for.
 _templates: dict[tuple[Part, ...], FrameTemplate | None] = {}
-# Working a shape out costs as much as parsing three frames, which a short answer feels. Most have a recent one's shape.
+# The latest templates, by the text's path and by whether frames have ids. They are tried first, since most streams
+# match one, and working out a shape costs as much as parsing three frames.
 _recent: dict[tuple[JsonPath | None, bool], list[FrameTemplate]] = {}
 
 
 class Shape(Struct, gc=False):
     template: FrameTemplate
     sample: (
-        # What such a frame yields, without its text. It has an envelope only if the frame's own bytes cannot be
-        # relayed.
+        # The delta that a matching frame yields, without its text. It has an envelope only if the frame's own bytes
+        # cannot be relayed.
         Delta
     )
     relayed: bool  # The client speaks the vendor's dialect.
-    has_usage: bool  # Such a frame also tells the usage so far.
+    has_usage: bool  # A matching frame also holds the usage so far.
     watched: tuple[bytes, ...] = ()  # Text that has any of these must be decoded. See `Decoder.watched`.
-    unseen: bytearray | None = None  # If any are watched, the pump puts here the text that it has let pass.
+    unseen: bytearray | None = None  # If `watched` is set, the pump collects here the text that the decoder missed.
     rechunk: Callable[[bytes], bytes] | None = None  # It turns a read of a binary stream into chunks of events.
 
 
@@ -73,7 +74,7 @@ def may_be_hole(path: JsonPath, delta: Delta) -> bool:
 
 
 def recent_template(frame: Frame, delta: Delta, ndjson: bool, has_ids: bool) -> FrameTemplate | None:
-    """Returns the template of frames like this one, if it has been worked out lately."""
+    """Returns the template of frames like this one, if it is among the recent ones, or else None."""
     wire = _on_the_wire(frame, ndjson)
     text = dumps(delta.text)
     for template in _recent.get((delta.path, has_ids), ()):

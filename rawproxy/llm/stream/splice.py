@@ -15,13 +15,13 @@ from rawproxy.llm.stream.codec import Decoder, Encoder
 from rawproxy.llm.stream.reader import MALFORMED
 
 MAX_CHARS = 1_000_000
-STEP_CHARS = 16 * 1024  # Memory is reserved for this many characters at a time. The first step is not counted.
+STEP_CHARS = 16 * 1024  # Memory is reserved for this many characters at a time. The first step needs no reservation.
 MAX_FRAME_KINDS = 32
 
 
 @dataclass(slots=True)
 class _Overlap:
-    """The start of a continuation, where it may say again what the client has."""
+    """Trims from the start of a continuation any text that the client already has."""
 
     echo: str  # Some servers begin by repeating the text that they were given.
     blank: str  # The client's text ends with this white space, which the model was not given.
@@ -69,18 +69,18 @@ class Splice(Encoder):
         self._decoder = decoder
         self._reserve = reserve
         self._room = STEP_CHARS  # The characters that are reserved and not yet used.
-        self._text: io.StringIO | None = io.StringIO()  # It is None once the answer cannot be resumed.
+        self._text: io.StringIO | None = io.StringIO()  # The text so far, or None once the answer cannot be resumed.
         self._frames: dict[bytes, Json] = {}  # These are the last relayed frames of each kind.
-        self._envelope: tuple[bytes, ...] | None = None  # It is the envelope of the latest relayed delta.
+        self._envelope: tuple[bytes, ...] | None = None  # The bytes around the text of the latest relayed delta.
         self._overlap: _Overlap | None = None
 
     @property
     def prefix(self) -> str:
-        """The text to go on from. Vendors refuse blanks at its end, or trim them."""
+        """The text that the next attempt continues. Trailing blanks are removed, since vendors refuse or trim them."""
         return self._text.getvalue().rstrip() if self._text else ""
 
     def cut(self) -> bool:
-        """Returns whether another attempt can go on. Call it once all the events of the broken one are encoded."""
+        """Returns whether another attempt can go on. Call it after the broken attempt's last event is encoded."""
         if self._text is None:
             return False
         last = [_frame_in(self._envelope, "").json] if self._envelope else []
@@ -93,13 +93,13 @@ class Splice(Encoder):
         self._overlap = _Overlap(prefix if echoes else "", self._text.getvalue()[len(prefix) :])
 
     def give_up(self) -> None:
-        """Lets go of all that was kept. The answer goes on, but can no longer be resumed."""
+        """Frees the kept text and frames. The answer goes on, but can no longer be resumed."""
         self._text = None
         self._frames.clear()
 
     def add_spent(self, usage: Usage) -> None:
         self.spent = _sum(self.spent, usage)
-        self._encoder.event(self.spent)  # A continuation may never tell its own usage.
+        self._encoder.event(self.spent)  # The encoder is told now, since a continuation may never report usage.
 
     def begin(self, target: str, same_dialect: bool) -> bytes:
         return self._encoder.begin(target, same_dialect) if self._overlap is None else b""
@@ -110,7 +110,7 @@ class Splice(Encoder):
             if not delta.text:
                 return b""
         if delta.envelope is not None and self._envelope is None:
-            self._note_frame(_frame_in(delta.envelope, delta.text))  # A decoder need see only the first.
+            self._note_frame(_frame_in(delta.envelope, delta.text))  # Only the first relayed delta is decoded.
         else:
             self._note(delta)
         self._envelope = delta.envelope or self._envelope
@@ -164,7 +164,7 @@ class Splice(Encoder):
         if self._text is None or not isinstance(frame.json, dict):
             return
         kind = dumps([dig(frame.json, (name,)) for name in ("type", "index", "output_index", "content_index")])
-        if kind not in self._frames:  # It is counted, since a preamble may repeat the request's tools.
+        if kind not in self._frames:  # A new kind of frame counts as memory, since it may repeat the request's tools.
             self._room -= len(frame.data)
         self._frames[kind] = frame.json
         try:

@@ -15,13 +15,12 @@ from rawproxy.llm.text_calls.markup import OPENING_CHARS, TextCall
 from rawproxy.llm.text_calls.offered import Offered, offered_name
 from rawproxy.llm.text_calls.scanner import TextCallScanner
 
-TEXT_TOOL_CALLS = (
-    "text_tool_calls"  # This is its name in `adapted`. That also stands for a call whose name was corrected.
-)
+# This name is added to `adapted` when markup is turned into a call, or when a call's name is corrected.
+TEXT_TOOL_CALLS = "text_tool_calls"
 
 
 class TextCalls:
-    """A step of `RestoringDecoder`, for an answer that is translated."""
+    """Turns markup in a translated answer's text into tool call events. `RestoringDecoder` runs it as one step."""
 
     __slots__ = ("_adapted", "_block", "_offered", "_scanner")
 
@@ -96,13 +95,13 @@ class TextCallRelay(ChatRelay):
         must_see_more = [self._scan(frame, choice) for choice in choices]
         events = super()._read_chunk(frame, choices, outcome)
         if any(must_see_more) and events and isinstance(delta := events[0], Delta) and delta.path is not None:
-            # Without a path the next text cannot take the fast path, on which the scanner would not see it.
+            # The scanner must see the next text. Clearing `path` keeps that text off the fast path.
             delta.envelope = envelope(frame.json, delta.path, frame.name)
             delta.path = None
         return events
 
     def _read_done(self) -> list[Event]:
-        """A stream may end with no finish reason. It is given one, so that what the scanners hold comes out."""
+        """Handles `[DONE]`. Any choice with no finish reason gets one, so that its scanner releases what it holds."""
         choices = [
             {"index": index, "delta": {}, "finish_reason": "stop"}
             for index, scanner in self._scanners.items()
@@ -112,7 +111,10 @@ class TextCallRelay(ChatRelay):
         return last + super()._read_done()
 
     def _scan(self, frame: Frame, choice: Json) -> bool:
-        """Returns whether the choice had text, and the scanner must see all that follows it."""
+        """Scans a choice and rewrites it in place.
+
+        Returns True if it had text and the scanner must see the next too.
+        """
         if _correct_names(choice["delta"], self._offered):
             frame.repaired = True
             _note(self._adapted)
@@ -170,7 +172,7 @@ def _scan_choice(scanner: TextCallScanner, delta: Json, reason: str | None) -> t
 
 
 def _correct_names(delta: Any, offered: Offered) -> bool:
-    """Returns whether any call's name had to be corrected."""
+    """Corrects each call's name in place to that of an offered tool. Returns whether any name changed."""
     calls = dig(delta, ("tool_calls",))
     has_changed = False
     for call in calls if isinstance(calls, list) else ():

@@ -10,7 +10,7 @@ from rawproxy.llm.jsonio import dumps
 from rawproxy.llm.text_calls.offered import Offered
 
 MAX_CALLS = 128
-MAX_PYTHON_CHARS = 256 * 1024  # Python's parser takes a hundred times the memory of its input.
+MAX_PYTHON_CHARS = 256 * 1024  # The limit is low since `ast.parse` takes a hundred times the memory of its input.
 
 # DeepSeek's tags have this mark. Its bars may come doubled, or as ASCII.
 _DSML_MARKS = ("｜DSML｜", "｜｜DSML｜｜", "|DSML|", "||DSML||")
@@ -68,7 +68,7 @@ _decode_json = json.JSONDecoder(strict=False, parse_constant=lambda name: int(na
 
 class TextCall(NamedTuple):
     name: str
-    arguments: str  # It is the text of a JSON object.
+    arguments: str  # The arguments are the text of a JSON object.
 
 
 class MarkupReader:
@@ -85,7 +85,7 @@ class MarkupReader:
     def read(self) -> tuple[list[TextCall], int]:
         """Returns the calls, and where their markup ends.
 
-        There are none unless all of that markup is complete, and names only offered tools.
+        The list is empty unless all of the markup is complete and names only tools that the request offers.
         """
         try:
             self._read_all()
@@ -96,7 +96,7 @@ class MarkupReader:
 
     def _read_all(self) -> None:
         closers: list[str] = []
-        # Without a tag, only Llama's JSON or Python may be meant, and only as the first thing.
+        # If the text opens with no tag, it must open with a bare call in JSON or Python, as Llama writes them.
         expects_call = not self._text.startswith(OPENINGS, self._at)
         has_prefix = False
         while self._skip(_BLANKS.pattern) and self._at < len(self._text) and len(self._found) <= MAX_CALLS:

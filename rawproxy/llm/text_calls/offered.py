@@ -34,7 +34,7 @@ def offered_in(body: Json, layout: Layout) -> Offered:
 
 
 def offered_name(name: str, offered: Offered) -> str:
-    """Returns the name of the one tool that a call can only have meant, or else the call's own.
+    """Returns the name of the offered tool that `name` must have meant, or `name` itself if no single tool fits.
 
     Open models get the letter case wrong, and their servers leave bits of markup on a name, as in `functions.read:0`.
     """

@@ -11,17 +11,17 @@ from rawproxy.llm.text_calls.markup import OPENINGS, WRAPPERS, MarkupReader, Tex
 from rawproxy.llm.text_calls.offered import Offered
 
 MAX_HELD_CHARS = 4 << 20
-NAME_WITHIN_CHARS = 400  # Markup names its tool this early, so text that only looks like its start need not wait.
+NAME_WITHIN_CHARS = 400  # Real markup names its tool within this many characters. Text that does not is released.
 MAX_INDENT = 3  # In Markdown, a line that is indented further is code.
 LINE_START_CHARS = 64  # This much of a line is enough to tell whether it is a code fence.
 
 _BLANKS = re.compile(r"\s*")
-# Only the end of an indent, of a line or of a tag can change where we are.
+# Text is scanned in pieces that end with an indent, a line or a tag, since only those can change the `_Position`.
 _PIECE = re.compile(r"[^\S\n]+|[^\n>]*[\n>]?")
 _OPENERS = tuple(WRAPPERS)
 _END_OF_REASONING = "</think>"
 _FENCE = re.compile(r"\s*(?:[-*>]\s+|\d+\.\s+)?(`{3,}(?=[^`]*$)|~{3,})(.*)")
-# Llama and Qwen2.5-Coder write calls with no tag at all, so these count only where they are the whole answer.
+# Llama and Qwen2.5-Coder write calls with no tag at all, so such JSON is a call only if it is the whole answer.
 _UNTAGGED_JSON = re.compile(
     r'\{\s*(?:"type":\s*"function",\s*)?"name":\s*"[^"]+",\s*"(?:arguments":|parameters":(?!\s*\{\s*"type"))'
 )
@@ -29,7 +29,7 @@ _OPEN_BRACE = re.compile(r"\A\{\s+")
 
 
 class _Position:
-    """Where in the answer's Markdown the text so far has ended."""
+    """Tracks whether the text so far ends inside a line, a code block or reasoning, where no call may start."""
 
     __slots__ = ("_closer", "_fence", "_in_reasoning", "_line", "_tail", "at_start")
 
@@ -39,7 +39,7 @@ class _Position:
         self._tail = ""  # The last few characters, in which a tag may have begun.
         self._fence = ""  # The backticks or tildes that opened the code block that we are in.
         self._in_reasoning = False
-        self._closer = ""  # The closing tag of markup that began where no call may. All inside it is text too.
+        self._closer = ""  # The tag that will close markup which opened in mid-line. No call can start before it.
 
     def may_start_call(self) -> bool:
         if self._line.strip() or len(self._line.expandtabs(4)) > MAX_INDENT:
@@ -47,7 +47,11 @@ class _Position:
         return not (self._fence or self._in_reasoning or self._closer)
 
     def needs_tag(self) -> bool:
-        """Whether only a tag that has yet to begin could start a call. At the answer's start, JSON could too."""
+        """Whether a call could start only with a new tag.
+
+        That is false at the answer's start, where bare JSON may be a call, and inside a possible `</think>`, after
+        which the answer starts.
+        """
         last_tag = self._tail[self._tail.rfind("<") :]
         return not self.at_start and not _END_OF_REASONING.startswith(last_tag)
 
@@ -89,7 +93,7 @@ class _Position:
 
 
 class TextCallScanner:
-    """Takes one answer's text, piece by piece."""
+    """Reads one answer's text piece by piece, holds back what may be a call, and lets the rest pass."""
 
     __slots__ = ("_held", "_offered", "_position", "_review_at", "held_chars", "is_off")
 
@@ -112,7 +116,7 @@ class TextCallScanner:
             self._position.skip(text)
 
     def feed(self, text: str) -> str:
-        """Returns the text that is now known to be no call."""
+        """Takes more text, and returns whatever text is now known not to be part of a call."""
         if self.is_off:
             return text
         self._held.append(text)
@@ -122,7 +126,7 @@ class TextCallScanner:
         return self._scan(is_end=False)[0] if self.held_chars >= self._review_at else ""
 
     def turn_off(self) -> str:
-        """Returns what is held. It is for an answer that has a native call, or that did not end normally."""
+        """Stops scanning and returns the held text, as when an answer has a native call or does not end normally."""
         text = "".join(self._held)
         self.is_off = True
         self._hold("")
@@ -154,7 +158,9 @@ class TextCallScanner:
         """Returns the offset up to which the text from `line` on is ordinary, and any calls that start at `line`."""
         start = _end_of(_BLANKS, text, line)
         if start > line and not self._position.at_start:
-            return start, []  # Blanks are only held at the start, where they would be all the text before a call.
+            # Blanks pass at once. Only those that open the answer are held, so that a lone call has no blank text
+            # before it.
+            return start, []
         indent = text[line:start].rpartition("\n")[2]
         ahead = text[start : start + NAME_WITHIN_CHARS]
         openings = OPENINGS + self._untagged_openings()
@@ -196,7 +202,7 @@ def _may_go_on(rest: str) -> bool:
 
 
 def _end_of(pattern: re.Pattern[str], text: str, start: int) -> int:
-    """Returns where a pattern that matches anywhere, if only the empty string, ends."""
+    """Returns the end of the pattern's match at `start`. The pattern must always match, if only the empty string."""
     match = pattern.match(text, start)
     assert match is not None
     return match.end()

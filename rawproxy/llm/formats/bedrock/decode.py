@@ -40,7 +40,7 @@ FINISHES: dict[str, str | Code] = {
     "malformed_model_output": Code.UPSTREAM_ERROR,
     "malformed_tool_use": Code.UPSTREAM_ERROR,
 }
-_LATENCY = ("performanceConfig", "latency")  # An answer that is optimized for latency has a price of its own.
+_LATENCY = ("performanceConfig", "latency")  # This member is read as a service tier, since low latency costs more.
 
 
 def read_usage(usage: Any) -> Usage:
@@ -62,7 +62,8 @@ class ConverseDecoder(Decoder):
 
     def __init__(self, reading: Reading) -> None:
         super().__init__()
-        self._maker = reading.profile.traits.maker or ""  # One maker's signature means nothing to another's model.
+        # Signatures are tagged with the model's maker, since another maker's model could not read them.
+        self._maker = reading.profile.traits.maker or ""
         self._calls: dict[int, bool] = {}  # The open calls to the client's tools, and whether arguments have come.
         self._server_call = ""  # The name of the tool that the vendor last ran itself.
         self._server_input = ""
@@ -132,7 +133,7 @@ class ConverseDecoder(Decoder):
         return [CodeRun(string(given.get("snippet")), output, bool(result.get("isError")))]
 
     def _stop(self, index: int) -> list[Event]:
-        """A call that ends with no arguments is given an empty object."""
+        """Ends a block. If it is a call that got no arguments, returns a delta that gives it `{}`."""
         return [] if self._calls.pop(index, True) else [Delta("{}", Channel.ARGUMENTS, index)]
 
     def _finish(self, event: Json) -> list[Event]:

@@ -16,7 +16,10 @@ from rawproxy.llm.jsonio import dig, dumps
 
 
 def _address(written: Written, model: str, stream: bool) -> Written:
-    """Puts the model in the path, and turns the answer's schema into text, now that `fit` has no more use for it."""
+    """Puts the model in the path, and turns the answer's schema into the JSON text that Converse wants.
+
+    The schema stays an object until this last step, so that `fit` can change it.
+    """
     spec = dig(written.body, ("outputConfig", "textFormat", "structure", "jsonSchema")) or {}
     if isinstance(spec.get("schema"), dict):
         spec["schema"] = dumps(spec["schema"]).decode()

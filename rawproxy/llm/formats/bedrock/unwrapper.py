@@ -12,7 +12,8 @@ from rawproxy.wire.eventstream import MessageParser
 WHOLE = "whole"  # A whole answer becomes one event of this name.
 
 _LEADING_TYPE = re.compile(rb'\{"type": ?"(\w+)"')
-_ON_ONE_LINE = bytes.maketrans(b"\r\n", b"  ")  # In JSON, a line break can only be white space.
+# An SSE field must be one line. Replacing line breaks is safe, since in JSON they can only be white space.
+_ON_ONE_LINE = bytes.maketrans(b"\r\n", b"  ")
 
 
 class _Chunk(msgspec.Struct):
@@ -34,7 +35,8 @@ class Unwrapper:
 
     def feed(self, data: bytes) -> bytes:
         if self._whole is None and data:
-            self._whole = data.startswith(b"{")  # A binary message that began so would be two gigabytes long.
+            # A binary message starts with its length, and one that started with `{` would be two gigabytes long.
+            self._whole = data.startswith(b"{")
             if self._whole:
                 return b"event: %b\ndata: %b" % (WHOLE.encode(), data.translate(_ON_ONE_LINE))
         if self._whole:
@@ -74,7 +76,7 @@ class Unwrapper:
 
 def _event(headers: Mapping[str, str], payload: bytes) -> bytes:
     name = headers.get(":event-type", "")
-    if name == "chunk":  # It holds an event of the model's own API, in base64.
+    if name == "chunk":  # The payload holds an event of the model's own API, in base64.
         try:
             payload = a2b_base64(_decode_chunk(payload).encoded)
         except (ValueError, RecursionError):

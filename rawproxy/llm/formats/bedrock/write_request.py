@@ -26,7 +26,7 @@ from rawproxy.llm.tags import untag_signature
 from rawproxy.llm.traits import Traits
 
 WHOLE_PATH = "/converse"
-# A stream needs this too, since there it names the type of each event's payload.
+# A streamed request accepts JSON too, since Bedrock takes `Accept` for the type of each event's payload.
 HEADERS = (("Accept", "application/json"),)
 
 # Converse refuses a cache mark directly after a block of these kinds.
@@ -74,7 +74,7 @@ def write(request: ModelRequest, model: str, profile: Profile) -> Written:
 
 
 class _Blocks:
-    """Writes the parts of one request, whose documents must all have names of their own."""
+    """Writes one request's parts as content blocks. It gives each document a unique name, as Converse requires."""
 
     def __init__(self, traits: Traits) -> None:
         self._traits = traits
@@ -151,7 +151,7 @@ def _tool_config(request: ModelRequest, traits: Traits) -> Json | None:
 
 def _output_config(output: JsonOutput) -> Json:
     if output.schema is None:
-        # Converse has no JSON mode. It is written as chat's is, and `fit` turns it into an instruction.
+        # Converse has no JSON mode. We write chat's `json_object`, which `fit` turns into an instruction.
         return {"textFormat": {"type": "json_object"}}
     schema = present(name=output.name, description=output.description, schema=output.schema)
     return {"textFormat": {"type": "json_schema", "structure": {"jsonSchema": schema}}}

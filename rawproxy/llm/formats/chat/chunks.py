@@ -61,7 +61,7 @@ class ChunkDecoder(RelayDecoder):
 
     @abstractmethod
     def _read_chunk(self, frame: Frame, choices: list[Json], outcome: list[Event]) -> list[Event]:
-        """Returns a chunk's output. `outcome` has its usage and endings, which the caller adds."""
+        """Returns a chunk's output events. `outcome` has the chunk's usage and endings, which the caller appends."""
 
     @abstractmethod
     def _read_other(self, frame: Frame) -> list[Event]:

@@ -39,7 +39,7 @@ class ChatDecoder(ChunkDecoder):
     def _read_chunk(self, frame: Frame, choices: list[Json], outcome: list[Event]) -> list[Event]:
         events: list[Event] = []
         if self._awaits_search and frame.json.get("search_results"):
-            self._awaits_search = False  # Perplexity repeats the results in every chunk.
+            self._awaits_search = False  # The results are read only once, since Perplexity repeats them in every chunk.
             events.append(Search("", sources(frame.json["search_results"])))
         for choice in choices:
             events += self._read_choice(choice)
@@ -61,11 +61,12 @@ class ChatDecoder(ChunkDecoder):
         for annotation in delta.get("annotations") or ():
             events += url_citation(annotation.get("url_citation") or {})
         if delta.get("function_call") and not delta.get("tool_calls"):
-            delta["tool_calls"] = [{"index": 0, "function": delta["function_call"]}]  # This is the form of 2023.
+            # `function_call` is the older form.
+            delta["tool_calls"] = [{"index": 0, "function": delta["function_call"]}]
         return events + self._read_calls(state, choice)
 
     def _read_details(self, details: list[Json], with_text: bool) -> list[Event]:
-        """Reads OpenRouter's `reasoning_details`. A signed or encrypted one must go back to it in the next turn."""
+        """Reads OpenRouter's `reasoning_details`. A signed or encrypted one becomes a Signature, for the next turn."""
         events: list[Event] = []
         for detail in details:
             if with_text and (text := string(detail.get("text") or detail.get("summary"))):

@@ -17,7 +17,7 @@ from rawproxy.llm.tags import short_id
 from rawproxy.wire import sse
 
 _MEMBERS = {Channel.TEXT: "content", Channel.REASONING: "reasoning_content", Channel.REFUSAL: "refusal"}
-MAX_ID_CHARS = 40  # OpenAI refuses a longer id of a call in a history.
+MAX_ID_CHARS = 40  # OpenAI refuses a history in which a call has a longer id.
 
 
 class ChatEncoder(BlockEncoder):
@@ -89,7 +89,7 @@ class ChatEncoder(BlockEncoder):
         return self._chunk({"reasoning_details": [self._detail(block)]}) if block.signature else b""
 
     def _is_legacy(self) -> bool:
-        """Whether the client sent the old `functions`. It then has room for just one `function_call`."""
+        """Whether the client sent the old `functions`. Its answer can then hold only one `function_call`."""
         return self._asked.expects().legacy_calls
 
     def _call_delta(self, piece: Json) -> Json:

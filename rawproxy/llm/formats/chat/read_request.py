@@ -26,7 +26,7 @@ _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant"
 _ROLES |= {"tool": "tool", "function": "tool"}
 _TOOL_TYPES = ("function", "custom")
 _CHOICES = {"auto": "auto", "none": "none", "required": "required", "any": "required"}  # `any` is Mistral's word.
-# Parts that hold a URL, in a member of the same name. All but the first are other vendors' additions.
+# These types of part hold a URL, in a member named after the type. Only `image_url` is OpenAI's own.
 _LINKS = {
     "image_url": "image",
     "video_url": "video",
@@ -85,7 +85,7 @@ def read(body: JsonNode) -> ModelRequest:
 
 
 def refuse_extra_output(body: JsonNode) -> None:
-    """Refuses what a stream of bare text cannot bring back."""
+    """Raises Refused if the request asks for more than text: logprobs, audio, or several choices."""
     body.refuse("logprobs", "top_logprobs")
     _refuse_other_answers(body)
 
@@ -170,7 +170,7 @@ def _read_part(part: JsonNode, role: str) -> Part:
 
 
 def _read_borrowed_part(part: JsonNode, kind: str, role: str) -> Part:
-    """Some editors send the blocks of Anthropic's API, or the parts of Responses, inside a chat message."""
+    """Reads a block of Anthropic's API or a part of Responses, which some editors send inside a chat message."""
     match kind, role:
         case "input_text" | "output_text", _:
             return part.string("text")
@@ -207,7 +207,7 @@ def _read_tools(request: ModelRequest, body: JsonNode) -> None:
 def _read_reasoning(message: JsonNode) -> list[Part]:
     """Reads a turn's reasoning, and splits it among our signatures by the length that each one ends with.
 
-    A signature is good only for its exact text, and some clients keep just the last delta of that. So if the lengths
+    A signature is good only for its exact text, and some clients keep just the text's last delta. So if the lengths
     do not add up, the signatures go back without any text.
     """
     if message.value.keys().isdisjoint(("reasoning_content", "reasoning", "reasoning_details")):
@@ -236,7 +236,7 @@ def _read_call(call: JsonNode) -> ToolUse:
         arguments = arguments_text(spec["arguments"])
     made = tool_call(call.string("id", ""), spec, arguments)
     if call.has("extra_content") and (signature := call["extra_content"]["google"]["thought_signature"].get(str)):
-        # One that we did not tag came in an answer that was relayed from Google's own chat endpoint.
+        # A signature that we did not tag came in an answer that was relayed from Google's own chat endpoint.
         made.signature = signature if is_ours(signature) else tag_signature("google", signature)
     return made
 
@@ -245,7 +245,7 @@ def _read_tool_choice(request: ModelRequest, choice: JsonNode) -> None:
     if isinstance(choice.value, str):
         request.tool_choice = _CHOICES[choice.one_of(_CHOICES)]
     elif choice.value is not None:
-        # The editors that borrow other APIs' tools also borrow their ways to choose one.
+        # Some editors write `tool_choice` as Anthropic's API or Responses does, so those forms are accepted too.
         kind = choice["type"].one_of((*_TOOL_TYPES, "allowed_tools", "tool", *_CHOICES))
         if kind in _CHOICES:
             request.tool_choice = _CHOICES[kind]

@@ -76,7 +76,7 @@ class ChatRelay(ChunkDecoder):
                 if path:
                     return [_plain_delta(chunk, path)]
                 if not outcome and not has_output(choices[0]):
-                    return []  # An empty delta would only keep its neighbours from merging.
+                    return []  # An empty delta is dropped, since it would keep its neighbours from merging.
         if self._smooth:
             events += _take_texts(frame, choices)
         frame.preamble = not any(map(has_output, choices))
@@ -119,7 +119,7 @@ class ChatRelay(ChunkDecoder):
             frame.repaired |= delta.get("role") != "assistant"
             delta["role"] = "assistant"
         elif delta.get("role") is not None:
-            del delta["role"]  # Python's SDK would join the repeats into one long role.
+            del delta["role"]  # A repeated role is removed, since Python's SDK would concatenate the repeats.
             frame.repaired = True
         if state.calls is not None or delta.get("tool_calls"):
             frame.repaired |= self._correct_calls(state, choice)
@@ -138,7 +138,7 @@ class ChatRelay(ChunkDecoder):
         return dumps(delta.get("tool_calls")) != before
 
     def _hold(self, frame: Frame) -> list[Event]:
-        """Keeps a chunk back while a call's name may still grow. Returns all that were kept, once none can."""
+        """Keeps a chunk back while a call's name may still grow. Returns all held chunks once every name is whole."""
         self._held = self._held or []
         self._held.append(frame)
         self.held_chars += len(frame.data)
@@ -164,7 +164,7 @@ class ChatRelay(ChunkDecoder):
             own = [extra for extra in own if extra[0] != "reasoning_details"]
         for piece in delta.get("tool_calls") or ():
             own += extras_of(piece, _MERGEABLE_IN_CALL)
-        # Clients concatenate these members. So one of them is new information even if it repeats the last chunk's.
+        # Clients concatenate lists and the members in `_ADDED_UP`, so those count even if the last chunk had the same.
         if any(name in _ADDED_UP or isinstance(value, list) for name, value in own):
             return True
         shared = [extra for extra in extras_of(chunk, _MERGEABLE_IN_CHUNK) if type(extra[1]) not in (int, float)]
@@ -183,12 +183,12 @@ class ChatRelay(ChunkDecoder):
         chunk_id, created, model = self._head or (new_id("chatcmpl"), 0, "")
         chunk = {"id": chunk_id, "object": CHUNK, "created": created, "model": model, "choices": choices}
         if self._usage:
-            chunk["usage"] = self._usage  # Python's SDK keeps only the last chunk's usage.
+            chunk["usage"] = self._usage  # The usage is repeated, since Python's SDK keeps only the last chunk's.
         return [made_frame(chunk, preamble=True), Finish(str(choices[0]["finish_reason"]))]
 
 
 def correct_completion(completion: Json) -> bool | Failure:
-    """Corrects a whole completion in place, as its stream would be. Returns whether it had to, or why it failed."""
+    """Corrects a whole completion in place. Returns whether it changed, or a Failure if a finish reason is an error."""
     changed = False
     for choice in completion["choices"]:
         if choice.get("finish_reason") == "stop" and not choice["message"].get("tool_calls"):
@@ -225,7 +225,7 @@ def _standardize_reason(choice: Json, has_calls: bool) -> bool:
         return True
     standard = FINISHES.get(reason.lower(), "stop")
     if standard in ("stop", "tool_calls"):
-        # An agent goes by the reason: it would skip the calls, or wait for calls that do not exist.
+        # The reason must say whether there are calls, or an agent would skip them, or wait for ones that never come.
         standard = "tool_calls" if has_calls else "stop"
     if reason == standard or (reason == "function_call" and not has_calls):
         return False
@@ -244,7 +244,7 @@ def _drop_empty_pieces(choice: Json) -> None:
 
 
 def _only_echoes(details: Any, text: str) -> bool:
-    """Whether `reasoning_details` only repeats the reasoning, as OpenRouter's does. Merging then updates both."""
+    """Whether `reasoning_details` only repeats the reasoning, as OpenRouter's does. A merge then updates both texts."""
     if not isinstance(details, list) or len(details) != 1 or dig(details, (0, "text")) != text:
         return False
     return not extras_of(details[0], ("type", "text", "format", "index"))

@@ -10,7 +10,7 @@ from rawproxy.llm.jsonio import dig
 from rawproxy.llm.request import Json, Part, Reasoning, ToolUse
 from rawproxy.llm.tags import tag_signature, untag_signature
 
-# Google's own stand-in, for a call whose signature is lost or that another model made.
+# Google accepts this value in place of a signature, for a call whose signature is lost or that another model made.
 NO_SIGNATURE = "skip_thought_signature_validator"
 PLACES = {
     "google": ("extra_content", "google", "thought_signature"),

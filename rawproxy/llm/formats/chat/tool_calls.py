@@ -11,8 +11,8 @@ from rawproxy.llm.tags import new_id
 
 MAX_NAME_CHARS = 1024
 MAX_WAITING_CHARS = 4 << 20  # This bounds the ids and arguments that come ahead of their calls' names.
-OPENING_CHARS = 64  # Arguments that are sent a second time are known by so many of their first characters.
-OBJECT_START = rb"{\""  # A piece that has this may begin the arguments anew, so it never takes the fast path.
+OPENING_CHARS = 64  # This many characters of a call's arguments are kept, to recognise them if they are sent again.
+OBJECT_START = rb"{\""  # A piece with `{"` in it may begin the arguments anew, so it never takes the fast path.
 
 _FIRST_KEY = re.compile(r'\s*\{\s*"[\w$@-]')
 
@@ -38,14 +38,14 @@ class _Call:
         self.index: int = first_piece["index"]
         self.id_hash = id_hash  # The hash of the id as the vendor sent it, which may be empty.
         self.name = start.name
-        self.opening = ""  # Its arguments begin with this.
+        self.opening = ""  # The start of the call's first piece of arguments.
         self.whole_hash: int | None = None  # The hash of its arguments, if they came as one whole object.
         self.is_fragmented = False  # Arguments have come in a piece that did not repeat the name.
-        self.is_named_again = False  # After such pieces, one has come with the name and no arguments.
-        self.is_cumulative: bool | None = None  # Each piece has all the arguments so far. The second piece tells.
+        self.is_named_again = False  # The call is fragmented, and its latest piece had the name but no arguments.
+        self.is_cumulative: bool | None = None  # Each piece repeats all the arguments so far. None until piece two.
         self.argument_chars = 0
         self.last_char = ""  # The last character of its arguments so far, other than blanks.
-        # These three are only needed while the call waits.
+        # These three are only needed while the call is held back until its name is complete.
         self.start = start
         self.first_piece = first_piece
         self.early_arguments: list[str] = []
@@ -59,7 +59,10 @@ class _Call:
         return self.last_char == "}" and _FIRST_KEY.match(arguments) is not None
 
     def is_ready(self) -> bool:
-        """A name is complete once arguments follow it. Some vendors first send `{}` as a placeholder for those."""
+        """Whether the name is complete, which is so once arguments follow it.
+
+        A lone `{}` does not count, since some vendors first send that as a placeholder.
+        """
         return bool(self.name) and self.early_arguments not in ([], ["{}"])
 
 
@@ -73,7 +76,8 @@ class Calls:
 
     def __init__(self, vendor: str = "") -> None:
         self.count = 0
-        self.waiting: dict[int, _Call] = {}  # The key is our index.
+        # The calls whose names may not be complete, by the index that we gave them.
+        self.waiting: dict[int, _Call] = {}
         self.must_see_all = False  # Every piece needs correcting, so none may take the fast path.
         self._vendor = vendor
         self._by_index: dict[int | None, _Call] = {}  # The key is the vendor's index.
@@ -132,7 +136,7 @@ class Calls:
         if any(call.early_arguments for call in self.waiting.values()):
             raise ValueError("arguments for a call with no name")
         for call in self.waiting.values():
-            call.first_piece.clear()  # A call with only an id is no call, and a relay leaves out an empty piece.
+            call.first_piece.clear()  # A call with only an id is dropped. Emptying its piece makes a relay omit it.
         self.count -= len(self.waiting)
         self.waiting.clear()
         return events

@@ -7,7 +7,7 @@ from rawproxy.llm.request import Json
 
 CHUNK = "chat.completion.chunk"
 
-# Each chunk adds to these. Any other string replaces the one before it.
+# The strings in these members are concatenated across chunks. Any other string replaces the one before it.
 _GROWING = frozenset(
     (
         "content",
@@ -27,7 +27,11 @@ _PADDING = ("obfuscation", "p")
 
 
 def chunks_of(completion: Json, is_bare: bool) -> list[Json] | None:
-    """Returns None unless this is a whole completion. Inside an event, only a finish reason shows that it is."""
+    """Returns the chunks that would have streamed a whole completion, or None if `completion` is not one.
+
+    `is_bare` says that it came as plain JSON. Inside an event, it counts as whole only if each choice has a finish
+    reason.
+    """
     choices = completion.get("choices")
     if not choices or not all(choice.get("message") and not choice.get("delta") for choice in choices):
         return None
@@ -85,7 +89,7 @@ def _add(total: Json, part: Json) -> None:
         elif isinstance(value, list):
             _add_items(total.setdefault(name, []), value)
         elif isinstance(value, str) and name in _GROWING:
-            # Adding to a string would copy all the text so far for each token.
+            # A StringIO is used, since adding to a string would copy all the text so far for each token.
             total.setdefault(name, StringIO(newline="")).write(value)
         elif value is not None and (value != "" or name not in total):
             total[name] = value
@@ -101,7 +105,7 @@ def _with_strings(value: Any) -> Any:
 
 
 def _add_items(total: list[Any], items: list[Any]) -> None:
-    """An item continues the latest one that has its index, unless their types differ."""
+    """Adds `items` to `total`. An item is merged into the latest one with its index, unless their types differ."""
     for item in items:
         index = item.get("index") if isinstance(item, dict) else None
         earlier = (

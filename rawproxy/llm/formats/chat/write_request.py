@@ -124,7 +124,7 @@ def chat_messages(request: ModelRequest, profile: Profile) -> list[Json]:
 
 
 def split_results(parts: list[Part]) -> tuple[list[tuple[ToolResult, list[Part]]], list[Part]]:
-    """A turn's results, each with the cache marks that follow it, and its other parts."""
+    """Splits a turn into its tool results, each with the cache marks that follow it, and its other parts."""
     results: list[tuple[ToolResult, list[Part]]] = []
     rest: list[Part] = []
     marks = rest
@@ -170,7 +170,7 @@ def _assistant(parts: list[Part], profile: Profile, as_list: bool) -> Json | Non
     turn: Json = {"role": "assistant", "content": content or None}
     if calls:
         turn["tool_calls"] = calls
-    if profile.traits.signed_calls:  # Only Google's models have this member.
+    if profile.traits.signed_calls:  # Only Google's models take a signature on a call.
         for call, signature in zip(calls, call_signatures(parts, profile.vendor), strict=True):
             call |= signature_slot(*signature)
     if thoughts:

@@ -39,9 +39,9 @@ class RelayDecoder(Decoder):
         self._extras = 0
 
     def _is_news(self, extras: list[tuple[str, Any]]) -> bool:
-        """Whether a frame's unknown members say anything that the client has not just been told.
+        """Returns whether a frame's unknown members differ from the last ones seen, and remembers them.
 
-        When deltas are merged, only one frame's other members survive. That loses nothing if they merely repeat.
+        When deltas are merged, only one frame's other members survive. So only repeats may be merged.
         """
         if not extras:
             return False
@@ -67,7 +67,7 @@ def is_blank(value: Any) -> bool:
 
 
 def unwrapped(document: Json, member: str) -> Json | None:
-    """Returns the answer that a relay has put in an envelope of its own. `member` is one that every answer has."""
+    """Returns the answer that a reseller has wrapped in an object of its own, or None. Every answer has `member`."""
     if member in document:
         return None
     inner = (document.get(name) for name in ("data", "response", "result"))
@@ -108,7 +108,10 @@ def sources(pages: Any, url: str = "url") -> list[Source]:
 
 
 def url_citation(spec: Json, length: int | None = None) -> list[Event]:
-    """Reads OpenAI's citation. Given the `length` of the text that has just ended, it counts back from that end."""
+    """Returns the event for one of OpenAI's citations.
+
+    If the `length` of the text that has just ended is given, the offsets count back from that text's end.
+    """
     start, end = (count(spec, name) - (length or 0) for name in ("start_index", "end_index"))
     return [Citation(source, start, end, from_end=length is not None) for source in sources([spec])]
 
@@ -129,7 +132,7 @@ def whole_call(block: int, call: Json, arguments: Any, signature: str | None = N
 
 
 def ending(reason: str, meanings: dict[str, str | Code]) -> Finish | Failure:
-    """Says what a vendor's finish reason means. One that is not in `meanings` is a normal stop."""
+    """Returns the Finish or Failure for a vendor's finish reason. A reason not in `meanings` is a normal stop."""
     meaning = meanings.get(reason, "stop")
     if isinstance(meaning, Code):
         return Failure(meaning, f"the answer was broken off: {reason}", vendor_code=reason)

@@ -25,7 +25,7 @@ class Format:
 
     name: str
     marks: tuple[str, ...] = ()  # An event that passes one of these tests is in this format.
-    needs: str | None = None  # Where the mark is a common word, the event must also have this field.
+    needs: str | None = None  # An event must also have this field. It is set where `marks` alone is too general.
     text: tuple[str, ...] = ()  # An event's text lies at one of these paths.
     ends: tuple[str, ...] = ()  # An event that passes one of these tests shows that the answer is whole.
     fails: tuple[str, ...] = ()  # These tests find the errors that have no `error` member.
@@ -43,8 +43,8 @@ class Format:
 @dataclass(frozen=True, slots=True)
 class Dialect:
     name: str
-    # The *form* is the layout of a body's JSON. A client that speaks it is relayed. One form may have several dialects,
-    # since the clouds serve Anthropic's at addresses of their own.
+    # The *form* is the layout of a body's JSON. A client of the same form is relayed. One form may have several
+    # dialects, since the clouds serve Anthropic's at addresses of their own.
     form: str
     layout: Layout
     write: Callable[[ModelRequest, str, Profile], Written]
@@ -58,7 +58,7 @@ class Dialect:
     # Turns the path of `base_url` into the one that this dialect appends to. It is also given all the dialects that
     # share the URL, which may have been written for any of them.
     base_path: Callable[[str, Collection[str]], str] = lambda path, sharing: path
-    whole_path: str | None = None  # If this is set, a client that does not stream has its request sent there.
+    whole_path: str | None = None  # If this is set, a request from a client that does not stream goes to this path.
     endpoint: str | None = None  # A pattern for the endpoint that people paste at the end of a base URL.
     telltales: tuple[str, ...] = ()  # A URL that ends in one of these is clearly meant for this dialect.
     server_tools: tuple[str, ...] = ()  # The kinds of server tool that its writer can ask for.
@@ -89,7 +89,7 @@ class Api:
     read: Callable[[JsonNode], ModelRequest]
     encoder: Callable[[Asked, str, int], Encoder]
     error_body: Callable[[Failure], tuple[str, bytes]]
-    # Whether a request names something that one vendor's account stores, so that no other could serve it.
+    # Whether a request names something that one vendor's account stores, so that no other account could serve it.
     is_pinned: Callable[[Members], bool] = field(default=lambda fields: False)
     holds_ours: Callable[[bytes], bool] = holds_mark  # Whether a body may hold ids or signatures that we made.
     wants_thoughts: Callable[[Members], bool] = field(default=lambda fields: True)

@@ -42,17 +42,17 @@ _ARGUMENTS = Channel.ARGUMENTS
 
 
 class Asked(Struct):
-    """All that an encoder knows of the request. It lasts as long as the stream, so it holds none of the history."""
+    """All that an encoder knows of the request. It omits the history, since it stays in memory all stream long."""
 
     model: str
     stream: bool
-    expected: Expected | None  # It is filled in when the request is translated.
+    expected: Expected | None  # What translating the request left for the encoder, such as tools' aliases.
     usage: bool  # A chat client wants a chunk with the usage.
     stored: bool  # A Responses client may come back with the answer's id.
     thoughts: bool = True  # A Gemini client wants to see the reasoning.
     settings: bytes = b""  # A Response repeats these members of the request.
     previous_id: str | None = None  # The stored Response that this one follows.
-    clock: Callable[[], float] | None = None  # It tells a Response when it was completed.
+    clock: Callable[[], float] | None = None  # The clock gives a Response its `completed_at`.
     storable: bool = True  # A translated Response can be stored, since `responses.keep` is not off.
     compacts: bool = False  # The client called /responses/compact, whose answer is not a Response.
 
@@ -79,16 +79,16 @@ class Block:
     )
 
     def __init__(self, channel: Channel, index: int, call: ToolCall | None, kept: bool) -> None:
-        self.kept = kept  # Its text is needed again after it has streamed.
+        self.kept = kept  # The block's text is needed again after it has streamed.
         self.channel = channel
         self.index = index
-        self.char_counter = Counter()  # The pump adds to it too.
+        self.char_counter = Counter()  # It counts the block's characters, including those that the pump writes.
         self.call = call
         self.signature: str | None = None
         self.escaped = bytearray()  # Its text is kept as the inside of a JSON string, ready to be sent again.
         self.citations: list[Citation] = []  # Their offsets count from the start of this block.
         self.logprobs: list[Raw] = []
-        self.record: Json = {}  # It is already in the form of the client's API.
+        self.record: Json = {}  # The record of a tool that the vendor ran, in the form of the client's API.
 
     @property
     def chars(self) -> int:
@@ -157,7 +157,7 @@ class BlockEncoder(Encoder):
         self._started = 0  # The number of blocks that have been started for the client. The rest wait.
         self._open: Block | None = None
         self._calls: dict[Hashable, Block] = {}
-        self._kept = Counter()  # These are bytes. The pump adds to it too.
+        self._kept = Counter()  # It counts the bytes kept in memory, including those that the pump keeps.
         self._next_growth = GROWTH_STEP_BYTES
         self.on_growth: Callable[[], None] | None = None  # It is called each time that `kept_bytes` grows by a step.
         self._usage: Usage | None = None
@@ -300,7 +300,7 @@ class BlockEncoder(Encoder):
         return True
 
     def _adopt(self, frames: Sequence[Json]) -> bool:
-        """Takes over the ids of a relayed answer. Returns False unless that has begun exactly one block, of text."""
+        """Takes over the ids of a relayed answer. Returns False unless it has exactly one block, of text."""
         return True
 
     def _catch_up(self, frames: Sequence[Json]) -> None:
@@ -327,7 +327,7 @@ class BlockEncoder(Encoder):
     def _add(
         self, channel: Channel, call: ToolCall | None = None, signature: str | None = None, record: Json | None = None
     ) -> tuple[Block, bytes]:
-        """Returns a new block, and the events that start it. There are none while it must wait for an open call."""
+        """Returns a new block, and the events that start it, which are empty if it must wait for an open call."""
         if len(self._blocks) >= 4 * MAX_BLOCKS:
             raise Refused(Code.UPSTREAM_ERROR, "the answer has too many parts")
         block = Block(channel, len(self._blocks), call, channel in self.kept_channels)
@@ -345,7 +345,8 @@ class BlockEncoder(Encoder):
     def _add_call(self, call: ToolCall) -> bytes:
         """Starts a call. Its signature goes in a block of reasoning before it, unless the API has a field for that."""
         out = self._sign(call.signature) if call.signature and not self._signs_calls() else b""
-        # Some vendors number each turn's calls afresh, and others refuse a history in which an id comes twice.
+        # An id that the conversation already has is replaced. Some vendors number each turn's calls afresh, and others
+        # refuse a history in which an id comes twice.
         taken = self._asked.expects().call_ids
         call_id = new_id("call") if call.id in taken else call.id
         taken.add(call_id)
@@ -379,7 +380,7 @@ class BlockEncoder(Encoder):
         if not self._blocks or self._blocks[-1].channel is not Channel.TEXT:
             return b""
         block = self._blocks[-1]
-        written = [Raw(dumps(token)) for token in tokens]  # As objects they would take ten times the memory.
+        written = [Raw(dumps(token)) for token in tokens]  # Parsed tokens would take ten times the memory.
         self._count(sum(map(len, written)))
         block.logprobs += written
         return self._logprobs_event(block, written) if block is self._open else b""

@@ -20,7 +20,7 @@ def untyped_text(text: str) -> Json:
 
 @dataclass(frozen=True, slots=True)
 class Layout:
-    fields: Mapping[str, str]  # Paths by our name for each field. One that is not listed lies at `options` + its name.
+    fields: Mapping[str, str]  # Each field's path, by our name for it. An unlisted field is at `options` + its name.
     turns: str
     tools: str  # The path to the objects that hold a tool's name and schema.
     schema: str  # The path to the schema, from one of those objects.
@@ -29,17 +29,17 @@ class Layout:
     names: str  # The paths to all other mentions of a tool's name.
     ids: str  # The paths to the ids of calls and of their results.
     options: str = ""
-    lacks: tuple[str, ...] = ()  # The writer sets these fields, though the vendor has none such. `fit` removes them.
-    system: str | None = None  # None where the system prompt is a turn.
+    lacks: tuple[str, ...] = ()  # The writer sets these fields, which the vendor lacks. `fit` removes them.
+    system: str | None = None  # The path to the system prompt, or None if the prompt is one of the turns.
     assistant: str = "assistant"  # What the assistant's role is called.
     content: str = "content"  # The member of a turn that holds its blocks.
     bare_text: bool = True  # A turn's content may be a string in place of a list.
     text: Callable[[str], Json] = typed_text  # It makes a block of text.
     any_tool: Any = "auto"  # The `tool_choice` that lets the model decide. None means that the field is left out.
-    has_json_mode: bool = True  # It can ask for JSON without giving a schema.
+    has_json_mode: bool = True  # A request can ask for JSON without giving a schema.
     turn_rules: tuple[str, ...] = ()  # The rules in `adapt/turns.py` that hold for every model of this form.
     streaming: Json = field(default_factory=lambda: {"stream": True})  # The members that ask for a stream.
-    streaming_path: str | None = None  # It is set where the path asks for a stream.
+    streaming_path: str | None = None  # The path that asks for a stream, in a form whose body does not.
 
 
 def chat_layout(turns: str, options: str, text: Callable[[str], Json] = typed_text, **fields: str) -> Layout:

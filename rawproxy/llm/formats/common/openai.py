@@ -45,12 +45,12 @@ def url_citation(citation: Citation, offset: int = 0) -> Json:
 
 
 def read_audio(spec: JsonNode) -> Media:
-    if isinstance(spec.value, str):  # Mistral names no type. A WAV file starts with "RIFF", which is this in base64.
+    if isinstance(spec.value, str):  # Mistral names no type. A WAV file starts with "RIFF", or "UklGR" in base64.
         return Media(
             "audio", spec.path, "", "audio/wav" if spec.value.startswith("UklGR") else "audio/mpeg", spec.value
         )
     data = spec["data"]
-    if ":" in data.need(str)[:8]:  # DashScope's clients may put a URL there.
+    if ":" in data.need(str)[:8]:  # DashScope's clients may put a URL in `data`.
         return Media.at(data, "audio")
     form = spec["format"].need(str)
     return Media("audio", data.path, "", "audio/mpeg" if form == "mp3" else f"audio/{form}", data.value)

@@ -22,7 +22,7 @@ def read_mark(holder: JsonNode) -> CacheMark | None:
 
 
 def marked(parts: list[Part], holder: JsonNode) -> list[Part]:
-    """The parts, followed by the cache mark of the object that they were read from, if it has one."""
+    """Returns the parts, followed by the cache mark of the object that they were read from, if it has one."""
     members = holder.need(dict)
     if "cache_control" not in members and "prompt_cache_breakpoint" not in members:
         return parts
@@ -37,7 +37,7 @@ def tool_call(call_id: str, holder: JsonNode, arguments: str) -> ToolUse:
 
 
 def arguments_text(arguments: JsonNode) -> str:
-    """An earlier call's arguments as text, whether the client has them as JSON or as JSON in a string."""
+    """Returns an earlier call's arguments as text, whether the client has them as JSON or as JSON in a string."""
     value = arguments.value
     if value is None:
         return ""
@@ -55,7 +55,7 @@ def result(call_id: str, parts: list[Part], is_error: bool = False) -> list[Part
 def message_content(message: JsonNode, role: str) -> JsonNode:
     """Returns a message's `content`. Raises Refused if a user or system message has no such member at all.
 
-    That is probably a typo, whereas agents often leave the content empty, which `adapt` mends.
+    A missing member is probably a typo, whereas agents often leave the content empty, which `adapt` mends.
     """
     content = message["content"]
     if content.value is None and role in ("user", "system") and "content" not in message.value:
@@ -72,7 +72,7 @@ def tool_withdrawn(name: str) -> str:
 
 
 def record_text(record: JsonNode) -> str:
-    """A vendor's record of a tool that it ran, as text, since no other vendor takes it as it is."""
+    """Returns a vendor's record of a tool that it ran as text, since no other vendor accepts the record itself."""
     kind = record.string("type")
     return f"<{kind}>{dumps(_legible(record.value)).decode()}</{kind}>"
 
@@ -105,7 +105,7 @@ def stored(node: JsonNode, what: str) -> Refused:
 
 
 def refuse_stored(holder: JsonNode, **members: str) -> None:
-    """Refuses members that name something which a vendor keeps. Each keyword's value says what that is."""
+    """Refuses members that name something which a vendor keeps. Each keyword maps a member to that thing's name."""
     for name, what in members.items():
         if holder[name].value:
             raise stored(holder[name], what)

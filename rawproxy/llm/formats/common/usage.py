@@ -82,7 +82,7 @@ def chat_usage(document: Any, counts: Any) -> Usage:
     prompt = top.prompt_tokens
     output = top.completion_tokens
     reasoning = made.reasoning_tokens or top.reasoning_tokens
-    # Some resellers pass on Claude's cache counts, either within the prompt's count or beside it.
+    # Some resellers pass on Claude's cache counts. If only the total includes them, they are added to the prompt's.
     read = top.cache_read_input_tokens
     written = top.cache_creation_input_tokens
     only_in_total = top.total_tokens - prompt - output
@@ -181,7 +181,10 @@ def _counted_searches(counts: Any) -> int:
 
 
 def messages_usage(message: Any, earlier: Usage | None = None, blocks: Sequence[Any] = ()) -> Usage:
-    """Reads a whole message, or a stream's event together with the usage and the `fallback` blocks that came before."""
+    """Returns the usage in a whole message or in a stream's event.
+
+    For an event, `earlier` is the usage so far, and `blocks` has the `fallback` blocks that came before.
+    """
     counts = dig(message, ("usage",))
     usage = _messages_counts(counts, earlier or Usage(0, 0))
     usage.model = _name(message, "model") or usage.model
@@ -305,7 +308,7 @@ def _traffic_type(value: Any) -> str:
 
 
 class GeminiUsage:
-    """Reads a Gemini stream's usage. The stream names its searches once, and not always with its last counts."""
+    """Reads a Gemini stream's usage. It remembers the number of searches, which the last chunk may not repeat."""
 
     __slots__ = ("_searches",)
 

@@ -16,5 +16,5 @@ class Written(Struct):
 
 
 def cache_control(mark: CacheMark) -> Json:
-    """Anthropic's form of a cache mark, which other vendors borrow."""
+    """Returns a cache mark in Anthropic's form, which other vendors borrow."""
     return {"type": "ephemeral", "ttl": "1h"} if mark.long else {"type": "ephemeral"}

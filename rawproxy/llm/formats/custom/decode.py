@@ -13,7 +13,7 @@ class CustomDecoder(Decoder):
         super().__init__()
         assert reading.profile.stream is not None
         self._spec = reading.profile.stream
-        self._seen = 0  # The characters passed on so far. It is needed if each event repeats all the text.
+        self._seen = 0  # The number of characters passed on so far, if each event repeats all the text.
         self._usage = Usage(0, 0)
 
     def decode(self, frame: Frame) -> list[Event]:

@@ -27,7 +27,7 @@ class CallFinder:
         self._ids_by_name: defaultdict[str, deque[str]] = defaultdict(deque)
 
     def open(self, calls: list[ToolUse]) -> None:
-        """Takes the calls of the model's next turn."""
+        """Records the calls of a model's turn, which the results that follow will answer."""
         self._waiting = Counter(call.id for call in calls)
         self._known_ids.update(self._waiting)
         self._ids_by_name.clear()
@@ -35,7 +35,7 @@ class CallFinder:
             self._ids_by_name[call.name].append(call.id)
 
     def answered_by(self, parts: list[ProtoNode]) -> list[str | None]:
-        """For each part of the user's turn, the id of the call that it answers. None for a part that is no result."""
+        """Returns the id of the call that each part of a user's turn answers, or None for a part that is no result."""
         responses = [part["functionResponse"] for part in parts]
         # The results with an id take their calls first, so that a result without one cannot take the same call.
         self._waiting.subtract(response.string("id", "") for response in responses)
@@ -52,11 +52,11 @@ class CallFinder:
             if self._waiting[call_id] > 0:
                 self._waiting[call_id] -= 1
                 return call_id
-        return own_id or name  # It answers no call, so this will only be its label.
+        return own_id or name  # The result answers no call, so this value will only label it.
 
 
 def call_id_at(turn: int, part: int) -> str:
-    """An id for a call that has none. It is the same in each request, so that the vendor's cache matches."""
+    """Makes an id for a call that has none. It is the same in each request, so that the vendor's cache matches."""
     return f"call_{MARK}{turn}_{part}"
 
 
@@ -138,7 +138,10 @@ def _users_part(part: ProtoNode, call_id: str | None) -> Part:
 
 
 def result_text(response: ProtoNode) -> tuple[str, bool]:
-    """A result's text, and whether it is an error. Google wraps one in `output` or `error`, and its SDK in `result`."""
+    """Returns a result's text, and whether it is an error.
+
+    Google wraps the value in `output` or `error`, and its SDK wraps it in `result`. Such a wrapper is removed.
+    """
     value = response["response"].value
     is_error = False
     if isinstance(value, dict) and len(value) == 1 and value.keys() <= {"output", "result", "error"}:

@@ -19,9 +19,9 @@ from rawproxy.llm.request import Json
 from rawproxy.llm.stream.codec import Decoder
 from rawproxy.llm.tags import tag_signature, tag_tool_run
 
-MAX_CITATIONS = 256  # This is for one frame, since locating each citation takes a pass over the text.
+MAX_CITATIONS = 256  # One frame's citations are limited, since locating each takes a pass over the text.
 MAX_GROUNDED_BYTES = 256 << 10  # This much of the text is kept, to turn citations' byte offsets into characters.
-MAX_REASON_CHARS = 64  # A reason goes into error messages and the log.
+MAX_REASON_CHARS = 64  # A vendor's reason is cut to this length, since it goes into error messages and the log.
 
 _FILTERED = (
     "SAFETY",
@@ -54,7 +54,8 @@ class GeminiDecoder(Decoder):
         self._usage = GeminiUsage()
         self._vendor = reading.profile.vendor
         self._run: Json = {}  # A call to one of Google's own tools, until its result comes.
-        self._text = bytearray() if reading.searches else None  # Google's citations count bytes of this.
+        # The answer's text so far. It is kept since Google's citations give offsets in bytes.
+        self._text = bytearray() if reading.searches else None
 
     def frames_of(self, document: Json, is_bare: bool) -> list[Json] | None:
         inner = unwrapped(document, "candidates")
@@ -108,7 +109,7 @@ class GeminiDecoder(Decoder):
         return [*events, Signature(tag_tool_run("google-tool", call, part, self._vendor))] if call else events
 
     def _grounding(self, grounding: Json) -> list[Event]:
-        """Returns the citations and then the search, which would close the block of text that they belong to."""
+        """Returns the citations and then the search. The search is last since it closes the cited block of text."""
         pages = [sources([chunk.get("web") or {}], "uri") for chunk in grounding.get("groundingChunks") or ()]
         supports = [each for each in grounding.get("groundingSupports") or () if "segment" in each][:MAX_CITATIONS]
         events: list[Event] = []

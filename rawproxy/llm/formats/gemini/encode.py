@@ -83,7 +83,10 @@ class GeminiEncoder(BlockEncoder):
         return self._last_response(self._runs + [_text_part(block, block.json()) for block in shown])
 
     def _error(self, failure: Failure) -> bytes:
-        """Sends plain JSON, as Google does. In a `data:` line the JavaScript SDK would take it for an empty chunk."""
+        """Returns the error as plain JSON, as Google does.
+
+        In a `data:` line the JavaScript SDK would take it for an empty chunk.
+        """
         return error_body(failure)[1] + b"\n\n"
 
     def _shows(self, block: Block) -> bool:
@@ -113,7 +116,7 @@ class GeminiEncoder(BlockEncoder):
         """
         parts: list[Json] = []
         thoughts: list[Reasoning] = []
-        # A signature may come after the last call, which is the last part that could carry it.
+        # The last call is handled last, so that its signature also carries any reasoning that came after it.
         last_call = next((block for block in reversed(self._blocks) if block.call), None)
         for block in sorted(self._blocks, key=lambda block: block is last_call):
             if block.channel is Channel.REASONING:
@@ -154,7 +157,7 @@ def _usage(usage: Usage) -> Json:
 
 
 class ArrayEncoder(Encoder):
-    """Writes the same chunks as the items of one JSON array, for a client that did not ask for `alt=sse`."""
+    """Writes Gemini's chunks as the items of one JSON array, for a client that did not ask for `alt=sse`."""
 
     __slots__ = ("_events", "_separator")
     content_type = "application/json"

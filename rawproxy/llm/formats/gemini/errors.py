@@ -1,4 +1,4 @@
-"""Our failures in Google's shape."""
+"""Writes our failures in the form of Google's errors."""
 
 import math
 

@@ -1,11 +1,11 @@
-"""What a vendor's own tools found, and its log probabilities, in Gemini's form."""
+"""Writes what a vendor's own tools found, and its log probabilities, in Gemini's form."""
 
 from typing import Any
 
 from rawproxy.llm.events import Citation, CodeRun, Search, Source
 from rawproxy.llm.request import Json, present
 
-MAX_QUOTED_CHARS = 2000  # Each citation repeats the text that it supports, so that needs a limit.
+MAX_QUOTED_CHARS = 2000  # Each citation repeats the text that it supports, up to this many characters.
 
 
 def grounding_metadata(searches: list[Search], citations: list[Citation], text: str) -> Json:

@@ -1,4 +1,4 @@
-"""Google's JSON is protobuf's, which has several spellings of everything. These read them all."""
+"""Reads Google's JSON, which follows protobuf's rules and so allows several spellings of most names and values."""
 
 import functools
 import re
@@ -28,17 +28,20 @@ class ProtoNode(JsonNode):
         return [ProtoNode(item, at, self) for at, item in enumerate(self.get(list) or ())]
 
     def whole_number(self) -> int | None:
-        """An integer, which may be written 5, 5.0 or "5"."""
+        """Returns the value as an integer, which may be written 5, 5.0 or "5", or None if it is absent."""
         if isinstance(self.value, float | str) and (digits := re.fullmatch(r"(-?[0-9]{1,18})(\.0)?", str(self.value))):
             return int(digits[1])
         return self.get(int)
 
     def enum(self, names: Collection[str]) -> str:
-        """One of these names, in any letter case."""
+        """Returns the value in upper case. Raises Refused unless it is one of `names`."""
         return JsonNode(self.need(str).upper(), self.path).one_of(names)
 
     def base64(self) -> str:
-        """Standard base64, with padding. Google's Python SDK writes the URL-safe kind, which no other vendor reads."""
+        """Returns the value as standard base64, with padding.
+
+        Google's Python SDK writes the URL-safe kind, which no other vendor reads.
+        """
         data = self.need(str).replace("-", "+").replace("_", "/")
         return data + "=" * (-len(data) % 4)
 
@@ -50,7 +53,7 @@ def member(fields: Members, name: str) -> ProtoNode:
 
 
 def spelling(members: Json, name: str) -> str:
-    """How an object spells the member that is `name` in camel case."""
+    """Returns the camel-case `name`, or its snake-case form if `members` has only that."""
     return snake_case(name) if name not in members and snake_case(name) in members else name
 
 
@@ -65,7 +68,7 @@ def camel_case(name: str) -> str:
 
 
 def json_schema(schema: ProtoNode) -> Json:
-    """The JSON Schema for one in Google's own form, which is OpenAPI's with protobuf's spellings."""
+    """Converts a schema from Google's own form, which is OpenAPI's with protobuf's spellings, to JSON Schema."""
     made = {}
     for key, value in schema.need(dict).items():
         if value is not None:
@@ -76,7 +79,7 @@ def json_schema(schema: ProtoNode) -> Json:
     if made.get("format") == "enum":
         del made["format"]
     if made.get("type") == "integer" and "enum" in made:
-        made["enum"] = [choice.whole_number() for choice in schema["enum"].each()]  # Google writes them as strings.
+        made["enum"] = [choice.whole_number() for choice in schema["enum"].each()]  # Google writes integers as strings.
     if "example" in made:
         made["examples"] = [made.pop("example")]
     if made.pop("propertyOrdering", None) and "properties" in made:

@@ -83,7 +83,7 @@ def _has_output(candidate: Json) -> bool:
 
 
 def _finish_of(reason: str | int | None) -> str:
-    """Returns our finish reason, which is only for the gateway's use. The client sees the vendor's own."""
+    """Returns our finish reason for Gemini's. Only the gateway uses ours, and the client still sees Gemini's."""
     name = NUMBERED_FINISHES.get(reason, "") if isinstance(reason, int) else string(reason)
     meaning = FINISHES.get(name.removeprefix("IMAGE_"))
     return meaning if meaning in ("stop", "content_filter") else "length"

@@ -26,7 +26,7 @@ def pack(thoughts: list[Reasoning], call_signature: str | None = None) -> str:
 
 
 def unpack(signature: ProtoNode) -> tuple[list[Reasoning] | None, str | None]:
-    """The thoughts that led to a part, if the signature is ours, and the vendor's own signature for that part."""
+    """Returns the thoughts packed in a part's signature (None unless it is ours), and the vendor's own signature."""
     if signature.get(str) in (None, "", NO_SIGNATURE):
         return None, None
     if not signature.value.startswith(LABEL):

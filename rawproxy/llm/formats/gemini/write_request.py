@@ -103,7 +103,7 @@ def _model_parts(turn: Message, vendor: str) -> list[Json]:
 def _user_parts(turn: Message, calls: dict[str, tuple[int, str]]) -> list[Json]:
     """Returns a user turn's parts, with the results first. `calls` has each call's position and name, by its id."""
     results = only(ToolResult, turn.parts)
-    # Where calls have no ids, only the order says which of two calls to one function a result answers.
+    # Results go in the order of their calls. Without ids, nothing else tells two calls to one function apart.
     parts: list[Json] = []
     for result in sorted(results, key=lambda result: calls[result.id]):
         response = {"error" if result.is_error else "output": text_of(result.parts)}
@@ -113,7 +113,7 @@ def _user_parts(turn: Message, calls: dict[str, tuple[int, str]]) -> list[Json]:
 
 
 def _id(call_id: str) -> str | None:
-    """Leaves out an id that we made, since a vendor that gave none may refuse one."""
+    """Returns the call's id, or None if we made it, since a vendor that gave no id may refuse one."""
     return None if is_ours(call_id) else call_id
 
 

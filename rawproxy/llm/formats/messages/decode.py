@@ -43,12 +43,13 @@ class MessageEventDecoder(RelayDecoder):
     def __init__(self, reading: Reading) -> None:
         super().__init__(reading)
         self._usage: Usage | None = None
-        self._fallbacks: tuple[Json, ...] = ()  # These blocks say why a model declined, which decides if it is billed.
+        # The `fallback` blocks so far. Each says why a model declined, which decides whether that model is billed.
+        self._fallbacks: tuple[Json, ...] = ()
         self._has_blocks = False
 
     @abstractmethod
     def _read_event(self, kind: str, frame: Frame, outcome: list[Event]) -> list[Event]:
-        """Returns an event's output. `outcome` has its usage and ending, which the caller adds."""
+        """Returns a frame's output events. `outcome` has the frame's usage and ending, which the caller appends."""
 
     def frames_of(self, document: Json, is_bare: bool) -> list[Json] | None:
         return None if self._has_blocks else whole.events_of(document)
@@ -100,7 +101,7 @@ class MessagesDecoder(MessageEventDecoder):
         if kind == "content_block_stop":
             return self._close_call(count(event, "index")) or self._sign() or self._runs.stop()
         if self.finished or kind == "message_stop":
-            # Some servers never close their last blocks.
+            # The answer is over, so we close any open blocks. Some servers never close their last ones.
             return [each for index in list(self._calls) for each in self._close_call(index)] + self._sign()
         return []
 
@@ -135,7 +136,7 @@ class MessagesDecoder(MessageEventDecoder):
         elif delta.channel is Channel.TEXT:
             self._runs.add_text(delta.text)
             if self._runs.citing:
-                delta.path = None  # This closes the fast path, on which the cited text could not be counted.
+                delta.path = None  # Cited text must be counted, so it is kept off the fast path.
         elif delta.block in self._calls:
             self._calls[count(event, "index")] = ""
         else:

@@ -33,8 +33,8 @@ _DELTA_NAMES = {
     Channel.REASONING: (b"thinking_delta", b"thinking"),
     Channel.ARGUMENTS: (b"input_json_delta", b"partial_json"),
 }
-# This fills a required signature or encrypted text that the vendor did not give. When the client sends it back, it
-# shows us that the block must not go to Anthropic.
+# This value stands in for a required signature or encrypted text that the vendor did not give. When the client sends
+# it back, it shows us that the block must not go to Anthropic.
 _UNSIGNED = tag_signature("unsigned", "")
 _DIRECT: Json = {"caller": {"type": "direct"}}  # The model made the call itself, and not through code that it ran.
 _NOT_ENDED: Json = {"stop_reason": None, "stop_sequence": None, "stop_details": None, "container": None}
@@ -43,7 +43,7 @@ _NOT_ENDED: Json = {"stop_reason": None, "stop_sequence": None, "stop_details": 
 def _error_document(failure: Failure) -> Json:
     message = failure.message
     if failure.code is Code.CONTEXT_TOO_LONG and "prompt is too long" not in message:
-        message = f"prompt is too long: {message}"  # Claude Code compacts its history on these words.
+        message = f"prompt is too long: {message}"  # Claude Code compacts its history when it sees these words.
     error = {"type": _ERROR_TYPES.get(failure.code, "api_error"), "message": message, "gateway_code": failure.code}
     return {"type": "error", "error": error}
 

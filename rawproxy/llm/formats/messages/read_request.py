@@ -42,7 +42,8 @@ _ALLOWED = {
 _RECORDS = ("_tool_use", "_tool_result", "_tool_listing")
 # The client runs these predefined tools, but we do not know their parameters, and so cannot offer them to other models.
 _RUN_BY_CLIENT = ("computer_toolset", "browser_toolset", "wait")
-# Claude Code opens its system prompt with this line. It changes with each request, so no other vendor could cache.
+# Claude Code opens its system prompt with this line. We remove it, since it changes with each request and would defeat
+# another vendor's prompt cache.
 _BILLING_LINE = re.compile(r"x-anthropic-billing-header:[^\n]*+\n*+")
 
 
@@ -103,7 +104,7 @@ def _read_system(request: ModelRequest, system: JsonNode) -> None:
 
 
 def _family(tool: JsonNode) -> str:
-    """A tool's type, without its date."""
+    """Returns a tool's type without its date, such as `bash` for `bash_20250124`."""
     kind = tool["type"].get(str)
     if not kind:
         return "custom"
@@ -141,19 +142,22 @@ def _read_tool_choice(request: ModelRequest, choice: JsonNode, tools: JsonNode) 
 
 
 def _read_thinking(request: ModelRequest, thinking: JsonNode, effort: JsonNode) -> None:
-    """Reads `thinking`. Adaptive thinking with no effort sets none, so a model that cannot think may still answer."""
+    """Reads `thinking`.
+
+    If it is adaptive and names no effort, the effort stays unset, so that a model that cannot think may still answer.
+    """
     kind = thinking["type"].get(str)
     request.think = None if kind is None else kind != "disabled"
     if kind == "enabled":
         request.set_budget(thinking["budget_tokens"].need(int))
     if request.think and (level := effort.get(str)):
-        request.effort = level if level in ("low", "medium") else "high"  # Few other vendors go higher.
+        request.effort = level if level in ("low", "medium") else "high"  # Few other vendors have a level above high.
 
 
 def _plain_parts(blocks: Any, role: str) -> list[Part] | None:
     """Reads a turn that has only bare texts, calls and text results, as nearly all of an agent's history does.
 
-    It gives what `_read_content` would in under half the time. For any other turn it gives None, and refuses nothing.
+    It returns the same as `_read_content` in under half the time. For any other turn it returns None, and never raises.
     """
     if type(blocks) is not list or role == "system":
         return None
@@ -193,7 +197,8 @@ def _read_content(request: ModelRequest, content: JsonNode, container: str) -> l
             parts += marked(_read_block(request, block, kind), block)
         elif container != "assistant" or not kind.endswith(_RECORDS):
             raise unknown(block, kind)
-        elif not is_made_here(block):  # If we made it, the real record is in a tagged signature beside it.
+        # A record that we made is skipped, since the vendor's real record is in a signature beside it.
+        elif not is_made_here(block):
             parts += marked([record_text(block)], block)
     return parts
 
@@ -227,7 +232,7 @@ def _read_block(request: ModelRequest, block: JsonNode, kind: str) -> list[Part]
             return [block["content"].get(str) or ""]
         case "container_upload":
             raise stored(block, "container_upload")
-    return []  # A `fallback` block says only which model wrote what follows.
+    return []  # A `fallback` block is dropped, since it says only which model wrote what follows.
 
 
 def _read_media(request: ModelRequest, block: JsonNode, kind: str) -> list[Part]:

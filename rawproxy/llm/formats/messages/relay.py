@@ -26,7 +26,7 @@ _REASONS = {
     "content_filter": "refusal",
     "sensitive": "refusal",
 }
-# The members that the SDKs add each kind of block's deltas to.
+# Each kind of block must start with these members, since the SDKs append the block's deltas to them.
 _EMPTY_BLOCKS: dict[str, Json] = {
     "text": {"text": ""},
     "thinking": {"thinking": "", "signature": ""},
@@ -74,7 +74,8 @@ class MessagesRelay(MessageEventDecoder):
         else:
             events.append(frame)
         if len(events) > 1 and isinstance(events[-1], Delta) and events[-1].envelope is None:
-            events[-1] = frame  # The reader puts a delta back into its frame only if that comes alone.
+            # The whole frame is sent, since the reader can relay a bare Delta only if it is the first event.
+            events[-1] = frame
         return events
 
     def _start_message(self, kind: str, frame: Frame) -> list[Event]:
@@ -176,7 +177,7 @@ class MessagesRelay(MessageEventDecoder):
 
 
 def correct_message(message: Json) -> bool:
-    """Gives a whole message the stop reason that its stream would have had. Returns whether it had another."""
+    """Gives a whole message the stop reason that its stream would have had. Returns whether that changed it."""
     reason = message["stop_reason"]
     has_calls = any(block.get("type") == "tool_use" for block in message["content"])
     message["stop_reason"] = _standard_reason(reason or "end_turn", has_calls)

@@ -68,6 +68,6 @@ def _run(call: Json, result: Json | list[Json]) -> list[Event]:
     if isinstance(result, list):
         return [Search(string(dig(call, ("input", "query"))), sources(result))]
     if "stdout" not in result:
-        return []  # It is an error, a fetched page or an edited file. The model's text will tell of it.
+        return []  # An error, a fetched page or an edited file has no event. The model's text will describe it.
     code = string(dig(call, ("input", "code")) or dig(call, ("input", "command")))
     return [CodeRun(code, string(result["stdout"]) + string(result.get("stderr")), count(result, "return_code") > 0)]

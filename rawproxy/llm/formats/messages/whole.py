@@ -7,7 +7,7 @@ _ENDING = ("stop_reason", "stop_sequence", "stop_details")
 
 
 def events_of(message: Json) -> list[Json] | None:
-    """Returns None unless this is a whole message."""
+    """Returns the events that would have streamed a whole message, or None if `message` is not one."""
     if message.get("type", "message") != "message" or not isinstance(message.get("content"), list):
         return None
     ending = {name: message[name] for name in _ENDING if name in message}
@@ -42,7 +42,7 @@ def message_of(events: list[Json]) -> Json:
     """Adds up the events of a stream that ended properly."""
     message: Json = {"type": "message", "role": "assistant"}
     blocks: dict[int, Json] = {}
-    pieces: dict[tuple[int, str], list[str]] = {}  # The key is a block's index and the member that they make up.
+    pieces: dict[tuple[int, str], list[str]] = {}  # The deltas' texts, by block index and member name.
     for event in events:
         match event.get("type"):
             case "message_start":

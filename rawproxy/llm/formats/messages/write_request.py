@@ -48,14 +48,14 @@ def write(request: ModelRequest, model: str, profile: Profile) -> Written:
         body |= present(tools=tools, tool_choice=_tool_choice(request))
     body |= claudes_thinking(request, profile.traits)
     if request.output:
-        # The API has no JSON mode. It is written as chat's is, and `fit` turns it into an instruction.
+        # The API has no JSON mode. We write chat's `json_object`, which `fit` turns into an instruction.
         kind = "json_object" if request.output.schema is None else "json_schema"
         body.setdefault("output_config", {})["format"] = present(type=kind, schema=request.output.schema)
     return Written(MESSAGES_PATH, body, (("anthropic-version", VERSION),))
 
 
 def claudes_thinking(request: ModelRequest, traits: Traits) -> Json:
-    """The members that tell Claude how much to think. Bedrock's Converse passes the same ones on."""
+    """Returns the members that tell Claude how much to think. Bedrock's Converse passes the same ones on."""
     if request.turns_reasoning_off:
         return {"thinking": {"type": "disabled"}}
     if traits.reasoning == "adaptive" and (request.effort or request.think):
@@ -87,7 +87,7 @@ def _blocks(parts: list[Part], vendor: str) -> list[Json]:
 
 
 def _signed_blocks(part: Reasoning, vendor: str) -> list[Json]:
-    """The blocks that this vendor signed, exactly as they were. A signature is good only with its own text."""
+    """Returns the blocks that this vendor signed, unchanged, since a signature is valid only with its own text."""
     if part.text and (signature := untag_signature("anthropic", part.signature, vendor)):
         return [{"type": "thinking", "thinking": part.text, "signature": signature}]
     if signature := untag_signature("omitted", part.signature, vendor):
@@ -123,7 +123,7 @@ def _server_tool(tool: ServerTool) -> Json:
         name=tool.kind,
         max_uses=tool.max_uses,
         allowed_domains=tool.allowed_domains,
-        blocked_domains=None if tool.allowed_domains else tool.blocked_domains,  # Both at once are refused.
+        blocked_domains=None if tool.allowed_domains else tool.blocked_domains,  # Anthropic refuses both lists.
         user_location=tool.location and {"type": "approximate"} | tool.location,
     )
 

@@ -1,1 +1,1 @@
-"""Ollama's native chat API: chat's messages with changes, answered a JSON document a line."""
+"""Ollama's native chat API: it takes messages much like chat's, and answers with one JSON document per line."""

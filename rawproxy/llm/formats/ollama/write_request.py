@@ -30,7 +30,7 @@ def write(request: ModelRequest, model: str, profile: Profile) -> Written:
 
 
 def _from_chat(message: Json, calls: dict[str, ToolUse]) -> Json:
-    """Ollama's messages are chat's, but with one text, a list of images, and objects for arguments."""
+    """Converts a chat message to Ollama's form, which has one text, a list of images, and objects for arguments."""
     content = message["content"] or ""
     images = []
     if isinstance(content, list):

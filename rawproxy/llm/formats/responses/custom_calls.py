@@ -18,7 +18,7 @@ CUSTOM_CALLS = "custom_calls"  # The name of this correction in `adapted`.
 
 
 def custom_tool_names(tools: Any) -> frozenset[str]:
-    """Returns the names of a request's custom tools, except any that a function has too."""
+    """Returns the names of a request's custom tools, except any name that a function also has."""
     listed = tools if isinstance(tools, list) else []
     listed = listed + [tool for each in listed if isinstance(inner := dig(each, ("tools",)), list) for tool in inner]
     named = [(tool.get("type"), tool["name"]) for tool in listed if isinstance(dig(tool, ("name",)), str)]

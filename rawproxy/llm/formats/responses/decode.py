@@ -52,7 +52,7 @@ class ResponseEventDecoder(RelayDecoder):
 
     def decode(self, frame: Frame) -> list[Event]:
         if is_done(frame):
-            return []  # It does not say how the answer ended, so the stream still needs its last event.
+            return []  # `[DONE]` does not say how the answer ended, so the stream still needs its last event.
         event = frame.json
         kind = string(event.get("type")) or frame.name
         if kind == "response.done":
@@ -89,7 +89,8 @@ class ResponsesDecoder(ResponseEventDecoder):
         self._streamed: set[int] = set()  # The items whose text has been passed on.
         self._latest = 0
         self._call_ids: set[int] = set()  # The hashes of the ids of the calls that have started.
-        self._indexes: dict[int, int] = {}  # By the hash of an item's id, for servers that send no index.
+        # The index that we gave each item, by its id's hash, if the server sent none.
+        self._indexes: dict[int, int] = {}
 
     def _read_event(self, kind: str, frame: Frame) -> list[Event]:
         event = frame.json
@@ -155,13 +156,13 @@ class ResponsesDecoder(ResponseEventDecoder):
     def _finish_item(self, index: int, item: Json) -> list[Event]:
         events = self._whole(index, item)
         encrypted = string(item.get("encrypted_content"))
-        # State that comes after the next item has started would land on the wrong block.
+        # A signature is dropped if a later item has started, since it would be attached to the wrong block.
         if item["type"] == "reasoning" and (encrypted or item.get("content")) and index >= self._latest:
             events.append(Signature(tag_signature("responses", f"{string(item.get('id'))} {encrypted}", self._vendor)))
         return events + _citations(item)
 
     def _unstreamed(self, output: list[Json]) -> list[Event]:
-        """Returns what only the last event holds. That may be everything, or the calls alone."""
+        """Returns the events for output that only the final response holds: all of it, or calls that never streamed."""
         is_everything = not self._streamed and not self._calls
         events: list[Event] = []
         for index, item in enumerate(output):
@@ -176,7 +177,7 @@ class ResponsesDecoder(ResponseEventDecoder):
         return events
 
     def _whole(self, index: int, item: Json) -> list[Event]:
-        """Returns what a finished item holds, unless that has come as deltas."""
+        """Returns the events for a finished item, leaving out text that has already come as deltas."""
         events = self._start_call(index, item)
         if item["type"] != "function_call":
             self._early.pop(index, None)

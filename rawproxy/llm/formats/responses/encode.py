@@ -31,7 +31,7 @@ _FORMS = {
 MAX_ID_CHARS = 64  # OpenAI refuses a longer `call_id` in a history.
 _TIERS = ("flex", "scale", "priority")
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
-# Codex tries a failed response again, five times, unless its code is one that it knows to be final.
+# These failures are sent as `invalid_prompt`, since Codex retries five times unless it knows the code to be final.
 _FINAL = (Code.BAD_REQUEST, Code.CONTENT_BLOCKED, Code.MODEL_NOT_FOUND)
 
 
@@ -44,9 +44,9 @@ class ResponsesEncoder(BlockEncoder):
         self._response_id = new_id("resp")
         self._stem = self._response_id.partition(MARK)[2]
         self._created = False  # The client has been sent `response.created`.
-        self._own_id = False  # We wrote that event, so a relayed response must keep our id.
-        self._sequence = Counter()  # It has the next event's number. The pump takes numbers from it too.
-        self._first_item_id: str | None = None  # This is the vendor's id, in a relayed answer that we resume.
+        self._own_id = False  # We wrote `response.created` ourselves, so relayed events must be given our id.
+        self._sequence = Counter()  # The next event's `sequence_number`. The pump takes numbers from it too.
+        self._first_item_id: str | None = None  # The vendor's id for the first item, if we resume a relayed answer.
         self._before = b""  # Each delta of the open block begins with these bytes.
         self._summary = bytearray()
 
@@ -55,7 +55,7 @@ class ResponsesEncoder(BlockEncoder):
         return super().begin(target, same_dialect)
 
     def heartbeat(self) -> bytes:
-        """Returns a `keepalive` event, since Codex takes no comment for a sign of life.
+        """Returns a `keepalive` event, since Codex does not count an SSE comment as a sign of life.
 
         No event may come before `response.created`. So we open the response ourselves, with an id of our own, which the
         SDKs then want throughout. A client that may come back with the id needs the vendor's, so it gets only a
@@ -80,7 +80,7 @@ class ResponsesEncoder(BlockEncoder):
     def end(self) -> bytes:
         """Ends the answer.
 
-        For a compaction it first adds the one item expected, with a summary that any target can read.
+        For a compaction it first adds the `compaction` item, which holds a summary that any target can read.
         """
         if self._relaying or not self._asked.expects().summary:
             return super().end()
@@ -182,7 +182,7 @@ class ResponsesEncoder(BlockEncoder):
         item: Json = {"id": self._item_id(block), "status": self._status(block) if done else "in_progress"}
         parts = [_part(block, block.json())] if done and block.escaped else []
         if block.channel is Channel.REASONING:
-            # Even with no state in it, our tag shows in the next turn that no vendor of this API made the item.
+            # Unsigned reasoning gets an empty tag, so that in the next turn we can tell that we made the item.
             state = (block.signature or tag_signature("unsigned", "")) if done else None
             return present(id=item["id"], type="reasoning", summary=parts, encrypted_content=state)
         if block.call is None:
@@ -286,7 +286,10 @@ class ResponsesEncoder(BlockEncoder):
         return bytes(self._response(status, items))
 
     def cancel(self) -> bytes:
-        """Returns the last event of a cancelled stream. The API has none for that, so only the status tells."""
+        """Returns the last event of a cancelled stream.
+
+        The API has no event for a cancellation, so this is `response.incomplete` with the status `cancelled`.
+        """
         return self._event("response.incomplete", response=Raw(self.so_far("cancelled")))
 
     def _compaction(self) -> Raw:

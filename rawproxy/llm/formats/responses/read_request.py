@@ -43,7 +43,7 @@ _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant"
 # A vendor's records of the tools that it ran itself.
 RECORDS = ("web_search_call", "file_search_call", "code_interpreter_call", "mcp_call", "mcp_list_tools")
 _BUILT_IN = ("tool_search_output", *(f"{name}_call{end}" for name in OPENAI_ARGUMENTS for end in ("", "_output")))
-# OpenAI encrypts to Fernet tokens, which start so. A long run of base64 is no text either.
+# This pattern matches encrypted text: OpenAI's Fernet tokens, which start with `gAAAA`, or any long run of base64.
 _CIPHERTEXT = re.compile(r"gAAAA[\w=-]*+|[A-Za-z0-9_+/=-]{64,}+")
 NOT_STORED = "names an answer that rawproxy translated and did not store (responses.keep is off)"
 _ASK_FOR_SUMMARY = (
@@ -61,7 +61,7 @@ def check(fields: Members) -> None:
 
 
 def is_pinned(fields: Members) -> bool:
-    # Inside a string the closing quote would be escaped, so this finds the item type alone.
+    # Searching the raw bytes for `"item_reference"` does not match a quotation in a text, whose quotes are escaped.
     return any(peek(fields, name).value for name in _STORED) or b'"item_reference"' in bytes(fields.get("input", b""))
 
 
@@ -131,7 +131,7 @@ def _read_item(request: ModelRequest, item: JsonNode) -> None:
         case "item_reference":
             raise reference_refused(item)
         case _ if kind in RECORDS:
-            # If we made it, the real record is in a tagged signature beside it.
+            # A record that we made is skipped, since the vendor's real record is in a signature beside it.
             request.add("assistant", [] if is_ours(item["id"].value) else [record_text(item)])
         case _ if kind in _BUILT_IN:
             _read_built_in(request, item, kind)
@@ -140,7 +140,7 @@ def _read_item(request: ModelRequest, item: JsonNode) -> None:
 
 
 def _read_built_in(request: ModelRequest, item: JsonNode, kind: str) -> None:
-    """A call to a tool that the API defines, or its result."""
+    """Reads a call to a tool that the API itself defines, such as `shell`, or the result of such a call."""
     by_vendor = item["execution"].value == "server" or (kind.startswith("tool_search") and not item["call_id"].value)
     call_id = item.string("call_id", "") or item.string("id", "")
     if kind == "tool_search_output":
@@ -166,7 +166,8 @@ def _read_agent_item(request: ModelRequest, item: JsonNode, kind: str) -> None:
         case "agent_message":
             heading = f"A message from the agent {item.string('author')}:"
             request.add("user", [heading, *_read_content(item["content"], media=True)])
-        case "image_generation_call" if item.has("result"):  # Few vendors take an image in the assistant's turn.
+        # The image goes in a user's turn, since few vendors take one in the assistant's.
+        case "image_generation_call" if item.has("result"):
             image = Media.inline(item.path, f"image/{item.string('output_format', 'png')}", item.string("result"))
             request.add("user", ["This image was generated:", image])
         case "current_time_reminder":
@@ -226,7 +227,7 @@ def _read_part(part: JsonNode, media: bool) -> Part:
 
 
 def plain_text_in(part: Json) -> str | None:
-    """The text of an `encrypted_content` part, unless it really is encrypted.
+    """Returns the text of an `encrypted_content` part, or None if it really is encrypted.
 
     When one Codex agent gives another a task, it marks the text as encrypted whichever vendor's model wrote it.
     """
@@ -245,7 +246,8 @@ def _read_call(request: ModelRequest, item: JsonNode, kind: str) -> ToolUse:
     if item.has("namespace"):
         namespace = item["namespace"].name()
         name = flat_name(call.name, namespace)
-        # A lone tool that OpenAI's own search found is called in a namespace of its own name, which was never declared.
+        # OpenAI calls a lone tool that its own search found in a namespace of the tool's name. Such a namespace was
+        # never declared, so it is ignored.
         if namespace != call.name or name in request.aliases:
             call.name = name
     return call

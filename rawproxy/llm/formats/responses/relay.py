@@ -95,7 +95,7 @@ class ResponsesRelay(ResponseEventDecoder):
             return [Delta(text, DELTAS[kind], block, ("delta",))] if text else []
         if not (text and self._smooth):
             return [frame]
-        # The text is paced in events of its own, and what else the frame holds follows once.
+        # The text is split off so that it can be paced. The frame's other members follow in one event with no text.
         bare: Json = {name: event[name] for name in _POSITION if name in event}
         if "logprobs" in event:
             bare["logprobs"] = []

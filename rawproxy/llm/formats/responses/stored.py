@@ -39,11 +39,11 @@ class StoredResponse(Struct, array_like=True):
 
     items: list[str]  # The keys of the whole conversation, in pages. This response's output comes last.
     output_count: int
-    # The aliases and large members of the responses that this one continues, in pages. Using this one renews them.
+    # The keys and `own_keys` of the earlier responses in the conversation, in pages. Using this response renews them.
     earlier: list[str]
-    aliases: list[str]  # Under these keys, its output items are found by their ids.
-    small_members: dict[str, bytes]  # Each value is JSON.
-    large_members: dict[str, str]  # Each value is a key.
+    aliases: list[str]  # For each output item, the key that is made from its id and leads to the item's own key.
+    small_members: dict[str, bytes]  # The JSON of each small member, by its name.
+    large_members: dict[str, str]  # The key under which each large member is stored, by its name.
 
     @property
     def own_keys(self) -> list[str]:
@@ -98,7 +98,7 @@ def split_items(items: Raw | None) -> list[bytes]:
     try:
         return [bytes(item) for item in _split_array(text)]
     except ValueError:
-        # It holds a lone surrogate, which only the slower parser takes.
+        # The array holds a lone surrogate, which only the slower parser takes.
         return [dumps(item) for item in loads(text)]
 
 

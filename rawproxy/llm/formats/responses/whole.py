@@ -19,7 +19,10 @@ _CALLS = {
 
 
 def events_of(response: Json) -> list[Json] | None:
-    """Returns None unless this is a whole response. One that is still running gets no last event."""
+    """Returns the events that would have streamed a whole response, or None if `response` is not one.
+
+    The last event is named after the status, so a response that is still running gets no ending.
+    """
     if response.get("type", "response") != "response" or not isinstance(response.get("output"), list):
         return None
     correct_response(response)

@@ -33,7 +33,8 @@ def write(request: ModelRequest, model: str, profile: Profile) -> Written:
     # Only a list can hold a cache mark. The marks move on with each turn, and an item must keep its form for the
     # cache to match, so then every content is a list.
     as_lists = traits.cache_breakpoints and request.has_marks()
-    # `instructions` can hold no cache mark, and JSON mode looks for the word "json" in the input alone.
+    # With cache marks or JSON mode, the system prompt goes in `input`. `instructions` can hold no cache mark, and JSON
+    # mode looks for the word "json" in the input alone.
     is_json_mode = request.output is not None and request.output.schema is None
     instructions = [] if as_lists or is_json_mode else request.system()
     effort = request.effort
@@ -72,7 +73,7 @@ def _include(request: ModelRequest, profile: Profile) -> list[str]:
 def _items(message: Message, profile: Profile, as_lists: bool) -> list[Json]:
     if message.role == "assistant":
         items = [item for part in message.parts if (item := _assistant_item(part, profile.vendor))]
-        while items and items[-1].get("type") == "reasoning":  # It is refused unless what it led to follows.
+        while items and items[-1].get("type") == "reasoning":  # OpenAI refuses reasoning with no item after it.
             items.pop()
         return items
     results, rest = split_results(message.parts)
@@ -147,7 +148,7 @@ def _tool_choice(request: ModelRequest) -> Json | str | None:
 
 
 def _tool(tool: Tool) -> Json:
-    # In this API alone, a tool is strict unless it says otherwise.
+    # `strict` is sent even when false, since in this API alone a tool is strict by default.
     return present(
         type="function", name=tool.name, description=tool.description, parameters=tool.schema, strict=tool.strict
     )

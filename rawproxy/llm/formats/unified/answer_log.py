@@ -55,7 +55,7 @@ class AnswerLog:
         return _with_id(self.end, _EVENT_FORMS[kind] % text)
 
     def text_template(self, kind: bytes) -> ClientTemplate | None:
-        """Returns what `add_text` does, for the pump, unless the text would begin a new segment."""
+        """Returns a template with which the pump does `add_text`'s work, or None if the text needs a new segment."""
         if kind != self._last_kind:
             return None
         event_id = Counter()
@@ -83,7 +83,7 @@ class AnswerLog:
         return b"".join(events)
 
     def check_id(self, event_id: int) -> None:
-        """Raises Refused unless a reader can go on from this id, which came from outside."""
+        """Raises Refused unless the log can be replayed from this id, which a client supplied."""
         if event_id < self.start:
             raise Refused(Code.OVERLOADED, "this answer was dropped to make room (limits.bodies)")
         if event_id > self.end or not self._is_between_characters(event_id):

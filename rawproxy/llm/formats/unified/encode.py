@@ -10,7 +10,7 @@ from rawproxy.wire import sse
 
 MAX_REFUSAL_CHARS = 1000
 
-# Each takes a JSON string.
+# In each of these events, `%b` is replaced by a JSON string.
 TEXT_EVENT = b'data: {"type":"delta","content":%b,"code":null}\n\n'
 REASONING_EVENT = b'data: {"type":"delta","content":"","code":null,"reasoning":%b}\n\n'
 
