@@ -12,7 +12,7 @@ from rawproxy.config.schema import Listener
 from rawproxy.net.address import Address
 
 DEFAULT_PORTS = {"http": 80, "https": 443}
-MAX_SOCKET_PATH = 103  # This is macOS's limit in bytes. Linux takes four more.
+MAX_SOCKET_PATH = 103  # macOS allows a socket's path this many bytes. Linux allows four more.
 _LISTENER_KEYS = ("address", "tls", "client_ca")
 _URL_MARKS = "%/:=&?~+!$,;'@()*[]"
 
@@ -29,7 +29,7 @@ def split_url(text: str) -> SplitResult | None:
     """Returns the URL's parts, or None if it has a space, or a host or port that is not valid."""
     try:
         parts = urlsplit(text)
-        _ = parts.port, host_of(parts)  # Each raises if its part is malformed.
+        _ = parts.port, host_of(parts)  # Reading the port or the host raises ValueError if it is malformed.
     except ValueError:
         return None
     return None if re.search(r"\s", text) else parts

@@ -14,7 +14,7 @@ from rawproxy.net.address import Address
 PROVIDER_KEYS = ("region", "project")
 
 _VERTEX = "/v1/projects/{project}/locations/{region}"
-# By vendor, and by the name that `dialect` takes: the dialect that is then spoken, and its path.
+# For each vendor, maps a value of the `dialect` setting to the dialect that is really spoken, and its base path.
 _DIALECTS = {
     "bedrock": {
         "anthropic": ("bedrock-anthropic", ""),
@@ -86,7 +86,10 @@ def _private_host(node: Node) -> Url:
 
 
 def warn_of_vertex_url(node: Node, url: Url, dialects: list[str]) -> None:
-    """Warns of a Vertex URL without `vendor: vertex`. Only Vertex's OpenAI-compatible address works that way."""
+    """Warns of a Vertex URL in a provider that lacks `vendor: vertex`.
+
+    Only Vertex's OpenAI-compatible address works without that setting.
+    """
     at_vertex = "aiplatform." in url.address.host or re.search("/projects/[^/]+/locations/", url.path)
     if at_vertex and "/endpoints/" not in url.path and dialects != ["custom"]:
         fix = "write `vendor: vertex` with `project` and `region`, which finds each model's path and renews the token"
@@ -117,7 +120,8 @@ def read_identity(vendor: str, fields: Mapping[str, Node], url: Url, provider: N
         return None
     extra = identity.cloud
     try:
-        importlib.import_module(_LIBRARIES[extra])  # A later import would hold up running streams.
+        # The library is imported now, since importing it at the first request would hold up running streams.
+        importlib.import_module(_LIBRARIES[extra])
     except ImportError:
         install = f"run pip install '.[{extra}]' in the clone, or pip install 'rawproxy[{extra}] @ git+URL'"
         raise provider.error(f"a provider with no `keys` at this cloud needs the `{extra}` extra; {install}") from None

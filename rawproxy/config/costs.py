@@ -17,7 +17,8 @@ from rawproxy.llm.events import Usage
 from rawproxy.llm.patterns import matches
 from rawproxy.llm.price import DOLLAR, TOKEN_PARTS, Cost, Price, Quotes
 
-# Vendors charge about a tenth more for the tokens of a call that is kept within one region. The list has no such rates.
+# Vendors charge about a tenth more for the tokens of a call that is kept within one region. The price list has no
+# regional rates, so its rates are multiplied by this factor.
 _REGIONAL_FACTOR = Decimal("1.1")
 _REGIONAL_ADDRESS = re.compile(r"/locations/(?!global\b)|^[a-z]+\.api\.openai\.com|^[a-z]+-api\.together\.")
 _PREDATES_REGIONAL_RATES = re.compile(r"gemini-[12]|embedding|claude-3|claude-[a-z]+-4(?:-1)?(?:@|-20|$)")
@@ -37,7 +38,7 @@ class OwnPrice:
 
 class _Found(NamedTuple):
     price: Price
-    exact: bool  # It is false if the price may not be the one for the call's service tier or region.
+    exact: bool  # False if the call's service tier or region may be billed at another price.
 
 
 class _Terms(NamedTuple):
@@ -52,11 +53,12 @@ class _Terms(NamedTuple):
 class Prices:
     """One provider's prices."""
 
-    # Each is a pattern of model names and its price. The most specific comes first.
+    # The prices in the config, each with its pattern of model names. The most specific pattern comes first.
     own: tuple[tuple[str, OwnPrice], ...] = ()
     seller: str | None = None  # The vendor in the price list whose prices apply.
     regional: bool = False  # The provider's address keeps its calls within one region.
-    # The prices of ordinary calls, by the model asked for, the model that answered, and the minute.
+    # Caches the price of calls that use only text tokens. The key is the model asked for, the model that answered, and
+    # the minute.
     _remembered: dict[tuple[str, str, float], _Found | None] = field(default_factory=dict, compare=False, repr=False)
 
     def cost(self, model: str, usage: Usage, now: float) -> Cost | None:
@@ -74,7 +76,7 @@ class Prices:
     def _remember(self, key: tuple[str, str, float], usage: Usage) -> _Found | None:
         """Finds and caches the price of calls that use only text tokens.
 
-        It is None if the model has no price, or if even such calls cost more than their tokens.
+        Returns None if the model has no price, or if it also charges a fee for each request or search.
         """
         model, _, minute = key
         names = self._names(model.lower(), usage)
@@ -99,7 +101,7 @@ class Prices:
         return total
 
     def covers(self, model: str, now: float) -> bool:
-        """Returns whether there is a price for the model, of whichever kind."""
+        """Returns whether the config or the price list has a price for the model."""
         return self._find([model.lower()], _Terms("", "", int(now // 60))) is not None
 
     def _step_cost(self, model: str, usage: Usage, terms: _Terms) -> Cost | None:
@@ -144,7 +146,7 @@ def is_regional(address: str) -> bool:
 
 
 def _without_steps(usage: Usage) -> Usage:
-    """Returns a call's usage less that of its `steps`, which other models or earlier passes used."""
+    """Returns a call's usage without the tokens of its `steps`, since each step is priced separately."""
     if not usage.steps:
         return usage
     counts = ("input", "output", "cached", "cache_write", "cache_write_1h")
@@ -156,7 +158,7 @@ def _without_steps(usage: Usage) -> Usage:
 def _from_config(own: OwnPrice, regional: bool, terms: _Terms) -> _Found:
     listed = own.like and _listed(*own.like, regional, terms)
     quotes, exact = listed or ({}, True)
-    # A written rate replaces the listed one at every length of prompt.
+    # A rate in the config replaces the list's rate, including the list's higher rates for long prompts.
     merged = {
         above: {part: quote for part, quote in rates.items() if part not in own.quotes[0]}
         for above, rates in quotes.items()
@@ -164,7 +166,8 @@ def _from_config(own: OwnPrice, regional: bool, terms: _Terms) -> _Found:
     for above, rates in own.quotes.items():
         merged.setdefault(above, {}).update(rates)
     if own.quotes[0] and (terms.tier or terms.geography):
-        exact = False  # A written rate is the standard one, and the vendor billed this call at another.
+        # The config gives only standard rates, but this call was billed at the rate of a service tier or a region.
+        exact = False
     return _Found(Price.quoted(merged), exact)
 
 
@@ -175,7 +178,7 @@ def _from_list(seller: str, name: str, regional: bool, terms: _Terms) -> _Found 
 
 
 def _listed(seller: str, name: str, regional: bool, terms: _Terms) -> tuple[Quotes, bool] | None:
-    """Returns a model's list quotes with any regional surcharge, and whether they are known to be the vendor's."""
+    """Returns a model's list rates with any regional surcharge, and whether they are exact. None if it is unlisted."""
     listed = list_quotes(seller, name, terms.tier, terms.minute * 60)
     if listed is None:
         return None

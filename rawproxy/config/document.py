@@ -10,11 +10,12 @@ import yaml
 from rawproxy.config.node import Node
 from rawproxy.config.source import ConfigError, Source
 
-# An alias is visited each time it is used, so a small file can stand for a huge or endless tree.
+# These bound the tree of nodes. A YAML alias is expanded each time it is used, so a small file could otherwise stand
+# for a huge or endless tree.
 MAX_NODES = 200_000
 MAX_DEPTH = 32
 
-# The usual causes of a syntax error, as they show in the line at fault.
+# These tables map a pattern in the faulty line to a message that names the likely cause of the syntax error.
 _BAD_COLON = {
     r"\t": "YAML does not allow a tab here; use spaces",
     r"[\u00a0\u3000\u200b\ufeff]": "the line has an unusual space; type it again with plain ones",
@@ -75,7 +76,8 @@ def shipped_file(name: str, source: Source | None = None) -> Node:
 def _compose_shipped(name: str) -> Any:
     """Parses with libyaml, which is ten times as fast as PyYAML's own parser.
 
-    Users' files are not parsed this way, since libyaml words its errors differently and cannot pause for the loop.
+    Users' files are not parsed this way. libyaml words its errors differently, and cannot pause during a reload to let
+    the event loop run.
     """
     loader = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
     return yaml.compose(Path(__file__).with_name(name).read_bytes(), Loader=loader)
@@ -88,14 +90,15 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, file: str, source: Sou
     # gave up.
     left_open = re.search("quoted|simple key|flow (?:seq|map)", error.context or "")
     suspects = marks if left_open else marks[:1]
-    # YAML takes a setting with a bad colon for plain text, and only reports an error at the next setting.
+    # The line before is checked too, since YAML reads a setting with a bad colon as plain text, and reports an error
+    # only at the next setting.
     before = [number for number in range(suspects[-1]) if lines[number].strip()][-1:]
     places = [(number, causes) for number in suspects for causes in (_BAD_COLON, _BAD_VALUE)]
     for number, causes in [*places, *((number, _BAD_COLON) for number in before)]:
         for symptom, cause in causes.items():
             if re.search(symptom, lines[number]):
                 return source.error(f"{file}:{number + 1}", cause)
-    # PyYAML's message quotes an alias or a tag. That is removed, since it may really be an unquoted API key.
+    # Any alias or tag that PyYAML's message quotes is removed, since it may really be an unquoted API key.
     problem = re.sub(r" '[^'<\s]{3,}'", "", error.problem or "")
     fix = "check the indent, quotes and brackets"
     return source.error(f"{file}:{suspects[-1] + 1}", f"not valid YAML ({problem}); {fix}")

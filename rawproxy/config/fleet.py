@@ -1,4 +1,4 @@
-"""Reads what spreads requests over a fleet, and warns of each such setting that can have no effect."""
+"""Reads the settings that spread requests over replicas and targets, and warns of any that can have no effect."""
 
 import ipaddress
 import re
@@ -88,7 +88,7 @@ def _is_ip_address(host: str) -> bool:
 
 
 def _weight(node: Node) -> float:
-    """Only the ratio of weights matters, so 9 and 1, 0.9 and 0.1, and 90% and 10% are all the same."""
+    """Reads a target's weight. Only ratios matter, so 9 and 1, 0.9 and 0.1, and 90% and 10% all mean the same."""
     match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{1,9})?|\.[0-9]{1,9}) ?%?", node.text())
     if not match:
         raise node.must_be("a number that is 0 or more, such as 9")
@@ -102,7 +102,10 @@ def priority(node: Node) -> int:
 
 
 def weights_of(node: Node, written: Sequence[Node | None]) -> list[float | None]:
-    """Reads the weights of the priority group `node`. `written` has each target's, or None if it has none."""
+    """Reads the weights of the priority group `node`, and warns of likely mistakes.
+
+    `written` has each target's `weight` setting, or None for a target that has none.
+    """
     weights = [None if each is None else _weight(each) for each in written]
     if len(weights) == 1 and weights[0] is not None:
         node.warn("`weight` has no effect on a lone target; put those that share requests in an inner list: [[a, b]]")
@@ -115,7 +118,7 @@ def weights_of(node: Node, written: Sequence[Node | None]) -> list[float | None]
 
 def warn_of_route(route: ModelRoute, fields: Mapping[str, Node]) -> None:
     if route.missing_keys:
-        return  # Some targets were left out, so a warning might be wrong.
+        return  # Targets without a key were left out of the route, so a warning might be wrong.
     targets = [target for group in route.targets for target in group]
     providers = [target.provider for target in targets]
     has_replicas = any(provider.has_replicas for provider in providers)
@@ -137,13 +140,13 @@ def warn_of_route(route: ModelRoute, fields: Mapping[str, Node]) -> None:
 
 def _may_continue(target: Target) -> bool:
     profiles = {name: dialect.profile for name, dialect in target.provider.dialects.items()}
-    if target.model is None:  # The client names the model, so any entry may apply.
+    if target.model is None:  # The client chooses the model, so the traits of any of the provider's models may apply.
         return any(traits.get("continuation") for each in profiles.values() for _, traits in each.models.entries)
     return any(continuation_of(name, profile, target.model) for name, profile in profiles.items())
 
 
 def warn_of_queue(fields: Mapping[str, Node], providers: Iterable[Provider]) -> None:
-    """Warns of queue settings where no provider has a limit to queue for.
+    """Warns of `timeouts.queue` and `priority` if no provider has a limit that would make requests queue.
 
     `fields` are those of a route, a provider, a client or `defaults`, and apply to `providers`.
     """
@@ -160,6 +163,7 @@ def warn_of_queue(fields: Mapping[str, Node], providers: Iterable[Provider]) -> 
 def withdraw_queue_warnings(source: Source) -> None:
     """Takes back the warnings that `timeouts.queue` has no effect.
 
-    It does have one once a client has a budget, but the providers were read before the clients.
+    Requests also queue for room in a client's budget. The warnings are given before the clients have been read, so the
+    loader calls this function if a client turns out to have a budget.
     """
     source.warnings[:] = [warning for warning in source.warnings if "`timeouts.queue` has no effect" not in warning]

@@ -43,10 +43,11 @@ def load(
     optional: bool = False,
     contents: FileContents | None = None,
 ) -> Config:
-    """Raises ConfigError. With `optional`, a missing file counts as an empty one.
+    """Reads and checks a config file. Raises ConfigError. With `optional`, a missing file counts as an empty one.
 
-    `first` is YAML whose `providers` and `routes` go before those of the file. The demo adds its own in that way.
-    With the `contents` of an earlier load, this one makes the same config, whatever the files hold by now.
+    `first` is YAML whose `providers` and `routes` go before those of the file. The demo uses it to add its own.
+
+    If `contents` from an earlier load is given, files are read from there, so later changes on disk have no effect.
     """
     source = Source(path, environ, contents)
     root = read_document(path, source, optional=optional)
@@ -96,7 +97,8 @@ def load(
         path_routes=tuple(routes.by_path),
         tunnels=tunnels,
         clients=clients,
-        # The longest come first. Otherwise hiding a secret that is part of another would leave the rest showing.
+        # The longest secrets come first. If a secret that is part of a longer one were redacted first, the rest of the
+        # longer one would still show.
         secrets=tuple(sorted(source.secrets, key=lambda secret: (-len(secret), secret))),
         files=source.files,
         token_files=source.token_files,
@@ -199,7 +201,7 @@ def _store(node: Node) -> str | None:
     return f"{scheme.lower()}:{rest}"
 
 
-# The settings that depend on no other, by their name in both the file and `Config`.
+# The readers of the top-level settings that depend on no other. Each has the same name in the file and in `Config`.
 _STANDALONE: Readers = {
     "workers": lambda node: values.integer(node, most=256),
     "drain": lambda node: values.duration(node, least=0),

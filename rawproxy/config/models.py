@@ -12,7 +12,7 @@ from rawproxy.config.node import Node
 from rawproxy.llm.formats.registry import DIALECTS
 from rawproxy.llm.traits import EFFORTS, SCHEMA_RULES, TURN_RULES, Entry, ModelTable, Traits
 
-# No trait may take these out of a request.
+# These fields carry a request's meaning, so a trait such as `refuses` may not name them.
 _CONTENT = ("model", "messages", "input", "instructions", "system", "contents", "tools", "tool_choice", "stream")
 _NINE_CHARACTERS = "[A-Za-z0-9]{9}"
 
@@ -78,12 +78,12 @@ _READERS: dict[str, Callable[[Node], Any]] = {
     "continuation": _word("prefill", "prefix", "partial", "continue_final_message"),
 }
 _BESIDE_TRAITS = ("price", "rate")
-# A provider's own settings that are traits of all its models.
+# These traits may be written directly on a provider, and then apply to all its models.
 PROVIDER_TRAITS = ("max_completion_tokens", "short_tool_ids", "reasoning_content")
 
 
 def read_traits(node: Node, beside: Collection[str] = ()) -> dict[str, Any]:
-    """Reads a model's traits. One that is written with no value goes back to its default.
+    """Reads a model's traits. A trait that is written with no value is reset to its default.
 
     `beside` names other settings that may stand among the traits.
     """
@@ -115,7 +115,10 @@ def written_prices(provider: Mapping[str, Node]) -> Iterator[tuple[str, Node]]:
 
 
 def written_rates(provider: Mapping[str, Node]) -> Iterator[tuple[str, str, Node]]:
-    """Yields each pattern that has a `rate`, the name of its entry (which may list several), and the rate."""
+    """Yields the pattern, the entry's name and the `rate` for each model pattern that has a rate.
+
+    An entry's name may list several patterns, as in "a | b".
+    """
     for written, entry in provider["models"].entries().items() if "models" in provider else ():
         if rate := entry.fields([*_READERS, *_BESIDE_TRAITS]).get("rate"):
             yield from ((pattern.strip().lower(), written, rate) for pattern in written.split("|"))

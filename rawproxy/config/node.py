@@ -40,7 +40,7 @@ class Node:
     name: str  # The name of the setting that this value belongs to.
     place: str  # Where it is written, as FILE:LINE.
     source: Source
-    bracketed: bool = False  # It is written in [...] or {...}, so no later line can add to it.
+    bracketed: bool = False  # True if the value is written in [...] or {...}, so that no later line can add to it.
 
     def error(self, problem: str) -> ConfigError:
         return self.source.error(self.place, problem)

@@ -60,13 +60,16 @@ def _proxy_from_environment(url: Url, parent: Node) -> EgressProxy | None:
 
 
 def _variable(environ: Mapping[str, str], name: str) -> tuple[str, str]:
-    """Returns a variable's name and value. If it is set in both letter cases the lower one wins, as in curl."""
+    """Returns an environment variable's name and value. The lower-case name wins over the upper-case, as in curl."""
     name = name if environ.get(name, "").strip() else name.upper()
     return name, environ.get(name, "").strip()
 
 
 def _covers(entry: str, address: Address) -> bool:
-    """Returns whether an entry of NO_PROXY matches. It is `*`, a domain, an IP address or range, and perhaps a port."""
+    """Returns whether an entry of NO_PROXY matches the address.
+
+    An entry is `*`, a domain, an IP address or an IP range, and may end in a port.
+    """
     if with_port := re.fullmatch(r"(\[.*\]|[^:]*):([0-9]+)", entry):
         return with_port[2] == str(address.port) and _covers(with_port[1], address)
     try:

@@ -1,4 +1,4 @@
-"""Which settings a config file writes out, and where it ends. A reload compares two of these."""
+"""Records which settings a config file has and where it ends, so that a reload can detect a half-written file."""
 
 from collections.abc import Iterator
 
@@ -6,11 +6,13 @@ from rawproxy.config.node import Node
 from rawproxy.config.schema import Outline
 
 _NAMED_SECTIONS = ("clients", "providers")
-_FORMS_OF_A_SECRET = ("token", "keys")  # Going from `{file: ...}` to `{sha256: ...}` removes no setting.
+# What is nested under these settings is not recorded, so that changing `{file: ...}` to `{sha256: ...}` does not look
+# like the loss of a setting.
+_FORMS_OF_A_SECRET = ("token", "keys")
 
 
 def read_outline(sections: dict[str, Node], inode: int) -> Outline:
-    """`sections` are the file's top-level settings, in the order in which they are written."""
+    """Returns the file's outline. `sections` are its top-level settings, in the order in which they are written."""
     settings = {
         (section, name): frozenset(_setting_names(entry))
         for section in _NAMED_SECTIONS
@@ -30,7 +32,10 @@ def _setting_names(node: Node) -> Iterator[str]:
 
 
 def _open_end(sections: dict[str, Node]) -> tuple[str, ...]:
-    """Returns the last section, and its last entry, as far as further lines could still belong to them."""
+    """Returns the names of the last section and of its last entry, which lines added to the file would extend.
+
+    A section or entry that is closed by a bracket cannot be extended, and is left out.
+    """
     if not sections:
         return ()
     section, node = next(reversed(sections.items()))

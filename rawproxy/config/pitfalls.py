@@ -11,7 +11,7 @@ from rawproxy.llm.endpoints.table import ENDPOINTS
 from rawproxy.llm.patterns import matches
 from rawproxy.net.address import Address
 
-# A key in base64 may start with a slash too, so a path must look like one in some other way.
+# Matches text that looks like a file's path. A leading slash is not enough, since a key in base64 may have one too.
 _PATH = (
     r"(?:file:|@/|\.{1,2}/|~/|[A-Za-z]:\\|/(?:run|etc|var|mnt|opt|srv|tmp|root|home|Users)/).*|/[a-z0-9_./-]+"
     r"|.*\.(?:key|token|txt)|(?i:(?:.*/)?(?:secret|token|key|credential)s?/.+)"
@@ -86,7 +86,7 @@ def warn_of_prefix(node: Node, pattern: str, provider: str, vendor: str) -> None
 
 
 def endpoints_under(prefix: str) -> list[str]:
-    """Returns the model endpoints under a prefix that a path route for that prefix would never get."""
+    """Returns the model endpoints under a prefix. They are matched first, so a path route never gets them."""
     return [path for path in _FIXED_ENDPOINTS if is_under(path, prefix)]
 
 
@@ -128,7 +128,7 @@ def warn_of_model_settings(fields: Mapping[str, Node]) -> None:
 
 
 def check_for_loop(node: Node, provider: Provider, listening: Iterable[Address], routes: Iterable[ModelRoute]) -> None:
-    """Refuses a provider at our own address if a request to it would loop. Otherwise it only warns."""
+    """Raises ConfigError for a provider at our own address if a request would loop, and warns if none would."""
     has_preset_address = not any(name.lower() == "base_url" for name in node.entries())
     would_loop = any(
         has_preset_address or target.model is None or matches(route.model, target.model)

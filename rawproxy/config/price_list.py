@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from rawproxy.llm.price import FREE, Quotes
 from rawproxy.net.address import Origin
 
-# The seller of each of our presets.
+# Maps each of our vendor presets to its name in the price list.
 _SELLERS = {
     **{name: name for name in ("anthropic", "azure", "cohere", "deepseek", "fireworks", "groq", "minimax", "mistral")},
     **{name: name for name in ("openai", "openrouter", "perplexity", "together")},
@@ -24,7 +24,7 @@ _SELLERS = {
     "xai": "x-ai",
     "zhipu": "zhipuai",
 }
-# The sellers that make their own models, where a model is sought when no seller is named.
+# These sellers make their own models. A model that is named without a seller is looked up in their lists.
 _MAKERS = ("openai", "anthropic", "google", "mistral", "deepseek", "x-ai", "cohere", "moonshotai", "zhipuai")
 # The list's name for each part of our prices.
 _PARTS = {
@@ -50,11 +50,14 @@ _PARTS = {
 
 class Listed(NamedTuple):
     quotes: Quotes
-    has_tier: bool  # It is false if the seller lists no rates of its own for the service tier that was asked for.
+    has_tier: bool  # False if the seller lists no rates of its own for the service tier that was asked for.
 
 
 def find_seller(vendor: str, origin: Origin, path: str) -> str | None:
-    """Returns the seller whose list applies to a provider. A local server has none, and so never imports the list."""
+    """Returns the seller whose list prices apply to a provider, or None.
+
+    An unknown vendor without TLS is taken for a local server, and gets None without the cost of importing the list.
+    """
     if vendor not in _SELLERS and not origin.tls:
         return None
     sellers = _sellers()
@@ -65,7 +68,7 @@ def find_seller(vendor: str, origin: Origin, path: str) -> str | None:
 
 
 def find_listing(name: str, seller: str | None) -> tuple[str, str] | None:
-    """Returns the seller and model that `like: NAME` means. It may start with a preset, as in `openai/gpt-4o`."""
+    """Returns the seller and model that `like: NAME` means, or None. NAME may have a preset, as in `openai/gpt-4o`."""
     preset, _, model = name.partition("/")
     candidates = [(seller, name), (_SELLERS.get(preset), model), *((maker, name) for maker in _MAKERS)]
     return next(((each, model) for each, model in candidates if each in _sellers() and _find_model(each, model)), None)
@@ -86,9 +89,10 @@ def list_quotes(seller: str, name: str, tier: str, now: float) -> Listed | None:
                 quotes.setdefault(step.start, {})[part] = step.price
     if not quotes[0]:
         if any(vars(listed).values()):
-            return None  # It is sold by the character or the page, which no answer reports.
+            return None  # The model is priced in a unit that no answer reports, such as characters or pages.
         return Listed(FREE, has_tier=True)
-    # A reseller such as Azure is listed with the maker's models. The maker's rate for a tier is only a guess there.
+    # The list gives a reseller such as Azure the maker's models too. The maker's rate for a service tier is only a
+    # guess at the reseller's, so a tier counts as listed only for the seller's own models.
     is_own_model = any(model is own for own in _sellers()[seller].models)
     lists_tier = any(tier in variant.when.values() for variant in model.price_variants or ())
     return Listed(quotes, has_tier=not tier or (is_own_model and lists_tier))

@@ -16,7 +16,7 @@ _NUMBER = r"(?=\.?[0-9])(?:[0-9]{0,9}|[0-9]{1,3}(?:_[0-9]{3}){1,2})(?:\.[0-9]{0,
 _AMOUNT = re.compile(rf"\$? *({_NUMBER})(?: *usd)?", re.I)
 
 _FREE = OwnPrice(FREE)
-# By preset, the prices that hold even without the `prices` extra.
+# These built-in prices, keyed by vendor preset, apply even without the `prices` extra.
 _SHIPPED = {"openai": [("omni-moderation-*", _FREE), ("text-moderation-*", _FREE)]}
 
 
@@ -25,13 +25,16 @@ def read_prices(written: Iterable[tuple[str, Node]], vendor: str, origin: Origin
     seller = find_seller(vendor, origin, path)
     own = [*_SHIPPED.get(vendor, ()), *((pattern, _price(node, seller)) for pattern, node in written)]
     own = [(pattern, price) for pattern, price in own if price.like or price.quotes[0]]
-    own.reverse()  # As with traits, the later of two equally exact patterns wins.
+    own.reverse()  # The sort is stable, so reversing first lets the later of two equally specific patterns win.
     own.sort(key=lambda entry: ("*" in entry[0], -len(entry[0].replace("*", ""))))
     return Prices(tuple(own), seller, is_regional(origin.authority + path))
 
 
 def amount(node: Node) -> Decimal:
-    """Reads US dollars. A comma is refused, as it is a decimal point to some, and in braces YAML ends a value there."""
+    """Reads an amount in US dollars.
+
+    A comma is refused, since some people mean it as a decimal point, and inside braces YAML ends the value at it.
+    """
     match = _AMOUNT.fullmatch(node.text())
     if not match or Decimal(match[1]) >= MAX_DOLLARS:
         raise node.must_be("an amount in US dollars, such as 20 or 0.125")

@@ -60,7 +60,7 @@ def _code_text(node: Node) -> str:
 
 
 def _code_map(node: Node) -> dict[Any, Code]:
-    """Reads `map`, `phrases` or `statuses`, which each say which of our codes a vendor's error gets."""
+    """Reads `map`, `phrases` or `statuses`. Each maps a vendor's code, wording or HTTP status to one of our codes."""
     codes = [code.lower() for code in VENDOR_CODES]
     found: dict[Any, Code] = {}
     for written, meaning in node.entries().items():

@@ -42,7 +42,7 @@ _PROVIDER_KEYS = (
 )
 _PRESET_KEYS = (*_SHARED_KEYS, "example_url", "note")
 
-# People often paste an endpoint, such as /chat/completions, at the end of a base URL. This finds it.
+# Matches an endpoint, such as /chat/completions, at the end of a base URL, where people often paste one.
 _ENDPOINT = re.compile("|".join(f"{dialect.endpoint}$" for dialect in DIALECTS.values() if dialect.endpoint))
 
 
@@ -62,8 +62,8 @@ class Presets:
 
 @dataclass(frozen=True, slots=True)
 class ProviderEntry:
-    provider: Provider | None  # It is None if the provider is left out because it has no key.
-    missing_keys: tuple[str, ...]  # The variables or files that would give it one.
+    provider: Provider | None  # None if the provider is left out because it has no key.
+    missing_keys: tuple[str, ...]  # The variables or files that would give the provider a key.
     vendor: str
     preset: Overrides
     own: Overrides
@@ -163,7 +163,10 @@ def _dialects(preset: Fields, own: Fields) -> list[str]:
 
 
 def _base_urls(node: Node, preset: Fields, own: Fields) -> dict[str, Url]:
-    """Returns each dialect's URL. The user's address replaces all of the preset's, so that a key goes nowhere else."""
+    """Returns each dialect's URL.
+
+    A `base_url` in the config replaces all of the preset's URLs, so that the key is sent to no other address.
+    """
     dialects = _dialects(preset, own)
     if not node.is_mapping:
         url = addresses.url(node)
@@ -203,7 +206,7 @@ def _warn_of_other_dialect(node: Node, url: Url, dialects: list[str]) -> None:
 def _warn_of_bare_host(node: Node, urls: dict[str, Url], preset: Fields) -> None:
     """Warns of a `base_url` that seems to lack its /v1.
 
-    Like OpenAI's SDK we do not add one, and the vendor's 404 would not say what is wrong.
+    Like OpenAI's SDK, we never add /v1 ourselves. Without this warning the operator would see only the vendor's 404.
     """
     usual = preset.get("base_url") or preset.get("example_url")
     usual = usual.entries().get("openai") if usual and usual.is_mapping else usual

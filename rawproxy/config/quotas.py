@@ -14,7 +14,7 @@ from rawproxy.llm.price import DOLLAR
 
 
 def _cost(node: Node) -> Decimal:
-    if amount(node) * DOLLAR < 1:  # Less than a picodollar would be kept as 0.
+    if amount(node) * DOLLAR < 1:  # Costs are kept in whole picodollars, so a smaller quota would become 0.
         raise node.must_be("more than 0")
     return amount(node)
 
@@ -46,9 +46,12 @@ def read_users(node: Node) -> Users | None:
 
 
 def read_rates(written: Iterable[tuple[str, str, Node]]) -> tuple[tuple[str, Rate], ...]:
-    """Reads a provider's rates, which are given as a pattern, the name of its entry under `models`, and the `rate`."""
+    """Returns a provider's rate limits, each with its model pattern, and the most specific pattern first.
+
+    Each item of `written` is a pattern, the name of its entry under `models`, and that entry's `rate`.
+    """
     rates = [(pattern, Rate(name, **read_group(node, _RATE))) for pattern, name, node in written]
-    rates.reverse()  # As with traits and prices, the later of two equally exact patterns wins.
+    rates.reverse()  # The sort is stable, so reversing first lets the later of two equally specific patterns win.
     rates.sort(key=lambda entry: ("*" in entry[0], -len(entry[0].replace("*", ""))))
     return tuple(rates)
 
@@ -95,7 +98,8 @@ def _warn_of_unpriced(section: Node, clients: Mapping[str, Client], routes: Iter
 def _unpriced(routes: Iterable[ModelRoute]) -> Iterator[tuple[ModelRoute, str, str]]:
     """Yields each route and target that has no price, with the opening words of a warning about it.
 
-    Behind a wildcard we cannot know what will be asked for, so a vendor's price list is taken to cover it.
+    If a target's model has a `*`, we cannot know which models clients will ask for. Such a target counts as priced if
+    its vendor has a price list.
     """
     for route in routes:
         for target in (target for group in route.targets for target in group):

@@ -25,7 +25,7 @@ class Routes:
     origins: Origins
     by_model: list[ModelRoute] = field(default_factory=list)
     by_path: list[PathRoute] = field(default_factory=list)
-    path_nodes: list[Node] = field(default_factory=list)  # Where each of `by_path` is written.
+    path_nodes: list[Node] = field(default_factory=list)  # The `path` setting of each route in `by_path`, for warnings.
 
     def add(self, node: Node) -> None:
         kinds = {name.lower() for name in node.entries()} & {"model", "path"}
@@ -34,7 +34,7 @@ class Routes:
         elif kinds == {"path"}:
             self._add_path_route(node.fields(_PATH_KEYS, required=["to"]), node)
         else:
-            # A misspelt setting is the likelier fault, and this call reports one.
+            # A misspelt setting is the likelier fault, so `fields` gets the first chance to raise an error.
             node.fields(dict.fromkeys(_MODEL_KEYS + _PATH_KEYS))
             raise node.error("a route needs either `model` or `path`; start each route with `- model:` or `- path:`")
 
@@ -59,7 +59,10 @@ class Routes:
         fleet.warn_of_route(self.by_model[-1], fields)
 
     def _warn_of_names(self, item: Node, targets: list[Node], says_strip_prefix: bool) -> None:
-        """Looks at the targets as they are written, so that a machine without the keys gives the same warnings."""
+        """Warns of likely mistakes in a route's model pattern and in its targets' names.
+
+        Targets that were left out for lack of a key are checked too, so that every machine gives the same warnings.
+        """
         pattern = item.text()
         sent = []
         pitfalls.warn_of_pattern(item, pattern)
@@ -84,7 +87,7 @@ class Routes:
         return tuple(filter(None, targets))
 
     def _provider_and_model(self, node: Node) -> tuple[str, str]:
-        """Splits a target. The model is empty if the target is sent whichever one the client asks for."""
+        """Returns a target's provider and model. The model is empty if the target takes the one the client asks for."""
         name, slash, model = (part.strip() for part in node.text().partition("/"))
         if name not in self.providers:
             known = f"one of {', '.join(self.providers)}" if self.providers else "one that is listed under `providers`"
@@ -96,7 +99,10 @@ class Routes:
         return name, model.strip("*")
 
     def _target(self, node: Node, weight: float | None, overrides: Overrides, missing: list[str]) -> Target | None:
-        """Returns None if its provider has no key, and then adds to `missing` the variables that would give it one."""
+        """Returns the target, or None if its provider has no key.
+
+        In that case the variables or files that would supply a key are added to `missing`.
+        """
         name, model = self._provider_and_model(node)
         entry = self.providers[name]
         if entry.provider is None:

@@ -23,7 +23,7 @@ FileContents = Mapping[Path, bytes]
 
 @dataclass(frozen=True, slots=True)
 class Timeouts:
-    """All are in seconds. docs/configuration.md says when each starts and ends."""
+    """The timeouts, in seconds. docs/configuration.md says when each starts and ends."""
 
     connect: float = 5
     first_byte: float = 10
@@ -36,7 +36,7 @@ class Timeouts:
 
 @dataclass(frozen=True, slots=True)
 class Flush:
-    mode: str = "coalesce"  # It is coalesce, smooth or off.
+    mode: str = "coalesce"  # One of coalesce, smooth or off.
     max_chars: int = 4
     max_wait: float = 0.05
     max_lag: float = 1
@@ -49,8 +49,9 @@ class Settings:
     flush: Flush = Flush()
     retries: int = 2
     heartbeat: float | None = 15
-    adapt: bool = True  # A refused request is repaired and sent again.
-    cache: bool = True  # A translated request with no cache marks gets some, if its target needs them.
+    adapt: bool = True  # If true, a request that the vendor refuses is repaired and sent again.
+    # If true, cache marks are added to a translated request that has none, where its target needs them.
+    cache: bool = True
     retry_first: int = 0  # How many times a target is retried before the next one is tried.
 
 
@@ -58,8 +59,8 @@ class Settings:
 class Limits:
     head: int = 64 * KIB
     body: int = 32 * MIB
-    bodies: int = 256 * MIB  # This bounds all that requests and answers hold, together.
-    responses: int = 64 * MIB  # This bounds all stored responses together.
+    bodies: int = 256 * MIB  # The most bytes that all requests and answers may hold in memory together.
+    responses: int = 64 * MIB  # The most bytes that all stored responses may take together.
     event: int = 16 * MIB
     connections: int = 50_000
     head_timeout: float = 30
@@ -86,7 +87,8 @@ class ProviderDialect:
     """Where and how a provider speaks one dialect."""
 
     origin: Origin
-    path: str  # The dialect appends to this, so it has no trailing slash. For `custom` it is the whole path.
+    # The base path, with no trailing slash, since the dialect appends to it. For `custom` it is the whole path.
+    path: str
     query: str  # The query of `base_url`, without its question mark.
     auth: Auth
     profile: Profile
@@ -96,13 +98,13 @@ class ProviderDialect:
 class Identity:
     """The identity that this process has at a cloud, whose library hands out short-lived credentials for it."""
 
-    cloud: str  # It is aws, google or azure, which is also the name of the extra to install.
-    scope: str  # What a token is for. At AWS, this is the region.
+    cloud: str  # One of aws, google or azure. The package extra to install has the same name.
+    scope: str  # The OAuth scope to request tokens for. At AWS, it is the region.
 
 
 @dataclass(frozen=True, slots=True)
 class Rate:
-    """A vendor's own limit for each key, which all the models of one entry under `models` share."""
+    """A vendor's rate limit for each key. All the models that match one entry under `models` share the limit."""
 
     name: str  # The entry's pattern, as it is written.
     requests_per_minute: int | None = None
@@ -112,22 +114,24 @@ class Rate:
 @dataclass(frozen=True, slots=True)
 class Provider:
     name: str
-    dialects: Mapping[str, ProviderDialect]  # They are keyed by name, in order of preference.
-    keys: tuple[str, ...] = field(default=(), repr=False)  # With none, it has an identity or needs no auth.
+    dialects: Mapping[str, ProviderDialect]  # Keyed by the dialect's name, in order of preference.
+    # A provider with no keys either has a cloud `identity` or needs no auth.
+    keys: tuple[str, ...] = field(default=(), repr=False)
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
-    # Each replica has its own `dialects`, here under the replica's name.
+    # Maps each replica's name to the dialects at that replica's address.
     replicas: Mapping[str, Mapping[str, ProviderDialect]] = field(default_factory=dict)
-    discover: str | None = None  # Each address of this host is a replica.
-    max_streams: int | None = None  # The limit applies to each replica.
+    discover: str | None = None  # A host name. Each IP address that it resolves to is a replica.
+    max_streams: int | None = None  # The most requests that each replica may serve at once.
     identity: Identity | None = None
     prices: Prices = field(default_factory=Prices)
-    # Each is a pattern of model names and its rate. The most specific comes first.
+    # The vendor's rate limits, each with its pattern of model names. The most specific pattern comes first.
     rates: tuple[tuple[str, Rate], ...] = ()
 
-    # The gateway keeps the fixed part of its requests' heads here, so that a reload forgets them with the provider.
+    # Caches the unchanging start of the HTTP heads that are sent to this provider. The cache is kept here so that a
+    # reload discards it with the provider.
     known_heads: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
-    profiles: Mapping[str, Profile] = field(init=False, repr=False, compare=False)  # Those of `dialects`.
+    profiles: Mapping[str, Profile] = field(init=False, repr=False, compare=False)  # Each dialect's profile.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "profiles", {name: dialect.profile for name, dialect in self.dialects.items()})
@@ -154,12 +158,12 @@ class Provider:
 @dataclass(frozen=True, slots=True)
 class Target:
     provider: Provider
-    model: str | None  # With None, it is sent the model that the client asked for.
+    model: str | None  # None means that the target is sent the model that the client asked for.
     settings: Settings
     weight: float | None = None  # In a priority group, either every target has a weight or none has.
-    strips: str | None = None  # With `strip_prefix`, this is the route's pattern.
+    strips: str | None = None  # With `strip_prefix`, the route's pattern. The target is sent only what its `*` matched.
 
-    # Its name in metrics. It never holds a name that a client chose, so the set of labels is bounded.
+    # The target's name in metrics. It never holds a name that a client chose, so the set of labels is bounded.
     label: str = field(init=False)
 
     def __post_init__(self) -> None:
@@ -175,15 +179,18 @@ class ModelRoute:
     targets: tuple[tuple[Target, ...], ...]  # The priority groups, in order of preference.
     drop: frozenset[str] = frozenset()  # These server tools are removed from requests.
     missing_keys: tuple[str, ...] = ()  # The variables that would give keys to the targets that were left out.
-    balance: str = "least_streams"  # It is least_streams or affinity.
+    balance: str = "least_streams"  # Either least_streams or affinity.
     hedge: float | None = None  # After this many seconds without output, a second attempt starts.
     resume: bool = False
-    reconnect: float | None = None  # A ticket's answer waits this many seconds for its browser to come back.
-    failover_on: frozenset[Code] = frozenset()  # After these outcomes too, the next target is tried.
+    # The seconds for which an answer to a ticket is kept for a disconnected browser to come back.
+    reconnect: float | None = None
+    failover_on: frozenset[Code] = frozenset()  # The further failures after which the next target is tried.
     first_model: str | None = None  # The model that the first target in `to` names, even if that one was left out.
-    same_vectors: bool = False  # Its targets' embeddings can be mixed, whatever their models are called.
+    # True if all its targets give compatible embeddings, even where their models' names differ.
+    same_vectors: bool = False
 
-    # It has one target, key and replica. Only then are a vendor's rate limits the route's.
+    # True if the route has one target, with at most one key and no replicas. Only then do the vendor's rate limits
+    # describe the whole route, so that they can be passed on to clients.
     has_one_account: bool = field(init=False)
 
     def __post_init__(self) -> None:
@@ -194,9 +201,9 @@ class ModelRoute:
 
 @dataclass(frozen=True, slots=True)
 class PathRoute:
-    prefix: str  # It has no trailing slash, so the root is empty.
+    prefix: str  # The prefix has no trailing slash, so a route for the root has an empty one.
     origin: Origin
-    path: str | None  # It replaces the prefix, and has no trailing slash either.
+    path: str | None  # Replaces the prefix in the upstream's URL, and has no trailing slash. None keeps the prefix.
     settings: Settings
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     clients: frozenset[str] | None = None  # None lets everyone in.
@@ -225,7 +232,7 @@ class Quota:
 
     @property
     def has_budget(self) -> bool:
-        """Whether it limits what is spent in a day or a month."""
+        """Whether the quota limits the tokens or the cost of a day or a month."""
         return bool(self.tokens_per_day or self.tokens_per_month) or self.limits_cost
 
 
@@ -233,7 +240,8 @@ class Quota:
 class Users:
     """How a client names the person or job behind each request, and what each of them may spend."""
 
-    header: str | None = None  # It is in lower case. Without one, the name is read from the request's body.
+    # The header that names the user, in lower case. If None, the name is read from the request's body.
+    header: str | None = None
     quota: Quota = Quota()
 
 
@@ -241,16 +249,16 @@ class Users:
 class Client:
     name: str
     tokens: tuple[str, ...] = field(repr=False)
-    models: tuple[str, ...] | None = None  # These are patterns, as on routes. None allows all.
+    models: tuple[str, ...] | None = None  # Patterns of the models that the client may use. None allows all.
     quota: Quota = Quota()
-    priority: int = 0  # In a queue, the higher goes first.
+    priority: int = 0  # In a queue, requests of a client with a higher priority go first.
     token_hashes: tuple[str, ...] = field(default=(), repr=False)  # The SHA-256 of further tokens, in hex.
     expires: date | None = None  # The last day on which its tokens work, in UTC.
     users: Users | None = None
 
     @property
     def quotas(self) -> tuple[Quota, ...]:
-        """Its own quota, and that of each of its users."""
+        """The client's own quota, and the quota for each of its users if it has `users`."""
         return (self.quota, self.users.quota) if self.users else (self.quota,)
 
     @property
@@ -259,11 +267,11 @@ class Client:
 
     @property
     def limits_spending(self) -> bool:
-        """Whether it, or each of its users, has any quota of tokens or cost."""
+        """Whether the client or its users have any quota of tokens or cost."""
         return any(quota.has_budget or quota.tokens_per_minute for quota in self.quotas)
 
     def has_expired(self, now: float) -> bool:
-        """`now` is in seconds since the epoch."""
+        """Whether the client's last day has passed. `now` is in seconds since the epoch."""
         return self.expires is not None and datetime.fromtimestamp(now, UTC).date() > self.expires
 
     def has_access(self, now: float) -> bool:
@@ -275,7 +283,7 @@ class Client:
 class Outline:
     """How the config's file is written. A reload uses it to tell an edit from a file that is only half written."""
 
-    inode: int = 0  # It stays the same when the file is rewritten in place.
+    inode: int = 0  # The file's inode, which stays the same when the file is rewritten in place.
     # The names of the settings of each client and provider, by section and name, as in ("clients", "web").
     settings: Mapping[tuple[str, str], frozenset[str]] = field(default_factory=dict)
     open_end: tuple[str, ...] = ()  # The last section and entry, to which lines added at the end would belong.
@@ -283,15 +291,15 @@ class Outline:
 
 @dataclass(frozen=True, slots=True)
 class Tracing:
-    endpoint: str | None = None  # The whole URL. None leaves it to the OTEL_* variables.
+    endpoint: str | None = None  # The collector's whole URL. If None, the OTEL_* variables give the URL.
 
 
 @dataclass(frozen=True, slots=True)
 class Responses:
     """How translated answers of the Responses API are stored."""
 
-    keep: float | None = 3600  # The seconds from a response's last use. None stores nothing.
-    shared: bool = False  # They go to the `store`, and not to the instance's memory.
+    keep: float | None = 3600  # The seconds for which a response is kept after its last use. None stores nothing.
+    shared: bool = False  # If true, responses are kept in the `store`, and not in the instance's memory.
 
 
 @dataclass(frozen=True, slots=True)
@@ -315,9 +323,10 @@ class Config:
     tracing: Tracing | None = None
     secrets: tuple[str, ...] = field(default=(), repr=False)  # Every key, token and password, to keep out of messages.
     files: tuple[Path, ...] = ()  # The config and each file that it names. A change in one causes a reload.
-    token_files: Mapping[Path, str] = field(default_factory=dict, repr=False)  # The value is the token in that file.
+    token_files: Mapping[Path, str] = field(default_factory=dict, repr=False)  # Maps each token file to its token.
     revoked_files: frozenset[Path] = frozenset()  # The token files that have gone since this was loaded.
-    contents: FileContents = field(default_factory=dict, repr=False)  # What those files held, for workers to load.
+    # What each of `files` held, so that workers can load the very same config.
+    contents: FileContents = field(default_factory=dict, repr=False)
     digest: str = ""  # A hash of the contents of `files`.
     outline: Outline = field(default_factory=Outline, compare=False)
     warnings: tuple[str, ...] = ()

@@ -14,7 +14,8 @@ from rawproxy.config.values import GIB
 SETTING_KEYS = ("timeouts", "flush", "retries", "retry_first", "heartbeat", "adapt", "cache")
 MAX_KEEP_S = 365 * values.DAY
 
-# The settings that one part of the file gives. The key is `idle`, not `timeouts.idle`, since no name is used twice.
+# The settings that one part of the file gives, in a flat dict. A nested setting is keyed by its last name, such as
+# `idle` for `timeouts.idle`. This works because no two groups share a name.
 Overrides = dict[str, Any]
 Readers = Mapping[str, Callable[[Node], Any]]
 

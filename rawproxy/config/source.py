@@ -15,7 +15,10 @@ SLICE_S = 0.002
 
 
 class ConfigError(Exception):
-    """Its message is `FILE:LINE: what is wrong, and the fix`. A change in one of `files` may cure it."""
+    """A fault in the config. The message is `FILE:LINE: what is wrong, and the fix`.
+
+    `files` are those that the load had tried to read. A change in one of them may cure the fault.
+    """
 
     def __init__(self, message: str, files: tuple[Path, ...] = ()) -> None:
         super().__init__(message)
@@ -44,7 +47,7 @@ class Source:
         self._slice_ends = 0.0
 
     def give_way(self) -> None:
-        """Makes a load in a thread sleep half of the time.
+        """Sleeps for SLICE_S after each SLICE_S of work, if the load runs outside the main thread.
 
         While a thread is busy, the loop must wait for the GIL after each system call, which delays every stream. In a
         reload of 3,000 clients, the worst delay was 30 to 100 ms without these pauses, and about 20 ms with them.

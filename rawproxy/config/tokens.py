@@ -11,12 +11,12 @@ from rawproxy.config import values
 from rawproxy.config.node import Node
 from rawproxy.config.source import MissingFile
 
-WARN_DAYS = 7  # An operator needs about a week to hand out a new token.
+WARN_DAYS = 7  # We warn this many days before a token expires, to leave time for handing out a new one.
 
 
 class Tokens(NamedTuple):
     plain: tuple[str, ...]
-    hashes: tuple[str, ...]  # These are of the tokens that the config gives only as `{sha256: HEX}`.
+    hashes: tuple[str, ...]  # The hashes of the tokens that the config gives only as `{sha256: HEX}`.
 
     def all_hashes(self) -> Iterator[str]:
         yield from map(hash_of, self.plain)
@@ -62,7 +62,7 @@ def _read_hash(node: Node, client: str) -> str:
 
 
 def _read_secret(node: Node, client: str) -> str:
-    """Returns the empty string for a token that is revoked, which means that its file is missing or empty."""
+    """Reads a token or its hash. Returns "" if it is revoked, which means that its file is missing or empty."""
     token = ""
     with contextlib.suppress(MissingFile):
         token = values.secret(node) if node.value != [] else ""

@@ -1,4 +1,4 @@
-"""Reads `tracing`. What it leaves unsaid, OpenTelemetry's SDK takes from the standard OTEL_* variables."""
+"""Reads `tracing`. OpenTelemetry's SDK takes any other settings from the standard OTEL_* variables."""
 
 import importlib
 
@@ -29,7 +29,8 @@ def read_tracing(node: Node) -> Tracing | None:
         node.warn("traces are sent as http/protobuf, whatever OTEL_EXPORTER_OTLP_PROTOCOL says; use that port (4318)")
     try:
         for module in _MODULES:
-            importlib.import_module(module)  # A later import would hold up running streams.
+            # The modules are imported now, since a later import would hold up running streams.
+            importlib.import_module(module)
     except ImportError:
         install = "run pip install '.[otel]' in the clone, or pip install 'rawproxy[otel] @ git+URL'"
         raise node.error(f"`tracing` needs the `otel` extra; {install}") from None

@@ -25,7 +25,8 @@ _NUMBER = r"[0-9]{1,15}(?:\.[0-9]{1,15})?|\.[0-9]{1,15}"
 _ON = ("true", "yes", "on")
 _OFF = ("false", "no", "off")
 
-# These frame the message or belong to one hop, so a configured value could only break the exchange.
+# A config may not set these headers. They frame the message or belong to one hop, so a configured value could only
+# break the exchange.
 _RESERVED_HEADERS = (
     "connection",
     "content-length",
@@ -92,7 +93,7 @@ def boolean(node: Node) -> bool:
 
 
 def name_in_list(node: Node) -> str:
-    """Reads a name that has no comma. YAML reads `a, b` as one text, which would silently match nothing."""
+    """Reads a name, and refuses one with a comma. YAML reads `a, b` as one name, which would match nothing."""
     if "," in node.text():
         raise node.must_be("one name, or several in brackets, as in [a, b]")
     return node.text()
@@ -185,7 +186,10 @@ def _header_from_file(node: Node) -> str:
 
 
 def key_prefix(node: Node) -> str:
-    """Reads what goes before a key. YAML drops the space after an unquoted word such as `Token`, so it is put back."""
+    """Reads the text that goes before a key in a header.
+
+    YAML drops the space after an unquoted word such as `Token`, so a space is added after a final letter or digit.
+    """
     text = header_text(node, "" if node.value is None else node.raw_text()).lstrip()
     return f"{text} " if text[-1:].isalnum() else text
 

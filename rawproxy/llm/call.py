@@ -1,6 +1,6 @@
 """One client's call, and how it becomes a request for a particular target.
 
-This module only calls the steps in turn. `adapt/__init__.py` lists them, and all changes to a request are made there.
+This module only calls the steps in turn. `adapt/__init__.py` lists them, with every place where a request changes.
 """
 
 from collections.abc import Mapping, Sequence
@@ -50,11 +50,12 @@ class Operation:
     api: Api
     path: str  # The operation's path at a vendor that speaks the same API.
     relay_to: tuple[str, ...] = ()  # If the operation is never translated, these are the dialects that have it.
-    has_history: bool = True  # It takes a conversation, which may hold ids and signatures that we made.
-    # These two are set where the URL says them, so that the body need not.
+    # True if the request holds a conversation, which may have ids and signatures that we made.
+    has_history: bool = True
+    # `model` and `stream` are set if the URL decides them. They then override the body.
     model: str | None = None
     stream: bool | None = None
-    compacts: bool = False  # A target that does not have this operation is asked to write a summary.
+    compacts: bool = False  # True for compaction. A target without that operation is asked to write a summary instead.
 
 
 class Call:
@@ -63,7 +64,10 @@ class Call:
     __slots__ = ("_fields", "_headers", "_marked", "_operation", "asked", "demand", "model", "pinned", "stream")
 
     def __init__(self, operation: Operation, fields: Members, headers: Mapping[str, str], marked: bool) -> None:
-        """`marked` says that the body may hold ids or signatures that we made."""
+        """Checks the request's top level, and raises Refused if it is not valid.
+
+        `marked` says that the body may hold ids or signatures that we made.
+        """
         api = operation.api
         self.model = peek(fields, "model").need(str) if operation.model is None else operation.model
         if not 0 < len(self.model) <= MAX_MODEL_CHARS or not self.model.isprintable():
@@ -102,8 +106,8 @@ class Call:
     def expect(self, outbound: Outbound) -> Outbound:
         """Tells this call's encoders how the request was translated, and returns `outbound`.
 
-        `prepare` does so itself. But if it ran in the child process, it did so on a copy, and the caller must repeat
-        it.
+        `prepare` calls this method itself. But if `prepare` ran in the child process, it changed only a copy of the
+        call, and the caller must call this method again.
         """
         self.asked.expected = outbound.expected or self.asked.expected
         self.asked.settings = outbound.settings or self.asked.settings
@@ -123,7 +127,8 @@ class Call:
         if self.form != "responses" or "tools" not in self._fields or profile.models.traits(model).maker == "openai":
             return frozenset()
         tools = self._fields["tools"]
-        if isinstance(tools, Raw) and b'"custom"' not in bytes(tools):  # This spares most requests the parsing.
+        # A search of the raw bytes saves parsing the tools of most requests.
+        if isinstance(tools, Raw) and b'"custom"' not in bytes(tools):
             return frozenset()
         return custom_tool_names(peek(self._fields, "tools").value)
 
@@ -138,7 +143,7 @@ class Call:
         repairs: Sequence[Repair] = (),
         adapts: bool = True,
     ) -> Outbound:
-        """The request for one target, in the client's own dialect if it has that. Raises Refused if none will do.
+        """Returns the request for one target, in the client's own dialect if possible. Raises Refused if none will do.
 
         `served` has the server tools that the route's targets have among them. `cache` allows cache marks of our own.
         `repairs` are what the target's refusals have revealed. Without `adapts`, a relayed answer's text stays text.
@@ -210,7 +215,10 @@ class Call:
         cache: bool,
         repairs: Sequence[Repair],
     ) -> Outbound | None:
-        """The request translated into the client's own dialect. None if that is not called for, or cannot be done."""
+        """Returns the request translated into the client's own dialect, or None if that is needless or impossible.
+
+        Such a translation uses only the API's basic features, for a server that knows no others.
+        """
         traits = repaired(profile.models.traits(model), repairs)
         if not basic_form.is_needed(self._fields, dialect.form, traits):
             return None
@@ -235,12 +243,13 @@ class Call:
         repairs: Sequence[Repair],
         adapts: bool,
     ) -> Outbound | None:
-        """The request in the client's own form. None if a repair calls for more than can be done in that form."""
+        """Returns the request in the client's own form, or None if a repair needs a full translation."""
         fields = relay.for_target(self._fields, dialect.form, profile, model, drop, self._marked)
         written = Written(self._operation.path, fields, self._headers)
         if dialect is CUSTOM_DIALECT:
             relay.refuse_what_text_cannot_answer(fields)
-        # In these two cases the request is in the vendor's form, but the client sees events that we make.
+        # With the custom dialect or the unified API, the request is already in the vendor's form, but we write the
+        # client's events ourselves.
         is_relayed = dialect is not CUSTOM_DIALECT and self._operation.api is not UNIFIED_API
         if not is_relayed:
             fields["stream"] = True
@@ -258,7 +267,7 @@ class Call:
             if traits.streaming == "always" and not self.stream:
                 written.adapted.append(streaming.STREAMED)
             if not written.adapted:
-                written.body = fields  # These are still the client's own bytes.
+                written.body = fields  # Fitting changed nothing, so the client's own unparsed members are sent.
             if is_relayed and (undo or streaming.STREAMED in written.adapted):
                 # We must now read the answer as a stream of events, and write it for the client ourselves.
                 if choices > 1 or relay.has_other_tools(fields):
@@ -299,7 +308,7 @@ class Call:
             prompts = len(prompt) if isinstance(prompt, list) and not isinstance(dig(prompt, (0,)), int) else 1
             choices = prompts * (count(peek(self._fields, "n").value) or 1)
             reading = Reading(profile, True, choices=choices)
-            # Mistral streams a fill-in-the-middle completion in the chunks of a chat.
+            # Mistral streams a fill-in-the-middle completion as chat frames, so that path gets chat's decoder.
             decoder = CompletionsDecoder(reading) if operation.path == "/completions" else CHAT_DIALECT.decoder(reading)
         fields = relay.for_target(self._fields, self.form, profile, model, drop, self._marked)
         written = dialect.address(Written(operation.path, fields, self._headers), model, self.stream)
@@ -319,7 +328,7 @@ def _outbound(
     decoder: Decoder | None,
     undo: Undo | None,
 ) -> Outbound:
-    """The last steps for every request: the provider's `body`, the dialect's address, and the encoding."""
+    """Applies the provider's `body` setting and the dialect's address, and returns the request encoded as JSON."""
     if profile.body:
         written.body = patched(written.body, profile.body)
     adapted = written.adapted

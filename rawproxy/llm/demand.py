@@ -26,15 +26,16 @@ _USER_PATHS = (("user", ()), ("safety_identifier", ()), ("metadata", ("user_id",
 
 
 class Demand(Struct, frozen=True, gc=False):
-    output_limit: int | None  # For each choice. It is None if the request states none.
+    output_limit: int | None  # The most output tokens for each choice, or None if the request states no limit.
     choices: int
-    in_background: bool  # The vendor is asked to go on after it has answered, or after the client has left.
+    in_background: bool  # True if the vendor is asked to keep generating after its HTTP response has ended.
 
 
 def read_demand(fields: Mapping[str, Any], form: str, has_prompts: bool = False) -> Demand:
-    """`fields` is a request's top level, and `form` is that of the client's API.
+    """Returns the output limit that a request states, its number of choices, and whether it runs in the background.
 
-    `has_prompts` says that it asks for text completions, of one prompt or of each in a list.
+    `fields` is the request's top level, and `form` is that of the client's API. `has_prompts` says that the request is
+    for text completions, where each prompt in a list gets its own choices.
     """
     if form == "gemini":
         configs = [peek(fields, name).value for name in GEMINI_CONFIGS if name in fields]

@@ -16,12 +16,12 @@ class Channel(Enum):
     TEXT = "text"
     REASONING = "reasoning"
     REFUSAL = "refusal"
-    ARGUMENTS = "arguments"  # They belong to the ToolCall that has the same block.
+    ARGUMENTS = "arguments"  # A tool call's arguments. They belong to the ToolCall that has the same block.
     RECORD = "record"  # No delta has this channel. It marks an encoder's block for a Search or a CodeRun.
 
 
 class Delta(Struct, gc=False):
-    """More text, never empty. Neighbours with the same channel and block may be merged, and any may be split."""
+    """A piece of text, never empty. Neighbours with the same channel and block may be merged, and any may be split."""
 
     text: str
     channel: Channel = Channel.TEXT
@@ -87,7 +87,7 @@ class Logprobs(Struct):
 
 
 class Usage(Struct, gc=False):
-    """All that a vendor bills for, so far. A later one replaces an earlier one.
+    """All that a vendor bills for in the answer so far. A later Usage replaces an earlier one.
 
     Vendors disagree on which counts include which. Here `input` and `output` are all the tokens, and the other counts
     of tokens are parts of those.
@@ -100,7 +100,7 @@ class Usage(Struct, gc=False):
     cache_write: int = 0  # The input that was written to a cache.
     cache_write_1h: int = 0  # The part of `cache_write` that is kept for an hour.
     cache_write_12h: int = 0  # The part of `cache_write` that is kept for twelve hours.
-    searches: int = 0  # These are web searches.
+    searches: int = 0  # The number of web searches.
     file_searches: int = 0
     server_tools: int = 0  # The runs of the vendor's other tools that have a fee, such as image generation.
     input_audio: int = 0
@@ -119,24 +119,25 @@ class Usage(Struct, gc=False):
     tier: str = ""  # The service tier, such as flex or priority, unless it is the standard one.
     geography: str = ""  # The region that the call was kept within, if the client asked for one.
     steps: "tuple[Usage, ...]" = ()  # The parts of these counts that are billed as calls of their own.
-    waived: bool = False  # The vendor counted these tokens but does not bill them. `steps` say so for themselves.
+    # True if the vendor counted these tokens but does not bill them. Each of `steps` has its own flag.
+    waived: bool = False
     reported_cost: Decimal | None = None  # The vendor's own figure for the whole call, in US dollars.
     uncertain: bool = False  # The answer does not say enough to work out the vendor's bill exactly.
 
 
 class Finish(Struct):
-    reason: str  # It is stop, length, tool_calls or content_filter.
+    reason: str  # One of stop, length, tool_calls or content_filter.
     stop_sequence: str | None = None  # The stop sequence that ended the answer, if that is known.
 
 
 class Frame(Struct):
     """One event as the vendor sent it. When an answer is relayed untranslated, these are passed on to the client."""
 
-    name: str  # It is taken from the `event:` line, and is empty if there is none.
+    name: str  # The value of the `event:` line, or empty if there is none.
     data: bytes
-    json: Any  # This is `data`, parsed. It is None if that is not JSON, as with [DONE].
+    json: Any  # The parsed `data`, or None if that is not JSON, as with [DONE].
     repaired: bool = False  # `json` was changed, so `data` is out of date.
-    preamble: bool = False  # It holds no output, so it can be held back and another target tried.
+    preamble: bool = False  # True if the frame holds no output, so that it can be held back and another target tried.
 
 
 class End(Struct):

@@ -16,12 +16,14 @@ _skip = msgspec.json.Decoder(msgspec.Raw).decode
 _encode = msgspec.json.Encoder().encode
 _NO_VALUE_FOLLOWS = bytes(set(range(256)) - set(b",[{"))
 
-LIGHT_BYTES = 16 * 1024  # JSON of this size takes a few milliseconds at most, whatever it holds.
+# JSON up to this size is parsed on the event loop unchecked, since it takes a few milliseconds at most.
+LIGHT_BYTES = 16 * 1024
 MAX_LIGHT_CONTAINERS = 1500  # Translating this many objects and arrays takes about 15 ms.
 MAX_LIGHT_VALUES = 20_000
 MAX_OUTLINED_BYTES = 1024 * 1024
 
-# It is set while a job runs in the loop, where heavy JSON must raise TooHeavy rather than hold up the streams.
+# True while a job runs on the event loop. JSON with many values then raises TooHeavy, so that parsing it does not hold
+# up the streams.
 light_only = ContextVar("light_only", default=False)
 
 
@@ -30,7 +32,10 @@ class TooHeavy(Exception):
 
 
 def _check_light(data: bytes) -> None:
-    """Raises TooHeavy. It counts commas and brackets, also those inside strings, which errs on the safe side."""
+    """Raises TooHeavy if `light_only` is set and the JSON has too many values.
+
+    It counts commas and opening brackets, even those inside strings, so it can only overestimate.
+    """
     if len(data) > LIGHT_BYTES and light_only.get():
         marks = data.translate(None, _NO_VALUE_FOLLOWS)
         if len(marks) > MAX_LIGHT_VALUES or len(marks) - marks.count(b",") > MAX_LIGHT_CONTAINERS:
@@ -38,7 +43,7 @@ def _check_light(data: bytes) -> None:
 
 
 def loads_clean(data: bytes) -> Any:
-    """Raises ValueError unless `data` is JSON whose strings are all well-formed text."""
+    """Parses JSON. Raises ValueError if it is not valid, or if a string has a lone surrogate or invalid UTF-8."""
     try:
         return _decode(data)
     except RecursionError:
@@ -46,7 +51,7 @@ def loads_clean(data: bytes) -> Any:
 
 
 def loads(data: bytes) -> Any:
-    """Raises ValueError if `data` is not JSON."""
+    """Parses JSON, allowing lone surrogates. Raises ValueError if `data` is not JSON."""
     if len(data) > LIGHT_BYTES:
         _check_light(data)
     try:
@@ -83,7 +88,7 @@ def split_array(data: bytes) -> list[msgspec.Raw]:
 
 
 def raw_object(text: str) -> msgspec.Raw:
-    """Checks that `text` is a JSON object, and builds none of it. Raises ValueError."""
+    """Returns `text` as raw JSON, after checking without parsing that it is an object. Raises ValueError if not."""
     data = text.strip().encode(errors="backslashreplace")
     if not data.startswith(b"{"):
         raise ValueError("JSON is not an object")
@@ -95,7 +100,7 @@ def is_object(text: str) -> bool:
     try:
         return text.lstrip().startswith("{") and bool(_skip(text))
     except (ValueError, RecursionError):
-        pass  # It may only hold a lone surrogate, which the slower check allows.
+        pass  # The only fault may be a lone surrogate, which the slower check below allows.
     try:
         return bool(raw_object(text))
     except (ValueError, RecursionError):
@@ -126,7 +131,8 @@ def has_more_values(data: bytes, most: int) -> bool:
     if len(data) <= most or len(data.translate(None, _NO_VALUE_FOLLOWS)) <= most:
         return False
     _check_light(data)
-    # Those marks may lie in strings, as in a prompt that holds a table.
+    # The commas and brackets may lie inside strings, as in a prompt with a table. So they are counted again without the
+    # strings.
     pieces = data.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 4 * most)
     return len(pieces) > 4 * most or len(b"".join(pieces[::2]).translate(None, _NO_VALUE_FOLLOWS)) > most
 

@@ -13,12 +13,13 @@ _USUAL_TYPES = {"image": "image/jpeg", "audio": "audio/mpeg", "video": "video/mp
 _TEXT_TYPES = ("text/", "application/json", "application/xml", "application/yaml", "application/x-yaml")
 _VAGUE_TYPES = ("", "application/octet-stream", "binary/octet-stream")
 _MISSPELLED_TYPES = {"image/jpg": "image/jpeg", "image/pjpeg": "image/jpeg", "image/x-png": "image/png"}
-_TYPES = mimetypes.MimeTypes()  # It has a table of its own, so that every machine guesses alike.
+_TYPES = mimetypes.MimeTypes()  # A new instance ignores the system's MIME files, so every machine guesses alike.
 _TYPES_BY_SUFFIX = _TYPES.types_map[True] | {".webp": "image/webp", ".md": "text/markdown"}
 _TYPES_BY_SUFFIX |= dict.fromkeys(
     (".yaml", ".yml", ".toml", ".log", ".ts", ".go", ".rs", ".java", ".sql"), "text/plain"
 )
-# How these kinds of file start, in base64. Vendors refuse a file that is not what its stated type says.
+# Patterns for the first bytes of each type of file, in base64. They correct a wrongly stated type, which vendors would
+# refuse.
 _TYPES_BY_START = {
     "image/png": re.compile("iVBORw0KGg"),
     "image/jpeg": re.compile("/9j/"),
@@ -31,7 +32,7 @@ _TYPES_BY_START = {
 class Media(Struct):
     """Either base64 `data` of `media_type`, or a `url`, which we never fetch."""
 
-    kind: str  # It is image, audio, video or document.
+    kind: str  # One of image, audio, video or document.
     field: str  # Its path in the client's request.
     url: str = ""
     media_type: str = ""
@@ -40,7 +41,7 @@ class Media(Struct):
 
     @classmethod
     def inline(cls, field: str, stated_type: str, data: str, name: str = "", kind: str = "document") -> "Media":
-        """Makes media from base64. The type comes from its first bytes, or else the client's word, or else its name."""
+        """Makes media from base64. The type comes from the first bytes, or else `stated_type`, or else `name`."""
         media_type = true_type(stated_type, data)
         if media_type in _VAGUE_TYPES:
             media_type = _type_by_name(name, kind)
@@ -76,7 +77,7 @@ class Media(Struct):
         return not self.url and self.media_type.startswith(_TEXT_TYPES)
 
     def text(self) -> str | None:
-        """What a plain-text document says, which any dialect can carry. None for other media."""
+        """Returns the text of a plain-text document, which any dialect can carry. Returns None for other media."""
         if not self.is_text():
             return None
         try:
@@ -102,7 +103,7 @@ def kind_of(media_type: str) -> str:
 
 
 def _type_by_name(name: str, kind: str) -> str:
-    """A guess at a file's media type, for vendors that insist on one."""
+    """Guesses a file's media type from its name, for vendors that insist on a type."""
     guess = _TYPES_BY_SUFFIX.get(name[name.rfind(".") :].lower(), "")
     fits = kind_of(guess) == kind or kind == "document"
     return guess if fits and guess not in _VAGUE_TYPES else _USUAL_TYPES[kind]

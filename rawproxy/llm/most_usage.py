@@ -18,15 +18,16 @@ from rawproxy.llm.sizes import MIN_SAMPLE_STEP, attachments
 MAX_SAMPLE_BYTES = 32 * 1024
 MAX_SETTING_BYTES = 256 * 1024  # A larger member is not read, since parsing it would hold up other streams.
 BYTES_PER_TOKEN = 4
-MEDIA_BYTES_PER_TOKEN = 128  # This fits speech at a low bit rate. A photograph has fewer tokens per byte.
-# An attachment is counted at the rate of text, up to these amounts. Vendors bill an image by its pixels and a PDF by
-# its pages, so a small file can cost that much.
+MEDIA_BYTES_PER_TOKEN = 128  # This is the rate for speech at a low bit rate. A photograph has fewer tokens per byte.
+# An attachment is counted like text, at BYTES_PER_TOKEN, up to these numbers of tokens. Vendors bill an image by its
+# pixels and a PDF by its pages, so even a small file can cost that many.
 IMAGE_TOKENS = 5000
 PDF_TOKENS = 200_000
 
 _PDF = b"JVBERi"  # This is how a PDF starts, in base64.
 _DATA_URL_HEAD_BYTES = 128
-# In numbers, ids and base64, each of these characters may be a token. Non-ASCII text may take one for two bytes.
+# Digits and capitals count as a token each, as they may be in numbers, ids and base64. Non-ASCII text counts as a token
+# for every two bytes.
 _DENSE = (string.digits + string.ascii_uppercase).encode()
 _NOT_ASCII = bytes(range(128, 256))
 _DEARER_TIERS = ("priority", "fast")
@@ -76,7 +77,8 @@ def most_input(body: bytes) -> int:
 
 
 def _text_tokens(body: bytes, start: int, end: int) -> int:
-    step = (end - start) // MAX_SAMPLE_BYTES | 1  # An even step would see only half of each two-byte pattern.
+    # The step is made odd, since an even one would sample only one byte of a repeating two-byte pattern.
+    step = (end - start) // MAX_SAMPLE_BYTES | 1
     sample = body[start:end:step]
     dense = len(sample) - len(sample.translate(None, _DENSE))
     wide = len(sample) - len(sample.translate(None, _NOT_ASCII))

@@ -31,7 +31,7 @@ class JsonNode(Struct, gc=False):
     """A value, and its path in the request. A null is treated as a value that is absent."""
 
     value: Any
-    key: str | int = ""  # Its name or index in `parent`. With no parent, it is the whole path.
+    key: str | int = ""  # The value's name or index in `parent`. With no parent, the key is the whole path.
     parent: "JsonNode | None" = None
 
     @property
@@ -87,7 +87,7 @@ class JsonNode(Struct, gc=False):
         return self.bad(f"cannot be translated for a target that speaks another API{advice}")
 
     def refuse(self, *names: str) -> None:
-        """Refuses these members if they are set. They would change the answer, and no other dialect has them."""
+        """Raises Refused if any of these members is set. It is for members that matter but cannot be translated."""
         for name in names:
             if self[name].value:
                 raise self[name].untranslatable()
@@ -106,7 +106,7 @@ def peek(fields: Mapping[str, Any], name: str) -> JsonNode:
 
 
 def need_array(fields: Members, name: str) -> None:
-    """Checks for an array with something in it, and leaves that unparsed."""
+    """Raises Refused unless the member is an array that is not empty. The array is not parsed."""
     start = bytes(memoryview(fields.get(name, b""))[:256])
     if not start.startswith(b"[") or start[1:].lstrip().startswith(b"]"):
         raise JsonNode(None, name).bad("must be an array that is not empty")

@@ -8,13 +8,14 @@ from rawproxy.llm.stream.codec import Decoder
 
 class Outbound(Struct, gc=False):
     dialect: str
-    path: str  # It follows the path of the provider's base URL.
+    path: str  # This path is appended to the path of the provider's base URL.
     headers: list[tuple[str, str]]
     body: bytes
     same_dialect: bool  # The answer is relayed, and not translated.
     decoder: Decoder | None  # None where the answer is one document that passes unchanged.
-    expected: Expected | None = None  # It is set where the request was translated.
+    # What the answer's encoder must know of a translated request. None for a relayed one.
+    expected: Expected | None = None
     adapted: list[str] = field(default_factory=list)  # The decoder may add to these as it reads the answer.
-    settings: bytes = b""  # A translated Response repeats these members of the client's request.
+    settings: bytes = b""  # The members of the client's request that a translated Response must echo, as JSON.
     made_plain: frozenset[str] = frozenset()  # What the last-resort repair changed: history or schemas.
-    beside: str = ""  # If the base URL's path ends in this, `path` takes the place of that ending.
+    beside: str = ""  # A suffix to remove from the base URL, if it is there, before `path` is added.

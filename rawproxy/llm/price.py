@@ -26,7 +26,8 @@ TOKEN_PARTS = {
     "output_audio": ("output",),
     "output_image": ("output",),
 }
-# All that can have a rate, and how many of it a quote is for. Audio is counted in seconds and quoted by the hour.
+# Each thing that can have a rate, and how many units of it a quoted price is for. Audio is counted in seconds and
+# quoted by the hour.
 QUOTED_PER = {
     **dict.fromkeys(TOKEN_PARTS, 10**6),
     **dict.fromkeys(("search", "file_search", "server_tool", "request"), 10**3),
@@ -34,14 +35,15 @@ QUOTED_PER = {
 }
 _OUTPUT_PARTS = frozenset(("output", "reasoning", "output_audio", "output_image"))
 
-# Dollars for each part of a price, by the number of input tokens above which they apply.
+# Maps a number of input tokens to the rates that apply above it. Each rate is in dollars, keyed by a name in
+# QUOTED_PER. The rates under 0 are the basic ones.
 Quotes = Mapping[int, Mapping[str, Decimal]]
 FREE: Quotes = {0: dict.fromkeys(QUOTED_PER, Decimal(0))}
 
 
 class Cost(NamedTuple):
-    amount: int  # It is in picodollars.
-    exact: bool  # It is false if the vendor bills for something whose rate we lack or had to guess.
+    amount: int  # The cost in picodollars.
+    exact: bool  # False if the vendor bills for something whose rate we lack or had to guess.
 
 
 def dollars(amount: int) -> Decimal:
@@ -49,7 +51,7 @@ def dollars(amount: int) -> Decimal:
 
 
 class _Rates(NamedTuple):
-    above: int  # They apply to the whole of a request that has more input tokens than this.
+    above: int  # These rates apply to the whole of a request that has more input tokens than this.
     each: Mapping[str, Decimal]  # The picodollars for one unit of each part.
     stated: frozenset[str]  # The parts whose rate was quoted, and not borrowed from another part.
 
@@ -61,7 +63,7 @@ class Price:
 
     @classmethod
     def quoted(cls, quotes: Quotes) -> "Price":
-        """Makes a price from quotes in dollars. A longer prompt keeps the rates that its quotes do not change."""
+        """Makes a price from rates in dollars. A rate that is not restated for longer prompts carries over to them."""
         stated: dict[str, Decimal] = {}
         by_length = []
         for above, changes in sorted(quotes.items()):
@@ -91,7 +93,7 @@ class Price:
         return round(amount)
 
     def cost(self, usage: Usage) -> Cost | None:
-        """Returns None if the price has no rate for the main part of the bill, such as a model's output."""
+        """Returns the usage's cost, or None if there is no rate for a main part of the bill, such as the output."""
         rates = next((each for each in reversed(self.by_length) if usage.input > each.above), self.by_length[0])
         used = _billed_parts(usage, rates.each)
         if used is None:
@@ -99,7 +101,7 @@ class Price:
         amount = sum(rates.each.get(part, 0) * count for part, count in used.items())
         exact = used.keys() <= rates.each.keys()
         if usage.cache_write_12h and "cache_write_12h" not in rates.stated:
-            exact = False  # It was priced as an ordinary cache write, which costs less.
+            exact = False  # The 12-hour cache write was priced as an ordinary one, which costs less.
         return Cost(round(amount), exact)
 
 

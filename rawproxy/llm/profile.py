@@ -28,6 +28,6 @@ class Profile:
     body: Mapping[str, Any] = field(default_factory=dict)  # These fields are set on each request. None removes one.
     ask_usage: bool = True  # The provider accepts `stream_options.include_usage`.
     stream: StreamSpec | None = None
-    vendor: str = ""  # The name of its preset, or else its own.
+    vendor: str = ""  # The name of the provider's preset, or else the provider's own name.
     models: ModelTable = field(default_factory=ModelTable)
-    traits: Traits = field(default_factory=Traits)  # Those of the model that a request is being written for.
+    traits: Traits = field(default_factory=Traits)  # The traits of the model that a request is being written for.

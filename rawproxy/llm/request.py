@@ -20,7 +20,7 @@ Json = dict[str, Any]
 BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16384, "xhigh": 24576, "max": 24576}
 MAX_REMEMBERED_IDS = 256
 MAX_TOOL_NAME_CHARS = 64  # Every vendor accepts a name of this length.
-NEUTRAL_TEXT = "."  # It stands where a vendor insists on a text and the client gave none.
+NEUTRAL_TEXT = "."  # This text is sent where a vendor insists on a text and the client gave none.
 
 
 class CacheMark(Struct, frozen=True):
@@ -53,7 +53,7 @@ class ToolResult(Struct):
     is_error: bool = False
 
     def text(self) -> str:
-        """The result's text, which says that it is an error if it is one. This is for dialects with no such flag."""
+        """Returns the text, for dialects with no error flag. An error gets "Error: " unless its start says so."""
         text = text_of(self.parts)
         return f"Error: {text}" if self.is_error and "error" not in text[:80].lower() else text
 
@@ -62,7 +62,7 @@ Part = str | Media | Reasoning | ToolUse | ToolResult | CacheMark
 
 
 class Message(Struct):
-    role: str  # It is system, user or assistant. A tool's results are the user's.
+    role: str  # One of system, user or assistant. Tool results are in the user's messages.
     parts: list[Part]
 
 
@@ -80,8 +80,8 @@ class Tool(Struct):
 class ServerTool(Struct):
     """A tool that the vendor runs."""
 
-    # It is web_search, web_fetch, code_execution or tool_search. Any other is the client's own type, which no target
-    # has.
+    # One of web_search, web_fetch, code_execution or tool_search. For any other tool it is the type that the client
+    # wrote, which no target can run in a translation.
     kind: str
     field: str  # Its path in the client's request.
     allowed_domains: list[str] | None = None
@@ -98,7 +98,9 @@ class Alias(Struct, frozen=True):
     namespace: str | None
     free_text: bool
     built_in: bool = False  # The client's API defines the tool, and its calls are items of their own type.
-    secret: bool = False  # The client takes the arguments for encrypted, unless it is told that they are not.
+    # True if the schema marks an argument as `encrypted`. The answer must then tell the client that the arguments are
+    # plain.
+    secret: bool = False
 
 
 class Expected(Struct):
@@ -127,16 +129,17 @@ class ModelRequest(Struct, dict=True):
     tools: list[Tool] = field(default_factory=list)
     server_tools: list[ServerTool] = field(default_factory=list)
     aliases: dict[str, Alias] = field(default_factory=dict)
-    tool_choice: str | None = None  # It is auto, none or required.
-    forced_tool: str | None = None  # It is set only where `tool_choice` is `required`.
-    allowed_tools: list[str] | None = None  # Only these may be called. The others stay so that the cache matches.
-    forced_server_tool: str | None = None  # It is a kind of server tool, and `tool_choice` is then None.
+    tool_choice: str | None = None  # One of auto, none or required.
+    forced_tool: str | None = None  # The tool that must be called. Set only if `tool_choice` is `required`.
+    # Only these tools may be called. The others stay in `tools`, so that the vendor's cache still matches.
+    allowed_tools: list[str] | None = None
+    forced_server_tool: str | None = None  # The kind of server tool that must run. `tool_choice` is then None.
     parallel_tools: bool | None = None
     max_tokens: int | None = None
     stop: list[str] = field(default_factory=list)
     output: JsonOutput | None = None
     logprobs: int | None = None  # How many alternatives to give for each token. None asks for no logprobs.
-    think: bool | None = None  # None leaves it to the model.
+    think: bool | None = None  # Whether the model should reason. None lets the model decide.
     effort: str | None = None
     budget: int | None = None
     temperature: float | None = None
@@ -181,7 +184,8 @@ class ModelRequest(Struct, dict=True):
             self.tools = []
 
     def set_effort(self, effort: JsonNode) -> None:
-        if effort.value not in (None, "", "auto", "default"):  # Some clients leave it to the model in these words.
+        # Some clients send these words to let the model choose the effort.
+        if effort.value not in (None, "", "auto", "default"):
             self.effort = effort.one_of(("none", *BUDGETS))
             self.think = self.effort != "none"
 
@@ -199,7 +203,7 @@ class ModelRequest(Struct, dict=True):
             self.adapted.append(adaptation)
 
     def instruct(self, text: str, adaptation: str) -> None:
-        """Adds to the end of the system prompt."""
+        """Appends `text` to the system prompt, and lists the change under the name `adaptation`."""
         if self.system():
             self.messages[0].parts.append(text)
         else:
@@ -220,7 +224,7 @@ class ModelRequest(Struct, dict=True):
         return [part for message in self.messages for part in message.parts if type(part) is ToolUse]
 
     def tool_names(self) -> set[str]:
-        """Every name that stands for one of the client's tools, in the list, the history or the choice."""
+        """Returns every name of a client's tool that appears in `tools`, in the history's calls or in `forced_tool`."""
         names = {tool.name for tool in self.tools} | {call.name for call in self.calls}
         return names | {self.forced_tool} if self.forced_tool else names
 
@@ -248,7 +252,7 @@ def add_turn(messages: list[Message], role: str, parts: list[Part]) -> None:
     Several vendors want roles to alternate.
     """
     if parts and type(parts[0]) is CacheMark:
-        # What the mark followed was empty, so the prefix ends with the turn before.
+        # A leading cache mark followed a part that was empty, so the mark moves to the end of the previous turn.
         if messages:
             messages[-1].parts.append(parts[0])
         parts = list(dropwhile(lambda part: type(part) is CacheMark, parts))
@@ -269,12 +273,12 @@ def text_of(parts: list[Part]) -> str:
 
 
 def present(**members: Any) -> Json:
-    """An object of the members that are not None."""
+    """Returns a JSON object of the keyword arguments that are not None."""
     return {name: value for name, value in members.items() if value is not None}
 
 
 def flat_name(name: str, namespace: str | None) -> str:
-    """One name for a tool in a namespace. If that is too long, a digest keeps it apart from others that start alike."""
+    """Joins a tool's namespace and name. A result that is too long is cut, and ends in a digest to keep it unique."""
     if not namespace:
         return name
     flat = f"{namespace.rstrip('_')}__{name}"

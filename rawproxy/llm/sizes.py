@@ -1,4 +1,4 @@
-"""What large JSON is made of, found by sampling: reading all of it would hold up every other stream."""
+"""Estimates how much of large JSON is text or media. It samples, as reading it all would hold up other streams."""
 
 import itertools
 import re
@@ -12,11 +12,11 @@ MIN_SAMPLE_STEP = 4096
 MAX_SAMPLES = 512
 SCAN_BYTES = 64 * 1024
 LARGE_EVENT_BYTES = 256 * 1024
-# An event is parsed on the loop. Media are one cheap string, and may fill `limits.event`. Text may fill only an eighth
-# of it, and each JSON value counts as 128 bytes.
+# These bound the work of parsing a vendor's event on the event loop. Media are cheap to parse, and may fill all of
+# `limits.event`. Text may fill only an eighth of that limit, and each JSON value counts as 128 bytes against it.
 TEXT_PART = 8
 BYTES_PER_VALUE = 128
-MAX_BYTES_PER_CHAR = 4  # Python stores a whole string this wide if it has a single emoji.
+MAX_BYTES_PER_CHAR = 4  # One emoji makes Python store every character of its string in this many bytes.
 
 _BASE64 = re.compile(rb"[A-Za-z0-9+/\\]{64}")  # Some JSON encoders put a backslash before each slash.
 _ATTACHMENT_KEY = re.compile(rb'"(?:data|bytes|url|\w+_url|file_data|images?|audio|result)"\s*:[\s\[]*\Z')
@@ -54,7 +54,7 @@ def attachments(request: bytes) -> Iterator[tuple[int, int]]:
 def _longest_wide_string(data: bytes) -> int:
     """Returns the length of the longest string with a character beyond ASCII. Those under SCAN_BYTES may be missed."""
     longest = 0
-    length = 0  # This and `wide` describe the string that runs on from one piece into the next.
+    length = 0  # `length` and `wide` describe the string that runs on from one piece into the next.
     wide = False
     for at in range(0, len(data), SCAN_BYTES):
         piece = data[at : at + SCAN_BYTES]
@@ -73,7 +73,7 @@ def _longest_wide_string(data: bytes) -> int:
 def _is_wide(text: bytes) -> bool:
     """Whether the text has a character beyond ASCII.
 
-    Then it is not base64, and may be four times as big once parsed.
+    Such text is not base64, and may take four times as much memory once it is parsed.
     """
     return not text.isascii() or (b"\\" in text and (b"\\ud" in text or b"\\uD" in text))
 

@@ -35,7 +35,10 @@ def short_id(call_id: str, most: int) -> str:
 
 
 def escape_id(call_id: str) -> str:
-    """Spells a call's id in the characters that Anthropic takes. It can be undone, since Kimi wants its own back."""
+    """Escapes a call's id into the characters that Anthropic's API allows.
+
+    `unescape_id` reverses the escaping, since Kimi needs its own ids back unchanged.
+    """
     if re.fullmatch(r"[A-Za-z0-9_-]++", call_id):
         return call_id
     escaped = re.sub(rb"[^A-Za-z0-9_]", lambda found: b"-%02x" % found[0][0], call_id.encode(errors="replace"))
@@ -63,7 +66,10 @@ def untag_signature(kind: str, signature: str | None, vendor: str = "") -> str |
 
 
 def tag_tool_run(kind: str, call: Any, result: Any, vendor: str) -> str:
-    """Packs a server tool's call and result into a signature. The vendor wants them back, and other APIs lack them."""
+    """Packs a server tool's call and result into a signature.
+
+    The vendor wants both back in the next turn, and the client's API has no other place for them.
+    """
     return tag_signature(kind, dumps([call, result]).decode(), vendor)
 
 
@@ -79,7 +85,7 @@ def untag_tool_run(kind: str, signature: str | None, vendor: str) -> list[dict[s
 
 
 def holds_tool_run(signature: str | None) -> bool:
-    """Whether `tag_tool_run` made it. The kinds that are given to that function all end in `-tool`."""
+    """Whether `tag_tool_run` made the signature. The kinds that are given to that function all end in `-tool`."""
     return signature is not None and signature.startswith(MARK) and re.match(r"\w++-tool[@:]", signature) is not None
 
 
@@ -101,4 +107,4 @@ def holds_mark(body: bytes) -> bool:
         end = body.find(b"_", end) + 1
         if not end or body.endswith(mark, 0, end):
             return bool(end)
-    return body.rfind(mark, end) >= 0  # For so short a word, this is twice as quick as `find`.
+    return body.rfind(mark, end) >= 0  # For a word as short as MARK, `rfind` is twice as quick as `find`.

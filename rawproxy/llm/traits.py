@@ -101,7 +101,10 @@ class Traits:
     plain_form: tuple[str, ...] = ()
 
     def effort(self, wanted: str) -> str:
-        """The nearest effort that the model takes, or the higher of two. A wish to reason never becomes `none`."""
+        """Returns the nearest effort that the model takes, or the higher of two that are equally near.
+
+        The result is `none` only if `wanted` is.
+        """
         taken = [effort for effort in self.efforts or () if effort != "none" or wanted == "none"]
         at = EFFORTS.index(wanted)
         return min(taken, key=lambda each: abs(EFFORTS.index(each) - at - 0.1), default=wanted)
@@ -118,7 +121,7 @@ Entry = tuple[str, Mapping[str, Any]]  # An entry is a pattern in lower case, an
 
 @dataclass(frozen=True, slots=True, eq=False)
 class ModelTable:
-    """One provider's entries, the most general first. Each that matches a model sets its traits over those before."""
+    """One provider's traits by model pattern, the most general first. A later match overrides an earlier one."""
 
     entries: tuple[Entry, ...] = ()
 

@@ -13,7 +13,10 @@ _HINTS = ("top_k", "seed", "presence_penalty", "frequency_penalty")
 
 
 def adapt(request: ModelRequest, target: Target) -> ModelRequest:
-    """Changes the request in place, and names each change in its `adapted`. Raises Refused to skip this target."""
+    """Runs every pass on the request, in place, and returns it. Raises Refused if this target cannot serve it.
+
+    The passes list their changes in `request.adapted`.
+    """
     for apply in PASSES:
         apply(request, target)
     return request
@@ -22,7 +25,9 @@ def adapt(request: ModelRequest, target: Target) -> ModelRequest:
 def _mend_history(request: ModelRequest, target: Target) -> None:
     if make_sound(request.messages):
         request.note("history")
-    if not request.messages:  # OpenAI takes a prompt of empty texts, and other vendors want a turn.
+    # A prompt of only empty texts has no turns left by now. OpenAI accepts such a prompt, but other vendors need a
+    # turn, so one is added.
+    if not request.messages:
         request.add("user", [NEUTRAL_TEXT])
         request.note("neutral_turn")
 

@@ -11,7 +11,7 @@ from rawproxy.llm.request import Json
 from rawproxy.llm.stream.codec import Decoder
 from rawproxy.llm.text_calls.decoders import TextCalls
 
-# This bounds what is held back: wrapped arguments, or an answer that has yet to show its search.
+# The most that a step may hold back: wrapped tool arguments, or an answer whose forced web search has not come yet.
 MAX_HELD_CHARS = 4 << 20
 MAX_BLANKS = 64  # A <think> tag may follow this many blanks, and still count as opening the answer.
 
@@ -25,7 +25,10 @@ class RestoringDecoder(Decoder):
     __slots__ = ("_decoder", "_steps", "binary", "ndjson")
 
     def __init__(self, decoder: Decoder, undo: Undo, adapted: list[str]) -> None:
-        """Some adaptations show only in the answer. Their names are added to `adapted` as they happen."""
+        """Chooses the steps that `undo` calls for.
+
+        Some adaptations happen only while the answer is read. The steps add the names of those to `adapted`.
+        """
         super().__init__()
         self.ndjson = decoder.ndjson
         self.binary = decoder.binary
@@ -72,7 +75,10 @@ class RestoringDecoder(Decoder):
 
 
 class Calls:
-    """Gives calls the client's names, and takes their arguments out of our wrapper once they are whole."""
+    """Restores the client's names for tools, and unwraps the arguments of tools whose schema we wrapped.
+
+    Wrapped arguments arrive as {"input": ...}. They are held back until the answer ends, and then sent without it.
+    """
 
     __slots__ = ("_held", "_names", "_wrapped", "held_chars")
 
@@ -114,14 +120,16 @@ class ThinkTags:
     """Turns a <think> element into reasoning, if it opens the answer. Anywhere else it is the answer's own text."""
 
     __slots__ = ("_adapted", "_block", "_has_own_reasoning", "_held", "_phase")
-    held_chars = 0  # It holds no more than the start of a tag.
+    held_chars = 0  # This step holds back only the start of a tag, which is too little to count.
 
     def __init__(self, adapted: list[str]) -> None:
         self._adapted = adapted
         self._block: Hashable = 0  # The block that the vendor's text came in. The answer's own text stays in it.
         self._held = ""
-        self._phase = "before"  # It goes on to "inside", "after" and "text".
-        self._has_own_reasoning = False  # MiniMax sends its reasoning twice: as such, and in the element.
+        self._phase = "before"  # The later phases are "inside" the element, just "after" it, and plain "text".
+        # True once reasoning has come in a field of its own. MiniMax repeats that reasoning in the <think> element, and
+        # the repeat is dropped.
+        self._has_own_reasoning = False
 
     def watched(self, delta: Delta) -> tuple[bytes, ...]:
         return (b"<",) if self._phase == "inside" else ()
@@ -181,7 +189,7 @@ class Stops:
     """Ends the answer at a stop sequence. Text that may be the start of one waits for what follows."""
 
     __slots__ = ("_held", "_stopped", "_stops")
-    held_chars = 0  # It holds no more than the start of a stop sequence.
+    held_chars = 0  # This step holds back only the start of a stop sequence, which is too little to count.
 
     def __init__(self, stops: list[str]) -> None:
         self._stops = stops
@@ -218,7 +226,7 @@ class AwaitedSearch:
     __slots__ = ("_held", "held_chars")
 
     def __init__(self) -> None:
-        self._held: list[Event] | None = []  # It becomes None once the search has come.
+        self._held: list[Event] | None = []  # The events held back so far, or None once the search has come.
         self.held_chars = 0
 
     def take(self, event: Event) -> list[Event]:

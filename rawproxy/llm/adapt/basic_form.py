@@ -10,7 +10,8 @@ from rawproxy.llm.node import Members, peek
 from rawproxy.llm.request import Json
 from rawproxy.llm.traits import Traits
 
-# For each form: the member with its turns, the paths to their typed blocks, and the types that every server knows.
+# For each form, this gives the member that holds the turns, the paths to the blocks in those turns, and the types of
+# block that every server knows.
 _BASIC_BLOCKS = {
     "responses": ("input", "input.*", (None, "message", "function_call", "function_call_output", "reasoning")),
     "anthropic": (
@@ -27,7 +28,8 @@ _BORROWED_IN_CHAT = ("tool_use", "tool_result", "image", "input_text", "output_t
 def is_needed(fields: Members, form: str, traits: Traits) -> bool:
     """Whether the request uses more than the basics, and a refusal has shown that the target knows only those.
 
-    The last-resort repair (`plain_form`) assumes the same, unless the model is from one of the big makers.
+    The last-resort repair (`plain_form`) also assumes that the target knows only the basics, unless the model has a
+    known `maker`.
     """
     if not (traits.basic_form or ("history" in traits.plain_form and traits.maker is None)):
         return False
@@ -37,7 +39,8 @@ def is_needed(fields: Members, form: str, traits: Traits) -> bool:
 
 def _is_basic_tool(tool: Json, form: str, traits: Traits) -> bool:
     kind = tool.get("type")
-    if str(kind).startswith("web_"):  # A translation would keep it, unless the model is known to have none.
+    # A translation would keep a web tool, and so change nothing, unless the model is known to have no server tools.
+    if str(kind).startswith("web_"):
         return traits.server_tools != ()
     if form == "openai":
         return "function" in tool

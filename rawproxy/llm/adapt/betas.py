@@ -1,4 +1,4 @@
-"""Anthropic's beta flags, of which the clouds know only some, and refuse a request for any other."""
+"""Filters Anthropic's beta flags. The clouds know only some flags, and refuse a request that has any other."""
 
 from rawproxy.llm.adapt.draft import Draft
 from rawproxy.llm.patterns import matches
@@ -19,7 +19,7 @@ def drop_betas(draft: Draft) -> None:
     if kept == asked:
         return
     for mark in draft.each("system.*.cache_control tools.*.cache_control messages.*.content.*.cache_control"):
-        mark.pop("scope", None)  # This member needs a flag of its own.
+        mark.pop("scope", None)  # A cache mark's `scope` needs a beta flag, which may just have been removed.
     if kept:
         headers[BETA_HEADER] = ",".join(kept)
     draft.written.headers = tuple(headers.items())

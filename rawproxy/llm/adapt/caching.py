@@ -1,11 +1,11 @@
-"""Cache marks in a translated request: the client's where the target takes them, and ours where it needs some."""
+"""Sets a translated request's cache marks: keeps the client's where the target takes them, or adds our own."""
 
 from msgspec.structs import replace
 
 from rawproxy.llm.adapt.target import Target
 from rawproxy.llm.request import CacheMark, ModelRequest
 
-MAX_MARKS = 4  # Anthropic, Bedrock and OpenAI have the same limit.
+MAX_MARKS = 4  # Anthropic, Bedrock and OpenAI each allow this many cache marks in a request.
 
 
 def set_cache_marks(request: ModelRequest, target: Target) -> None:
@@ -41,9 +41,9 @@ def _add_marks(request: ModelRequest) -> None:
 
 
 def _within_limit(marks: list[CacheMark], most: int) -> list[CacheMark | None]:
-    """Keeps the last few marks, which cover the most, and gives None for the others.
+    """Returns the marks with all but the last `most` replaced by None. The last marks cover the longest prefixes.
 
-    A long-lived mark may not follow a short-lived one, and so becomes short-lived too.
+    Vendors refuse a long-lived mark after a short-lived one, so such a mark is made short-lived too.
     """
     kept: list[CacheMark | None] = [None] * max(len(marks) - most, 0)
     long = True

@@ -16,7 +16,8 @@ def serving(profiles: Mapping[str, Profile], model: str, form: str) -> list[str]
         return list(profiles)
     traits = next(iter(profiles.values())).models.traits(model)
     names = [name for name in profiles if name in (traits.dialects or ())] or profiles
-    # Ollama cuts a long prompt in silence, and only in its own dialect can it be told to refuse one instead.
+    # Ollama's own dialect goes first for a model that silently cuts a long prompt, since only that dialect can ask for
+    # a refusal instead.
     safest = "ollama" if traits.cuts_prompt else None
     return sorted(names, key=lambda name: (name != safest, name != form, _is_translated(name, form)))
 
@@ -29,7 +30,8 @@ def _is_translated(name: str, form: str) -> bool:
 def needed(profile: Profile, model: str, fields: Members, own_form: bool, repairs: Sequence[Repair]) -> str | None:
     """Returns the dialect that this request must use, if any.
 
-    `own_form` says that the usual dialect is the client's own. The request leaves that one only after a refusal.
+    `own_form` says that the dialect which would otherwise be used is the client's own. Such a request is moved to
+    another dialect only if one of the `repairs` asks for that.
     """
     if own_form and not repairs:
         return None

@@ -9,14 +9,15 @@ from rawproxy.llm.profile import Profile
 from rawproxy.llm.request import Json
 
 _FORMS = ("openai", "anthropic", "ollama")  # In these, `messages` may end with an assistant's unfinished turn.
-# For each value of the trait `continuation`: what to set on that turn, and on the request.
+# For each value of the trait `continuation`, the members to set on the unfinished turn and on the request.
 _SWITCHES: dict[str, tuple[Json, Json]] = {
     "prefill": ({}, {}),
     "prefix": ({"prefix": True}, {}),
     "partial": ({"partial": True}, {}),
     "continue_final_message": ({}, {"continue_final_message": True, "add_generation_prompt": False}),
 }
-# These members hold an answer to a grammar. A server would start that grammar afresh in the middle of the answer.
+# These members make the answer follow a grammar. Such an answer cannot be continued, since the server would start the
+# grammar afresh in the middle of it.
 _GRAMMARS = ("format", "output_format", "structured_outputs", "grammar", "json_schema", "regex", "ebnf")
 
 
@@ -34,7 +35,7 @@ def continued(body: bytes, way: str, text: str, spent_tokens: int) -> bytes:
         raise Refused(Code.BAD_REQUEST, "an answer with a set format, or several choices, cannot be continued")
     if not text:
         return body
-    request.pop("echo", None)  # It would make vLLM and llama.cpp repeat the text so far.
+    request.pop("echo", None)  # `echo` would make vLLM and llama.cpp repeat the text so far.
     on_turn, on_request = _SWITCHES[way]
     last = request["messages"][-1]
     was_unfinished = all(last.get(name) for name in on_turn) and on_request.items() <= request.items()

@@ -1,4 +1,4 @@
-"""Adapts a request to what only Bedrock's Converse API asks."""
+"""Adapts a request to the rules that only Bedrock's Converse API has."""
 
 from rawproxy.llm.adapt.effort import DEFAULT_MAX_TOKENS
 from rawproxy.llm.adapt.target import Target
@@ -23,7 +23,8 @@ def declare_tools(request: ModelRequest, target: Target) -> None:
         request.add("user", [NO_TOOLS])
         request.note("tool_choice_by_instruction")
     if any(tool.strict for tool in request.tools):
-        request.note("strict")  # The writer leaves it out, since few models take it and the rest refuse the request.
+        # Converse's writer leaves `strict` out, since most models there refuse a request that has it.
+        request.note("strict")
     if (request.tools or request.server_tools) and not target.traits.streams_tools:
         request.may_stream = False
         request.note("whole_answer")
@@ -34,7 +35,7 @@ def drop_settings_at_high_effort(request: ModelRequest, target: Target) -> None:
     if target.traits.maker != "amazon" or request.effort != "high":
         return
     if request.max_tokens == min(target.traits.max_output or DEFAULT_MAX_TOKENS, DEFAULT_MAX_TOKENS):
-        request.max_tokens = None  # It is our own default, so the client loses nothing.
+        request.max_tokens = None  # The limit equals the default that we add, so its removal is not reported.
     for name in "max_tokens", "temperature", "top_p":
         if getattr(request, name) is not None:
             setattr(request, name, None)

@@ -1,4 +1,4 @@
-"""A vendor's JSON while it is being fitted: how a pass finds and changes its parts, and says what it did.
+"""The `Draft`, through which the passes of `fit` find and change parts of a vendor's JSON, and name their changes.
 
 Paths are those of `formats/common/layout.py`. Every lookup takes JSON of any shape, and finds nothing where the shape
 is not the one that it expects.
@@ -30,7 +30,8 @@ class Draft:
         self.form = form
         self.layout = DIALECTS[form].layout
         self.traits = traits
-        self.request = request  # What the body was written from. None if the client wrote the body itself.
+        # The common request that the body was written from. None if the client wrote the body itself.
+        self.request = request
         self.undo = Undo()
 
     @property
@@ -72,7 +73,7 @@ class Draft:
         return objects(self.body, paths)
 
     def tools(self) -> list[Json]:
-        """The tools that the client runs. Those that the vendor runs have a type of their own."""
+        """Returns the tools that the client runs. Server tools have other types, and are left out."""
         return [tool for tool in self.each(self.layout.tools) if tool.get("type") in (None, "function", "custom")]
 
     def forces_tool(self) -> bool:
@@ -84,7 +85,7 @@ class Draft:
         return str(choice).lower() in ("required", "any", "tool", "function")
 
     def turns(self) -> list[Json]:
-        """The body's own list of turns. If any of them is malformed, an empty list."""
+        """Returns the body's list of turns itself, not a copy. Returns an empty list if any turn is malformed."""
         found = slots(self.body, self.layout.turns)
         turns = found[0][0][found[0][1]] if found else None
         if not isinstance(turns, list):
@@ -101,7 +102,7 @@ class Draft:
 
 
 def is_content(content: Any) -> bool:
-    """Whether it is nothing, a text or a list of blocks, as the content of a turn must be."""
+    """Whether `content` is None, a text or a list of blocks, as the content of a turn must be."""
     if not isinstance(content, list):
         return isinstance(content, str | None)
     return all(isinstance(block, dict) and isinstance(block.get("text", ""), str) for block in content)
@@ -142,7 +143,7 @@ def made_slot(root: Json, path: str) -> Slot:
 def _items(outers: list[Slot], kind: str) -> list[Slot]:
     """Returns the items of the lists in these slots. If `kind` is given, it returns only items of that type.
 
-    A lone object counts as a list of one, as it does at Google.
+    A value that is not a list counts as a list of one, since Google accepts a lone object in place of a list.
     """
     items: list[Slot] = []
     for holder, key in outers:

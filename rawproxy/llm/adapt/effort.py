@@ -6,7 +6,7 @@ from rawproxy.llm.traits import Traits
 
 MIN_CLAUDE_BUDGET = 1024
 DEFAULT_MAX_TOKENS = 32000
-UNKNOWN_MAX_TOKENS = 8192  # This is for a model whose own limit we do not know.
+UNKNOWN_MAX_TOKENS = 8192  # The output limit to send when the model's own maximum is unknown.
 
 
 def choose_reasoning(request: ModelRequest, target: Target) -> None:
@@ -25,20 +25,21 @@ def choose_reasoning(request: ModelRequest, target: Target) -> None:
 
 def _effort(request: ModelRequest, target: Target) -> str | None:
     traits = target.traits
-    # Converse has no field for the effort. So there we ask only a model whose own field we know.
+    # Converse has no common field for the effort, so there a model is asked to reason only if its `reasoning` trait
+    # says how.
     is_askable = traits.reasoning != "none" and (traits.reasoning is not None or target.form != "bedrock")
     wanted = request.effort
     if wanted is None and traits.efforts and request.think not in (None, traits.reasons_by_default):
         wanted = "medium" if request.think else "none"
     if wanted and is_askable:
         return traits.effort(wanted)
-    # Where the model has a switch in place of an effort, `fit` turns `none` into that.
+    # A model with an on/off switch still gets the effort `none`, which `fit` later turns into that switch.
     return "none" if request.think is False and traits.reasoning_switch and target.form == "openai" else None
 
 
 def _budget(request: ModelRequest, target: Target, effort: str) -> int | None:
     traits = target.traits
-    if request.think is False and traits.min_budget:  # A model that cannot stop thinking gets the least that it takes.
+    if request.think is False and traits.min_budget:  # A model that cannot stop thinking gets its smallest budget.
         return traits.min_budget
     wanted = request.budget or BUDGETS[effort]
     if not _shares_limit(target):

@@ -1,4 +1,4 @@
-"""Fits a vendor's JSON to a model's traits. It serves translations and repairs alike."""
+"""Fits a vendor's JSON to a model's traits. Both translated requests and repaired ones go through these passes."""
 
 from collections.abc import Callable
 

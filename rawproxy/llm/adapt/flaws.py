@@ -1,6 +1,6 @@
-"""Corrects the small flaws for which a vendor refuses a whole history, and then every later turn of it.
+"""Corrects small flaws in a history. A client resends its history, so one flaw would fail every later request.
 
-These are passes of the plain form. None changes what the model is told.
+`plain_form.py` runs these passes as part of the last-resort repair. None changes what the model is told.
 """
 
 import re
@@ -26,7 +26,7 @@ def correct_media_types(draft: Draft) -> None:
     for holder, label in labelled:
         stated, data = holder.get(label), holder.get("data")
         if isinstance(stated, str) and isinstance(data, str):
-            if head := _DATA_URL_HEAD.match(data):  # Only the base64 belongs here.
+            if head := _DATA_URL_HEAD.match(data):  # `data` must be bare base64, so a data URL's prefix is removed.
                 data = holder["data"] = data[head.end() :]
             holder[label] = true_type(stated, data)
             if head or holder[label] != stated:
@@ -41,10 +41,14 @@ def correct_media_types(draft: Draft) -> None:
 
 
 def correct_cache_marks(draft: Draft) -> None:
-    """Keeps only the last few cache marks, which cover the most. A long-lived mark may not follow a short one."""
+    """Removes all but the last MAX_MARKS cache marks, and shortens any long-lived mark that follows a short one.
+
+    Anthropic refuses both faults. The last marks are kept because they cover the longest prefixes.
+    """
     if draft.form != "anthropic":
         return
-    # They are in the order in which Anthropic reads them. A mark on the whole request stands for one at its end.
+    # The objects are listed in the order in which Anthropic reads them. The body comes last, since a mark on the whole
+    # request stands for one at its end.
     holders = [*draft.each("tools.* system.*"), *_blocks_in_order(draft), draft.body]
     marked = [holder for holder in holders if isinstance(holder.get("cache_control"), dict)]
     for holder in marked[:-MAX_MARKS]:
@@ -66,7 +70,10 @@ def _blocks_in_order(draft: Draft) -> list[Any]:
 
 
 def make_results_text(draft: Draft) -> None:
-    """In chat, many servers take a tool's result only as a string, and some clients send its JSON as it is."""
+    """Turns each tool result of a chat request into a string, where it is plain text blocks or bare JSON.
+
+    Many servers take a result only as a string, but some clients send the tool's JSON as it is.
+    """
     for turn in draft.each("messages.*") if draft.form == "openai" else ():
         content = turn.get("content")
         if turn.get("role") != "tool" or isinstance(content, str | None):
@@ -86,7 +93,10 @@ def _is_bare_text(part: Any) -> bool:
 
 
 def complete_items(draft: Draft) -> None:
-    """Clients and gateways that store a Response's items drop an empty list, or treat all calls alike."""
+    """Restores a reasoning item's empty `summary`, and turns a tool search's `arguments` back into an object.
+
+    Clients and gateways that store a Response's items may drop an empty list, or store all arguments as text.
+    """
     if draft.form != "responses":
         return
     for item in draft.each("input.*reasoning"):
@@ -95,13 +105,17 @@ def complete_items(draft: Draft) -> None:
             draft.note("items")
     for item in draft.each("input.*tool_search_call"):
         arguments = item.get("arguments")
-        if isinstance(arguments, str) and is_object(arguments):  # A function's are text, but these are an object.
+        # A function call's arguments are text, but a tool search's must be an object.
+        if isinstance(arguments, str) and is_object(arguments):
             item["arguments"] = loads(arguments.encode(errors="backslashreplace"))
             draft.note("items")
 
 
 def replace_lone_surrogates(draft: Draft) -> None:
-    """Replaces half an emoji, which a client leaves when it shortens text. Many servers refuse it as bad JSON."""
+    """Replaces each lone surrogate with U+FFFD, since many servers refuse one as bad JSON.
+
+    A client leaves a lone surrogate when it shortens a text in the middle of an emoji.
+    """
     holders: list[Any] = [draft.body]
     while holders:
         holder = holders.pop()

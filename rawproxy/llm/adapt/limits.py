@@ -3,7 +3,8 @@
 from rawproxy.llm.adapt.draft import Draft
 from rawproxy.llm.adapt.reasoning import is_reasoning
 
-# Some APIs demand an output limit, so agents send one that they do not expect to reach. A smaller one is meant to cut.
+# An output limit of at least this many tokens is dropped for a model that refuses `large_limit`. Agents send such a
+# limit only because some APIs demand one, whereas a smaller limit is meant to cut the answer.
 LARGE_LIMIT = 4000
 
 _ENCRYPTED = "reasoning.encrypted_content"
@@ -24,7 +25,7 @@ _NEEDS = {"tool_choice": "tools", "parallel_tool_calls": "tools", "stream_option
 
 
 def clamp_limit(draft: Draft) -> None:
-    least = draft.traits.min_output if draft.form == "responses" else 0  # Only that API refuses a small limit.
+    least = draft.traits.min_output if draft.form == "responses" else 0  # Only the Responses API refuses a small limit.
     if not (least or draft.traits.max_output):
         return
     asked = draft.get_typed("max_tokens", int)
@@ -50,7 +51,7 @@ def rename_limit(draft: Draft) -> None:
 def take_over_stops(draft: Draft) -> None:
     """Takes the stop sequences that the vendor refuses out of the request, and watches for them in the answer.
 
-    The vendor still gets the others, since only it can stop the model from writing more tokens.
+    The vendor still gets the stop sequences that it accepts, since only the vendor can stop the model's generation.
     """
     traits = draft.traits
     asked = draft.get("stop")
@@ -74,7 +75,7 @@ def drop_hints(draft: Draft) -> None:
     traits = draft.traits
     refused = list(traits.refuses)
     if traits.refuses_while_reasoning and is_reasoning(draft):
-        # While it reasons, such a model runs at a temperature of 1, and so it does accept that value.
+        # A temperature of 1 is kept, since such a model runs at that temperature while it reasons, and so accepts it.
         refused += [name for name in traits.refuses_while_reasoning if (name, draft.get(name)) != ("temperature", 1)]
     for name in refused:
         inner = [holder.pop(name) for holder in draft.each(_INNER_HINTS.get(name, "")) if name in holder]
@@ -97,21 +98,23 @@ def drop_hints(draft: Draft) -> None:
 
 
 def drop_void_fields(draft: Draft) -> None:
-    """Leaves out the fields that say nothing, such as `tools: []`, and those that say nothing without another."""
+    """Removes empty fields, such as `tools: []`, and fields that depend on a missing one, such as `tool_choice`."""
     body = draft.body
     void = {name for name, value in body.items() if value is None or (name in _MAY_BE_EMPTY and not value)}
     for name, needed in _NEEDS.items():
-        # A demand for a call means something even with no tools, so the vendor is left to refuse it.
+        # A `tool_choice` that forces a call is kept even with no tools. Dropping it would change the request's meaning,
+        # so the vendor is left to refuse it.
         if name in body and not body.get(needed) and not (name == "tool_choice" and draft.forces_tool()):
             void.add(name)
-    if draft.form == "responses" and draft.each("input.*additional_tools"):  # Its tools are in the history.
+    # This request declares tools in its history, so its tool settings still apply.
+    if draft.form == "responses" and draft.each("input.*additional_tools"):
         void -= {"tool_choice", "parallel_tool_calls"}
     for name in void:
         del body[name]
         draft.note("void_fields")
     for tool in draft.tools():
         for name in _FALSE_BY_DEFAULT:
-            # In Responses a tool is strict unless it says that it is not.
+            # `strict: false` is kept in Responses, where a tool is strict by default.
             if name in tool and not tool[name] and (name, draft.form) != ("strict", "responses"):
                 del tool[name]
                 draft.note("void_fields")

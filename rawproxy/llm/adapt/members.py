@@ -1,12 +1,13 @@
 """Fits the members of turns and tools that say nothing to the model, but that a strict server refuses or insists on.
 
 Clients send an answer back as they got it, with whatever its vendor or their own SDK has added: `index`, `annotations`,
-`provider_specific_fields` and so on. Any new one would need a new rule, so the refusal itself says which must go.
+`provider_specific_fields` and so on. No fixed list could keep up with these, so the name of the member to remove is
+taken from the vendor's refusal.
 """
 
 from rawproxy.llm.adapt.draft import Draft, objects
 
-# The objects that may have such members, in any form of body. The tools that a vendor runs itself are left alone.
+# The paths of the objects that may have extra members, in any form of body. Server tools are left alone.
 _TURNS = "messages.* input.* contents.*"
 _PARTS = (
     "messages.*.content.* messages.*.content.*.content.* messages.*.tool_calls.* messages.*.tool_calls.*.function "
@@ -38,11 +39,14 @@ def drop_extra_members(draft: Draft) -> None:
 
 
 def drop_void_members(draft: Draft) -> None:
-    """Drops null members from turns. In chat, also drops members that only answers have, and empty text by calls."""
+    """Drops null members from turns and their parts.
+
+    In chat, it also drops the members that only answers have, and sets blank content beside tool calls to null.
+    """
     is_chat = draft.form == "openai"
     for holder in draft.each(f"{_TURNS} {_PARTS}"):
         if holder.get("type") not in _BASIC_TYPES:
-            continue  # The record of a tool that the vendor ran may have members that must be there, if only as null.
+            continue  # Other types, such as a server tool's record, may have members that are required even when null.
         void = [name for name, value in holder.items() if value is None or (is_chat and name in _ANSWER_ONLY)]
         for name in set(void) - {"content"}:
             del holder[name]
@@ -55,7 +59,10 @@ def drop_void_members(draft: Draft) -> None:
 
 
 def drop_item_ids(draft: Draft) -> None:
-    """Removes items' ids. They are optional, and OpenAI refuses one that another vendor or gateway made."""
+    """Removes the optional ids of Responses items, if the trait `signatures` is off.
+
+    OpenAI refuses an id that another vendor or gateway made.
+    """
     if draft.form == "responses" and not draft.traits.signatures:
         for item in draft.turns():
             if item.get("type", "message" if "role" in item else None) in _ITEMS_WITH_OPTIONAL_ID:

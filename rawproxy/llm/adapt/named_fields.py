@@ -36,7 +36,8 @@ _TRAITS: dict[str, Mapping[str, Any]] = {
     "developer": {"turns": ("no_developer",)},
 }
 _UNUSUAL_EFFORT = re.compile(r"\b(?:none|minimal|xhigh|max)\b")
-# Of a path such as `thinking.adaptive.display`, only the last name is at fault.
+# Matches a field's name. In a path such as `thinking.adaptive.display` it matches only the last name, which is the one
+# at fault.
 _NAME = re.compile(r"(?<![\w-])[A-Za-z_]++(?![\w-]|\.\w)", re.ASCII)
 # An everyday word, such as "user" or "stop", counts only where something shows that it is a field's name.
 _BEFORE_A_NAME = re.compile(
@@ -59,7 +60,8 @@ def repair_for_named_fields(message: str, param: str | None) -> Repair | None:
     traits: dict[str, Any] = {}
     for name in names:
         traits = merged(traits, _TRAITS.get(name, {}))
-    if "reasoning" in traits and _UNUSUAL_EFFORT.search(text):  # The field is accepted, and only this value is not.
+    # The message names an unusual effort, so the vendor probably accepts the field and refuses only that value.
+    if "reasoning" in traits and _UNUSUAL_EFFORT.search(text):
         del traits["reasoning"]
         traits["efforts"] = ("low", "medium", "high")
     return Repair(tuple(sorted(traits.items())), lasting=False) if traits else None

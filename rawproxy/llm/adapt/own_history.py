@@ -1,7 +1,7 @@
-"""Makes a history sound in the client's own dialect, keeping every field that we do not know.
+"""Applies `sound_history.py` to a relayed request's history, keeping every field that we do not know.
 
-The rules are those of `sound_history.py`. This module only takes a vendor's JSON apart into the parts that those rules
-speak of, each of which remembers the JSON that it came from, and puts it together again.
+That module has the rules, such as that each tool call needs exactly one result. This one takes a vendor's JSON apart
+into the parts that the rules work on, and puts it together again. Each part remembers the JSON it came from.
 """
 
 from abc import ABC, abstractmethod
@@ -26,8 +26,8 @@ from rawproxy.llm.request import NEUTRAL_TEXT, Json, Message, Reasoning, ToolRes
 class Provenance(Struct):
     """The JSON that a part came from."""
 
-    piece: Json  # It is a block of a message, or else the whole message.
-    message: Json | None = None  # The message that holds the block. It is empty for a block inside a result.
+    piece: Json  # One block of a message, or else the whole message.
+    message: Json | None = None  # The message that holds the block, or {} for a block inside a tool result.
 
 
 class OwnCall(ToolUse, kw_only=True):
@@ -43,13 +43,13 @@ class OwnReasoning(Reasoning, kw_only=True):
 
 
 class Other(Struct):
-    """Whatever the rules need not look into, such as text or an image."""
+    """A part that the rules do not look into, such as text or an image."""
 
     source: Provenance
 
 
 def mend_own_history(draft: Draft) -> None:
-    """Makes the history sound. One that cannot even be read is left alone, as the vendor will explain that best."""
+    """Mends the history in place. A history that cannot be parsed is left alone, for the vendor to explain."""
     form = _FORMS[draft.form](draft)
     turns = draft.body.get(draft.layout.turns)
     if not isinstance(turns, list):
@@ -79,7 +79,10 @@ class _Form(ABC):
 
     @abstractmethod
     def write(self, role: str, parts: list[Any]) -> list[Json]:
-        """Gives the turns for some parts. One with no `source` is new: a text, or an interrupted call's result."""
+        """Returns the vendor's turns for one role's parts.
+
+        A part with no `source` was made by `make_sound`. It is a text, or the result of an interrupted call.
+        """
 
     def user_turn(self, parts: list[Any]) -> Json:
         """Returns a new user turn, for the content of tool results that answer no call."""
@@ -98,7 +101,7 @@ class _Form(ABC):
 
     @abstractmethod
     def piece(self, part: Any) -> Json:
-        """The JSON of one part, with its id, name and arguments as the rules have left them."""
+        """Returns the JSON of one part, with any id, name and arguments that `make_sound` has corrected."""
 
 
 class _Chat(_Form):
@@ -155,7 +158,7 @@ class _Chat(_Form):
 
 
 class _Responses(_Form):
-    # The calls whose result is a text. Calls of the API's other tools have results that we could only invent.
+    # Only these calls are mended, since their result is a text. For other tools we could not make up a missing result.
     CALLS = ("function_call", "custom_tool_call", "apply_patch_call")
 
     def __init__(self, draft: Draft) -> None:
@@ -209,7 +212,7 @@ class _Messages(_Form):
     def read(self, turns: list[Any]) -> Iterable[tuple[str, list[Any]]]:
         for turn in JsonNode(turns).each():
             role = _side_of(turn.string("role"))
-            if role == "system":  # It may hold settings and no content.
+            if role == "system":  # A system turn with no content is kept if it has other members, such as settings.
                 is_empty = _is_blank(turn["content"]) and turn.value.keys() <= {"role", "content"}
                 yield role, [] if is_empty else [Other(Provenance(turn.value))]
             else:
@@ -249,7 +252,7 @@ class _Messages(_Form):
         if isinstance(part, OwnResult):
             result = part.source.piece | {"tool_use_id": part.id}
             if not result.get("content") or _is_blank(JsonNode(result["content"])):
-                # Anthropic refuses an empty text block, and an error that says nothing.
+                # Blank content is replaced, since Anthropic refuses an empty text block, and an error with no text.
                 return result | {"content": "Error" if part.is_error else ""}
             return result
         if isinstance(part, ToolResult):
@@ -293,7 +296,7 @@ class _Gemini(_Form):
         return OwnResult(call_id, [text, *media], is_error, source=source)
 
     def write(self, role: str, parts: list[Any]) -> list[Json]:
-        # Where calls have no ids, only the order says which of them a result answers.
+        # Results are sorted into the order of their calls, since Gemini matches calls without ids by order alone.
         results = sorted(only(ToolResult, parts), key=lambda result: self._calls[result.id][0])
         pieces = [self.piece(part) for part in (*results, *parts[len(results) :])]
         messages = _messages_of(parts)
@@ -352,7 +355,7 @@ def _is_blank_text(block: JsonNode) -> bool:
 
 
 def _result_parts(content: JsonNode) -> list[Any]:
-    """A result's texts, and the blocks of it that could also stand in a turn of the user's."""
+    """Returns a tool result's content as parts: strings for its text, and `Other` for blocks such as images."""
     if not isinstance(content.value, list):
         return [arguments_text(content)]
     parts: list[Any] = []
@@ -376,7 +379,7 @@ def _piece_of(part: OwnReasoning | Other) -> Json:
 
 
 def _messages_of(parts: list[Any]) -> list[Json]:
-    """The messages that these parts came from, each once."""
+    """Returns the messages that these parts came from, each once."""
     messages = (part.source.message for part in parts if hasattr(part, "source"))
     return list({id(message): message for message in messages if message}.values())
 

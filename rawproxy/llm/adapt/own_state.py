@@ -54,7 +54,8 @@ def _from_messages(fields: Members, profile: Profile) -> None:
     fields["messages"] = messages
     if peek(fields, "thinking")["type"].value == "enabled" and not may_think(messages):
         fields["thinking"] = {"type": "disabled"}
-        fields.pop("context_management", None)  # It may ask to clear old thinking, which is then refused.
+        # `context_management` may ask to clear old thinking, which is refused when thinking is off.
+        fields.pop("context_management", None)
 
 
 def _from_responses(fields: Members, profile: Profile) -> None:
@@ -78,7 +79,7 @@ def _from_responses(fields: Members, profile: Profile) -> None:
 
 
 def _from_gemini(fields: Members, profile: Profile) -> None:
-    """Replaces our signatures on calls with Google's stand-in, and removes the others.
+    """Replaces our signatures on calls with the placeholder that Google accepts, and removes our other signatures.
 
     Google refuses a signature that it did not make, but also a call that has none.
     """
@@ -105,5 +106,5 @@ _BY_FORM = {"openai": _from_chat, "anthropic": _from_messages, "responses": _fro
 
 
 def remove_own_state(fields: Members, form: str, profile: Profile) -> None:
-    """Rewrites the members of `fields` that hold our state. Raises Refused if the request cannot do without that."""
+    """Removes our ids and signatures from `fields`, in place. Raises Refused if the request depends on one of them."""
     _BY_FORM[form](fields, profile)

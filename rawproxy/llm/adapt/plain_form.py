@@ -1,7 +1,7 @@
-"""The last-resort repair, for a refusal whose words no rule knows: the request's plainest form.
+"""The last-resort repair, for a refusal whose words no rule knows: it rewrites the request in its plainest form.
 
-That has a sound history, turns that alternate, portable schemas, and no field that says nothing. It needs no example
-of a vendor's wording.
+The plain form has a sound history (see `sound_history.py`), turns that alternate, portable schemas (see `portable.py`),
+and no empty fields. So the repair works without knowing how a vendor words its refusals.
 """
 
 from dataclasses import replace
@@ -12,14 +12,18 @@ from rawproxy.llm.adapt.own_history import mend_own_history
 from rawproxy.llm.jsonio import dumps
 
 _TURN_RULES = ("user_first", "alternate", "results_apart", "user_last")
-# These are not applied to Responses. It accepts instructions anywhere, and they would carry less weight as user turns.
+# These rules are not applied to Responses, which accepts system turns anywhere. Turned into user turns, they would
+# carry less weight with the model.
 _SYSTEM_RULES = ("no_developer", "system_first")
 # The members by which a request continues a history that the vendor holds.
 _STORED = ("previous_response_id", "conversation", "prompt", "cachedContent", "cached_content")
 
 
 def make_history_plain(draft: Draft) -> None:
-    """Makes a relayed history sound. It runs first, so the other passes see the calls that will be sent."""
+    """Mends a relayed request's history, and corrects its small flaws.
+
+    This is the first pass of `fit`, so that the other passes see the calls that will really be sent.
+    """
     if "history" not in draft.traits.plain_form or draft.is_translation or _is_held_by_vendor(draft):
         return
     inner = draft.with_own_notes(draft.traits)
@@ -65,14 +69,17 @@ def _drop_repeated_tools(draft: Draft) -> None:
 
 
 def _report(draft: Draft, inner: Draft, part: str) -> None:
-    """Gives all that the passes changed in `inner` the one name `plain_form`, and notes which part it was."""
+    """Reports any changes to `inner` as the one adaptation `plain_form`, and adds `part` to `made_plain`."""
     if inner.adapted:
         draft.note("plain_form")
         draft.written.made_plain.add(part)
 
 
 def _is_held_by_vendor(draft: Draft) -> bool:
-    """Whether the vendor holds part of the history. Then a call that seems to be missing may only be out of sight."""
+    """Whether the request continues a history that the vendor stores.
+
+    Such a history must not be mended, since a call that seems to be missing may be in the stored part.
+    """
     if any(map(draft.body.get, _STORED)):
         return True
     items = draft.each("input.*") if draft.form == "responses" else []

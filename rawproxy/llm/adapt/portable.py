@@ -12,9 +12,9 @@ from urllib.parse import unquote
 from rawproxy.llm.jsonio import dig, dumps
 from rawproxy.llm.request import Json
 
-# References can make a schema of a few lines grow without end, so what is written out has a bound.
+# Writing out references can make a small schema huge, so the copies may add only this many times its own size.
 MAX_GROWTH = 8
-SPARE_BYTES = 2048  # This much more is allowed, for the sake of the smallest schemas.
+SPARE_BYTES = 2048  # These bytes are allowed on top, so that a very small schema has room to grow.
 MAX_REFERENCE_DEPTH = 8
 
 _TYPES = ("string", "number", "integer", "boolean", "object", "array", "null")
@@ -23,11 +23,12 @@ _PYTHON_NAMES |= {"list": "array", "NoneType": "null"}
 _MAPS = ("properties", "$defs", "definitions")
 _MEMBERS = ("items", "prefixItems", "anyOf", "oneOf", "allOf", "additionalProperties")
 _UNIONS = ("anyOf", "oneOf")
-# These say nothing that a model could use.
+# These keywords are dropped, since they tell the model nothing useful.
 _BOOKKEEPING = ("$schema", "$id", "$comment", "$defs", "definitions", "title", "discriminator")
 # The keywords that give away the type of a schema that states none.
 _TYPE_BY_KEYWORD = {"properties": "object", "additionalProperties": "object", "items": "array", "prefixItems": "array"}
-# What each keyword must hold in the current JSON Schema. Older drafts, and hand-written schemas, have other things.
+# The types of value that each keyword takes in the current JSON Schema. Older drafts and hand-written schemas may use
+# other types.
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _SIZES = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 _CURRENT_FORMS: dict[str, tuple[type, ...]] = {
@@ -40,7 +41,7 @@ _CURRENT_FORMS: dict[str, tuple[type, ...]] = {
 
 
 def subschemas(schema: Any) -> Iterator[Json]:
-    """A schema and those inside it, but not the values of `default` or `enum`, which may look like one."""
+    """Yields a schema and all those inside it, but not values of `default` or `enum`, which may look like schemas."""
     waiting = [schema]
     while waiting:
         each = waiting.pop()
@@ -75,7 +76,8 @@ def is_current(root: Json) -> bool:
                 if keyword in _MAPS:
                     schemas += value.values()
                 elif keyword in _MEMBERS:
-                    schemas += (value or [None]) if type(value) is list else [value]  # An empty list is not valid.
+                    # An empty list is not valid, so it is replaced by None, which fails the check above.
+                    schemas += (value or [None]) if type(value) is list else [value]
             elif keyword == "$ref" and _target(root, value) is None:
                 return False
     return True
@@ -86,7 +88,7 @@ def _is_set_of_names(value: Any) -> bool:
 
 
 def portable(root: Json) -> Json:
-    """The portable form of a tool's schema, which is left as it is. One that is portable already comes out equal."""
+    """Returns the portable form of a tool's schema, without changing `root`. A portable schema comes out equal."""
     return _Rewriter(root).root()
 
 
@@ -97,7 +99,10 @@ class _Rewriter:
         self._has_references_left = False
 
     def root(self) -> Json:
-        """A tool's arguments are one object, so a choice between several becomes an object with all their members."""
+        """Returns the whole schema in portable form.
+
+        A tool's arguments must be one object, so a choice of objects becomes one object with all their members.
+        """
         schema = self._rewrite({"type": "object"} | self._root, ("#",))
         if "anyOf" in schema:
             schema = _one_object(schema["anyOf"], self._root.get("description"))
@@ -108,7 +113,8 @@ class _Rewriter:
     def _rewrite(self, schema: Any, open_references: tuple[str, ...]) -> Json:
         """Returns one schema in portable form.
 
-        `open_references` are those that are being written out around it. Opening one of them again would never end.
+        `open_references` are the references that are being expanded around this schema. They are not expanded again,
+        since that would never end.
         """
         if isinstance(schema, str):  # Some hand-written schemas have just a type's name where a schema should be.
             schema = {"type": schema}
@@ -121,7 +127,7 @@ class _Rewriter:
         return choices[0] if len(choices) == 1 else {"anyOf": choices}
 
     def _flattened(self, schema: Json, open_references: tuple[str, ...]) -> tuple[Json, tuple[str, ...]]:
-        """A copy of the schema, with what its `$ref` and `allOf` stand for merged into it."""
+        """Returns a copy of the schema with its `$ref` and `allOf` merged in, and the references that are now open."""
         flat = {keyword: value for keyword, value in schema.items() if keyword not in _BOOKKEEPING}
         bases = flat.pop("allOf") if isinstance(flat.get("allOf"), list) else []
         inside = open_references
@@ -150,7 +156,7 @@ class _Rewriter:
         return self._bytes_left > 0
 
     def _choices(self, schema: Json, open_references: tuple[str, ...]) -> list[Json]:
-        """The schemas, each of one type, of which a value must match at least one."""
+        """Splits a schema into alternatives that each have one type. A value must match at least one of them."""
         union = next((name for name in _UNIONS if isinstance(schema.get(name), list) and schema[name]), None)
         shared = {keyword: value for keyword, value in schema.items() if keyword != union}
         if union and all(self._has_room_for(shared) for _ in schema[union]):
@@ -164,7 +170,8 @@ class _Rewriter:
             first, *others = self._any_value()
             return [described(first, {name: value for name, value in schema.items() if name != "type"}), *others]
         first = self._of_type(kinds[0], schema, open_references)
-        # The first choice describes what is left over, and the others get only what gives them their shape.
+        # Only the first choice gets the unsupported keywords in its description. The others get just the keywords that
+        # give them their shape.
         shape: Json = {keyword: schema[keyword] for keyword in ("properties", "required", "items") if keyword in schema}
         return [first, *(self._of_type(kind, _for_type(kind, shape), open_references) for kind in kinds[1:])]
 
@@ -178,20 +185,20 @@ class _Rewriter:
         elif kind == "string":
             values = [rest["const"]] if "const" in rest else rest.get("enum")
             is_plain = isinstance(values, list) and all(isinstance(value, str | None) for value in values)
-            if values and is_plain and any(values) and "" not in values:  # Google refuses an empty string there.
+            if values and is_plain and any(values) and "" not in values:  # Google refuses an empty string in an `enum`.
                 made["enum"] = [value for value in values if value is not None]
                 rest.pop("const" if "const" in rest else "enum")
         return described(made, rest)
 
     def _members(self, rest: Json, open_references: tuple[str, ...]) -> Json:
-        """An object's `properties` and `required`, which it takes out of `rest`."""
+        """Returns an object's portable `properties` and `required`, and removes from `rest` what they fully express."""
         properties = rest.pop("properties", None)
         properties = properties if isinstance(properties, dict) else {}
         members: Json = {
             "properties": {name: self._rewrite(each, open_references) for name, each in properties.items()}
         }
         if isinstance(rest.get("required"), list):
-            # Google refuses a required name that is not a property.
+            # Required names that are not properties are left out, since Google refuses them.
             required = [name for name in rest["required"] if isinstance(name, str) and name in properties]
             members["required"] = list(dict.fromkeys(required))
             if len(required) == len(rest["required"]):
@@ -218,7 +225,7 @@ class _Rewriter:
 
 
 def _target(root: Json, reference: Any) -> Json | None:
-    """The schema that a reference points to, if it lies in the same document."""
+    """Returns the schema that a reference points to, or None if it is not in the same document."""
     if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
         return None
     steps = [unquote(step).replace("~1", "/").replace("~0", "~") for step in reference.split("/")[1:]]
@@ -227,7 +234,7 @@ def _target(root: Json, reference: Any) -> Json | None:
 
 
 def _merged(base: Json, own: Json) -> Json:
-    """One schema for two that both apply. Where they differ, `own` wins."""
+    """Merges two schemas that both apply into one. Where they differ, `own` wins."""
     merged = base | own
     if isinstance(base.get("properties"), dict) and isinstance(own.get("properties"), dict):
         both = base["properties"].keys() & own["properties"].keys()
@@ -272,7 +279,7 @@ def _any_of(schemas: list[Json]) -> Json:
 
 
 def _one_object(choices: list[Json], description: Any) -> Json:
-    """An object that takes what any of the choices takes. Its description says which members go together."""
+    """Returns one object schema with the members of all the choices. Its description says which go together."""
     objects = [choice for choice in choices if choice.get("type") == "object"]
     by_name: dict[str, list[Json]] = {}
     for choice in objects:
@@ -291,7 +298,7 @@ def _one_object(choices: list[Json], description: Any) -> Json:
 
 
 def described(schema: Json, keywords: Json) -> Json:
-    """A copy of the schema, whose description ends with these keywords."""
+    """Returns the schema with these keywords added to its description, as JSON. `schema` itself is not changed."""
     if not keywords:
         return schema
     return schema | {"description": f"{schema.get('description') or ''} {dumps(keywords).decode()}".lstrip()}

@@ -7,7 +7,10 @@ from rawproxy.llm.node import Members, peek
 
 
 def patched(body: Members, patch: Mapping[str, Any]) -> Members:
-    """A copy of the body with the patch over it. Objects are merged, but one with a `type` replaces the old one."""
+    """Returns a copy of the body with the patch applied. A None in the patch removes that member.
+
+    Objects are merged, except that an object with a `type` replaces the old one.
+    """
     body = dict(body)
     for name, value in patch.items():
         if value is None:

@@ -15,7 +15,8 @@ def is_reasoning(draft: Draft) -> bool:
         return kind != "disabled"
     if (switch := draft.get("enable_thinking")) is not None:
         return bool(switch)
-    if (effort := draft.get("effort")) and draft.form != "anthropic":  # In that form an effort turns nothing on.
+    # In Anthropic's form, an effort alone does not turn thinking on.
+    if (effort := draft.get("effort")) and draft.form != "anthropic":
         return bool(effort != "none")
     return draft.traits.reasons_by_default
 
@@ -25,7 +26,8 @@ def turn_off(draft: Draft) -> None:
     draft.pop("budget")
     if draft.form == "anthropic" or (draft.form == "bedrock" and _thinking_type(draft)):
         draft.put("thinking", {"type": "disabled"})
-        draft.pop("context_management")  # It may ask to clear old thinking, which is refused when thinking is off.
+        # `context_management` may ask to clear old thinking, which is refused when thinking is off.
+        draft.pop("context_management")
     elif draft.traits.reasoning_switch and draft.form != "responses":
         _set_switch(draft, on=False)
     else:
@@ -111,7 +113,8 @@ def clamp_budget(draft: Draft) -> None:
         return
     budget = traits.budget(asked)
     limit = draft.get_typed("max_tokens", int)
-    # Claude's budget must leave room for the answer, also where we have just lowered the limit.
+    # Claude's budget must be below the output limit. That is enforced here if the model has a minimum budget, or if an
+    # earlier pass has lowered the limit.
     must_leave_room = draft.form == "anthropic" and (traits.min_budget or "max_tokens" in draft.adapted)
     if must_leave_room and limit is not None and budget >= limit:
         _set_claudes_budget(draft, budget)
@@ -147,7 +150,7 @@ def stop_unsigned_thinking(draft: Draft) -> None:
 def may_think(messages: list[Json]) -> bool:
     """Whether Claude accepts a thinking budget with this history.
 
-    If it is in the middle of calling tools, its turn must have opened with signed thinking.
+    If Claude is in the middle of calling tools, its current turn must have opened with a signed thinking block.
     """
     opening = None
     for message in reversed(messages):

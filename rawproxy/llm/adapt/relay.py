@@ -18,10 +18,13 @@ MANY_REPAIRS = 3
 
 
 def for_target(fields: Members, form: str, profile: Profile, model: str, drop: frozenset[str], marked: bool) -> Members:
-    """A copy with the target's model, without the tools that the route drops, and without any state that we made."""
+    """Returns a copy of `fields` with the target's model, and without the tools that the route drops.
+
+    If `marked`, the body may hold ids or signatures that we made, and those are removed too.
+    """
     fields = without_tools(fields, drop) | {"model": model}
     if form == "gemini":
-        del fields["model"]  # That dialect puts it in the URL.
+        del fields["model"]  # Gemini takes the model in the URL.
     if marked:
         remove_own_state(fields, form, replace(profile, traits=profile.models.traits(model)))
     return fields
@@ -46,13 +49,14 @@ def traits_to_fit(
 ) -> Traits | None:
     """Returns the traits that a relayed request is fitted to. It is nearly always None, which means no fitting.
 
-    `is_relayed` is False where the client sees our own events, though its request is in the vendor's form.
+    `is_relayed` is False if the request is in the vendor's form, but we write the client's answer ourselves.
     """
     if is_relayed and not repairs and "max_completion_tokens" not in fields:
         return None
     known = profile.models.traits(model)
     applied: dict[str, Any] = {}
-    # The vendor would ignore the client's limit in silence, so no repair would follow.
+    # Some vendors silently ignore `max_completion_tokens`. No refusal would prompt a repair, so the field is renamed to
+    # `max_tokens` from the start.
     if known.ignores_max_completion_tokens:
         applied["max_completion_tokens"] = False
     if not is_relayed and known.think_tags:
@@ -60,8 +64,8 @@ def traits_to_fit(
     if not is_relayed and known.reasoning_content == "require" and peek(fields, "tools").value:
         applied["reasoning_content"] = "require"
     if len(repairs) >= MANY_REPAIRS:
-        # Vendors name one refused field at a time, and a request may have more of those than it has tries. So after a
-        # few repairs, all the others that the model is known to refuse go at once.
+        # Vendors name one refused field at a time, and a request may have more such fields than it has attempts. So
+        # after a few repairs, every field that the model is known to refuse is removed at once.
         names = "max_completion_tokens", "refuses", "refuses_while_reasoning", "reasons_by_default"
         applied = {name: getattr(known, name) for name in names} | applied
     return repaired(Traits(**applied), repairs) if applied or repairs else None

@@ -8,7 +8,7 @@ from typing import Any
 from rawproxy.llm.errors.failure import Repair
 from rawproxy.llm.traits import EFFORTS, Traits
 
-# The only fields that a vendor's words can have us leave out. A request means the same without them.
+# A refusal can make us leave out only these fields, since a request means the same without them.
 HINTS = (
     *("temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty", "repetition_penalty"),
     *("logit_bias", "stop", "verbosity", "summary", "prediction", "service_tier", "store", "stream_options", "user"),
@@ -30,7 +30,8 @@ ESSENTIAL = (
     *("parametersJsonSchema", "format", "tools", "functionDeclarations", "function_declarations", "allowed_domains"),
     *("blocked_domains", "filters", "allowed_tools", "allowed_callers", "require_approval", "max_uses", "server_url"),
 )
-# The only schema keywords that a vendor's words can have us move into a description. None gives a schema its shape.
+# A refusal can make us move only these schema keywords into a description, since none of them affects the shape of a
+# value.
 KEYWORDS = (
     *("pattern", "format", "default", "title", "deprecated", "readOnly", "writeOnly", "contentEncoding"),
     *("contentMediaType", "minimum", "maximum", "minLength", "maxLength", "minItems", "maxItems"),
@@ -41,10 +42,12 @@ GROUPS = (
     *("name_length", "id_length", "context", "input", "too_many", "tool_keywords", "strict_keywords"),
     "extra_members",
 )
-MAX_SEARCHED = 800  # Only this many characters of a message are searched, since other streams wait meanwhile.
-MIN_ROOM = 256  # With fewer tokens left for an answer, the client had better shorten its history.
+MAX_SEARCHED = 800  # Only this many characters of a message are searched, since the search blocks the event loop.
+# The output limit is never lowered below this to fit the context. The client should shorten its history instead.
+MIN_ROOM = 256
 
-# A rule with one of these groups or traits has learned about one request, and nothing about the model.
+# A repair that involves one of these groups or traits is not remembered, since it describes one request and not the
+# model.
 _OF_ONE_REQUEST = {"context", "too_many", "signatures", "media_in_results"}
 # A repair adds to these traits, which are lists. It replaces any other trait.
 _ADDED_TO = (
@@ -78,7 +81,7 @@ class Rule:
 
 
 def read_refusal(rules: Sequence[Rule], message: str) -> tuple[Repair | None, bool]:
-    """The repair that the first rule to fit suggests, and whether the next target should be tried if that fails."""
+    """Returns the repair from the first rule that matches, and whether to try the next target if no repair works."""
     for rule in rules:
         matches = list(re.finditer(rule.when, message[:MAX_SEARCHED], re.IGNORECASE | re.DOTALL))
         traits: dict[str, Any] = dict(rule.traits) if matches else {}
@@ -104,11 +107,15 @@ def merged(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _revealed(groups: dict[str, str]) -> dict[str, Any]:
-    """The traits that a rule's named groups give. The text is the vendor's, and may echo a client's."""
+    """Returns the traits that a rule's named groups reveal.
+
+    Each value is checked strictly, since the vendor's message may echo text that a client chose.
+    """
     digits = {name: text.replace(",", "") for name, text in groups.items()}
     traits = _limits({name: int(text) for name, text in digits.items() if re.fullmatch("[1-9][0-9]{0,8}", text)})
     if most := re.match(r"[0-9]{1,2}(?:\.[0-9])?", groups.get("max_temperature", "")):
-        is_excluded = groups["max_temperature"].endswith(")")  # It ends a range such as [0, 2).
+        # In a range such as [0, 2), the maximum itself is not allowed.
+        is_excluded = groups["max_temperature"].endswith(")")
         traits["max_temperature"] = round(float(most[0]) - 0.01, 2) if is_excluded else float(most[0])
     if (member := groups.get("extra_members")) and member not in ESSENTIAL:
         traits["extra_members"] = (member,)

@@ -1,4 +1,4 @@
-"""Fits JSON schemas, those of tools and that of the answer. What a vendor cannot enforce, the model is still told."""
+"""Fits the JSON schemas of tools and of the answer. Rules that a vendor cannot enforce are put into words instead."""
 
 import re
 from collections.abc import Collection
@@ -103,8 +103,8 @@ def describe_keywords(draft: Draft) -> None:
 def close_objects(draft: Draft) -> None:
     """Forbids further properties wherever a schema is enforced.
 
-    A map, or an object that names no properties, could then only be empty. So enforcing is turned off for a schema that
-    has one.
+    A map, or an object that names no properties, could then only be empty. So a schema that contains such an object is
+    no longer enforced.
     """
     if "closed" not in draft.traits.schemas:
         return
@@ -124,7 +124,8 @@ def close_objects(draft: Draft) -> None:
 def relax_strict(draft: Draft) -> None:
     """Turns `strict` off for a schema that OpenAI's strict mode refuses.
 
-    To make the schema fit would change what it means, since an optional property would have to be sent as null.
+    The schema itself is not rewritten for strict mode, since the model would then have to send each optional property
+    as null.
     """
     if "strict_is_exact" not in draft.traits.schemas:
         return
@@ -148,7 +149,7 @@ def ask_for_json(draft: Draft) -> None:
         schema = draft.get_typed("answer_spec", dict)  # Some clients put the schema itself there.
     enforced = _enforced_format(draft, schema)
     if enforced == "schema" or (enforced == "object" and not schema):
-        # OpenAI's JSON mode is refused unless the prompt has that word.
+        # OpenAI refuses JSON mode unless the prompt has the word "json", so an instruction with that word is added.
         if kind == "json_object" and "says_json" in draft.traits.schemas and not _says_json(draft):
             _instruct_json(draft, None)
         return
@@ -157,12 +158,12 @@ def ask_for_json(draft: Draft) -> None:
     draft.pop("answer_schema")
     if enforced == "none":
         draft.pop("answer")
-    elif draft.form != "gemini":  # There the answer's media type, with no schema, is JSON mode already.
+    elif draft.form != "gemini":  # In Gemini's form, the JSON media type that remains already asks for JSON mode.
         draft.put("answer", {"type": "json_object"})
 
 
 def _enforced_format(draft: Draft, schema: Json | None) -> str:
-    """How much the vendor can enforce for this request: the `schema`, only that it is an `object`, or `none`."""
+    """Returns how much of the answer's format the vendor can enforce: "schema", "object" (any JSON) or "none"."""
     able = draft.traits.json_output
     if able == "without_tools":
         able = "none" if draft.tools() else "schema"
@@ -190,14 +191,15 @@ def _says_json(draft: Draft) -> bool:
 
 
 def _wrapped(schema: Json) -> Json:
-    """An object whose one property is this schema. Definitions stay at the root, where references look for them."""
+    """Returns an object schema whose one property is `schema`. Definitions stay at the root, for references to find."""
     for each in subschemas(schema):
         target = each.get("$ref")
         if isinstance(target, str) and target.startswith("#") and not target.startswith(("#/$defs", "#/definitions")):
             each["$ref"] = f"#/properties/{WRAPPER}{target[1:]}"
     inner = {keyword: value for keyword, value in schema.items() if keyword not in _ONLY_AT_ROOT}
     if "properties" not in inner and inner.keys() & {"anyOf", "oneOf"}:
-        # Each choice has its own type. If the outer `object` stayed, a later pass might forbid all its properties.
+        # The schema's own `type` is removed, since each choice has one. If `type: object` stayed with no properties
+        # beside it, a later pass might forbid all properties.
         inner.pop("type", None)
     outer = {"type": "object", "properties": {WRAPPER: inner}, "required": [WRAPPER], "additionalProperties": False}
     return outer | {keyword: schema[keyword] for keyword in _ONLY_AT_ROOT if keyword in schema}
@@ -209,7 +211,7 @@ def _describe(draft: Draft, roots: list[Json], keywords: Collection[str]) -> Non
             schema["anyOf"] = schema.pop("oneOf")
             draft.note("schema_keywords")
         if moved := {keyword: schema.pop(keyword) for keyword in keywords if keyword in schema}:
-            moved.pop("$schema", None)  # It tells the model nothing.
+            moved.pop("$schema", None)  # `$schema` is just dropped, since it tells the model nothing.
             schema |= described(schema, moved)
             draft.note("schema_keywords")
 

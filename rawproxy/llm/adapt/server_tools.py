@@ -15,7 +15,8 @@ from rawproxy.llm.traits import Traits
 ALL = "*"
 DROP_ADVICE = "; a route can leave a server tool out with `drop`"
 
-# Claude Code searches with a separate request that opens with these words, and shows any answer as the results.
+# Claude Code searches with a separate request that opens with these words. It shows any answer as search results, so
+# such a request must force a real search.
 _SEARCH_REQUEST = "Perform a web search for the query:"
 _LIMITS = {"allowed_domains": "Use only search results from {}.", "blocked_domains": "Use no search results from {}."}
 
@@ -41,7 +42,7 @@ def _kinds(dialect: Dialect, traits: Traits, beside_own: bool) -> list[str]:
 
 
 def force_lone_server_tool(request: ModelRequest, target: Target) -> None:
-    """A demand for any tool, in a request that has only server tools, is a demand for the first of those."""
+    """Turns `tool_choice: required` into a demand for the first server tool, if the client has no tools of its own."""
     if request.tool_choice != "required" or request.tools:
         return
     if not request.server_tools:
@@ -53,7 +54,8 @@ def force_lone_server_tool(request: ModelRequest, target: Target) -> None:
 def keep_server_tools(request: ModelRequest, target: Target) -> None:
     """Keeps the server tools that the target has, and tells the model in words what the dialect has no field for."""
     if any(tool.deferred for tool in request.tools):
-        request.note("deferred_tools_offered")  # They are all offered at once, which needs no tool search.
+        # Deferred tools are offered to the model like any other, so no tool search is needed.
+        request.note("deferred_tools_offered")
     if not request.server_tools:
         return
     kept = _runnable(request, target)
@@ -72,9 +74,10 @@ def keep_server_tools(request: ModelRequest, target: Target) -> None:
 
 
 def _runnable(request: ModelRequest, target: Target) -> dict[str, ServerTool]:
-    """The tools that the target has, by kind. Raises Refused for one that it lacks, unless that can be left out.
+    """Returns the requested server tools that the target can run, by kind.
 
-    It can be left out if it is merely offered beside the client's own tools, and no target of the route has it.
+    A tool that the target lacks is left out if it is merely offered beside the client's own tools, and no target of the
+    route has it. A missing `tool_search` is always left out. Any other missing tool raises Refused.
     """
     own_names = {tool.name for tool in request.tools}
     kinds = [kind for kind in _kinds(target.dialect, target.traits, bool(own_names)) if kind not in own_names]
@@ -146,5 +149,6 @@ def _needs_dropped(fields: Members, kept: list[object], drop: frozenset[str]) ->
         return False
     is_forced = (choice["type"] if isinstance(choice.value, dict) else choice).value in ("required", "any")
     is_claude_codes_search = f'"{_SEARCH_REQUEST}'.encode() in bytes(fields.get("messages", b""))[:256]
-    # Gemini CLI's search request has no fixed wording. But it is the only one that offers a search and no other tool.
+    # Any Gemini request (one with `contents`) that has no tools left counts as a search. Gemini CLI's search request
+    # has no fixed wording, but it is the only one that offers a search and no other tool.
     return is_forced or is_claude_codes_search or "contents" in fields

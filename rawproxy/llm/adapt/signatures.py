@@ -6,7 +6,7 @@ from rawproxy.llm.formats.chat.signatures import NO_SIGNATURE, PLACES, signature
 from rawproxy.llm.formats.responses.read_request import plain_text_in
 from rawproxy.llm.request import NEUTRAL_TEXT, Json
 
-# Stands in for reasoning that the client dropped. Some vendors take an empty string for none.
+# Stands in for reasoning that the client dropped. It is a space, since some vendors treat an empty string as missing.
 LOST_REASONING = " "
 
 # The member that holds a turn's reasoning, in the forms that have one.
@@ -27,7 +27,8 @@ def return_reasoning(draft: Draft) -> None:
     member = _REASONING_MEMBERS.get(draft.form)
     if member is None or not (draft.is_translation or rule in ("omit", "require")):
         return
-    # DeepSeek also wants it on the other turns of a request with tools. No other vendor has a use for it there.
+    # In a request with tools, DeepSeek also wants reasoning on the assistant's turns that have no calls. Other vendors
+    # need it only on turns with calls.
     is_needed_on_all = rule == "require" and draft.is_translation and bool(draft.tools())
     for turn in draft.turns():
         if member not in turn and rule != "require":
@@ -60,7 +61,7 @@ def sign_calls(draft: Draft) -> None:
 
 
 def add_stand_in_signatures(draft: Draft) -> None:
-    """Gives each turn's first call Google's stand-in signature, if it has none. Google checks only that call."""
+    """Gives each turn's first call a placeholder signature, if it has none. Google checks only a turn's first call."""
     for turn in draft.turns():
         if draft.form == "gemini" and turn.get("role") == "model":
             calls = (part for part in turn.get("parts") or () if "functionCall" in part or "function_call" in part)
@@ -82,7 +83,7 @@ def _note_repair(draft: Draft, adaptation: str) -> None:
 
 
 def drop_signatures(draft: Draft) -> None:
-    """Removes signed reasoning after a refusal of it. Only the vendor and account that signed it can check it."""
+    """Removes signed reasoning once a vendor has refused it. Only the account that signed it can check it."""
     if draft.traits.signatures:
         return
     for holder, key in slots(draft.body, _GOOGLE_SIGNATURES):
@@ -103,7 +104,8 @@ def _drop_reasoning_items(draft: Draft) -> None:
     items[:] = kept
     for item in kept:
         if item.get("role") == "assistant" or item.get("type") in ("function_call", "custom_tool_call"):
-            item.pop("id", None)  # Given an item's id, OpenAI asks for the reasoning that led to it.
+            # The id goes too, since with it OpenAI would demand the reasoning that was just removed.
+            item.pop("id", None)
 
 
 def _reveal_plain_text(draft: Draft) -> None:

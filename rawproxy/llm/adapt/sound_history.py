@@ -73,7 +73,9 @@ def _give_calls_their_own_ids(messages: list[Message]) -> None:
         for number, call in enumerate(calls):
             new_ids = unanswered[call.id]
             if new_ids or call.id in unusable:
-                call.id = f"call_{MARK}{at}_{number}"  # It is the same in each request, for the vendor's cache.
+                # The id depends only on the call's position, so later requests repeat it and the vendor's cache
+                # matches.
+                call.id = f"call_{MARK}{at}_{number}"
             new_ids.append(call.id)
         for result in only(ToolResult, message.parts):
             if waiting := unanswered.get(result.id):
@@ -114,7 +116,10 @@ def _says_something(part: Part) -> bool:
 
 
 def _drop_trailing_reasoning(parts: list[Part]) -> None:
-    """Drops reasoning at the end of a turn, which Anthropic and OpenAI refuse. Its call may have been removed."""
+    """Drops reasoning at the end of a turn, which Anthropic and OpenAI refuse.
+
+    A turn may end that way if the client has removed the call that followed the reasoning.
+    """
     at = len(parts) - 1
     while not _says_something(parts[at]):
         if isinstance(parts[at], Reasoning):

@@ -17,12 +17,13 @@ def respell_names(draft: Draft) -> None:
         return
     pattern = re.compile(draft.traits.tool_name)
     if draft.request and all(map(pattern.fullmatch, draft.request.tool_names())):
-        return  # This is much quicker than a walk through the JSON.
+        return  # Checking the common request is much quicker than a walk through the JSON.
     named: list[Slot] = [(each, "name") for each in (*draft.tools(), *draft.each(draft.layout.calls)) if "name" in each]
     for holder, key in (*named, *slots(draft.body, draft.layout.names)):
         name = holder[key]
         if isinstance(name, str) and not pattern.fullmatch(name):
-            # The start stays, for the model to read. The digest tells `a.b` from `a/b`.
+            # The new name keeps the start of the old one, so that the model can still read it. A digest keeps names
+            # such as `a.b` and `a/b` apart.
             plain = re.sub(r"[^A-Za-z0-9_]|^(?=[0-9])", "_", name[:64])
             holder[key] = _first_fit(pattern, *(f"{plain[:size]}_{_digest(name)[:8]}" for size in (55, 23, 7)))
             draft.undo.names[holder[key]] = name
@@ -35,7 +36,7 @@ def respell_ids(draft: Draft) -> None:
         return
     pattern = re.compile(draft.traits.call_id)
     if draft.request and all(pattern.fullmatch(call.id) for call in draft.request.calls):
-        return  # This is much quicker than a walk through the JSON.
+        return  # Checking the common request is much quicker than a walk through the JSON.
     for holder, key in slots(draft.body, draft.layout.ids):
         if isinstance(holder[key], str) and not pattern.fullmatch(holder[key]):
             digest = _digest(holder[key])
@@ -46,7 +47,8 @@ def respell_ids(draft: Draft) -> None:
 def keep_forced_tool(draft: Draft) -> None:
     """Keeps a forced tool call working on a model that restricts forcing.
 
-    The client depends on the call. So we first turn reasoning off if that helps, and otherwise ask for it in words.
+    The client depends on getting the call. If the model can be forced only while it does not reason, reasoning is
+    turned off. Otherwise the demand is moved from `tool_choice` into the system prompt.
     """
     rule = draft.traits.forced_tool
     if rule == "always" or not draft.forces_tool():

@@ -17,7 +17,7 @@ _RESULT_MEMBERS = {"toolResult", "functionResponse", "function_response"}
 
 
 def instruct(draft: Draft, text: str) -> bool:
-    """Adds to the end of the system prompt. Returns False, with nothing changed, if that is malformed."""
+    """Appends `text` to the system prompt. Returns False, and adds nothing, if the prompt or a turn is malformed."""
     layout = draft.layout
     if layout.system:
         found = slots(draft.body, layout.system)
@@ -28,7 +28,7 @@ def instruct(draft: Draft, text: str) -> bool:
         holder[key] = joined_content(layout, system or ("" if layout.bare_text else []), text)
         return True
     prompt = draft.body.get(layout.turns)
-    if isinstance(prompt, str):  # Responses takes one text in place of its turns.
+    if isinstance(prompt, str):  # Responses allows a bare string as its input, which must first become a turn.
         draft.body[layout.turns] = [_turn(layout, "user", prompt)]
     turns = draft.turns()
     if turns and turns[0].get("role") in SYSTEM:
@@ -39,7 +39,10 @@ def instruct(draft: Draft, text: str) -> bool:
 
 
 def order_turns_for_form(draft: Draft) -> None:
-    """Applies the rules that hold for every model of a form. A writer leaves each turn where the client had it."""
+    """Applies to a translation the rules of turn order that hold for every model of its form.
+
+    This is needed because a writer leaves each turn where the client had it.
+    """
     if draft.is_translation:
         _apply(draft, draft.layout.turn_rules)
 
@@ -63,7 +66,7 @@ def _no_developer(draft: Draft, turns: list[Json]) -> list[Json]:
 def _system_first(draft: Draft, turns: list[Json]) -> list[Json]:
     """Leaves one system turn, at the start. A later one becomes the user's, under a label.
 
-    It keeps its place, so that each request still starts with the one before, which the vendor has cached.
+    A later turn is not moved, so that each request still starts with the previous request, which the vendor has cached.
     """
     layout = draft.layout
     opening = [] if layout.system else list(takewhile(lambda turn: turn.get("role") in SYSTEM, turns))
@@ -111,12 +114,15 @@ def _user_first(draft: Draft, turns: list[Json]) -> list[Json]:
 
 
 def _is_assistants(layout: Layout, turn: Json) -> bool:
-    """Whether it is the assistant's turn. In Responses, its calls and reasoning have a type and no role."""
+    """Whether the turn is the assistant's. In Responses, calls and reasoning count too, though they have no role."""
     return turn.get("role") == layout.assistant or str(turn.get("type")).endswith(("_call", "reasoning"))
 
 
 def _single_calls(draft: Draft, turns: list[Json]) -> list[Json]:
-    """Some chat templates take one call to a turn. Parallel calls then take turns, each followed by its result."""
+    """Splits a turn with parallel calls into one turn for each call, each followed by its result.
+
+    Some chat templates allow only one call in a turn.
+    """
     ordered: list[Json] = []
     later: list[Json] = []  # The latest turn's calls that are still waiting for a turn of their own.
     for turn in turns:
@@ -176,9 +182,9 @@ def _alternate(draft: Draft, turns: list[Json]) -> list[Json]:
         elif all(name == layout.content or turn.get(name) == value for name, value in last.items()):
             content = joined_content(layout, last.get(layout.content), turn.get(layout.content))
             ordered[-1] = turn | {layout.content: content}
-        elif draft.form == "responses":  # There one answer may be several messages, each with an id.
+        elif draft.form == "responses":  # In Responses one answer may be several messages with ids, so they stay apart.
             ordered.append(turn)
-        elif role == "user":  # The earlier turn has members that joining would lose.
+        elif role == "user":  # Joining would lose members of the earlier turn, so a filler turn goes between the two.
             ordered += [_turn(layout, layout.assistant, NEUTRAL_ASSISTANT), turn]
         else:
             ordered += [_turn(layout, "user", NEUTRAL_USER), turn]
@@ -208,7 +214,7 @@ def _turn(layout: Layout, role: str, text: str) -> Json:
 
 
 def _as_users(layout: Layout, turn: Json) -> Json:
-    """A system turn as one of the user's, with a label that says what it was."""
+    """Returns a system turn as a user turn, with its text wrapped in <system> tags."""
     content = turn.get(layout.content) or ""
     if isinstance(content, str):
         content = LATER_SYSTEM.format(content)

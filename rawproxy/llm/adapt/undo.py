@@ -1,4 +1,4 @@
-"""What fitting a request leaves to be done to its answer. `answer.py` does it."""
+"""The changes that an answer needs because its request was fitted. `answer.py` makes them."""
 
 from collections.abc import Mapping
 
@@ -8,7 +8,8 @@ from msgspec import Struct, field
 class Undo(Struct):
     """What must be done to the answer. An Undo with nothing to do is false."""
 
-    names: dict[str, str] = field(default_factory=dict)  # The client's name for each tool, by the vendor's.
+    # Maps the name that we gave the vendor for a tool to the client's name.
+    names: dict[str, str] = field(default_factory=dict)
     wrapped: set[str] = field(default_factory=set)  # These tools' arguments come wrapped in a member named `input`.
     stops: list[str] = field(default_factory=list)  # We end the answer at these, since the vendor cannot.
     think_tags: bool = False

@@ -7,10 +7,13 @@ import re
 
 from rawproxy.llm.errors.failure import Code, Failure, Repair
 
-SHRINK_FACTOR = 4  # A request gets four repairs, and four such steps lead from OpenAI's 2,048 inputs down to 8.
+# If the vendor states no limit, the batch is divided by this factor. A request gets four repairs, which are then enough
+# to go from OpenAI's 2,048 inputs down to 8.
+SHRINK_FACTOR = 4
 
 _TOO_MANY_TOKENS = re.compile(r"tokens (?:overall|per (?:request|batch))|input token count is \d+ but", re.IGNORECASE)
-# llama.cpp's "physical batch size" is about the length of one input, which no split can help.
+# llama.cpp's "physical batch size" is not matched, since it limits the length of one input, and a smaller batch would
+# not help.
 _TOO_MANY_INPUTS = re.compile(
     r"(?<!physical )batch[ _]?size|(?:too many|number of) (?:inputs|instances|texts)|in one batch|array length"
     r"|at most \d+ items|maximum item count|数组.{0,8}超过",
@@ -25,7 +28,7 @@ _REFUSALS = (Code.BAD_REQUEST, Code.CONTEXT_TOO_LONG)
 
 
 def smaller_batch(failure: Failure, status: int | None, count: int) -> Repair | None:
-    """Returns the repair that lowers `max_inputs`, if this is the refusal of `count` inputs as too many at once.
+    """Returns a repair that lowers `max_inputs`, or None unless the vendor refused `count` inputs as too many.
 
     A limit that the vendor states is remembered. A guess is not, since it depends on how long these inputs are.
     """

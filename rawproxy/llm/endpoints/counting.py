@@ -28,7 +28,7 @@ class CountingEndpoint(NamedTuple):
     """One API's endpoint for counting."""
 
     path: str
-    members: tuple[str, ...]  # It takes only these members of a translated request.
+    members: tuple[str, ...]  # The only members of a translated request that the endpoint accepts.
     total: str  # This member of the answer has the count.
     kind: str | None = None  # The value of the answer's `object`, if it has one.
 
@@ -49,9 +49,10 @@ COUNTERS = {
     ),
 }
 _COUNTING_DIALECTS = (*COUNTERS, "vertex-anthropic")
-# Gemini's API takes members other than `contents` only inside this one. Vertex takes them at the top level.
+# Gemini's API takes members other than `contents` only inside this wrapper. Vertex takes them at the top level.
 _WRAPPER = "generateContentRequest"
-# Bedrock counts for a foundation model. An inference profile is named for its model, with a geography in front.
+# Matches the prefix of an inference profile, such as `us.`. The prefix is removed, since Bedrock counts tokens only for
+# a foundation model.
 _GEOGRAPHY = re.compile(r"^[a-z-]+\.(?=anthropic\.)")
 
 
@@ -64,7 +65,7 @@ class CountingCall(Call):
     def prepare(self, profiles: Mapping[str, Profile], model: str, *settings: Any, **named: Any) -> Outbound:
         counting = {name: replace(profile, body={}) for name, profile in profiles.items() if name in _COUNTING_DIALECTS}
         if "bedrock" in counting and counting["bedrock"].models.traits(model).maker != "anthropic":
-            del counting["bedrock"]  # It counts only for Claude.
+            del counting["bedrock"]  # Bedrock counts tokens only for Claude.
         if self.form == "anthropic" and "anthropic" not in counting and not peek(self._fields, "messages").value:
             raise bad_field("messages", "is required, as no target that speaks anthropic gets this request as it is")
         if not counting:

@@ -1,6 +1,7 @@
 """Each vendor's form of a request for embeddings: how it is written, how much it takes, and how its answer is read.
 
-A writer refuses by name what its vendor cannot do. A reader leaves each vector as the JSON that the vendor wrote.
+A writer raises Refused, naming the field, for an option that its vendor lacks. A reader leaves each vector as the JSON
+that the vendor wrote.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -20,13 +21,14 @@ from rawproxy.llm.request import Json, present
 
 
 class Options(Struct, frozen=True):
-    """What a client asked of an input's vector."""
+    """The options that a client set for one input's vector."""
 
     dimensions: int | None = None
     task: str | None = None  # One of Gemini's task types, such as RETRIEVAL_QUERY.
     title: str | None = None
     truncate: bool | None = None  # Whether a text that is too long may be cut. None leaves that to the vendor.
-    # The client's own names for the first three, so that a refusal names the field as the client wrote it.
+    # The client's own names for `dimensions`, `task` and `title`, so that a refusal names the field as the client wrote
+    # it.
     names: tuple[str, str, str] = ("dimensions", "input_type", "title")
 
     def refuse_dimensions(self, reason: str) -> Refused:
@@ -43,10 +45,10 @@ class Batch(NamedTuple):
 
 
 class Vectors(NamedTuple):
-    vectors: Sequence[Raw]  # They are in the order of the inputs.
-    usage: Any  # It is in OpenAI's form, and has no tokens if the vendor did not count them.
+    vectors: Sequence[Raw]  # The vectors are in the order of the inputs.
+    usage: Any  # The usage in OpenAI's form. It is None or zero if the vendor did not count tokens.
     model: Any = None  # The model that answered, if the vendor says.
-    was_reordered: bool = False  # The vendor listed them in another order.
+    was_reordered: bool = False  # True if the vendor listed the vectors in another order than the inputs.
 
     @classmethod
     def counted(cls, vectors: Sequence[Raw], tokens: int) -> "Vectors":
@@ -55,15 +57,15 @@ class Vectors(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class EmbeddingForm:
-    write: Callable[[Batch], tuple[str, Json]]  # It returns the path and the body.
-    read: Callable[[bytes], Vectors]  # It raises ValueError for anything but a list of vectors.
+    write: Callable[[Batch], tuple[str, Json]]  # Returns the request's path and body.
+    read: Callable[[bytes], Vectors]  # Parses an answer. Raises ValueError if it is not a list of vectors.
     max_inputs: int
-    max_bytes: int | None = None  # The limit for all the texts together, where the vendor limits their tokens.
+    max_bytes: int | None = None  # The most bytes of input in one request. It stands in for a vendor's limit on tokens.
     has_tasks: bool = False
     has_titles: bool = False
     has_media: bool = False
     takes_empty_text: bool = False
-    beside: str = ""  # If the base URL ends in this, that ending is removed before the path is added.
+    beside: str = ""  # A suffix to remove from the base URL, if it is there, before the path is added.
 
 
 # OpenAI, and all who copy it.
@@ -95,7 +97,7 @@ def _read_openai(body: bytes) -> Vectors:
 
 
 def with_items_in_order(body: bytes) -> bytes:
-    """Sorts an answer in OpenAI's form by index, since most clients take its items by their places."""
+    """Sorts the items of an answer in OpenAI's form by `index`, since most clients go by an item's position."""
     answer = split_object(body)
     items = split_array(bytes(answer["data"]))
     items.sort(key=lambda item: msgspec.json.decode(item, type=_OpenAiItem).index or 0)
@@ -236,12 +238,13 @@ def _write_cohere(batch: Batch) -> tuple[str, Json]:
 
 
 class _CohereAnswer(Struct):
-    embeddings: list[Raw] | dict[str, list[Raw]]  # Version 4 may list them by their type of number.
+    embeddings: list[Raw] | dict[str, list[Raw]]  # Cohere's v4 may key the vectors by number type, such as "float".
 
 
 def _read_cohere(body: bytes) -> Vectors:
-    """Cohere's answer has no usage. Bedrock gives the tokens in a header."""
-    body = body.replace(rb"\ud", rb"\u0")  # The answer repeats the texts, and msgspec refuses a lone surrogate in one.
+    """Reads Cohere's vectors. The usage is None, since Bedrock gives the tokens in a header and not in the body."""
+    # Surrogate escapes are replaced, since the answer repeats the inputs and msgspec refuses a lone surrogate.
+    body = body.replace(rb"\ud", rb"\u0")
     embeddings = msgspec.json.decode(body, type=_CohereAnswer).embeddings
     return Vectors(embeddings if isinstance(embeddings, list) else embeddings.get("float", []), None)
 
@@ -267,7 +270,7 @@ def _read_ollama(body: bytes) -> Vectors:
 
 # Vertex takes 20,000 tokens in one request. Two bytes to a token allows for Chinese, and for code.
 _VERTEX_BYTES = 40_000
-_BEDROCK_CHAT = "/openai/v1"  # Bedrock's copy of OpenAI's API has no embeddings.
+_BEDROCK_CHAT = "/openai/v1"  # Bedrock has no embeddings under this path, so it is removed from a base URL.
 _GOOGLES: dict[str, Any] = {"has_tasks": True, "has_titles": True}
 FORMS = {
     "openai": EmbeddingForm(_write_openai, _read_openai, 2048),
@@ -292,10 +295,10 @@ def choose_form(profiles: Mapping[str, Profile], model: str, client_form: str) -
         return at_bedrock, "titan"
     if at_bedrock and "cohere.embed" in name:
         return at_bedrock, "cohere"
-    if "ollama" in profiles:  # Its copy of OpenAI's endpoint cuts a long text without saying so.
+    if "ollama" in profiles:  # Ollama's own API is preferred, since its OpenAI endpoint silently cuts a long text.
         return "ollama", "ollama"
     if "gemini" in profiles and profiles["gemini"].vendor == "vertex":
-        # Google's own SDK chooses among these three by the same words in the model's name.
+        # Vertex has three forms. Google's own SDK chooses among them by these same words in the model's name.
         return "gemini", "vertex-single" if "maas" in name else "vertex" if "gemini" in name else "predict"
     if "gemini" in profiles and (client_form == "gemini" or like_openai is None):
         return "gemini", "gemini"

@@ -40,8 +40,10 @@ from rawproxy.llm.request import Json
 MAX_INPUTS = 20_000
 OPENAI_MAX_BYTES = 600_000  # OpenAI takes 300,000 tokens in one request, and a token is seldom under two bytes.
 
-_LIST_OF_INPUTS = re.compile(rb'\[\s*["\[{]')  # A list of numbers is not one: it is the tokens of a single input.
-_USER_FIELDS = ("user", "safety_identifier", "metadata")  # They change no vector, so they can be left out.
+# Matches the start of a list of inputs. A list of numbers does not match, since it is the tokens of a single input.
+_LIST_OF_INPUTS = re.compile(rb'\[\s*["\[{]')
+# These fields do not affect the vectors, so a translation may leave them out.
+_USER_FIELDS = ("user", "safety_identifier", "metadata")
 _OPENAI_FIELDS = (
     *("model", "input", "dimensions", "encoding_format", "input_type", "task_type", "truncate"),
     *_USER_FIELDS,
@@ -70,10 +72,11 @@ class Sent(Struct):
     client_form: str
     first: int  # The position of its first input in the client's list.
     count: int
-    later_parts: list[tuple[int, int]]  # The start and end of each part that is left, among this call's inputs.
+    # The start and end index of each batch of this call's inputs that is still to be sent.
+    later_parts: list[tuple[int, int]]
     estimate: Usage
     options: Options
-    as_base64: bool = False  # The vendor's numbers must be packed for the client.
+    as_base64: bool = False  # True if the vendor's floats must be encoded as base64 for the client.
 
     @property
     def is_relayed(self) -> bool:
@@ -89,7 +92,8 @@ class _Inputs(NamedTuple):
 
     texts: list[str]
     options: list[Options]
-    contents: list[Json] | None = None  # They are there if the client wrote Google's form, which can hold media too.
+    # The inputs in Google's form, which can hold media. None unless the client used that form.
+    contents: list[Json] | None = None
 
 
 class EmbeddingCall(Call):
@@ -101,7 +105,7 @@ class EmbeddingCall(Call):
         self._list_name: str | None = None  # The field that lists the inputs. It is None if there is only one input.
         self._inputs = self._take_inputs()
         self.estimate = _estimate(self._inputs)
-        self.sent: Sent | None = None  # It describes the request that was written last.
+        self.sent: Sent | None = None  # Describes the request that `prepare` wrote last.
 
     def _take_inputs(self) -> list[Raw]:
         """Returns the inputs, unparsed. A list of them is removed from the fields, so that it is not held twice."""
@@ -127,7 +131,7 @@ class EmbeddingCall(Call):
 
     @property
     def size(self) -> int:
-        """The bytes of its inputs."""
+        """The total size of the call's inputs, in bytes."""
         return sum(map(len, self._inputs))
 
     def part(self, start: int, end: int) -> "EmbeddingCall":
@@ -163,13 +167,17 @@ class EmbeddingCall(Call):
         max_bytes = OPENAI_MAX_BYTES if profile.vendor in ("openai", "azure") else form.max_bytes
         if form_name == self.form:
             return self._relay_inputs(dialect, model, self._divide(max_inputs, max_bytes))
-        # All the inputs are read now, so that one which no part could carry is refused before anything is paid for.
+        # All the inputs are checked now, and not just the first part's, so that a bad one is refused before any part is
+        # paid for.
         inputs = self._read_gemini_inputs(form) if self.form == "gemini" else self._read_openai_inputs(form)
         parts = self._divide(max_inputs, max_bytes, inputs.options)
         return self._translate_inputs(dialect, form_name, model, inputs, parts)
 
     def _divide(self, max_inputs: int, max_bytes: int | None, options: Sequence[Options] = ()) -> list[tuple[int, int]]:
-        """Returns the start and end of each part. Most vendors take only one set of options for a whole request."""
+        """Splits the inputs into parts that each fit one request, and returns the start and end index of each.
+
+        A new part also starts where `options` change, since most vendors take one set of options for a whole request.
+        """
         starts = [0]
         size = 0
         for position, each in enumerate(self._inputs):
@@ -194,7 +202,9 @@ class EmbeddingCall(Call):
         else:
             path = "/embeddings"
             body = self._fields | {"model": model} | ({"input": inputs} if self._list_name else {})
-            if self._fields.keys() <= set(_OPENAI_FIELDS):  # A vendor's own field may pack several numbers into one.
+            # The answer's vectors are checked against `dimensions` only if we know all the request's fields. A vendor's
+            # own field may pack several numbers into one, which changes a vector's length.
+            if self._fields.keys() <= set(_OPENAI_FIELDS):
                 dimensions = peek(self._fields, "dimensions").value
                 is_packed = peek(self._fields, "encoding_format").value not in (None, "float", "base64")
                 options = Options(dimensions if type(dimensions) is int and dimensions > 0 and not is_packed else None)
@@ -215,7 +225,7 @@ class EmbeddingCall(Call):
         as_base64 = bool(encoding.value) and encoding.one_of(("float", "base64")) == "base64"
         estimate = _estimate([Raw(dumps(inputs.contents[:count]))] if inputs.contents else self._inputs[:count])
         sent = Sent(form_name, self.form, self._first, count, parts[1:], estimate, options, as_base64)
-        # A model that has no task types gives one vector for every purpose, so nothing is lost but the hint.
+        # The task type is dropped, and not refused, if the model has none. Such a model's vectors serve every purpose.
         adapted = ["task_type"] if options.task and not form.has_tasks else []
         return EmbeddingRequest(
             dialect, path, [], dumps(body), False, None, adapted=adapted, beside=form.beside, sent=sent
@@ -242,7 +252,8 @@ class EmbeddingCall(Call):
         options = Options(
             dimensions=_positive(request["dimensions"], request["dimensions"].get(int)),
             task=_TASK_OF_INPUT_TYPE.get(task.lower(), task.upper()) if task else None,
-            truncate=bool(request["truncate"].get(bool)),  # OpenAI refuses a text that is too long, and never cuts it.
+            # `truncate` defaults to False, since OpenAI refuses a text that is too long and never cuts it.
+            truncate=bool(request["truncate"].get(bool)),
             names=("dimensions", task_name, "title"),
         )
         texts = self._parsed(self.count)
@@ -272,7 +283,7 @@ class EmbeddingCall(Call):
     # Writing the answer.
 
     def answer_around(self, tokens: int) -> tuple[bytes, bytes]:
-        """Returns what comes before and after the items that `read_vectors` writes, once those are joined by commas."""
+        """Returns the bytes of the client's answer that go before and after the items that `write_items` writes."""
         if self.form != "gemini":
             rest = dumps({"model": self.model, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}})
             return b'{"object":"list","data":[', b"]," + rest[1:]
@@ -285,7 +296,7 @@ def _estimate(inputs: list[Raw]) -> Usage:
 
 
 def _gemini_options(request: ProtoNode, form: EmbeddingForm) -> Options:
-    """Each option may be in the request itself, or in its `embedContentConfig`."""
+    """Reads the options of one Gemini request. Each may be in the request itself, or in its `embedContentConfig`."""
     config = request["embedContentConfig"]
     for holder in request, config:
         holder.refuse(*(name for name in holder.get(dict) or () if name.replace("_", "").lower() not in _GEMINI_FIELDS))
@@ -324,7 +335,8 @@ def write_items(sent: Sent, vectors: Sequence[Raw]) -> bytes:
     items = []
     for position, vector in enumerate(vectors, sent.first):
         written = bytes(vector) if sent.is_relayed else _in_clients_encoding(vector, sent.as_base64)
-        written = written.translate(None, b" \n")  # Google and OpenAI put each number on an indented line of its own.
+        # Whitespace is removed, since Google and OpenAI put each number on an indented line of its own.
+        written = written.translate(None, b" \n")
         if sent.client_form == "gemini":
             items.append(b'{"values":%b}' % written)
         else:
@@ -343,7 +355,10 @@ def check_dimensions(sent: Sent, vector: Raw) -> None:
 
 
 def _in_clients_encoding(vector: Raw, as_base64: bool) -> bytes:
-    """Floats keep the digits that the vendor wrote. Base64 holds them as OpenAI does, in 32 bits and little-endian."""
+    """Returns a vector as JSON for the client. Raises ValueError if it is not a valid vector.
+
+    Floats keep the digits that the vendor wrote. Base64 packs them as OpenAI does, in 32 bits and little-endian.
+    """
     numbers = _decode_floats(vector)
     if not numbers:
         raise ValueError("a vector is empty")

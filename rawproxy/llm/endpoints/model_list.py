@@ -10,7 +10,7 @@ from rawproxy.llm.jsonio import dumps
 from rawproxy.llm.outbound import Outbound
 from rawproxy.llm.request import Json
 
-MAX_LISTED = 2000  # This many of one provider's models are kept. The longest real lists have a few hundred.
+MAX_LISTED = 2000  # The most models that are kept from one provider's list. The longest real lists have a few hundred.
 
 # Where each dialect lists its models, after its base URL.
 _LIST_PATHS = {
@@ -32,9 +32,12 @@ def models_body(names: Sequence[str], form: str) -> bytes:
 
 
 def describe_model(name: str, form: str) -> Json:
-    """OpenAI's and Anthropic's SDKs ask at the same path, so one object has the members that either reads."""
+    """Returns one model's entry for a list of models.
+
+    OpenAI's and Anthropic's SDKs ask at the same path, so their entry has the members that either reads.
+    """
     if form == "gemini":
-        # A route does not say what its model can do, so the name is all there is to go by.
+        # The methods are guessed from the model's name, since a route does not say what its model can do.
         methods = ["embedContent"] if "embed" in name.lower() else ["generateContent", "countTokens"]
         return {"name": f"models/{name}", "displayName": name, "supportedGenerationMethods": methods}
     return {

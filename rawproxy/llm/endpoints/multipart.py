@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 MAX_PARTS = 1000
-MAX_HEAD_BYTES = 4096  # This is for the headers of one part.
-MAX_FALSE_DELIMITERS = 10_000  # A file may hold the boundary's text this often, where it is not a line of its own.
+MAX_HEAD_BYTES = 4096  # The most bytes that the headers of one part may take.
+MAX_FALSE_DELIMITERS = 10_000  # How many times the boundary's text may appear in a body without being a delimiter line.
 
 _PARAMETER = r';[ \t]*([\w*.-]+)=(?:"((?:[^"\\\r\n]|\\.)*)"|([^";\s]+))[ \t]*'
 _WITH_PARAMETERS = re.compile(rf"[ \t]*([\w/-]+)[ \t]*((?:{_PARAMETER})*);?", re.ASCII)
@@ -21,7 +21,7 @@ _AFTER_DELIMITER = re.compile(rb"(--)?[ \t]{0,64}(\r\n|\r|\n|\Z)")
 
 class Part(NamedTuple):
     name: str
-    start: int  # Its content lies between these two offsets in the body.
+    start: int  # The part's content is `body[start:end]`.
     end: int
 
 
@@ -90,7 +90,7 @@ def _delimiters(body: bytes, delimiter: bytes) -> Iterator[tuple[int, int, bool]
         after = _AFTER_DELIMITER.match(body, at + len(delimiter))
         if after is None or (at and body[at - 1] not in b"\r\n"):
             continue
-        # Some parsers take a lone CR or LF for the end of a line, and others do not.
+        # A delimiter next to a lone CR or LF is refused, since parsers disagree on whether those end a line.
         is_last = after[1] is not None
         if (at and not body.endswith(b"\r\n", 0, at)) or (after[2] != b"\r\n" and not is_last):
             raise ValueError("has a boundary whose lines do not end in CRLF")
@@ -109,7 +109,10 @@ def _part(body: bytes, start: int, end: int) -> Part:
 
 
 def _parameter(header: str, kind: str, name: str) -> str | None:
-    """Returns one parameter of a header's value, or None unless the value is of this kind and plainly has just one."""
+    """Returns the parameter `name` of a header's value, such as the `boundary` of `multipart/form-data`.
+
+    Returns None unless the value starts with `kind`, and has that parameter exactly once and with no escapes.
+    """
     whole = _WITH_PARAMETERS.fullmatch(header)
     if whole is None or whole[1].lower() != kind:
         return None

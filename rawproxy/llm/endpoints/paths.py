@@ -29,10 +29,11 @@ _OPENAI_BASES = ("/openai/v1", "/openai", "")
 _GEMINI_METHODS = [method for method in GEMINI_ENDPOINTS if "?" not in method]
 
 _OPENAI_CALL = re.compile(f"(?:/openai/v1|/openai|/v1||/openai/deployments/(.+?))({'|'.join(_OPENAI_ENDPOINTS)})")
-# A method's name has a capital letter in it, which tells it from the tag of a model such as qwen:7b.
+# Matches a Gemini call. The method must have a capital letter, so that a model's tag, as in qwen:7b, is not taken for
+# one.
 _GEMINI_CALL = re.compile(r"/v1(?:beta|alpha)?/models/(.+)(?::|%3A)([a-z]{3,}(?:[A-Z][a-z]+)+)")
 _MODELS = re.compile(r"(?:(/v1beta|/v1alpha)|/openai/v1|/openai|/v1|)/models(?:/(.+))?")
-# The same paths, as `rawproxy check` shows them.
+# The paths that this module matches, as `rawproxy check` shows them.
 _SHOWN_PATHS = (
     *(f"/{version}/models/MODEL:{method}" for version in ("v1beta", "v1") for method in _GEMINI_METHODS),
     "/v1beta/models",
@@ -43,7 +44,7 @@ _SHOWN_PATHS = (
     *(f"/v1{path}" for path in _YIELDING),
     COHERE_RERANK,
 )
-# The id goes into the vendor's URL, so it may hold nothing that could lead to another path there.
+# A response's id goes into the vendor's URL, so it may hold no character that could lead to another path there.
 _RESPONSE_ID = "[A-Za-z0-9][-A-Za-z0-9_.:=]{0,511}"
 STORED_RESPONSE = re.compile(
     f"(?:/openai/v1|/openai|/v1|)/responses/(?P<id>{_RESPONSE_ID})(?P<action>/input_items|/cancel|)/?"
@@ -51,7 +52,8 @@ STORED_RESPONSE = re.compile(
 
 _UNDER_OPENAI = "(?:/openai/v1|/openai|/v1)"
 _UNDER_GEMINI = "(?:/upload)?/v1(?:beta|alpha)"
-# By what a 404 calls it, the start of each well-known path that we do not serve.
+# The well-known paths that we do not serve. Each key is the name that our 404 message uses, and each value matches the
+# start of the paths.
 _UNSERVED = {
     "files and uploads": rf"(?:{_UNDER_OPENAI}|{_UNDER_GEMINI})/(?:files|uploads|containers|skills)",
     "batches": rf"(?:{_UNDER_OPENAI}|{_UNDER_GEMINI}|/v1/messages)/batches",
@@ -73,12 +75,13 @@ _UNSERVED_PATTERNS = {what: re.compile(f"(?:{start})(?:/|$)") for what, start in
 
 
 class PathMatch(NamedTuple):
-    endpoint: Endpoint  # It has the model, if the path names one.
-    lists: bool = False  # The request asks about models, and the endpoint only says in which API.
+    endpoint: Endpoint  # Its `model` is set if the path names one.
+    # True if the request lists or describes models. `endpoint` then only says which API to answer in.
+    lists: bool = False
 
 
 def match_path(target: str) -> PathMatch | None:
-    """`target` is a request's path and query."""
+    """Returns the endpoint that a request's path and query (`target`) lead to, or None if there is none."""
     path, _, query = target.partition("?")
     path = path.removesuffix("/")
     if found := _GEMINI_CALL.fullmatch(path):
@@ -108,7 +111,7 @@ def is_under(path: str, prefix: str) -> bool:
 
 
 def hidden_by(prefix: str) -> list[str]:
-    """Returns the paths that a path route with this prefix takes from us, for all models or for some."""
+    """Returns the model endpoints' paths that a path route with this prefix would take over, wholly or in part."""
     return [
         path
         for path in _SHOWN_PATHS

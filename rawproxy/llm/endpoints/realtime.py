@@ -14,13 +14,17 @@ from rawproxy.llm.profile import Profile
 
 DEFAULT_TRANSCRIPTION_MODEL = "gpt-4o-transcribe"
 
-# A browser cannot set a WebSocket's headers, so OpenAI lets it send these among the subprotocols that it offers.
+# A browser cannot set a WebSocket's headers, so OpenAI lets it send its token, organization and project as subprotocols
+# with these prefixes.
 _TOKEN_PROTOCOL = "openai-insecure-api-key."
 _ACCOUNT_PROTOCOLS = (_TOKEN_PROTOCOL, "openai-organization.", "openai-project.")
-# The client's extensions are not offered to the vendor, since we could not read compressed messages.
+# These headers of the client's handshake are passed on. Sec-WebSocket-Extensions is not, since we could not read
+# compressed messages.
 _HANDSHAKE_HEADERS = ("sec-websocket-key", "sec-websocket-version")
 
-MAX_EVENT_VALUES = 50_000  # An event that may name a model is parsed on the loop.
+# The most JSON values in an event that may name a model. Such an event is parsed on the event loop, so it must be
+# small.
+MAX_EVENT_VALUES = 50_000
 # The objects in a client's event that may have a `model`. The last is the beta API's.
 _MODEL_HOLDERS = (
     ("session",),
@@ -77,7 +81,8 @@ def with_vendors_models(event: bytes, vendors_name: Callable[[str], str], is_res
     It raises Refused where `vendors_name` does. If the client `is_restricted` to some models, an event that may name
     one is always written anew, so that the vendor's parser cannot find a model in it that ours did not.
     """
-    if b'"model"' not in event and b"\\u006" not in event:  # Each letter of that name may be written as an escape.
+    # Each letter of "model" could be written as a JSON escape, and all those escapes start with \u006.
+    if b'"model"' not in event and b"\\u006" not in event:
         return event
     if has_more_values(event, MAX_EVENT_VALUES):
         raise Refused(Code.TOO_LARGE, f"an event has over {MAX_EVENT_VALUES} JSON values")

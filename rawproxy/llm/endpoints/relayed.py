@@ -29,12 +29,13 @@ MAX_IMAGES = 1000
 
 # These figures are for estimates only: what is reserved, and what is charged if the vendor reports no usage.
 CHARS_PER_TOKEN = 4
-AUDIO_BYTES_PER_SECOND = 16_000  # An MP3 file of 128 kbit/s.
-LOW_BIT_RATE_FACTOR = 5  # A voice message at 24 kbit/s lasts this many times as long as such a file of its size.
+AUDIO_BYTES_PER_SECOND = 16_000  # This is the rate of an MP3 file at 128 kbit/s.
+# A voice message at 24 kbit/s lasts about this many times as long as a 128 kbit/s file of the same size.
+LOW_BIT_RATE_FACTOR = 5
 HEARD_TOKENS_PER_SECOND = 10
 WRITTEN_TOKENS_PER_SECOND = 4
 SPOKEN_TOKENS_PER_CHAR = 2
-TOKENS_PER_IMAGE = 6500  # A large image of high quality.
+TOKENS_PER_IMAGE = 6500  # A large image of high quality takes about this many output tokens.
 IMAGE_BYTES_PER_TOKEN = 512
 
 _DECIMAL = re.compile(r"[0-9]{1,9}(?:\.[0-9]+)?")
@@ -65,7 +66,7 @@ class Relay:
     """What is particular to one relayed endpoint."""
 
     estimate: Callable[[Members, Size], Usage]
-    default_model: str | None = None  # It is set where the API lets a request leave its model out.
+    default_model: str | None = None  # The model for a request that names none, if the API allows that.
     takes_form: bool = False  # The body may be `multipart/form-data`, as well as JSON.
     answers_with_audio: bool = False
 
@@ -139,7 +140,7 @@ def estimate_speech(fields: Members, size: Size) -> Usage:
 
 
 def estimate_transcription(fields: Members, size: Size) -> Usage:
-    """Estimates a transcription. No usage is reported with one that is plain text or subtitles."""
+    """Estimates a transcription's usage. Vendors report no usage if the answer is plain text or subtitles."""
     is_plain_text = _response_format(fields) in _TEXT_FORMATS and peek(fields, "stream").value is not True
     return _estimate_listening(size, unreported=is_plain_text)
 
@@ -222,7 +223,10 @@ def _seconds_heard(document: Any, counts: Any) -> int:
 
 
 def with_estimated_tokens(reported: Usage, estimate: Usage) -> Usage:
-    """Adds tokens to the usage of a vendor that counts only seconds, searches or dollars."""
+    """Returns estimated tokens together with the reported counts, for a vendor that reports no tokens.
+
+    Such a vendor counts only seconds, searches or dollars.
+    """
     if reported.audio_seconds:
         estimate = _estimate_listening(Size(0, (reported.audio_seconds - 1) * AUDIO_BYTES_PER_SECOND), unreported=False)
     return replace(estimate, requests=reported.requests, reported_cost=reported.reported_cost, model=reported.model)

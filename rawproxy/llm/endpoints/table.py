@@ -21,16 +21,17 @@ from rawproxy.llm.formats.responses.write_request import RESPONSES_PATH
 from rawproxy.llm.formats.unified.description import UNIFIED_API
 from rawproxy.llm.jsonio import has_more_values, split_object
 
-# The time and memory that a translation takes depend on how many JSON values a body has, more than on its bytes.
+# The most JSON values that a body may have. The time and memory that a translation takes depend more on this count than
+# on the body's bytes.
 MAX_VALUES = 250_000
-MAX_PLAIN_VALUES = 1_000_000  # This is for an endpoint whose input may be a list of tokens.
+MAX_PLAIN_VALUES = 1_000_000  # The higher limit for endpoints with no history, whose input may be a list of tokens.
 
 
 @dataclass(frozen=True, slots=True)
 class Endpoint(Operation):
-    counts: bool = False  # It asks how many tokens a request has, and not for an answer.
-    embeds: bool = False  # It asks for vectors, which only one model's targets may give.
-    relay: Relay | None = None  # It is set for audio, images, moderation and reranking.
+    counts: bool = False  # True if the endpoint counts a request's tokens, and gives no answer.
+    embeds: bool = False  # True for embeddings. Vectors of different models do not mix, which limits failover.
+    relay: Relay | None = None  # Only the endpoints for audio, images, moderation and reranking have a `relay`.
 
     def is_form(self, headers: Mapping[str, str]) -> bool:
         """Returns whether a request's body is to be read as `multipart/form-data`."""
@@ -89,7 +90,8 @@ ENDPOINTS = {
     "/v1/rerank": _relayed("/rerank", Relay(relayed.estimate_input)),
 }
 
-# All the endpoints below yield to a path route that matches them. `paths.py` says at which paths they are served.
+# A path route that matches one of the endpoints below takes its requests. `paths.py` says at which paths they are
+# served.
 
 INPUT_TOKENS = _counting(RESPONSES_API)
 REALTIME = _relayed("/realtime", None)
@@ -102,11 +104,12 @@ _RELAYS = {
     "/images/generations": Relay(relayed.estimate_images, default_model="dall-e-2"),
     "/images/edits": Relay(relayed.estimate_images, default_model="dall-e-2", takes_form=True),
     "/moderations": Relay(relayed.estimate_input, default_model="omni-moderation-latest"),
-    "/fim/completions": None,  # It writes text, so it is streamed and priced like any completion.
+    "/fim/completions": None,  # This endpoint needs no Relay: it is streamed and priced like any text completion.
 }
 RELAYED_ENDPOINTS = {path: _relayed(path, relay) for path, relay in _RELAYS.items()}
 
-# The key is what follows the model in the URL. Google is always asked for events, whichever form the client wants.
+# The key is what follows the model in the URL. Google is always asked to stream as SSE, even if the client wants a JSON
+# array.
 GEMINI_ENDPOINTS = {
     "generateContent": Endpoint(GEMINI_API, ":generateContent", stream=False),
     "countTokens": _counting(GEMINI_API),
@@ -123,5 +126,6 @@ def _api_at(index: int) -> Api:
     return _APIS[index]
 
 
-# A call may be pickled to the child process and back. Its API is compared by identity, so it must not be copied.
+# An Api is pickled as its index in `_APIS`. A call may travel to the child process and back, and its Api is compared by
+# identity, so the Api must not be copied.
 copyreg.pickle(Api, lambda api: (_api_at, (_APIS.index(api),)))

@@ -58,7 +58,8 @@ COMMON_CODES = {
     "*_policy_violation": Code.CONTENT_BLOCKED,
     "cyber_policy": Code.CONTENT_BLOCKED,
     "bio_policy": Code.CONTENT_BLOCKED,
-    # These come inside a Responses stream, where no status says that another try would fail too.
+    # The codes below come inside a Responses stream, with no HTTP status. They are listed so that the request, which
+    # would fail again, is not retried.
     "invalid_prompt": Code.BAD_REQUEST,
     "invalid_*image*": Code.BAD_REQUEST,
     "image_*too_*": Code.BAD_REQUEST,
@@ -79,16 +80,16 @@ COMMON_STATUSES = {
     410: Code.MODEL_NOT_FOUND,
     424: Code.UPSTREAM_ERROR,  # The server's own upstream failed.
     429: Code.RATE_LIMIT,
-    499: Code.UPSTREAM_ERROR,  # We are still waiting, so it was something in between that gave up.
+    499: Code.UPSTREAM_ERROR,  # 499 means that the client left. We did not, so a proxy in between gave up.
     503: Code.OVERLOADED,
     529: Code.OVERLOADED,
 }
 
-# A document with one of these is an answer or a part of one, whatever else it has.
+# A document with one of these members is taken for an answer, even if it also has a `message` and a code.
 _ANSWER_MEMBERS = ("choices", "candidates", "output", "content", "delta", "data", "results", "type", "id")
 _KEY_FAULTS = (Code.RATE_LIMIT, Code.QUOTA_EXCEEDED, Code.AUTH_FAILED)
 _REFUSALS = (Code.BAD_REQUEST, Code.CONTEXT_TOO_LONG)
-# Some servers and relays pass a refusal on under one of these, with no code that we know.
+# Some servers and relays report a bad request under one of these statuses, with no code that we know.
 _VAGUE_STATUSES = (200, 403, 404, 500, 502)
 
 
@@ -102,7 +103,7 @@ class ErrorTable:
     map: Mapping[str, Code] = field(default_factory=dict)
     phrases: Mapping[str, Code] = field(default_factory=dict)
     statuses: Mapping[int, Code] = field(default_factory=dict)
-    rules: tuple[Rule, ...] = ()  # They say what a refusal of the request reveals about the model.
+    rules: tuple[Rule, ...] = ()  # The rules that say what a refusal's words reveal about the model.
 
     def find(self, document: Any) -> Failure | None:
         """Returns the error in an event or a body that came with a 200, if there is one."""
@@ -121,7 +122,10 @@ class ErrorTable:
         return None
 
     def classify(self, status: int, document: Any, body: bytes = b"") -> Failure:
-        """Says what a known error means. `document` is the parsed body, or None where that is not JSON."""
+        """Returns the Failure for a response that is known to be an error.
+
+        `document` is the parsed body, or None if the body is not JSON.
+        """
         error = read_error_body(status, document, body, self.message)
         if own := self._own_code(error.document):
             error.codes.insert(0, own)
@@ -141,7 +145,7 @@ class ErrorTable:
             code = Code.BAD_REQUEST
             moves_on = moves_on or error.status != 200
         elif by_keywords is Code.CONTEXT_TOO_LONG and (repair.lasting if repair else moves_on):
-            code = Code.BAD_REQUEST  # A rule knows what is too long, and it is not the prompt.
+            code = Code.BAD_REQUEST  # A rule has found that something other than the prompt is too long.
         return Failure(
             code,
             error.message,
@@ -178,7 +182,10 @@ class ErrorTable:
         return _says_something(document.get("error")) or "error" in (document.get("type"), document.get("object"))
 
     def _by_code(self, codes: list[str]) -> tuple[str | None, Code | None]:
-        """Returns the first of the vendor's codes that a table knows, and ours for it. Failing that, its first."""
+        """Returns the first of the vendor's codes that a table knows, and our code for it.
+
+        If no table knows any, it returns the vendor's first code and None.
+        """
         for table in (self.map, COMMON_CODES):
             for code in codes:
                 if fits := [pattern for pattern in table if _like(code, pattern)]:
@@ -189,7 +196,8 @@ class ErrorTable:
     def _by_phrase(self, error: ErrorBody, code: Code | None) -> Code | None:
         """Returns the code that the provider's `phrases` give the message.
 
-        They may override only "bad request" and "rate limit", under which vendors file many different things.
+        Phrases apply only if `code` is None, "bad request" or "rate limit". Vendors file many different failures under
+        those two codes.
         """
         if code not in (None, Code.BAD_REQUEST, Code.RATE_LIMIT):
             return None
@@ -213,7 +221,7 @@ def _by_keywords(error: ErrorBody, code: Code | None) -> Code | None:
 
 
 def _is_bare_error(document: dict[str, Any]) -> bool:
-    """Whether a document with no `error` member is one all the same, as `{"code": 500, "msg": "..."}` is."""
+    """Whether a document with no `error` member is still an error, as `{"code": 500, "msg": "..."}` is."""
     if document.get("error_message") or document.get("error_msg"):
         return not any(document.get(name) for name in _ANSWER_MEMBERS if name != "id")
     if not any(map(document.get, ("message", "msg", "detail", "errors"))) or any(map(document.get, _ANSWER_MEMBERS)):
@@ -229,5 +237,5 @@ def _says_something(error: Any) -> bool:
 
 
 def _like(text: str, pattern: str) -> bool:
-    """Matches in any letter case. Only `*` is special in the pattern."""
+    """Whether the text matches the pattern in any letter case. Only `*` is special in the pattern."""
     return fnmatchcase(text.lower(), re.sub(r"[\[?]", r"[\g<0>]", pattern.lower()))

@@ -20,7 +20,8 @@ _DURATION = r"(\d{1,9}(?:\.\d{1,12})?) ?(ms|s|m|h)(?:ec|in|our)?(?:ond|ute)?s?(?
 _WAIT = re.compile(rf"(?:try again|retry) (?:in|after) ((?:{_DURATION} ?)+)")
 # The `message` member of an error that another server has quoted, as JSON or as a Python dict.
 _QUOTED_MESSAGE = re.compile(r"""["'](?:[mM]essage|msg)["']\s*:\s*(["'])((?:\\.|(?!\1)[^\\])++)""")
-# What Bedrock and DashScope put before a model server's words, and the request id that relays put after them.
+# Matches the prefix that Bedrock or DashScope puts before a model server's message, and the request id that relays put
+# after it.
 _DECORATION = re.compile(
     r"^.{0,100}returned the following errors: |^<\d{3}> [\w.]+: |\s*[(\[]?\b(?:request|trace)[ _]?id: .*", re.IGNORECASE
 )
@@ -33,8 +34,8 @@ class ErrorBody:
 
     document: Any
     status: int  # For an error inside a 200, this is the status that the body names or implies, if it does.
-    codes: list[str]  # The most specific comes first.
-    message: str  # The client is shown this. It is never empty.
+    codes: list[str]  # The vendor's error codes, with the most specific first.
+    message: str  # The message that the client is shown. It is never empty.
     cause: str  # The message without what relays and clouds have wrapped around the model server's own words.
     wait_s: float | None
     param: str | None
@@ -53,7 +54,11 @@ def first_of_list(document: Any) -> Any:
 
 
 def read_error_body(status: int, document: Any, body: bytes, message_path: JsonPath | None) -> ErrorBody:
-    """`document` is the parsed body, or None if that is not JSON. A provider may say where its message lies."""
+    """Extracts the status, codes, message and advised wait from a vendor's error.
+
+    `document` is the parsed body, or None if the body is not JSON. `message_path` is where the provider's config says
+    that the message lies.
+    """
     text = ""
     if document is None:
         text = body[:MAX_BODY].decode(errors="replace").strip()
@@ -137,7 +142,7 @@ def _unescaped(text: str) -> str:
     try:
         return str(json.loads(f'"{text}"'))
     except ValueError:
-        return text.replace("\\'", "'")  # It is a Python string, or was cut short.
+        return text.replace("\\'", "'")  # The text is not a JSON string: it came from Python, or was cut short.
 
 
 def _describe(status: int, text: str) -> str:
@@ -151,7 +156,10 @@ def _describe(status: int, text: str) -> str:
 
 
 def _shortened(text: str, limit: int) -> str:
-    """Returns text that is safe to encode. A cut drops the word that it splits: half a key would escape redaction."""
+    """Returns the text cut to `limit` characters, with any lone surrogate replaced.
+
+    A word that the cut would split is dropped whole, since half of an API key would escape redaction.
+    """
     if len(text) > limit:
         text = text[:limit].rstrip("".join(map(chr, range(0x21, 0x7F)))) + "…"
     return text.encode(errors="replace").decode().strip()
@@ -165,7 +173,8 @@ def _inner_status(error: dict[str, Any], text: str) -> int | None:
     for value in map(as_text, [*named, in_comment and in_comment[1]]):
         if value and re.fullmatch(r"[45][0-9][0-9]", value):
             return int(value)
-    # The bad-request types also come with a 401 or a 402, so they count only if the body names no status.
+    # A type such as `invalid_request_error` implies 400 only if the body names no status, since vendors also use those
+    # types with a 401 or a 402.
     return 400 if any(map(_BAD_REQUEST_TYPE.search, _codes(error))) else None
 
 

@@ -25,7 +25,9 @@ class Code(StrEnum):
     CLIENT_LIMIT = "CLIENT_LIMIT"
     INTERNAL = "INTERNAL"
     SHUTTING_DOWN = "SHUTTING_DOWN"
-    EMPTY_ANSWER = "EMPTY_ANSWER"  # Only an attempt has this code. A client would get the empty answer itself.
+    # An attempt fails with this code so that another target is tried. No client sees the code: it gets the empty answer
+    # itself.
+    EMPTY_ANSWER = "EMPTY_ANSWER"
 
 
 STATUS = {
@@ -55,24 +57,26 @@ class Repair(Struct, frozen=True):
     """The traits that a refusal has revealed, by name. A request that is fitted to them may be accepted."""
 
     traits: tuple[tuple[str, object], ...]
-    lasting: bool = True  # It holds for the model's next request too, so it is remembered.
-    scope: int | None = None  # It is remembered only for the conversation, or the tools, that this number stands for.
+    lasting: bool = True  # True if the repair also holds for later requests to the model, and so is remembered.
+    # If set, the repair is remembered only for the conversation or the set of tools that this number identifies.
+    scope: int | None = None
 
 
 class Failure(Struct, frozen=True):
     """Why there is no answer, or no whole one."""
 
     code: Code
-    message: str  # These are the vendor's own words, if it had any. The gateway puts the target's name in front.
+    message: str  # The vendor's own words, if it had any. The gateway puts the target's name in front.
     vendor_code: str | None = None
     retry_after_s: float | None = None
-    field: str | None = None  # This part of the request is at fault.
-    moves_on: bool = False  # It is about the account or the model, so another target may do, whatever the code.
+    field: str | None = None  # The path of the request's field that is at fault.
+    # True if the next target should be tried whatever the code, since the fault is in this account or model.
+    moves_on: bool = False
     repair: Repair | None = None
     is_final: bool = False  # The client is told not to try again.
     advice_ignored: bool = False  # The client ignores `x-should-retry`, and goes by the status and the code alone.
-    # False where only the message's words blame our key. They may be an echo of the request, and one client's text
-    # must not take a key away from the others.
+    # Whether the failure may put our key in a cooldown. It is False if only the message's words blame the key. Those
+    # words may echo the request, and one client's text must not take a key away from the others.
     cools_key: bool = True
     from_vendor: bool = False  # The vendor wrote the message, so it may quote the prompt.
     # What the log says in place of `message`, where that must differ because it holds a vendor's or a model's words.
@@ -80,7 +84,10 @@ class Failure(Struct, frozen=True):
 
     @property
     def status(self) -> int:
-        """A client that ignores our advice repeats any 5xx for minutes, so it gets a final failure as a 400."""
+        """The HTTP status that the client gets.
+
+        A client that ignores `x-should-retry` repeats any 5xx for minutes, so it gets a final 5xx as a 400.
+        """
         status = STATUS[self.code]
         return 400 if self.advice_ignored and self.is_final and status >= 500 else status
 

@@ -8,7 +8,7 @@ import re
 
 from rawproxy.llm.errors.failure import Code
 
-MAX_SEARCHED = 800  # Only this many characters of a message are searched, since other streams wait meanwhile.
+MAX_SEARCHED = 800  # Only this many characters of a message are searched, since the search blocks the event loop.
 
 
 def _any(*patterns: str) -> str:
@@ -16,7 +16,7 @@ def _any(*patterns: str) -> str:
 
 
 def _near(subject: str, fault: str, gap: int) -> str:
-    """Returns a pattern for the two in either order, with at most `gap` characters between them."""
+    """Returns a pattern for `subject` and `fault` in either order, with at most `gap` characters between them."""
     return rf"(?:{subject}).{{0,{gap}}}(?:{fault})|(?:{fault}).{{0,{gap}}}(?:{subject})"
 
 
@@ -54,9 +54,11 @@ _NO_MONEY = _any(
     r"(?:billing|spend(?:ing)?) (?:hard )?(?:limit|cap)",
     r"(?:余额|额度|积分|点数|资源包).{0,8}(?:不足|用[尽完]|耗尽)|欠费|请.{0,4}充值|预扣费.{0,4}失败",
 )
-# With a 429, vendors also use these words for a limit that passes in a minute.
+# Matches words for a spent quota. It is not used for a 429, where vendors use the same words for a limit that passes in
+# a minute.
 _NO_QUOTA = _near(r"\bquota|(?:usage|key) limit|(?<!thinking )\bbudget\b", _any("exceeded|reached", _SHORTAGE), 30)
-# An allowance of a subscription, or for hours or more, does not come back within a client's retries.
+# Matches a limit of a subscription, or one that lasts for hours or more. Such a limit counts as a spent quota, since it
+# will not reset while a client retries.
 _LONG_QUOTA = _any(
     r"(?:subscription|plan|hour(?:ly)?|daily|weekly|monthly|session) (?:\w+ )?(?:quota|usage limit)",
     r"(?:小时|每日|今日|每周|本周|每月|本月|套餐).{0,8}(?:限额|额度|使用上限)",
@@ -91,7 +93,8 @@ _INVALID = _any(
     r"参数.{0,4}(?:错误|非法|有误|无效)|(?:无效|非法)的?(?:请求|参数)",
 )
 
-# In each list the first that fits wins. A limit on tokens a minute is often worded like one on the prompt's length.
+# In each list the first pattern that matches wins. Rate limits come before `_TOO_LONG`, since a limit on tokens a
+# minute is often worded like one on the prompt's length.
 _IN_A_REFUSAL = (
     (_NO_MONEY, Code.QUOTA_EXCEEDED),
     (_RATE_LIMITED, Code.RATE_LIMIT),
@@ -106,7 +109,7 @@ _WITH_NO_STATUS = ((_OVERLOADED, Code.OVERLOADED), (_INVALID, Code.BAD_REQUEST))
 _QUOTATION = r"""(?<![a-z0-9])(?:'[^']*'|"[^"]*")(?![a-z0-9])"""
 _OUTPUT = r"max\w*[ _](?:new_|output_|completion_)?tokens|(?:output|completion|budget)[ _]tokens?"
 _NUMBER = r"(?<![\w.-])(\d{1,9})"
-# How a message that adds up the tokens labels each of its numbers.
+# These patterns find the context's size and the input's size in a message that states both.
 _CONTEXT_NUMBER = rf"context limit: \d+ \+ \d+ > (\d+)|(?:{_WINDOW}|must be <=|上下文)\D{{0,40}}{_NUMBER}"
 _INPUT_NUMBER = _any(
     rf"{_NUMBER} (?:tokens |in |from |of |for |the |your |text |tool |image )*`?(?:input|prompt|messages|functions)",
@@ -117,7 +120,7 @@ _INPUT_NUMBER = _any(
 
 def meaning_of(message: str, status: int) -> Code | None:
     """Returns the code that a message's words point to, if any. `status` is 200 for an error that named none."""
-    # What stands in quotes is a name or an echo of the request, and not the vendor's own judgement.
+    # Quoted text is removed, since it is a name or an echo of the request, and not the vendor's own judgement.
     text = re.sub(_QUOTATION, "''", message[:MAX_SEARCHED].lower())
     if status == 429:
         return Code.QUOTA_EXCEEDED if re.search(_any(_NO_MONEY, _LONG_QUOTA), text) else None
@@ -142,7 +145,8 @@ def room_for_output(message: str) -> int | None:
     """Returns the tokens that the prompt leaves free in the context, if the message counts both."""
     text = re.sub(r"(?<=\d),(?=\d{3})", "", message[:MAX_SEARCHED].lower())
     context = re.search(_CONTEXT_NUMBER, text)
-    # A count may be said twice. One that is "at least" so much is where the server stopped counting.
+    # The counts form a set, since a message may state the same one twice. A count of "at least" so many is of no use:
+    # it is only where the server stopped counting.
     inputs = {int("".join(groups)) for groups in re.findall(_INPUT_NUMBER, text)}
     if context is None or not inputs or "at least" in text:
         return None
