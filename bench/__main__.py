@@ -136,7 +136,7 @@ def _suite(args: argparse.Namespace, path: Path) -> bool:
     new = Results()
     for name, measured in run_suite(scenarios, args.repeats, args.tries):
         new.scenarios[name] = measured
-        _keep(new, path)  # Saved now, so that an interrupted run loses only one scenario.
+        _keep(new, path)  # The results are saved after each scenario, so that an interrupted run loses only one.
     drawn = plots.write_plots(results.load(path), path.parent, path.stem)
     print(f"\n{tables.report(new)}\n\nWrote {', '.join(map(str, [path, *drawn.values()]))}")
     ours = [
@@ -175,7 +175,8 @@ def main() -> int:
     """
     args = _parser().parse_args()
     raise_descriptor_limit()
-    # Either signal unwinds as Ctrl-C does, which an event loop knows how to take, so the servers are stopped too.
+    # SIGINT and SIGTERM both raise KeyboardInterrupt. Event loops handle that cleanly, and it stops the servers as it
+    # unwinds.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     path = args.into or OUT / time.strftime("%Y%m%d-%H%M%S.json")

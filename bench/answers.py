@@ -1,4 +1,4 @@
-"""The client APIs, and a full, strict reading of a response as HTTP, SSE and JSON. It shares no code with rawproxy."""
+"""The client APIs, and a strict reader of a response's HTTP, SSE and JSON that shares no code with rawproxy."""
 
 import json
 import re
@@ -16,7 +16,8 @@ class BadAnswer(Exception):
 @dataclass(frozen=True)
 class Api:
     path: str
-    text_keys: dict[str, str]  # The JSON key of each channel's text. The rig looks only for these and `end_marker`.
+    # The JSON key of the text in each channel. The load generator looks only for these keys and `end_marker`.
+    text_keys: dict[str, str]
     end_marker: str
     text_of: Callable[[Any], str]  # Returns an event's text, whatever its channel.
     is_end: Callable[[Any], bool]

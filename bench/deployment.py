@@ -17,7 +17,9 @@ from bench.script import Address, write_script
 from bench.tools import BenchError, compiled
 
 DEFAULT = ("500x80", "500x20", "10x20", "call")
-SPARE_SECONDS = 2  # The rig lets the load settle before its window, and reads the counters after it.
+# The time added to each stream, because the rig lets the load settle before it measures, and reads its counters
+# afterwards.
+SPARE_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Deployment:
             raise not_a_url from None
         if not url.hostname:
             raise not_a_url
-        # An SDK's base URL ends in /v1, which the API's own path has too.
+        # An SDK's base URL ends in /v1. We remove that, since the API's own path starts with it too.
         prefix = url.path.rstrip("/").removesuffix("/v1")
         return Address(url.hostname, port, url.scheme == "https", prefix, self.model, self.token)
 

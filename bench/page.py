@@ -1,4 +1,4 @@
-"""Fills docs/performance.md: all that stands between `<!-- bench:NAME -->` and `<!-- /bench -->` comes from results."""
+"""Writes results into docs/performance.md, between each `<!-- bench:NAME -->` and `<!-- /bench -->`."""
 
 import re
 from pathlib import Path
@@ -12,7 +12,8 @@ MARKED = re.compile(r"(<!-- bench:([\w-]+) -->\n).*?(<!-- /bench -->)", re.DOTAL
 VARIANTS = ("500x20", "2000x80", "9000x2", "tls", "flush-off", "path")
 BRIEF = ("packets/token", "delay p50 / p99, ms", "KiB/stream", "socket KiB", "whole")
 
-# Beside these, any scenario in which a token costs more than in nginx is listed.
+# The figures that `losses` lists if they are worse than nginx's. It also lists any scenario in which a token costs more
+# CPU than in nginx.
 WEAK_SPOTS = [
     ("500x80", "delay_p50_ms", "delay p50, ms"),
     ("500x80", "gap_p50_ms", "gap p50, ms"),

@@ -20,7 +20,7 @@ TOKEN = "sk-rig-5f0c1d7e9a3b4c62d8e1f7a0b9c3d4e5"
 
 @dataclass(frozen=True)
 class Site:
-    """Where one run takes place."""
+    """The folder, ports and certificates of one run."""
 
     folder: Path
     port: int
@@ -55,7 +55,8 @@ def _when(condition: object, text: str) -> str:
 def _connections(scenario: Scenario) -> int:
     """Returns a peer's limit on connections.
 
-    It is little more than the load, since tables are sized by it. nginx sheds clients once it is in the last sixteenth.
+    The limit is only a little above the load, since a peer sizes its tables by it and they count as its memory. It
+    needs a sixteenth to spare, because nginx starts closing clients when less than that is free.
     """
     return scenario.streams * 16 // 15 + 256
 
@@ -131,7 +132,7 @@ def litellm(scenario: Scenario, site: Site) -> Command:
     arguments = [str(venv_of("litellm") / "bin" / "litellm"), "--host", "127.0.0.1", "--port", str(site.port)]
     arguments += ["--telemetry", "False"]
     arguments += ["--config", site.write("litellm.yaml", json.dumps(config)), "--num_workers", str(scenario.workers)]
-    # It would fetch each of these from the internet.
+    # LiteLLM would fetch each of these from the internet, unless it is told to use its own copy.
     fetched = ("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "AUTOROUTER_PRESETS", "BLOG_POSTS", "POLICY_TEMPLATES")
     environment = {f"LITELLM_LOCAL_{name}": "True" for name in fetched}
     environment |= {"LITELLM_MODE": "PRODUCTION", "LITELLM_LOG": "ERROR"}
@@ -145,7 +146,7 @@ def litellm(scenario: Scenario, site: Site) -> Command:
 def router_command(name: str, site: Site, upstreams: Sequence[str], policy: str = "round_robin") -> Command:
     """Returns the command for vllm-router or smg, which take much the same flags.
 
-    By default, smg would listen on every address.
+    The hosts are given explicitly, because by default smg would listen on every address.
     """
     arguments = [str(venv_of(name) / "bin" / name)]
     if name == "smg":
@@ -186,7 +187,7 @@ def smg(scenario: Scenario, site: Site) -> Command:
 
 
 def switchyard(scenario: Scenario, site: Site) -> Command:
-    """NVIDIA's router. Its package has the Rust server, but no command that starts it."""
+    """Returns the command for NVIDIA's router. Its package has no command to start the server, so we use Python."""
     if site.pem:
         raise BenchError("switchyard is measured over plain TCP only")
     config = f"""
@@ -212,7 +213,7 @@ def polling_floor(scenario: Scenario, site: Site) -> Command:
 
 
 def rawproxy_config(site: Site, dialect: str = "openai") -> dict[str, Any]:
-    """Default settings and an admin listener, with the model `rig` and the path `/app/` routed to the upstream."""
+    """Returns a config with an admin listener, and the model `rig` and the path `/app/` routed to the upstream."""
     address = f"127.0.0.1:{site.port}"
     trust = {"ca_file": str(site.pem)} if site.pem else {}
     tls = {"cert": str(site.pem), "key": str(site.pem)}
@@ -234,16 +235,19 @@ def rawproxy(scenario: Scenario, site: Site) -> Command:
     if scenario.flush_off:
         config["defaults"] = {"flush": {"mode": "off"}}
     if scenario.kept:
-        config["routes"][0] |= {"reconnect": "30s", "heartbeat": "2s"}  # These are the recipe's.
+        # These are the settings that the manual recommends for browsers.
+        config["routes"][0] |= {"reconnect": "30s", "heartbeat": "2s"}
     if scenario.operated:
-        quota = {"requests_per_minute": 10**7, "tokens_per_day": 10**12, "streams": 10**5}  # These are never reached.
+        # These quotas are counted against, but never reached.
+        quota = {"requests_per_minute": 10**7, "tokens_per_day": 10**12, "streams": 10**5}
         config["clients"] = {"rig": {"token": TOKEN, "quota": quota}}
         config["store"] = "usage.db"
     return rawproxy_command(config, site)
 
 
 def release(scenario: Scenario, site: Site) -> Command:
-    return replace(rawproxy(scenario, site), folder=release_folder())  # `-m` looks in the current folder first
+    # `python -m` looks in the current folder first, so it runs the old release.
+    return replace(rawproxy(scenario, site), folder=release_folder())
 
 
 def _version_of(name: str) -> str:
@@ -273,7 +277,7 @@ class Peer:
     title: str
     command: Callable[[Scenario, Site], Command] | None  # It is None for the direct run, which has no proxy.
     version: Callable[[], str] = str  # It raises BenchError if the peer is missing.
-    repeated: bool = False  # The peer's figures decide verdicts, so each of its runs is repeated.
+    repeated: bool = False  # Whether the peer's runs are repeated, as they are if its figures decide a target.
 
 
 PEERS = {
@@ -296,7 +300,7 @@ PEERS = {
 
 def peer_named(name: str) -> Peer:
     """Returns the peer with this name, which is a key of PEERS or was made by `Way.through`."""
-    if name == "gateway":  # It was started by its own operator, and measured with --url.
+    if name == "gateway":  # This peer is a gateway that the user has started, and measures with --url.
         return Peer("your gateway", None)
     plain_name, *way = name.split("/")
     peer = PEERS[plain_name]

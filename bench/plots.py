@@ -51,7 +51,7 @@ def _bars(measured: Measured, peers: list[str], figure: str, left: float) -> lis
 
 
 def headline(results: Results) -> str:
-    """Returns the headline plot, which shows what is gained beside what it costs."""
+    """Returns the headline plot as SVG: each peer's CPU, memory and delay. It is empty if they were not measured."""
     measured = results.scenarios.get("500x80", Measured(""))
     peers = [peer for peer in measured.runs if measured.values(peer, "cpu_us_per_token")]
     if not peers:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from bench.tools import ROOT, BenchError, output_of, program
 
-START_SECONDS = 60  # LiteLLM needs a good part of this.
+START_SECONDS = 60  # How long a server may take to start. LiteLLM needs a good part of this time.
 CORES = sorted(os.sched_getaffinity(0))
 LOAD_CORE = CORES[-1]
 
@@ -47,7 +47,7 @@ class Meter:
         return self._status("VmRSS")
 
     def peak_kib(self) -> int:
-        """The most that was resident since `reset_peak`."""
+        """Returns the most memory that was resident since `reset_peak`."""
         return self._status("VmHWM")
 
     def reset_peak(self) -> None:
@@ -80,7 +80,7 @@ def _read(pid: int, pattern: str) -> list[str]:
 
 
 def socket_buffer_kib(port: int, upstream_port: int) -> float:
-    """What the kernel has charged to the proxy's sockets on both legs: queued either way, or reserved."""
+    """Returns the KiB that the kernel has queued or reserved for the proxy's client and upstream sockets."""
     listing = output_of(program("ss"), "-tmnH", "state", "established", f"sport = :{port} or dport = :{upstream_port}")
     charges = re.findall(r"skmem:\(r(\d+),.*?,f(\d+),w(\d+)", listing)
     return sum(int(size) for charge in charges for size in charge) / 1024
@@ -104,8 +104,8 @@ def pinned(cores: Sequence[int], arguments: Sequence[str]) -> list[str]:
 
 @contextlib.contextmanager
 def serving(command: Command, port: int, log: Path, cores: int = 1) -> Iterator[Meter]:
-    """Runs a server until the block ends. It is a fault if the server ends first."""
-    # With no egress proxy in its environment, nothing that the server sends can leave loopback by way of one.
+    """Runs a server until the block ends. Raises BenchError if the server fails to start, or ends by itself."""
+    # Variables such as HTTPS_PROXY are removed, so that the server's requests cannot leave loopback through a proxy.
     inherited = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
     with log.open("wb") as output:
         process = subprocess.Popen(

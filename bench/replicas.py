@@ -21,11 +21,11 @@ _ABOUT = json.dumps({"object": "list", "data": [{"id": "rig", "object": "model"}
 
 class Replica:
     def __init__(self) -> None:
-        self.served: list[tuple[int, int]] = []  # each request's conversation, and how many messages it had
+        self.served: list[tuple[int, int]] = []  # Each request's conversation, and how many messages it had.
         self.prompt_tokens = 0
         self.cached_tokens = 0
         self._streams = 0
-        self._cache: OrderedDict[int, int] = OrderedDict()  # each prefix's hash, and the tokens of its last message
+        self._cache: OrderedDict[int, int] = OrderedDict()  # By each prefix's hash: the tokens of its last message.
         self._held_tokens = 0
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -80,7 +80,7 @@ def _messages(body: bytes) -> list[str]:
 
 @functools.lru_cache(maxsize=64)
 def _tokens_of(body: bytes) -> bytes:
-    """Tokenises a prompt, as vllm-router asks on every request. The tokens are long, to keep this cheap."""
+    """Returns made-up tokens for a prompt, which vllm-router asks for on every request. They are few, to be cheap."""
     prompt = "".join(_messages(body))
     ids = [hash(prompt[at : at + 100]) % 100_000 for at in range(0, len(prompt), 100)]
     return json.dumps({"token_ids": ids}).encode()

@@ -16,7 +16,7 @@ class Run:
     whole: int
     # What was wrong with the sample of streams that was parsed in full.
     faults: list[str] = field(default_factory=list)
-    void: str = ""  # Why the run's figures do not count. A broken stream counts all the same.
+    void: str = ""  # Why the run's figures do not count, or "" if they do. Its broken streams are reported either way.
 
     @property
     def sound(self) -> bool:
@@ -25,11 +25,11 @@ class Run:
 
 @dataclass
 class Measured:
-    """One scenario. Its peers took turns in one sitting, which is what makes their figures comparable."""
+    """The runs of one scenario. Its peers took turns in one sitting, which makes their figures comparable."""
 
-    conditions: str  # the date, the machine and the versions
-    runs: dict[str, list[Run]] = field(default_factory=dict)  # by peer
-    absent: dict[str, str] = field(default_factory=dict)  # why a peer has no runs, or too few
+    conditions: str  # The date, the machine and the versions.
+    runs: dict[str, list[Run]] = field(default_factory=dict)  # The key is the peer's name.
+    absent: dict[str, str] = field(default_factory=dict)  # By peer: why it has no runs, or too few.
 
     def values(self, peer: str, figure: str) -> list[float]:
         return [run.figures[figure] for run in self.runs.get(peer, []) if not run.void and figure in run.figures]
@@ -39,7 +39,7 @@ class Measured:
         return statistics.median(values) if values else None
 
     def spread(self, peer: str, figure: str) -> float | None:
-        """Half the range of the repeats, as a share of their median."""
+        """Returns half the range of the repeats, as a share of their median."""
         values = self.values(peer, figure)
         median = self.median(peer, figure)
         return (max(values) - min(values)) / 2 / abs(median) if median and len(values) > 1 else None
@@ -50,7 +50,7 @@ class Measured:
         return ours / theirs if ours is not None and theirs else None
 
     def ratio_range(self, peer: str, figure: str, base: str) -> tuple[float, float] | None:
-        """Gives the lowest and highest ratio of the two peers' runs in one round, if there were several rounds."""
+        """Returns the lowest and highest ratio of the two peers' runs in a round, or None with only one round."""
         pairs = zip(self.values(peer, figure), self.values(base, figure), strict=False)
         ratios = [ours / theirs for ours, theirs in pairs if theirs]
         return (min(ratios), max(ratios)) if len(ratios) > 1 else None
@@ -85,7 +85,7 @@ class Results:
 
 
 def load(*paths: Path) -> Results:
-    """Reads result files. A later file replaces a scenario whole, so that no ratio mixes two sittings."""
+    """Reads result files. A later file replaces a whole scenario, so that no ratio mixes runs from two files."""
     combined = Results()
     for path in paths:
         try:

@@ -1,4 +1,4 @@
-"""One run: one peer under one scenario, its figures, and whether they count."""
+"""Runs one peer under one scenario, and works out the run's figures and whether they count."""
 
 import contextlib
 import json
@@ -20,12 +20,12 @@ from bench.tools import OUT, BenchError, compiled
 
 SAMPLES = 8
 KEPT_UP = 0.95
-SATURATED = 0.95  # This and BUSY are shares of one core.
+SATURATED = 0.95  # SATURATED and BUSY are shares of one core.
 BUSY = 0.75
 
 
 class Rig:
-    """A running streamrig. Its phases are listed in streamrig/main.c."""
+    """A running streamrig, the C program that plays both clients and vendor. streamrig/main.c lists its phases."""
 
     def __init__(self, process: "subprocess.Popen[str]") -> None:
         self._process = process
@@ -70,7 +70,7 @@ def _rig(scenario: Scenario, site: Site, port: int) -> contextlib.AbstractContex
 
 @contextlib.contextmanager
 def running_rig(options: dict[str, object]) -> Iterator[Rig]:
-    """Starts the rig, and gives it once its upstream is listening. Its clients wait for `run_phases`."""
+    """Starts the rig, and yields it once its upstream is listening. Its clients wait for `run_phases`."""
     arguments = pinned([LOAD_CORE], [compiled("streamrig"), *(f"{name}={value}" for name, value in options.items())])
     with subprocess.Popen(arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         try:
@@ -92,7 +92,7 @@ def measure(scenario: Scenario, peer: str, count_system_calls: bool = False) -> 
     command = peer_named(peer).command
     scenario = scenario.as_run_by(peer)
     with scratch_site(scenario.tls, scenario.plain_clients) as site, contextlib.ExitStack() as stack:
-        # The upstream comes first, since a router does not start without it.
+        # The rig and its mock upstream are started first, since a router does not start without an upstream.
         rig = stack.enter_context(_rig(scenario, site, site.port if command else site.upstream_port))
         proxy = None
         if command:
@@ -104,7 +104,7 @@ def measure(scenario: Scenario, peer: str, count_system_calls: bool = False) -> 
             kept = shutil.copytree(site.folder, OUT / "broken" / site.folder.name)
             print(f"The config, log and samples of a run with broken streams are in {kept}", file=sys.stderr)
     run.void = why_void(scenario, peer, run.figures)
-    if count_system_calls:  # Counting has a cost, so this run's other figures are not kept.
+    if count_system_calls:  # Counting system calls slows the proxy, so this run's other figures are not kept.
         run.figures = {name: value for name, value in run.figures.items() if name == "system_calls_per_token"}
     return run
 
@@ -192,14 +192,15 @@ def _sample_faults(folder: Path, scenario: Scenario) -> Iterator[str]:
 
 
 def why_void(scenario: Scenario, peer: str, figures: dict[str, float]) -> str:
-    """Why a run says nothing about its peer; empty if it counts. A peer's own failure never voids a run."""
+    """Returns why a run says nothing about its peer, or "" if it counts. A peer's own failure never voids a run."""
     if scenario.answer_tokens:
         # Each client waits for its answer, so there is no pace to keep. But one side or the other should be busy.
         busiest = max(figures.get("cores", 1), figures.get("rig_cores", 1))
         return f"neither the proxy nor the rig got over {busiest:.0%} of a core" if busiest < BUSY else ""
     if figures["paced"] < KEPT_UP * scenario.offered:
         return f"the load fell behind, to {figures['paced'] / scenario.offered:.0%} of its pace"
-    # nginx sends each read on at once, so fewer packets than writes, with time to spare, mean that it was kept waiting.
+    # nginx sends each read on at once, so it should send a packet for each of the upstream's writes. If it sent fewer
+    # while it had CPU to spare, something else on the machine kept it waiting.
     packets_per_write = figures["packets_per_token"] * scenario.burst
     has_own_cores = scenario.workers == 1 or scenario.workers < len(CORES)
     if peer == "nginx" and has_own_cores and packets_per_write < KEPT_UP and figures["cores"] < SATURATED:

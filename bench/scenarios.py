@@ -1,18 +1,19 @@
-"""The loads, as data: who is measured under what."""
+"""The scenarios: each describes a load, and names the peers that are measured under it."""
 
 import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-WRITES_PER_SECOND = 40_000  # One core can send this many while it also checks all that comes back.
+# The most writes a second that the rig can make on one core, while it also checks all that comes back.
+WRITES_PER_SECOND = 40_000
 SLOW_RATE = 20  # At this many tokens a second, a stream has at most one in each flush window.
 
 NGINX_AND_US = ("nginx", "release", "rawproxy")
 PROXIES = ("nginx", "haproxy", "release", "rawproxy")
 ROUTERS = ("vllm-router", "smg", "switchyard")
-ON_A_PATH = "rawproxy-path"  # rawproxy, with the load sent to a path route
-BY_TICKET = "rawproxy-ticket"  # rawproxy, with each stream asked for through a ticket
-WITH_RECONNECT = "rawproxy-reconnect"  # The same, on a route with `reconnect`.
+ON_A_PATH = "rawproxy-path"  # This peer is rawproxy, with the load sent to a path route.
+BY_TICKET = "rawproxy-ticket"  # This peer is rawproxy, with each stream asked for through a ticket.
+WITH_RECONNECT = "rawproxy-reconnect"  # This peer also uses tickets, on a route with `reconnect`.
 
 
 class Way(NamedTuple):
@@ -20,10 +21,10 @@ class Way(NamedTuple):
 
     api: str = "chat"  # The client's API.
     dialect: str = "openai"  # The upstream's dialect.
-    channel: str = "text"  # Or "reasoning", or "arguments" for a tool call's.
+    channel: str = "text"  # It is "text", "reasoning", or "arguments" for a tool call's.
 
     def through(self, peer: str = "rawproxy") -> str:
-        """Returns the name under which a peer is run this way, in place of its scenario's way."""
+        """Returns a peer name that makes the peer run with this Way, in place of its scenario's."""
         return "/".join((peer, *self))
 
 
@@ -32,25 +33,27 @@ class Scenario:
     name: str
     title: str
     streams: int
-    rate: int = 80  # tokens a second in each stream
+    rate: int = 80  # The tokens a second in each stream.
     peers: tuple[str, ...] = NGINX_AND_US
     way: Way = Way()  # noqa: RUF009  # a tuple
     seconds: int = 2
-    ramp: int = 1000  # new streams a second
-    # The most streams that may be connecting at once. With no limit, a slow peer's memory would be that of a queue.
+    ramp: int = 1000  # How many new streams start each second.
+    # The most streams that may be connecting at once. With no limit, they would queue up in a slow peer, and we would
+    # measure the queue's memory.
     most_joining: int = 32
-    probes: int = 0  # new streams whose first token is timed, after the window and under the same load
+    # How many extra streams start after the measured period, under the same load, to have their first token timed.
+    probes: int = 0
     probe_rate: int = 100
-    uneven: bool = False  # gaps between tokens are random, around the same mean
+    uneven: bool = False  # The gaps between tokens are random, around the same mean.
     english: bool = False
     prompt_bytes: int = 0
-    history: bool = False  # the prompt is an agent's: 181 messages and 30 tools
+    history: bool = False  # The prompt is an agent's, with 181 messages and 30 tools.
     turn_tokens: int = 0  # If set, paced answers are this long, and each client then asks again.
     answer_tokens: int = 0  # If set, answers are this long and come at once, and each client then asks again.
     reconnect: bool = False  # Each request is on a new connection.
     unstreamed: bool = False  # Each answer is one document, asked for with an SDK's usual headers.
     tls: bool = False
-    plain_clients: bool = False  # only the upstream's leg has TLS, as for a sidecar
+    plain_clients: bool = False  # Only the upstream connection uses TLS, as for a sidecar.
     operated: bool = False  # The proxy checks a token and writes an access log. rawproxy also has quotas and a store.
     workers: int = 1
     flush_off: bool = False
@@ -61,12 +64,12 @@ class Scenario:
 
     @property
     def offered(self) -> int:
-        """Tokens a second, in all."""
+        """The tokens a second of all streams together."""
         return self.streams * self.rate
 
     @property
     def burst(self) -> int:
-        """Events in each of the upstream's writes."""
+        """How many events the upstream sends in each write, to stay within WRITES_PER_SECOND."""
         return max(1, math.ceil(self.offered / WRITES_PER_SECOND))
 
     def as_run_by(self, peer: str) -> "Scenario":
@@ -101,7 +104,7 @@ WAYS = (
     Way("chat", "responses", "arguments"),
     Way("responses", "gemini", "text"),
 )
-TRANSLATED = Way("messages", "openai")  # as for Claude Code on another maker's model
+TRANSLATED = Way("messages", "openai")  # This is Claude Code's way when it uses another maker's model.
 
 _SHORT = Scenario(
     "short",

@@ -1,6 +1,6 @@
-"""What the rig says: a client's request in each API, and a vendor's frames in each dialect, as vendors send them.
+"""What the rig sends: a client's request in each API, and a vendor's frames in each dialect.
 
-A control character is a hole that the rig fills in (`Hole` in streamrig/rig.h).
+Each control character is a placeholder that the rig fills in (`Hole` in streamrig/rig.h).
 """
 
 import json
@@ -13,7 +13,8 @@ from bench.answers import APIS
 from bench.scenarios import Scenario
 
 TOKEN, PADDING, BLANKS, COUNT, WHOLE_TEXT, FRAME_END = "\1\2\3\4\5\6"
-MARK = "rig-stream-00000.0000000000.0000000.000000.0"  # The rig writes its plan over the zeros (PLAN_FORMAT in rig.h).
+# Each prompt starts with this. The rig writes the stream's parameters over the zeros (PLAN_FORMAT in rig.h).
+MARK = "rig-stream-00000.0000000000.0000000.000000.0"
 ROUNDS = 90  # A round is a tool call and its result. With the task, these make 181 messages.
 TOOLS = 30
 
@@ -35,7 +36,7 @@ SDK_HEADERS = {
 }
 
 Json = dict[str, Any]
-Frames = tuple[list[str], str, list[str]]  # the opening, one token's frame, and the closing
+Frames = tuple[list[str], str, list[str]]  # The opening frames, one token's frame, and the closing frames.
 
 
 def _json(document: Json, separators: tuple[str, str] = (",", ":")) -> str:
@@ -218,7 +219,7 @@ class Address:
     host: str = "127.0.0.1"
     port: int = 0
     tls: bool = False
-    prefix: str = ""  # goes before the API's own path
+    prefix: str = ""  # The prefix goes before the API's own path.
     model: str = "rig"
     token: str = ""
 

@@ -1,4 +1,4 @@
-"""Runs scenarios: the peers in turn, repeats, further tries after a void run, and progress."""
+"""Runs each scenario's peers in turn, repeats runs, tries a void run again, and prints progress."""
 
 import datetime
 import platform
@@ -49,7 +49,7 @@ def run_suite(scenarios: Sequence[Scenario], repeats: int, tries: int) -> Iterat
 
 
 def _turns(scenario: Scenario, repeats: int) -> list[tuple[str, bool]]:
-    """Lists the runs: a peer, and whether to count its system calls. Peers alternate, so that drift affects all."""
+    """Returns each run's peer, and whether to count its system calls. Peers alternate, so drift affects all."""
     repeats = min(repeats, MOST_REPEATS.get(scenario.name, repeats))
     repeated = [peer for peer in scenario.peers if peer_named(peer).repeated]
     turns = [(peer, False) for peer in [*scenario.peers, *repeated * (repeats - 1)]]

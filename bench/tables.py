@@ -112,7 +112,7 @@ def by_peer(results: Results, names: Iterable[str], columns: Columns, only: Coll
 
 
 def costs(results: Results) -> str:
-    """CPU in every scenario that nginx ran, as a multiple of nginx's."""
+    """Returns a table of each peer's CPU as a multiple of nginx's, in every scenario that nginx ran."""
     peers = ("rawproxy", "release", *ROUTERS, "haproxy", "litellm", "floor", "polling-floor")
     rows = []
     for name, scenario in sorted(SCENARIOS.items(), key=lambda item: bool(item[1].answer_tokens)):

@@ -13,7 +13,7 @@ class Target:
     words: str
     figure: str
     limit: float
-    kind: Literal["value", "ratio", "excess", "whole"] = "value"  # a ratio or an excess is against `base`
+    kind: Literal["value", "ratio", "excess", "whole"] = "value"  # A ratio or an excess is against `base`.
     base: str = "nginx"
     peer: str = "rawproxy"
     at_least: bool = False

@@ -53,12 +53,12 @@ def compiled(name: str) -> str:
 
 
 def make_certificate(folder: Path) -> Path:
-    """One PEM file with a key and a self-signed certificate for loopback, which its peers trust as it is."""
+    """Returns the path of a new PEM file with a key and a self-signed certificate for loopback."""
     pem = folder / "loopback.pem"
     key = folder / "loopback.key"
     request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN=localhost"
     names = "-addext subjectAltName=DNS:localhost,IP:127.0.0.1 -addext keyUsage=digitalSignature,keyCertSign"
-    names += " -addext basicConstraints=CA:FALSE"  # rustls refuses a server whose certificate is an authority's
+    names += " -addext basicConstraints=CA:FALSE"  # rustls refuses a server whose certificate is an authority's.
     output_of(program("openssl"), *request.split(), *names.split(), "-keyout", key, "-out", pem)
     pem.write_text(pem.read_text() + key.read_text())
     return pem
@@ -75,8 +75,8 @@ def install(peer: str) -> None:
 
 @functools.cache
 def release_folder() -> Path:
-    """The earlier release's package, taken from this repository's history."""
-    folder = OUT / f".{RELEASE}"  # It is hidden, or mypy would check it too.
+    """Returns a folder with the earlier release's package, which is taken from this repository's history."""
+    folder = OUT / f".{RELEASE}"  # The folder is hidden, or mypy would check it too.
     if not (folder / "rawproxy").exists():
         folder.mkdir(parents=True, exist_ok=True)
         output_of(program("git"), "archive", "-o", folder / "source.tar", RELEASE, "rawproxy")

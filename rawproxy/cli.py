@@ -21,7 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _run(sys.argv[1:] if argv is None else argv)
     except BrokenPipeError:
-        # The reader has left, as `| head` does. The flush at exit would fail again, so it is sent nowhere.
+        # Whoever read our output has left, as `| head` does. Python's flush at exit would fail too, so stdout and
+        # stderr are pointed at /dev/null.
         for descriptor in (1, 2):
             os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
         return READER_LEFT

@@ -25,11 +25,12 @@ from typing import IO
 
 Name = tuple[str | int, ...]
 
-# A name's hash chooses its bucket, and it may take any free row there. With 130,000 names in use, about one new name
-# in a hundred finds no room. Memory is only taken as rows are first used.
+# A name's hash chooses its bucket, and the name may take any free row there. With 130,000 names in use, about one new
+# name in a hundred finds its bucket full. Memory is taken only as rows are first used.
 BUCKETS = 4096
 ROWS_PER_BUCKET = 64
-KEPT_ROWS_PER_BUCKET = 48  # The rest are left for held numbers, so that a flood of kept names blocks no slot.
+# Kept numbers may use only this many of a bucket's rows, so that a flood of them leaves room for held numbers.
+KEPT_ROWS_PER_BUCKET = 48
 
 SILENT_S = 0.25  # A worker that has shown no sign of life for this long is stuck or dead, so nobody waits for it.
 
@@ -40,7 +41,7 @@ _NOBODY = -1
 
 
 class SharedTable:
-    """Make it before the workers are forked, and use it from one thread of each."""
+    """The table in shared memory. Make it before the workers are forked, and use it from one thread of each."""
 
     def __init__(self, workers: int = 1, clock: Callable[[], float] = time.monotonic) -> None:
         rows = BUCKETS * ROWS_PER_BUCKET
@@ -54,7 +55,7 @@ class SharedTable:
         self._lock = _Lock(self)
 
     def locked(self) -> "_Lock":
-        """Keeps other workers out of a `with` block, so that a check and a change are one step.
+        """Returns a lock that keeps other workers out of a `with` block, so that a check and a change are one step.
 
         Blocks may nest. Keep them short and never await in one, since the other workers' loops stand still meanwhile.
         """
@@ -75,7 +76,7 @@ class SharedTable:
                 yield 0 if row is None else self._cells_of(row)[worker]
 
     def of_other_workers(self, name: Name) -> list[int]:
-        """Returns the held number of each other worker, even one that is busy or stuck. One that has ended has 0."""
+        """Returns the held number of each other worker, even a busy or stuck one. A worker that has ended gives 0."""
         row = self._find(name)
         cells = [0] * self.workers if row is None else self._cells_of(row).tolist()
         return cells[: self.worker] + cells[self.worker + 1 :]
@@ -87,7 +88,7 @@ class SharedTable:
         """
         row = self._find(name)
         if keep_s is None and row is not None and self._cells_of(row)[self.worker]:
-            # No other worker can take a row in which we hold something, so this needs no lock.
+            # No other worker can claim a row in which we hold something, so we can change our cell without the lock.
             self._add_to_cell(row, amount)
             return True
         with self._lock:
@@ -111,9 +112,14 @@ class SharedTable:
             self.add(name, value - own)
 
     def take(self, name: Name, most: int) -> bool:
-        """Adds one to a held number, unless its total has reached `most`. Give it back with `add(name, -1)`."""
+        """Adds one to a held number unless its total has reached `most`, and returns whether it did.
+
+        Give the one back with `add(name, -1)`.
+        """
         if self.total(name) >= most:
-            return False  # A search through many full replicas should not take the lock for each.
+            # This first check is made without the lock, so that a search through many full replicas does not lock for
+            # each.
+            return False
         with self._lock:
             return self.total(name) < most and self.add(name, 1)
 
@@ -127,7 +133,7 @@ class SharedTable:
         return self._lock.holder[0] == worker
 
     def release_worker(self, worker: int) -> None:
-        """Gives back all that a worker held. The main process calls it once the worker has ended."""
+        """Clears a worker's held numbers and its hold on the lock. The main process calls this when a worker ends."""
         self._alive_at[worker] = 0
         if self.holds_lock(worker):
             self._lock.holder[0] = _NOBODY
@@ -143,12 +149,13 @@ class SharedTable:
         return None if offset < 0 else _row_at(offset // _NUMBER_BYTES)
 
     def _claim_row(self, name: Name, is_kept: bool) -> int | None:
-        """Gives the name the first free row of its bucket. The caller has the lock."""
+        """Gives the name the first free row of its bucket, or returns None if it is full. The caller holds the lock."""
         name_hash, first = _hash_and_bucket(name)
         for position in range(first, first + (KEPT_ROWS_PER_BUCKET if is_kept else ROWS_PER_BUCKET)):
             row = _row_at(position)
             if self._has_expired(row) or not any(self._cells_of(row)):
-                # The name is written last, so that nobody reads the old numbers under it, even if we are killed here.
+                # The name's hash is written after the row is emptied, so that nobody reads the old numbers under the
+                # new name, even if we are killed in between.
                 self._empty(row)
                 self._hashes[position * _NUMBER_BYTES : (position + 1) * _NUMBER_BYTES] = name_hash
                 return row
@@ -182,7 +189,9 @@ class _Lock:
         self._table = table
         self._file = _nameless_file() if table.workers > 1 else None
         self._depth = 0
-        self.holder = memoryview(_shared_numbers(1)).cast("q")  # The watchdog looks here when a worker is stuck.
+        # The number of the worker that holds the lock. The main process kills a stuck worker at once if it is the
+        # holder.
+        self.holder = memoryview(_shared_numbers(1)).cast("q")
         self.holder[0] = _NOBODY
 
     def __enter__(self) -> None:

@@ -13,7 +13,8 @@ from bench.results import Finding
 from bench.run import scratch_site
 
 ANSWERS = 5_000
-ROUNDS = 2  # The first shows what the allocator keeps. Only a leak could make the second leave more.
+# The first round shows how much memory the allocator keeps. Only a leak could make the second round leave more.
+ROUNDS = 2
 BROWSERS_AT_ONCE = 32
 RECONNECT_S = 10
 BODIES_MIB = 256  # This is the default of limits.bodies.
@@ -59,7 +60,7 @@ async def _run_round(site: Site) -> Round:
     result = Round()
 
     async def respond(connection: Connection, head: bytes) -> None:
-        """Every other answer ends. The rest go on until rawproxy closes them."""
+        """Plays the vendor. It ends every second answer, and leaves the others open until rawproxy closes them."""
         await connection.read_whole_body(head)
         result.calls += 1
         ends = result.calls % 2
@@ -81,7 +82,8 @@ async def _run_round(site: Site) -> Round:
         result.filled_in_s = time.monotonic() - began
         await asyncio.sleep(2 * RECONNECT_S + 1)
         result.still_kept = sum([await _is_kept(site, url) for url in urls[::50] + urls[-50:]])
-        return Round(**vars(result))  # Leaving the block closes whatever calls are still open.
+        # We return a copy, because leaving the block closes any calls that are still open and so changes the counts.
+        return Round(**vars(result))
 
 
 def _measure(site: Site, proxy: Meter) -> Finding:

@@ -1,4 +1,4 @@
-"""Whether requests, answers and reloads that are as large as is legal keep within a worker's memory and its loop."""
+"""Checks that the largest legal requests, answers and reloads neither use too much memory nor delay streams."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,8 @@ ALLOWED_MIB = 768
 ALLOWED_MS = 50
 ADDRESS_SPACE = 3 * 1000**3
 VENDOR_DELAY_S = 2.0
-PACED = Scenario("paced", "", streams=10, rate=10, seconds=5)  # These tokens are too slow to be merged.
+# These streams are too slow for their tokens to be merged, so any delay is due to the case.
+PACED = Scenario("paced", "", streams=10, rate=10, seconds=5)
 SHORT_ANSWER = wire.OPENING + wire.chunk(wire.frame({"content": "Hi"})) + wire.ENDING
 
 
@@ -61,7 +62,7 @@ def _whole() -> bytes:
 @dataclass(frozen=True)
 class Case:
     count: int = 1
-    path: str = "/v1/messages"  # The vendor speaks chat, so this is translated.
+    path: str = "/v1/messages"  # The mock vendor speaks chat, so a request to this default path is translated.
     body: Callable[[], bytes] = lambda: _messages(["Hi"])
     answer: Callable[[], bytes] = lambda: SHORT_ANSWER
     reads: bool = True  # Whether the clients read the response.

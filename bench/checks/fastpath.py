@@ -1,4 +1,4 @@
-"""The share of real vendors' deltas that take the fast path, fed one frame at a time to a process that is warm."""
+"""Measures the share of real vendors' deltas that take the fast path, when fed one frame at a time."""
 
 import json
 import re
@@ -19,7 +19,9 @@ from rawproxy.llm.stream.reader import Reader
 
 OWN_API = {"openai": "chat", "anthropic": "messages", "responses": "responses"}
 MAX_EVENT = 1 << 24
-WARM_UPS = 2  # A pattern is compiled when its shape is seen for the second time.
+# Each stream is read this often before it is counted, since a frame's pattern is compiled only when its shape is seen
+# again.
+WARM_UPS = 2
 
 
 def _reader(api: str, dialect: str) -> Reader:
@@ -30,7 +32,7 @@ def _reader(api: str, dialect: str) -> Reader:
 
 
 def _streams(folder: Path) -> Iterator[tuple[str, str, list[bytes]]]:
-    """The name, dialect and frames of each recorded stream."""
+    """Yields the name, dialect and frames of each recorded stream."""
     for body in sorted(folder.rglob("*.body")):
         about = json.loads(body.with_suffix(".json").read_bytes())
         if about["stream"] and about["status"] == 200:
@@ -47,10 +49,10 @@ def _text(events: list[Event]) -> str:
 
 
 def _count(frames: list[bytes], dialect: str, api: str) -> Counter[str]:
-    """Counts the frames that have a delta.
+    """Returns counts of a stream's frames that hold a delta.
 
-    The counts are: all of them, those that open a block, those read by the fast path, and those on which the fast path
-    and the full parse differ.
+    "all" counts every such frame, "opening" those that open a block, and "fast" those that the fast path read. "wrong"
+    counts the frames on which the fast path and the full parse differ.
     """
     reader = _reader(api, dialect)
     plain = _reader(api, dialect)
@@ -60,7 +62,8 @@ def _count(frames: list[bytes], dialect: str, api: str) -> Counter[str]:
     for frame in frames:
         before = reader.fast_frames
         counts["wrong"] += _text(reader.feed(frame)) != _text(plain.parse(frame))
-        if deltas := _deltas(unified.parse(frame)):  # In a relay, a frame's text may pass unread.
+        # A relaying reader may pass a frame's text unread, so we find the deltas with one that translates.
+        if deltas := _deltas(unified.parse(frame)):
             block = deltas[-1].channel, deltas[-1].block
             counts.update(all=1, opening=block not in blocks, fast=reader.fast_frames > before)
             blocks.add(block)

@@ -1,4 +1,4 @@
-"""Conversations that share one long system prompt, over simulated replicas, through each balancer."""
+"""Compares balancers on conversations that share one long system prompt, over simulated replicas."""
 
 import asyncio
 import contextlib
@@ -130,7 +130,8 @@ async def _measure(launch: Launch, processes: int) -> Outcome:
         ports = []
         for _ in range(processes):
             site = Site.prepare(Path(stack.enter_context(tempfile.TemporaryDirectory())), tls=False)
-            # In a thread, since a router is not ready until the replicas on this loop have answered it.
+            # The router is started from a thread, since it is not ready until the replicas on this loop have answered
+            # it.
             await asyncio.to_thread(stack.enter_context, serving(launch(site, urls), site.port, site.folder / "log"))
             ports.append(site.port)
         system = _text("Be helpful.", SYSTEM_TOKENS, random.Random(-1))

@@ -1,4 +1,4 @@
-"""Whether a stream that comes as fast as it can delays paced ones in the same process."""
+"""Checks whether a stream that comes as fast as it can delays paced streams in the same process."""
 
 import asyncio
 import math
@@ -14,7 +14,7 @@ from bench.scenarios import Scenario
 
 # These streams are too few and too slow to be batched, so any delay is due to the flood.
 PACED = Scenario("paced", "", streams=6, rate=15, seconds=3)
-ALLOWED_MS = 50  # This is one flush window.
+ALLOWED_MS = 50  # The flood may add this much delay, which is one flush window.
 REGULAR = [wire.frame({"content": "字"})] * 1000
 IRREGULAR = [wire.frame({"content": "字"}, None, **{f"member{index % 7}": index}) for index in range(1000)]
 FLOODS = {
@@ -27,7 +27,7 @@ FLOODS = {
 async def _beside_flood(site: Site, source: Site, proxy: Meter, path: str, frames: list[bytes]) -> tuple[Run, float]:
     """Runs the paced streams beside a flood.
 
-    Returns their run, and the flood's MB a second into the proxy. That is 0 if the flood stopped first.
+    Returns their run, and the flood's rate into the proxy in MB a second. The rate is 0 if the flood stopped early.
     """
     block = b"".join(map(wire.chunk, frames))
     poured = 0

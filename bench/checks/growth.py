@@ -1,4 +1,4 @@
-"""Whether cost grows linearly: a prompt, an event and a header at ten times the size, whole and by the byte."""
+"""Checks that cost grows linearly with the size of a prompt, an event or a header, sent whole or byte by byte."""
 
 import asyncio
 import sys
@@ -14,10 +14,12 @@ from bench.results import Finding
 from bench.run import scratch_site
 
 FACTOR = 10
-ALLOWED = 2 * FACTOR  # Quadratic growth would give 100.
-LEAST_KIB = 256  # A smaller amount may come from the allocator's spare memory, and not show.
+ALLOWED = 2 * FACTOR  # The most that FACTOR times the size may multiply the cost by. Quadratic growth would give 100.
+# Less growth than this is rounded up, since it may come out of the allocator's spare memory and not show.
+LEAST_KIB = 256
 BYTE_SECONDS = 0.00005  # The pause between single bytes, so that the proxy mostly reads them one by one.
-# As a prompt, this starts the child process that parses large JSON, whose own size must not count as growth.
+# This prompt is sent first, to start the child process that parses large JSON. That process's own size must not count
+# as growth.
 WARM_UP = "," * 30_000
 ROUTES = {"model route": "/v1/chat/completions", "across dialects": "/v1/messages", "path route": "/app/chat"}
 
@@ -30,7 +32,8 @@ class Case:
 
 
 CASES = [
-    # A large prompt is worked on in a child process, which takes more copies. Each pair stays on one side of that.
+    # A large prompt is parsed in a child process, which takes more copies. So the two sizes of each case are either
+    # both small enough to be parsed in place, or both too large.
     Case("prompt", 50_000, False),
     Case("prompt", 2_200_000, False),
     Case("event", 100_000, False),
@@ -46,13 +49,13 @@ async def _send(connection: Connection, data: bytes, by_byte: bool) -> None:
         return await connection.send(data)
     for index in range(len(data)):
         await connection.send(data[index : index + 1])
-        due = time.perf_counter() + BYTE_SECONDS  # The pause is too short for a timer.
+        due = time.perf_counter() + BYTE_SECONDS  # We spin, since the pause is too short for a timer.
         while time.perf_counter() < due:
             await asyncio.sleep(0)
 
 
 async def _cost(site: Site, proxy: Meter, path: str, case: Case, filler: str) -> tuple[float, int]:
-    """The least CPU time that an exchange took, and the most memory that one added, in KiB."""
+    """Returns the least CPU time that an exchange took, and the most memory that one added, in KiB."""
     parts = {"prompt": "hello", "event": "hello", "header": "hello"} | {case.part: filler.strip()}
     request = wire.chat_request(path, parts["prompt"], f"X-Filler: {parts['header']}\r\n")
     event = wire.chunk(wire.frame({"content": parts["event"]}))

@@ -1,4 +1,4 @@
-"""How long a start and a report take, with a year of 1,000 clients and 50 targets in the store."""
+"""Measures how long a start and a report take, with a year of 1,000 clients and 50 targets in the store."""
 
 import contextlib
 import random
@@ -15,7 +15,8 @@ from rawproxy.quota.spent import Spent, day_of, days_before
 from rawproxy.quota.store import open_store
 
 DAYS, CLIENTS, TARGETS = 365, 1000, 50
-TARGETS_A_DAY = 3  # The targets that each client uses in a day. They are drawn afresh, so a month covers most of them.
+# How many targets each client uses in a day. They are drawn afresh each day, so a month covers most targets.
+TARGETS_A_DAY = 3
 ALLOWED_S = 2
 GROUPINGS = ("client", "target", "day", "client,month", "client,target")
 

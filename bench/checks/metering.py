@@ -1,4 +1,4 @@
-"""What prices, quotas, a store and tracing add to the CPU of a token and of a request."""
+"""Measures what prices, quotas, a store and tracing add to the CPU of a token and of a request."""
 
 import contextlib
 import statistics
@@ -55,7 +55,10 @@ def _measure(scenario: Scenario, figure: str, money: bool, collector: str | None
 
 
 def _medians(scenario: Scenario, figure: str, collector: str) -> list[float]:
-    """Returns each setup's median. All three run at once on one core, since runs in turn vary too much."""
+    """Returns the median figure with no metering, with metering, and with tracing too.
+
+    The three setups run at once on one core, since figures from runs at different times vary too much.
+    """
     money = (False, True, True)
     collectors = (None, None, collector)
     with ThreadPoolExecutor(len(money)) as pool:
@@ -64,7 +67,7 @@ def _medians(scenario: Scenario, figure: str, collector: str) -> list[float]:
 
 
 def check() -> Finding:
-    compiled("streamrig")  # The runs start together, and must not each build it.
+    compiled("streamrig")  # We build the load generator first, or the runs that start together would each build it.
     with _collector() as collector:
         token = _medians(*TOKENS, collector)
         request = _medians(*REQUESTS, collector)

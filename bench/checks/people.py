@@ -1,4 +1,4 @@
-"""Spending by user at its limits: that it adds up, that it stays bounded, and what it costs.
+"""Checks that spending by user adds up and stays bounded at its limits, and measures what it costs.
 
 Real gateways are sent real requests, and a mock vendor bills 30 tokens for each.
 """
@@ -35,7 +35,7 @@ from bench.tools import program
 USERS = 10_000
 TOKENS = 30
 CALLERS = 16
-SHARED_S = 1.5  # By then every process has written its counts and read the others'.
+SHARED_S = 1.5  # After this long, every process has written its counts and read the others'.
 PEOPLE = 200
 COST_ROUNDS = 7
 REQUESTS_A_ROUND = 3000
@@ -66,7 +66,7 @@ def config_for(site: Site, vendor: Site, clients: dict[str, Any], model: dict[st
 
 
 async def call(connection: Connection, client: str, user: str = "", prompt: str = "Hello") -> bytes:
-    """Returns the response's head."""
+    """Sends one chat request as this client and user, reads the whole response, and returns its head."""
     headers = f"Authorization: Bearer {client}-token\r\nX-User: {user}\r\n"
     await connection.send(chat_request("/v1/chat/completions", prompt, headers))
     head = await connection.read_head()
@@ -123,7 +123,11 @@ def _totals(rows: list[dict[str, Any]]) -> list[int]:
 
 
 def _sums(on_redis: bool) -> Iterator[str]:
-    """Every user asks once, and one in ten asks again, which spends their quota. Then the gateways are killed."""
+    """Yields a fault if users' quotas or totals come out wrong across processes and a restart.
+
+    Every user asks once, and one in ten asks again, which spends their quota. Then the gateways are killed and
+    restarted, and must still refuse those users.
+    """
     everyone = [f"user-{number}" for number in range(USERS)]
     spenders = everyone[::10]
     clients = {"ui": {"users": {"header": "X-User", "quota": {"tokens_per_day": 2 * TOKENS}}}}
@@ -153,10 +157,13 @@ def _sums(on_redis: bool) -> Iterator[str]:
 
 
 def _names(count: int) -> tuple[str, list[str]]:
-    """A flood in which every request names another user, beside one of the same size from a single user."""
+    """Floods a gateway with requests that each name a new user, and returns a summary and any faults.
+
+    Neither memory nor the store may keep growing. A flood from a single user is run first, for comparison.
+    """
 
     async def flood(site: Site, users: Iterable[str]) -> float:
-        """Returns the 99th percentile of another client's waits meanwhile, in milliseconds."""
+        """Sends a request for each user, and returns the p99 of another client's waits meanwhile, in ms."""
         async with upstream(site, _answer):
             flooding = asyncio.create_task(_send_all([site], users))
             connection = await connect(site)
@@ -195,7 +202,7 @@ def _names(count: int) -> tuple[str, list[str]]:
 def _added_cost() -> tuple[str, list[str]]:
     """Measures the CPU that rates, an expiry date, quotas and users add to a request.
 
-    Two gateways take turns. Both have a store, a price and a client, and only one has those settings.
+    Two gateways get the same load at once. Both have a store, a price and a client, but only one has those settings.
     """
     price = {"price": {"input": 1.25, "output": 10}}
     rate = {"rate": {"requests_per_minute": _NEVER, "tokens_per_minute": _NEVER}}

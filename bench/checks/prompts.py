@@ -1,4 +1,4 @@
-"""Whether a running stream still holds memory for its prompt."""
+"""Checks whether a running stream still holds memory for its prompt."""
 
 from dataclasses import replace
 
@@ -25,7 +25,8 @@ def check() -> Finding:
         figures.append(f"{short:.1f}, {middling:.1f} and {long:.1f} ({name})")
         if not all(run.sound for run in runs):
             faults.append(f"{name}: not every stream was whole")
-        # OpenSSL keeps buffers for a whole record, which only a prompt of that size makes resident.
+        # OpenSSL keeps a buffer for a whole TLS record, and only a prompt that fills the buffer makes it resident. So
+        # over TLS we compare with the middling prompt.
         growth = long - (middling if scenario.tls else short)
         if growth > ALLOWED_KIB:
             faults.append(f"{name}: a long prompt costs its stream {growth:.1f} KiB more")

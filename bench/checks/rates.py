@@ -1,4 +1,4 @@
-"""`rate` and `tokens_per_minute` under a flood, in real time, with two workers and with two instances on Redis."""
+"""Checks `rate` and `tokens_per_minute` under a flood, with two workers and with two instances on Redis."""
 
 import asyncio
 import contextlib
@@ -29,7 +29,7 @@ _REFUSAL = b"HTTP/1.1 429 Too Many Requests\r\nContent-Length: 2\r\nRetry-After:
 class Case:
     """A mock vendor, and the gateways in front of it. The vendor counts a call's whole usage as it arrives."""
 
-    setting: str  # This is `rate`, which the vendor also enforces, or a client's `quota`.
+    setting: str  # The kind of limit: a model's "rate", which the mock vendor also enforces, or a client's "quota".
     unit: str
     on_redis: bool
     sites: list[Site] = field(default_factory=list)

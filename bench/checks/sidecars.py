@@ -1,4 +1,4 @@
-"""Many sidecars that share nothing, over one fleet: the real routing code, on a simulated clock."""
+"""Simulates many sidecars that share nothing in front of one fleet, using the real routing code."""
 
 import heapq
 import random
@@ -21,7 +21,7 @@ STREAM_S = 10.0  # The mean length of a stream, and of the pause between turns.
 TURNS = 5
 RUN_S = 100
 WARM_UP_S = 50
-# Sidecars, replicas, and the mean of open streams on a replica.
+# Each case has the number of sidecars, the number of replicas, and the mean of open streams on a replica.
 CASES = ((1, 200, 20), (10, 200, 20), (100, 200, 2), (100, 200, 20), (100, 200, 80))
 CHOICES = 2000
 

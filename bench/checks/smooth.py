@@ -1,4 +1,4 @@
-"""What a reader sees when the vendor sends its text in lumps, with `flush.mode` at `off` and at `smooth`."""
+"""Measures what a reader sees when a vendor sends its text in lumps, with `flush.mode` at `off` and `smooth`."""
 
 import asyncio
 import itertools

@@ -1,4 +1,4 @@
-"""The soak: exchanges of every kind, a third of them aborted, and then a look for anything left behind."""
+"""Runs many exchanges of every kind, aborts a third of them, and then looks for leaked memory and descriptors."""
 
 import asyncio
 import contextlib
@@ -33,7 +33,7 @@ SETTLE_SECONDS = 10
 
 @dataclass(frozen=True)
 class Plan:
-    """One exchange. The client and the upstream each work it out from the number in the prompt."""
+    """The script of one exchange. The client and the upstream each derive it from the number in the prompt."""
 
     number: int
     tls: bool
@@ -43,7 +43,7 @@ class Plan:
     padding: int
     keep_alive: bool
     quitter: str  # Who leaves early: "client", "upstream" or "nobody".
-    phase: float  # How far through its part the quitter gets.
+    phase: float  # How far the quitter gets through its side of the exchange before it leaves, from 0 to 1.
     reset: bool  # Whether the quitter resets the connection, rather than closing it.
 
     @property
@@ -196,7 +196,7 @@ def _settled_descriptors(proxy: Meter, expected: int) -> int:
 
 
 def _config(plain: Site, tls: Site) -> dict[str, Any]:
-    """One process with both listeners. The model `tls` and the path `/tls/` lead to the TLS upstream."""
+    """Returns a config with a plain and a TLS listener. The model `tls` and the path `/tls/` use a TLS upstream."""
     config = rawproxy_config(plain)
     secure = rawproxy_config(tls)
     config["listen"] = [config["listen"], secure["listen"]]

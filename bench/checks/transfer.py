@@ -1,4 +1,4 @@
-"""A large download and a large upload through a path route, each to a peer that reads slowly."""
+"""Checks the memory that a large download and upload take on a path route, when the receiver reads slowly."""
 
 import asyncio
 import random

@@ -101,7 +101,8 @@ async def upstream(
 @contextlib.contextmanager
 def rawproxy_at(site: Site, config: dict[str, Any] | None = None) -> Iterator[Meter]:
     with serving(rawproxy_command(config or rawproxy_config(site), site), site.port, site.folder / "log") as proxy:
-        # A first request makes the proxy take the memory and descriptors that it keeps.
+        # We send one request first, so that the memory and descriptors which the proxy takes once are not counted
+        # later.
         run_load(_ask_for_models(site))
         yield proxy
 

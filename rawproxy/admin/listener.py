@@ -44,7 +44,7 @@ _JSON = _fields("application/json")
 
 class Admin(App):
     def __init__(self, reloads: ReloadState, monitor: Monitor, refresh: Callable[[], None]) -> None:
-        """`refresh` makes a worker in this process report at once. Forked workers report on their own schedule."""
+        """`refresh` makes a worker that runs in this process report at once. Forked workers report on a timer."""
         self.server = Server(Timers(), LIMITS)
         self._reloads = reloads
         self._monitor = monitor
@@ -82,7 +82,10 @@ class Admin(App):
             answer(downstream, request)
 
     def _is_by_foreign_name(self, request: Request) -> bool:
-        """Any web site can point its own name at 127.0.0.1, and its page could then read users' names and spending."""
+        """Returns whether a request to a loopback listener has a Host header that is not this machine's.
+
+        Any web site can point its own name at 127.0.0.1, and its page could then read users' names and spending.
+        """
         return self._is_on_loopback and not names_this_machine(request.headers.get("host", "localhost"))
 
     def _readyz(self, downstream: Downstream, request: Request) -> None:
@@ -154,7 +157,7 @@ class _LargeDocument:
     def _answer(self, rendering: asyncio.Future[bytes]) -> None:
         askers, self._askers = self._askers, []
         for downstream, handler in askers:
-            if downstream.handler is handler:  # Otherwise that client has left.
+            if downstream.handler is handler:  # A connection whose handler has changed has lost the client that asked.
                 downstream.respond(200, self._fields, rendering.result())
 
 

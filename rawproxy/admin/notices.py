@@ -11,7 +11,8 @@ from rawproxy.observe.overview import Overview
 from rawproxy.observe.record import CANCELLED
 from rawproxy.observe.verdicts import FAILING_SHARE, KEY_TROUBLES, STUTTER_S, Word, duration, plural, shortened
 
-MAX_OF_A_KIND = 5  # One fault can affect a thousand replicas or clients, and must not bury the other notices.
+# The most notices of one kind. One fault can affect a thousand replicas or clients, and would bury the other notices.
+MAX_OF_A_KIND = 5
 MAX_WARNINGS = 10
 MIN_CLIENTS_FAULTS = 3  # Fewer bad requests than this, on one route with one code, are not worth a notice.
 SHORT_OF_CPU_LAG_S = 0.025
@@ -35,7 +36,7 @@ class Notice(Struct):
 
 
 def notices(status: Mapping[str, Any], now: Overview) -> list[Notice]:
-    """`status` is the rest of the /status document. Errors come before warnings."""
+    """Returns all notices, with errors before warnings. `status` is the rest of the /status document."""
     found = [
         *_about_the_process(status, now),
         *_at_most(_about_failures(now.recent), "route or code"),
@@ -87,7 +88,10 @@ def _longest_lag_s(recent: Recent, pid: int) -> float:
 
 
 def _about_failures(recent: Recent) -> Iterable[Notice]:
-    """A failure that has stopped is still mentioned for a few minutes, since the operator seldom arrives in time."""
+    """Returns notices of the last minute's failures, and of other kinds of failure in the last five minutes.
+
+    Failures that have stopped are included because the operator seldom looks while they are still happening.
+    """
     lately = _failure_notices(recent, STEPS_PER_MINUTE, "minute")
     earlier = _failure_notices(recent, STEPS, "5 minutes")
     return [*lately.values(), *(notice for kind, notice in earlier.items() if kind not in lately)]
@@ -110,7 +114,7 @@ def _failure_notices(recent: Recent, steps: int, period: str) -> dict[tuple[str,
     for (route, code), count in failures.most_common():
         is_clients_fault = code in CLIENTS_FAULTS or code == "UNAUTHORIZED"
         if code == CANCELLED:
-            continue  # If a target is to blame for that, its own notice says so.
+            continue  # The client left. If a slow target made it leave, that target has a notice of its own.
         if is_clients_fault and count < MIN_CLIENTS_FAULTS:
             continue
         if route and count < FAILING_SHARE * requests[route]:

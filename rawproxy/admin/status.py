@@ -30,7 +30,7 @@ _WORKER_FIELDS = ("pid", "config", "connections", "exchanges", "tunnels", "on_th
 
 
 def status(reloads: ReloadState, monitor: Monitor, now: Overview, state: str) -> dict[str, object]:
-    """Builds the document. Any thread may call it."""
+    """Builds the /status document. Any thread may call this."""
     config = reloads.config
     spent = spending(now)
     document = {

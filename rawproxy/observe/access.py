@@ -12,20 +12,24 @@ _encode = msgspec.json.Encoder().encode
 
 
 def access_line(record: Record, now: float) -> bytes:
-    """`now` is in seconds since the epoch. Fields that have their default value are left out, except for `code`."""
+    """Returns an exchange's line for the access log. `now` is in seconds since the epoch.
+
+    Fields that have their default value are left out, except for `code`.
+    """
     is_ok = record.code == OK
     if is_ok:
-        # msgspec omits a default only if it is the very same object, and a record from a worker holds a copy.
+        # We write an OK code ourselves, so msgspec must omit it. It omits a default only if that is the very same
+        # object, and a record from a worker holds a copy.
         record.code = OK
     code = b'"code":"OK",' if is_ok else b""
     return b'{"time":"%b",%b%b\n' % (format_time(now).encode(), code, to_json(record)[1:])
 
 
 def to_json(value: object) -> bytes:
-    """Encodes a value that holds a client's or a vendor's words."""
+    """Encodes a value as JSON, even if it holds text from a client or a vendor that is not valid Unicode."""
     try:
         return _encode(value)
-    except UnicodeEncodeError:  # Such words can hold a lone surrogate, which msgspec refuses.
+    except UnicodeEncodeError:  # The text holds a lone surrogate, which msgspec refuses.
         return json.dumps(msgspec.to_builtins(value), ensure_ascii=False).encode(errors="replace")
 
 

@@ -19,7 +19,7 @@ _WHY_EMPTY = {
 
 
 class FailedRequest(Struct, omit_defaults=True, kw_only=True):
-    """One row. The fields mean what they mean in the access log, and `target` is that of the last attempt."""
+    """One row of the table of failures. The fields are the access log's, and `target` is the last attempt's."""
 
     time: str
     request_id: str
@@ -39,7 +39,7 @@ class FailedRequest(Struct, omit_defaults=True, kw_only=True):
 
 
 def why_it_failed(record: Record) -> str | None:
-    """Returns a sentence for the operator, or None if nothing went wrong."""
+    """Returns a sentence that tells the operator why an exchange failed, or None if nothing went wrong."""
     if record.code == OK:
         if record.status is not None and record.status >= 500:  # A path route passes on any status.
             return f"the upstream answered {record.status}, which was passed on"
@@ -52,7 +52,10 @@ def why_it_failed(record: Record) -> str | None:
 
 
 def _why_the_client_left(record: Record) -> str | None:
-    """A client that leaves a flowing answer has only pressed "stop", so that is no failure."""
+    """Returns a sentence on what the client was waiting for when it left.
+
+    Returns None if the answer was flowing, since the user then only pressed "stop", which is no failure.
+    """
     left = f"the client left after {record.duration_s:.1f} s"
     if record.attempts and record.first_token_s is None:
         return f"{left}, before any output from {record.attempts[-1].target}"
@@ -64,22 +67,23 @@ def _why_the_client_left(record: Record) -> str | None:
 
 
 class RecentFailures:
-    """Keeps the latest MAX_FAILURES.
+    """Keeps up to MAX_FAILURES failed requests.
 
-    When it is full, the client and code that have the most rows lose their oldest. So a flood of one kind, such as a
-    script with a wrong token, cannot push out the one failure that a user is about to report.
+    When the table is full, the pair of client and code that has the most rows loses its oldest row. So a flood of one
+    kind, such as from a script with a wrong token, cannot push out the one failure that a user is about to report.
     """
 
     def __init__(self) -> None:
         self._numbers = itertools.count()
-        self._rows: dict[int, tuple[FailedRequest, str]] = {}  # Each row, oldest first, has its text for searches.
+        # Each row by its number, oldest first, with the text that a search looks through.
+        self._rows: dict[int, tuple[FailedRequest, str]] = {}
         self._kinds: dict[tuple[str | None, str], deque[int]] = {}  # The row numbers of each client and code.
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def add(self, record: Record, reason: str, ended_at: float) -> None:
-        """`ended_at` is in seconds since the epoch."""
+        """Adds a row for a failed exchange. `ended_at` is in seconds since the epoch."""
         row = FailedRequest(
             time=format_time(ended_at),
             request_id=record.request_id,

@@ -1,4 +1,4 @@
-"""The metrics that say how things stand now. They are made anew for each scrape, so what has gone leaves no series."""
+"""The metrics that say how things stand now. Each scrape makes them anew, so a removed target leaves no series."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -12,7 +12,7 @@ Rows = Iterable[tuple[Sequence[str], float]]  # Each row has the values of the l
 
 
 def gauges(now: Overview, config: Config, quotas: Mapping[tuple[str, str], float]) -> Iterator[GaugeMetricFamily]:
-    """`quotas` has the share that is used, by client and quota."""
+    """Yields every gauge. `quotas` has the share of each quota that is used, by client and setting."""
     yield from _of_the_process(now, config)
     yield from _of_targets(now)
     yield from _of_replicas(now)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rawproxy.config.schema import Provider
 
-# The key is the end of a request's path, which does not depend on the prefix that the client uses. Any other is a chat.
+# The key is the end of a request's path, so that the client's prefix does not matter. Any other path counts as chat.
 _OPERATIONS = {
     "chat/completions": "chat",
     "completions": "text_completion",
@@ -50,7 +50,10 @@ def operation_of(path: str) -> str:
 
 
 def server_of(provider: Provider, replica: str = "") -> VendorServer:
-    """Describes one replica, or else the provider. A provider that lists replicas has no single address."""
+    """Returns the vendor's name and the address of a replica, or of the provider if no replica is given.
+
+    The address is left empty for a provider that lists replicas, since it has no single one.
+    """
     dialect = provider.dialect_at(replica, next(iter(provider.dialects)))
     vendor = dialect.profile.vendor or next(iter(provider.dialects))
     system = _SYSTEMS.get(vendor, vendor)

@@ -1,4 +1,4 @@
-"""The last five minutes, in steps of two seconds. The admin page plots them, and verdicts and notices rest on them."""
+"""The last five minutes of traffic, in steps of two seconds, for the admin page's plots, verdicts and notices."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Hashable
@@ -19,12 +19,13 @@ STEPS_PER_MINUTE = 60 // STEP_S
 MIN_UNANSWERED_S = 0.25
 MIN_PACED_TOKENS = 16  # A shorter answer says little about how fast its target writes.
 
-# Streams that their clients leave were cut by a timeout if this many in a row had lasted equally long.
+# We take it that a timeout is cutting streams if clients leave this many in a row, each after the same time.
 CUT_IN_A_ROW = 5
 SAME_DURATION = 0.03  # Two durations count as equal if they differ by less than this share.
-CUTS_APART_S = 1.0  # Streams that end together count once, since one closed tab or one killed job explains them.
+# Streams that end less than this far apart count as one, since one closed tab or one killed job can explain them all.
+CUTS_APART_S = 1.0
 
-# With these codes a vendor finds fault with the request, and says nothing about its own health.
+# These codes mean that the vendor found fault with the request, so they say nothing about the vendor's health.
 _ABOUT_THE_REQUEST = frozenset({"BAD_REQUEST", "CONTEXT_TOO_LONG", "CONTENT_BLOCKED"})
 _ABOUT_THE_KEY_OR_REQUEST = _ABOUT_THE_REQUEST | {"AUTH_FAILED", "QUOTA_EXCEEDED", "RATE_LIMIT"}
 CLIENTS_FAULTS = _ABOUT_THE_REQUEST | {"FORBIDDEN", "TOO_LARGE", "CLIENT_LIMIT", "MODEL_NOT_FOUND", "NOT_FOUND"}
@@ -40,14 +41,14 @@ class TargetStep(Struct, omit_defaults=True, gc=False):
     errors: int = 0  # Those of `attempts` that failed.
     refused: int = 0  # Attempts that were refused for a fault in the request.
     unanswered: int = 0  # Attempts that had given no output when the client left or a hedge won.
-    unanswered_max: float = 0  # The longest that one of those had waited.
+    unanswered_max: float = 0  # The longest that an unanswered attempt had waited.
     open: int = 0  # The most streams that were open at once.
     first_tokens: int = 0
     first_token_sum: float = 0
     first_token_max: float = 0
-    gaps: int = 0  # Each stream that ends adds its longest gap.
+    gaps: int = 0  # How many streams have added their longest gap to `gap_sum`. Each does so when it ends.
     gap_sum: float = 0
-    gap_max: float = 0  # This also covers the silences of streams that are still open.
+    gap_max: float = 0  # The longest gap, counting also the silences of streams that are still open.
     lumps: int = 0
     empty: int = 0  # Those of `attempts` that ended properly with no output.
     filtered: int = 0  # Those of `empty` that a content filter stopped.
@@ -55,12 +56,12 @@ class TargetStep(Struct, omit_defaults=True, gc=False):
 
 
 class TargetTrend(Struct, gc=False):
-    """What is remembered of a target for longer than the steps last."""
+    """What is remembered of a target beyond the five minutes that the steps cover."""
 
     usual_wait_s: float = 0  # A moving average of the wait for its first output.
     unanswered_in_a_row: int = 0
     trouble: str | None = None  # What went wrong with its latest attempt, if anything did.
-    tried_at: float = 0  # When that attempt ended.
+    tried_at: float = 0  # When the attempt that caused `trouble` ended.
     last_reason: str = ""  # Why its latest failed attempt failed.
     first_token: Slowdown = field(default_factory=lambda: Slowdown(margin_s=1))
     each_token: Slowdown = field(default_factory=lambda: Slowdown(margin_s=0.05))
@@ -75,7 +76,7 @@ class Cuts(Struct, frozen=True, gc=False):
 
 
 class Count(Struct, gc=False):
-    """How often something happened in one step, and a description of the last time."""
+    """How often something happened in one step, and a description of the latest occurrence."""
 
     count: int = 0
     last: str = ""
@@ -93,7 +94,7 @@ class Durations(Struct, gc=False):
 
 
 class Window(Generic[Key, Value]):
-    """A run of steps. Each has a value for every key that was used in it. Times are from a monotonic clock."""
+    """A run of steps, each of which has a value for every key that was used in it. Times are monotonic."""
 
     def __init__(self, new_value: Callable[[], Value], length: int, now: float) -> None:
         self._new_value = new_value
@@ -139,11 +140,12 @@ class History:
     def __init__(self, now: float) -> None:
         self.targets = Window[str, TargetStep](TargetStep, STEPS, now)
         self.trends: defaultdict[str, TargetTrend] = defaultdict(TargetTrend)
-        # These two are by route, which is "" for a request that was refused before it had one.
+        # `requests` and `failures` are keyed by route, which is "" for a request that was refused before it had one.
         self.requests = Window[str, Count](Count, STEPS, now)
-        self.failures = Window[tuple[str, str], Count](Count, STEPS, now)  # The key also has the code.
+        self.failures = Window[tuple[str, str], Count](Count, STEPS, now)  # The key is a route and a code.
         self.events = Window[str, Count](Count, STEPS, now)  # Rare things, such as a worker's death, by kind.
-        self.client_faults = Window[str, Count](Count, STEPS_PER_MINUTE, now)  # The description is the code.
+        # The key is the client, and each Count's `last` is the code of the client's latest bad request.
+        self.client_faults = Window[str, Count](Count, STEPS_PER_MINUTE, now)
         self.queue_waits = Window[str, Durations](Durations, STEPS_PER_MINUTE, now)  # By route.
         self.loop_lags = Window[int, Durations](Durations, STEPS_PER_MINUTE, now)  # By the worker's pid.
         self.cuts: dict[str, Cuts] = {}  # By route.
@@ -243,7 +245,8 @@ def _add_times(step: TargetStep, first_token_s: float, attempt: AttemptRecord) -
     step.first_tokens += 1
     step.first_token_sum += first_token_s
     step.first_token_max = max(step.first_token_max, first_token_s)
-    if attempt.lump:  # A lump has no gap, and would otherwise pass for a steady stream.
+    # A lump is an answer that came all at once. It has no gaps, and so would pass for a steady stream if it were timed.
+    if attempt.lump:
         step.lumps += 1
     else:
         step.gaps += 1
@@ -255,19 +258,23 @@ def _watch_speed(trend: TargetTrend, first_token_s: float, attempt: AttemptRecor
     if attempt.target.endswith("*"):
         return  # A wildcard stands for many models, each with a speed of its own.
     trend.first_token.add(first_token_s, now)
-    tokens = record.output_tokens or 0  # These are of all attempts together, so only a lone attempt can be judged.
+    # The record counts the tokens of all attempts together, so we can judge speed only if there was one attempt.
+    tokens = record.output_tokens or 0
     if record.code == OK and len(record.attempts) == 1 and tokens >= MIN_PACED_TOKENS and attempt.duration_s:
         trend.each_token.add((attempt.duration_s - first_token_s) / tokens, now)
 
 
 def _kept_us_waiting(attempt: AttemptRecord, trend: TargetTrend) -> bool:
-    """Returns whether an attempt that was abandoned before any output had been given a fair time."""
+    """Returns whether an attempt that was abandoned before any output had waited long enough to blame its target."""
     lost_to_a_hedge = attempt.code == CANCELLED and not attempt.hedge
     return lost_to_a_hedge or (attempt.duration_s or 0) >= max(MIN_UNANSWERED_S, 2 * trend.usual_wait_s)
 
 
 def _was_overcome(attempt: AttemptRecord, record: Record) -> bool:
-    """Returns whether the same target went on to answer, with another key or a repair. Then nobody is at fault."""
+    """Returns whether a refused attempt's target went on to answer, with another key or a repaired request.
+
+    Such a refusal is not counted against the target.
+    """
     return (
         attempt.code in _ABOUT_THE_KEY_OR_REQUEST
         and not attempt.streamed

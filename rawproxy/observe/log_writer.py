@@ -47,7 +47,7 @@ class LogWriter:
                 self.dropped += lost.count(b"\n")
 
     def _send(self, lines: bytes) -> bytes:
-        """Returns what could not be written, because the reader has gone or the disk is full."""
+        """Writes the lines, and returns any that were lost because the reader has gone or the disk is full."""
         if self._ends_mid_line and self._write_all(b"\n") == 0:
             return lines
         self._ends_mid_line = False
@@ -57,7 +57,7 @@ class LogWriter:
         return lines[written:]
 
     def _write_all(self, data: bytes) -> int:
-        """Returns the number of bytes that were written before any error."""
+        """Writes the data, and returns the number of bytes that were written before any error."""
         written = 0
         while written < len(data):
             try:
@@ -69,11 +69,16 @@ class LogWriter:
         return written
 
     def _take_back(self, count: int) -> None:
-        """Cuts half a line off the end of the file. Where that cannot be done, the next write ends the line first."""
+        """Cuts a half-written line of `count` bytes off the end of the file.
+
+        If the file cannot be cut, the next write starts with a newline instead.
+        """
         self._ends_mid_line = True
         with contextlib.suppress(OSError):
             end = os.lseek(self._descriptor, 0, os.SEEK_CUR)
-            if end == os.fstat(self._descriptor).st_size:  # Otherwise another process has written after us.
+            # If the file goes on past our position, another process has written after us, and we must not cut its
+            # lines.
+            if end == os.fstat(self._descriptor).st_size:
                 os.ftruncate(self._descriptor, end - count)
                 os.lseek(self._descriptor, end - count, os.SEEK_SET)
                 self._ends_mid_line = False

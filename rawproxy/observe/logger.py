@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
-MAX_CHAINED = 5  # A traceback follows so many exceptions that caused one another.
+MAX_CHAINED = 5  # A traceback shows at most this many exceptions of a chain in which each caused the next.
 MAX_FRAMES = 6
 MAX_SHOWN_CHARS = 1000
 
@@ -28,7 +28,7 @@ class LogLine(NamedTuple):
     time: str
     level: str
     message: str
-    logged_at: float  # This is on the monotonic clock.
+    logged_at: float  # When the line was logged, on the monotonic clock.
 
     @classmethod
     def parse(cls, written: bytes) -> "LogLine":
@@ -53,7 +53,7 @@ class _Handler(logging.Handler):
 
 
 def _traceback(error: BaseException | None) -> Iterator[str]:
-    """Yields only types and source lines. An exception's text quotes its bad input, which may be a prompt."""
+    """Yields a traceback's lines, without the exceptions' messages, since those may quote a prompt."""
     for depth in range(MAX_CHAINED):
         if error is None:
             return
@@ -90,6 +90,7 @@ def send_logs_to(write: Callable[[bytes], None], hide: Callable[[str], str]) -> 
 
 
 def _on_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    # When there is an exception, the loop's message can show the callback's arguments, so it is not used.
+    # The loop's own message about an exception can show the callback's arguments, which may hold a prompt. So we use
+    # that message only when there is no exception.
     error = context.get("exception")
     log.error("%s", "a callback failed" if error else context["message"], exc_info=error)

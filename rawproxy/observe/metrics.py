@@ -1,4 +1,4 @@
-"""Prometheus metrics. They are fed whole exchanges, never tokens, and no label comes from a client."""
+"""Prometheus metrics. They are updated when an exchange ends, and no label holds text that a client chose."""
 
 from collections import Counter as Tally
 from collections.abc import Iterable, Sequence
@@ -22,7 +22,8 @@ _TOKENS = tuple(4**power for power in range(12))
 _GAPS = (0.025, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 1.5, 2.5, 5, 10, 30, 60)
 _LAGS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
 
-# `gen_ai_provider_name` holds the provider's name in the config. The convention's name for it is in `gen_ai_system`.
+# `gen_ai_provider_name` holds the provider's name in the config, and `gen_ai_system` holds OpenTelemetry's name for the
+# vendor.
 _GEN_AI = (
     "gen_ai_operation_name",
     "gen_ai_provider_name",
@@ -94,7 +95,7 @@ class Metrics:
         for result in ("applied", "refused"):
             self._reloads.add((result,), 0)
 
-        self.hedges: Tally[str] = Tally()  # These two are by result, for /status.
+        self.hedges: Tally[str] = Tally()  # /status shows these totals of hedges and resumes, by result.
         self.resumes: Tally[str] = Tally()
         self._config_ok = True
         self._servers: dict[str, VendorServer] = {}  # The key is the provider's name.
@@ -121,7 +122,8 @@ class Metrics:
         """Counts one attempt, and returns its values for the `_GEN_AI` labels."""
         target = attempt.target
         provider, _, model = target.partition("/")
-        # Behind a wildcard, a vendor may repeat whatever name the client sent.
+        # Behind a wildcard, the vendor may echo any model name that the client sent, so that name must not become a
+        # label.
         answered_by = "" if model.endswith("*") else attempt.response_model or ""
         labels = operation, provider, model, answered_by, *self._servers.get(provider, _UNKNOWN_SERVER)
 
@@ -139,7 +141,7 @@ class Metrics:
             self.resumes[result] += 1
         if attempt.cost is not None:
             self._cost.add((record.client or "", target), attempt.cost)
-        if attempt.longest_gap_s is not None:  # It was streamed.
+        if attempt.longest_gap_s is not None:  # Only a streamed attempt has a longest gap.
             self._gap.observe((target,), attempt.longest_gap_s)
             if attempt.first_token_s is not None:
                 self._first_token.observe(labels, attempt.first_token_s)

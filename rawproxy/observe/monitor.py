@@ -24,7 +24,7 @@ LAST_WRITES_S = 1.0  # An exit waits this long for the log's reader to take the 
 
 class Monitor:
     def __init__(self, *, watched: bool = True) -> None:
-        """`watched` says that there is an admin listener. Without one, exchanges only need to be logged."""
+        """`watched` says that there is an admin listener. Without one, exchanges are logged but not counted."""
         self._watched = watched
         self.metrics = Metrics()
         self.history = History(time.monotonic())
@@ -32,7 +32,8 @@ class Monitor:
         self.snapshots: dict[int, Snapshot] = {}  # The latest from each worker, by pid.
         self.stuck: set[int] = set()  # The pids of the workers that have stopped reporting.
         self.stdout = LogWriter(STDOUT)
-        # After `2>&1`, two threads could cut into each other's lines.
+        # If stdout and stderr are one file, as after `2>&1`, they share a writer. Two writers' threads could cut into
+        # each other's lines.
         self.stderr = self.stdout if os.path.sameopenfile(STDOUT, STDERR) else LogWriter(STDERR)
         self._recent_log: deque[LogLine] = deque(maxlen=KEPT_LOG_LINES)
         self._dropped_by_workers = 0
@@ -93,7 +94,7 @@ class Monitor:
         return Overview(self.snapshots, frozenset(self.stuck), recent, list(self._recent_log))
 
     def count_dropped_lines(self) -> None:
-        """Brings the metric up to date. The log's threads keep their own counts."""
+        """Brings the metric of dropped log lines up to date with the counts that the writers and workers keep."""
         dropped = self.dropped_lines
         self.metrics.dropped_lines.add(amount=dropped - self._dropped_counted)
         self._dropped_counted = dropped

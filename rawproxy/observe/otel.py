@@ -33,7 +33,7 @@ NS = 1_000_000_000
 
 
 class _ChosenIds(IdGenerator):
-    """Gives the SDK ids that we chose earlier. The vendor was told them long before the spans are made."""
+    """Makes the SDK use our own ids, which the vendor was sent in `traceparent` long before the spans are made."""
 
     trace_id = span_id = ""
 
@@ -104,7 +104,7 @@ class OtelTracer:
         return span
 
     def close(self, timeout_s: float) -> None:
-        """Sends what is queued. It uses a thread, since the SDK would wait half a minute for a dead collector."""
+        """Sends the queued spans, and waits up to `timeout_s`. The SDK itself would wait 30 s for a dead collector."""
         sending = threading.Thread(target=self._provider.shutdown, name="spans", daemon=True)
         sending.start()
         sending.join(timeout_s)

@@ -10,7 +10,10 @@ from rawproxy.observe.verdicts import Verdict, verdicts
 
 
 class Overview:
-    """The whole instance at one moment. It is cheap to make and never changes, so a thread can do the merging."""
+    """The whole instance at one moment.
+
+    An Overview is cheap to make and its inputs never change, so the snapshots can be merged later, on a thread.
+    """
 
     def __init__(
         self, snapshots: Mapping[int, Snapshot], stuck: frozenset[int], recent: Recent, log: Sequence[LogLine] = ()
@@ -57,7 +60,7 @@ class Overview:
 
     @cached_property
     def keys(self) -> dict[tuple[str, int], KeyNow]:
-        """The keys that are in trouble, by provider and position. They are sorted so that the worst report wins."""
+        """The keys that are in trouble, by provider and position. If workers disagree, the worst report wins."""
         keys = (key for snapshot in self.snapshots for key in snapshot.troubled_keys)
         return {(key.provider, key.position): key for key in sorted(keys, key=lambda key: (key.dead, key.rests_s))}
 

@@ -36,7 +36,7 @@ _QUOTE = re.compile(r"""["`]|(?<!\w)'""")  # An apostrophe inside a word does no
 
 
 def safe_summary(message: str, status: int | None) -> str:
-    """Returns the start of a vendor's message. If that is not all of it, the summary says how to get the rest."""
+    """Returns the part of a vendor's message that is safe to log, with a hint on how to get any that was cut."""
     opening = opening_words(message)
     if opening in ("", CUT):
         return f"answered {status} with an error {HINT}"

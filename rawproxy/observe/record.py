@@ -15,10 +15,10 @@ MAX_REASON_CHARS = 4096  # Error messages are cut to this length.
 class AttemptRecord(Struct, omit_defaults=True, gc=False):
     """One try at one target."""
 
-    target: str  # This is `Target.label`, so it holds none of the client's words.
+    target: str  # The target's label from the config, which holds no text that the client chose.
     code: str | None = None  # Our error code. It is None if the attempt did not fail.
     reason: str | None = None  # Our own message, or as much of the vendor's as may be logged.
-    verbatim: bool = False  # The reason is the vendor's whole message, which may quote a prompt.
+    verbatim: bool = False  # Whether `reason` is the vendor's whole message, which may quote a prompt.
     timeout: str | None = None  # The name of the setting under `timeouts` that ran out.
     duration_s: float | None = None
     status: int | None = None
@@ -28,16 +28,18 @@ class AttemptRecord(Struct, omit_defaults=True, gc=False):
     first_token_s: float | None = None  # Counted from this attempt's start.
     longest_gap_s: float | None = None  # The vendor's longest silence after its first token.
     lump: bool = False  # The vendor was asked to stream, but sent its whole answer at once.
-    empty: str | None = None  # Why it ended properly with no output: EMPTY_ANSWER or CONTENT_BLOCKED.
+    # If the attempt ended properly but with no output, the reason: EMPTY_ANSWER or CONTENT_BLOCKED.
+    empty: str | None = None
     replica: str | None = None
-    hedge: bool = False  # It was started beside a slow attempt.
-    resume: bool = False  # It was asked to go on with an answer that had been cut.
-    parts: int | None = None  # It stands for this many requests, among which a batch of embeddings was split.
+    hedge: bool = False  # Whether the attempt was started beside a slow one.
+    resume: bool = False  # Whether the attempt was asked to continue an answer that had been cut.
+    # For a batch of embeddings that was split, the number of requests that this record stands for.
+    parts: int | None = None
     cost: float | None = None  # In US dollars. It is None if the attempt is not billed or has no price.
 
     @property
     def streamed(self) -> bool:
-        """Whether it gave output to a client that streams. Only then do its times describe the vendor's pace."""
+        """Whether the attempt streamed output to its client. Only then do its times describe the vendor's pace."""
         return self.longest_gap_s is not None
 
 
@@ -50,9 +52,10 @@ class Record(Struct, omit_defaults=True, gc=False):
     client: str | None = None
     user: str | None = None  # The person or job that the client named. It is never a metric's label.
     route: str | None = None  # The route's pattern or prefix, as the config has it.
-    model: str | None = None  # The client chose these words, so they are never a metric's label.
+    # The model that the client asked for. A client can send any name, so this is never a metric's label.
+    model: str | None = None
     status: int | None = None
-    code: str = OK  # Otherwise an error code, or CANCELLED.
+    code: str = OK  # OK, an error code, or CANCELLED.
     reason: str | None = None  # Why the exchange failed.
     peer: str | None = None  # The address of a caller that was refused before it could prove who it is.
     trace_id: str | None = None

@@ -9,7 +9,7 @@ REPLICA_STATES = ("ready", "trial", "silent", "resting", "removed")  # They run 
 
 class ReplicaNow(Struct):
     open_streams: int = 0
-    failures: int = 0  # The number in a row.
+    failures: int = 0  # How many attempts in a row have failed.
     rests_s: float = 0  # The time that is left of its cooldown.
     requests: int = 0
     state: str = "ready"  # One of REPLICA_STATES.
@@ -23,12 +23,13 @@ class QueueNow(Struct):
 class Pace(Struct):
     """How a target's running streams are flowing. On a busy worker it describes a sample of them."""
 
-    streams: int = 0  # The number that were looked at.
-    silent: int = 0  # The number that have stopped, or whose first output is overdue.
+    streams: int = 0  # How many streams were looked at.
+    silent: int = 0  # How many of the streams have stopped giving output, or are overdue for their first.
     silence_s: float = 0  # The longest time since a stream's latest output.
     waiting_s: float = 0  # The longest wait for a first output.
-    overdue_s: float = 0  # The same, but counting only waits that are unusually long for this target.
-    gaps: int = 0  # The number that have had output. Each adds its longest gap so far.
+    # The longest wait for a first output, among the waits that are unusually long for this target.
+    overdue_s: float = 0
+    gaps: int = 0  # How many of the streams have had output. Each adds its longest gap so far to `gap_sum`.
     gap_sum: float = 0
     gap_max: float = 0
     worst_request: str = ""  # The id of the request that has `gap_max`.
@@ -50,10 +51,12 @@ class TargetNow(Struct):
     """How one target stands. If it has replicas, the failures and the cooldown are those of the best one."""
 
     open_streams: int = 0
-    failures: int = 0  # The number in a row.
+    failures: int = 0  # How many attempts in a row have failed.
     rests_s: float = 0  # The time that is left of its cooldown.
     replicas: dict[str, ReplicaNow] = field(default_factory=dict)
-    keys_code: str | None = None  # Why all its keys are cooling down. Behind a wildcard, that may be for one model.
+    # The error code that has put all the target's keys in cooldown. Behind a wildcard, the cooldown may be for one
+    # model only.
+    keys_code: str | None = None
     pace: Pace = field(default_factory=Pace)
 
 
@@ -65,7 +68,7 @@ class KeyNow(Struct):
     code: str
     rests_s: float = 0
     models: int = 0  # The number of models for which it is cooling down.
-    dead: bool = False  # It was refused or out of credit, and has not worked since.
+    dead: bool = False  # Whether the key was refused or ran out of credit, and has not worked since.
 
 
 class Snapshot(Struct):
@@ -76,7 +79,7 @@ class Snapshot(Struct):
     connections: int
     exchanges: int
     tunnels: int
-    on_the_tick: int  # The number of streams that are read in batches.
+    on_the_tick: int  # How many streams are read on a timer, in batches, and not as soon as data arrives.
     body_bytes: int  # What counts against `limits.bodies` now.
     store_up: bool
     targets: dict[str, TargetNow]
@@ -89,7 +92,8 @@ class Snapshot(Struct):
 class Report(Struct):
     """What has happened in a worker since its last report."""
 
-    exchanges: list[tuple[Record, float]] = field(default_factory=list)  # Each has its end, in seconds since the epoch.
+    # The record of each exchange that has ended, with its end time in seconds since the epoch.
+    exchanges: list[tuple[Record, float]] = field(default_factory=list)
     messages: list[bytes] = field(default_factory=list)  # Lines for the operator's log.
     dropped: int = 0  # The number of lines that were not sent, because the main process was too far behind.
     loop_lag_s: float | None = None

@@ -12,7 +12,8 @@ from itertools import accumulate
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.utils import floatToGoString
 
-MAX_SERIES = 2000  # This bounds each metric, since every reload can bring new names.
+# The most series that one metric may have. A bound is needed because every reload can bring new label values.
+MAX_SERIES = 2000
 OVERFLOW = "(other)"
 
 Labels = tuple[str, ...]

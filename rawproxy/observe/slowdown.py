@@ -3,9 +3,11 @@
 from msgspec import Struct
 
 MIN_SAMPLES = 10  # The usual time is not known until this many samples have come.
-MEMORY_SAMPLES = 50  # The usual time is a moving average over about this many.
+MEMORY_SAMPLES = 50  # The usual time is a moving average over about this many samples.
 SLOW_FACTOR = 3
-SLOW_IN_A_ROW = 10  # Hard questions are slow too, but they come mixed with easy ones.
+# A target is slow only after this many slow times in a row. Hard questions are slow too, but they come mixed with easy
+# ones.
+SLOW_IN_A_ROW = 10
 NEW_USUAL_S = 3600  # A slowdown that lasts this long becomes the usual time.
 
 

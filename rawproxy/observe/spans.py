@@ -12,7 +12,7 @@ Value = str | float | bool | list[str]
 
 
 class SpanFacts(Struct):
-    """Times are in seconds from the exchange's start."""
+    """What is needed to make one span. Times are in seconds from the exchange's start."""
 
     name: str
     kind: str  # The name of a member of OpenTelemetry's SpanKind.
@@ -88,9 +88,11 @@ def _attempt(span: AttemptSpan, record: Record, start_s: float) -> SpanFacts:
         }
     )
     first_token_s = None if attempt.first_token_s is None else start_s + attempt.first_token_s
-    # The durations were rounded separately, which could make the attempt outlast its exchange.
+    # The attempt's and the exchange's durations were rounded separately, so the attempt could seem to end later. Its
+    # end is capped at the exchange's.
     end_s = min(start_s + (attempt.duration_s or 0), record.duration_s)
-    # `log_vendor_errors` lets a vendor's whole message into the log, but not out to a collector.
+    # A vendor's whole message may quote a prompt. `log_vendor_errors` lets it into our log, but it is never sent to a
+    # collector.
     reason = None if attempt.verbatim else attempt.reason
     error = (reason or attempt.code) if failed else None
     name = f"{operation} {attributes['gen_ai.request.model']}"

@@ -41,7 +41,7 @@ class Word(StrEnum):
 
 
 class Verdict(NamedTuple):
-    words: list[Word]  # All that apply, in the order of `Word`. There is always one.
+    words: list[Word]  # Every word that applies to the target, worst first. There is always at least one.
     remarks: list[str]  # The evidence, in phrases for a person.
 
 

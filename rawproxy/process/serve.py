@@ -37,8 +37,9 @@ from rawproxy.process.workers.worker import Setup, Worker
 from rawproxy.quota.instance import Instance
 from rawproxy.quota.store import StoreError, open_store
 
-# While a thread renders /metrics or /status, the loop waits this long for the GIL after each system call. With 3,000
-# clients, a scrape delayed requests by 20 ms at Python's default of 5 ms, and by about 5 ms at this value.
+# Python's thread switch interval. While a thread renders /metrics or /status, the loop waits this long for the GIL
+# after each system call. With 3,000 clients, a scrape delayed requests by 20 ms at Python's default of 5 ms, and by
+# about 5 ms at this value.
 SWITCH_INTERVAL_S = 0.0001
 
 SHARED_MEMORY = "/dev/shm"
@@ -55,13 +56,15 @@ def serve(
     pages: Mapping[str, tuple[str, bytes]] = {},
     on_ready: Callable[[list[str]], None] | None = None,
 ) -> int:
-    """Runs until drained. Call it from the main thread. Raises ConfigError if the first load does.
+    """Runs the proxy until it has drained, and returns the exit status. Call this from the main thread.
 
-    `load` is called with None to read the files, at the start and from another thread for each reload. Each forked
-    worker then calls it with the contents that were read.
+    `load` is called with None to read the files: once at the start, and from another thread for each reload. Each
+    forked worker then calls it with the contents that were read. A ConfigError from the first load is raised.
+
     `pages` maps a path to a content type and a body. `on_ready` is given the listeners' URLs.
     """
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # By default it would end the process while it starts.
+    # SIGHUP is ignored until we can handle it, since by default it would end the process.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     _fill_standard_descriptors()
     began = time.time()
     config = by_socket(load(None))
@@ -89,7 +92,10 @@ def serve(
 
 
 def _fill_standard_descriptors() -> None:
-    """Opens any standard descriptor that is closed. Otherwise a client's socket could become 1, and get the log."""
+    """Opens /dev/null in place of a closed stdin, stdout or stderr.
+
+    Otherwise a client's socket could be given descriptor 1, and the log would be written to that client.
+    """
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(descriptor)
@@ -121,7 +127,7 @@ class _Main:
 
     async def run(self, on_ready: Callable[[list[str]], None] | None) -> None:
         def announce() -> None:
-            gc.freeze()  # What exists now lasts, so the garbage collector need not walk it again.
+            gc.freeze()  # The objects made so far last as long as the process, so the garbage collector can skip them.
             config = self._reloads.config
             if on_ready is not None:
                 on_ready(self._sockets.urls(config))
@@ -148,7 +154,7 @@ class _Main:
                 signal.signal(number, signal.SIG_IGN)  # A further signal must not cut the clean-up short.
 
     def _on_loaded(self, result: Config | ConfigError, asked: bool) -> None:
-        """Runs in the watcher's thread, so it reads the disk here and leaves the rest to the loop."""
+        """Takes a load's result on the watcher's thread. It checks the token files here, and reloads on the loop."""
         missing = missing_token_files(self._reloads.config)
 
         def apply() -> None:
@@ -178,13 +184,17 @@ def _shared_store(config: Config, cleanup: contextlib.ExitStack) -> tuple[str, s
     if location is None:
         folder = cleanup.enter_context(_temporary_folder())
         location = os.path.join(folder, "store.db")
-    # Opening it here reports an unusable store only once, and keeps two workers from setting it up at the same time.
+    # We open the store once before forking. An unusable store is then reported only once, and two workers never set it
+    # up at the same time.
     open_store(location).close()
     return location, folder
 
 
 def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
-    """Raises StartError. A container with a read-only file system can still write to its shared memory."""
+    """Makes a temporary folder, or raises StartError.
+
+    The fallback is /dev/shm, which a container with a read-only file system can still write to.
+    """
     for parent in None, SHARED_MEMORY:
         with contextlib.suppress(OSError):
             return tempfile.TemporaryDirectory(prefix="rawproxy-", dir=parent, ignore_cleanup_errors=True)

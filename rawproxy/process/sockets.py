@@ -15,7 +15,7 @@ class StartError(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Sockets:
-    """Each list is in the order of the config's listeners or tunnels."""
+    """The bound sockets. Each list is in the order of the config's listeners or tunnels."""
 
     http: list[Socket]
     tunnels: list[Socket]
@@ -25,7 +25,10 @@ class Sockets:
         return [_url(sock, listener) for sock, listener in zip(self.http, config.listeners, strict=True)]
 
     def describe(self, config: Config) -> Iterator[str]:
-        """Yields a line for each kind. `listening on` comes last, so a script that waits for it has seen the rest."""
+        """Yields the start-up lines that say where we listen.
+
+        `listening on` comes last, so that a script which waits for that line has already seen the others.
+        """
         if self.admin and config.admin:
             yield f"admin on {_url(self.admin, config.admin)}"
         for sock, tunnel in zip(self.tunnels, config.tunnels, strict=True):

@@ -1,7 +1,8 @@
 """An account is all that one process has charged in one day, by client and target.
 
-Only that process changes it, and anyone may hold a copy. Of two copies the higher revision wins, so one that is stored
-twice, or stored again after the store lost it, counts once. Copies stay encoded: most are held only as a backup.
+Only that process changes its account, but any process may hold a copy. Of two copies, the one with the higher revision
+wins. So an account counts once, even if it is stored twice, or stored again after the store lost it. Copies stay
+encoded, because most are held only as a backup.
 """
 
 from collections import defaultdict
@@ -76,7 +77,7 @@ def by_client(account: Account) -> dict[str, Spent]:
 
 
 class Accounts:
-    """The newest copy that has been seen of each of this month's accounts."""
+    """Holds the newest copy that we have seen of each of this month's accounts."""
 
     def __init__(self) -> None:
         self.copies: dict[AccountKey, Account] = {}

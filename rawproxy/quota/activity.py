@@ -1,7 +1,7 @@
-"""What is going on now, here and in the other processes: open streams, reservations, and the last minute's counts.
+"""Tracks what is going on now in all processes: open streams, reservations, and the last minute's counts.
 
-All of it is kept by name. A name is a client's, or a user's as `user_name` gives it, or that of a vendor's rate. Each
-process publishes its own part in the store, as its *presence*.
+Everything is kept under a name, which is that of a client, of a user (from `user_name`), or of a vendor's rate. Each
+process publishes its own part in the store, as its *presence*. A *round* is one exchange of counts with the store.
 """
 
 import itertools
@@ -20,14 +20,18 @@ REQUESTS = "requests"
 TOKENS = "tokens"
 COST = "cost"
 
-SEPARATOR = "\n"  # No client's or user's name holds this, so names that are joined with it cannot be mistaken for one.
-KEEPS_RATES = SEPARATOR + "keeps rates"  # A process whose config has a `rate` always lists this name in its presence.
+# Joins the parts of a name. No client's or user's name holds a newline, so a joined name is never taken for one.
+SEPARATOR = "\n"
+# A process lists this name in its presence to tell the others that its config has a `rate`.
+KEEPS_RATES = SEPARATOR + "keeps rates"
 
-# Each of 10,000 users may have a window. A round tidies those that were used since the last, and this many others.
+# There may be a window for each of 10,000 users, which is too many to tidy at once. So each round with the store tidies
+# the windows that were used since the last round, and only this many idle ones.
 IDLE_WINDOWS_PER_ROUND = 250
 
 _IDLE = Activity()
-_READ_AT = ("store read at",)  # In the shared table: when each worker began its last good round with the store.
+# The key in the shared table for the time when each worker began its last successful round with the store.
+_READ_AT = ("store read at",)
 
 Amounts = dict[tuple[str, str], int]  # The key is a name and a unit, which is TOKENS or COST.
 
@@ -46,7 +50,7 @@ class Others(Struct):
     instances_with_rates: int = 0
 
     def recent(self, presences: list[Presence], name: str, now: float) -> list[Activity]:
-        """Returns a name's activity in each presence whose streams and reservations are still to be believed."""
+        """Returns a name's activity in each presence, leaving out presences so old that their process may have died."""
         if not presences or not Presence.is_recent(self.at, now):
             return []
         return [each.clients.get(name, _IDLE) for each in presences if Presence.is_recent(each.at, self.at)]
@@ -67,8 +71,8 @@ class Activities:
         # A budget could be overrun in that gap, so we go on showing the charge to the other workers as reserved.
         self._unseen: Amounts = {}  # All the charges that some worker may not have read yet.
         self._not_sent: list[tuple[tuple[str, str], int]] = []
-        self._in_round = 0  # How many of `_not_sent` the present round is writing.
-        # Each list is beside the time when it was written.
+        self._in_round = 0  # How many of the charges in `_not_sent` the present round is writing to the store.
+        # The lists of charges that have reached the store, each with the time when its round ended.
         self._written: deque[tuple[int, list[tuple[tuple[str, str], int]]]] = deque()
         self._round_began_ms = _now_ms()
         if self._table is not None:
@@ -83,7 +87,7 @@ class Activities:
     # The last minute.
 
     def window(self, name: str, unit: str, span: int = WINDOW_S) -> Window:
-        """Returns the window of REQUESTS or TOKENS. Do not keep it, since it is dropped whenever it is empty."""
+        """Returns a name's window of REQUESTS or TOKENS. Do not keep the window, since empty ones are dropped."""
         key = name, unit
         window = self._used.get(key)
         if window is None:
@@ -93,7 +97,10 @@ class Activities:
         return window
 
     def last_minute(self, name: str, unit: str, now: float) -> int:
-        """Returns a count for display. The other workers' part comes from the store, so it may be a second old."""
+        """Returns a name's REQUESTS or TOKENS in the last minute, over all processes.
+
+        The count is only for display: the other workers' part comes from the store, and so may be a second old.
+        """
         own = self._windows.get((name, unit))
         counts = [_counts_in(self.others.workers + self.others.instances, name, unit), own.own if own else {}]
         return sum(count for each in counts for second, count in each.items() if 0 <= int(now) - second < WINDOW_S)
@@ -115,7 +122,10 @@ class Activities:
         return reserved
 
     def reserve(self, name: str, unit: str, amount: int, charged: int = 0) -> None:
-        """Adds to a reservation, or with a negative amount frees it. `charged` has been spent in its place."""
+        """Adds to what a name has reserved, or frees that much if `amount` is negative.
+
+        `charged` is what the request really spent, and is given when its reservation is freed.
+        """
         key = name, unit
         _add(self._reserved, key, amount)
         if self._table is not None:
@@ -131,9 +141,10 @@ class Activities:
     # Rounds with the store.
 
     def begin_round(self, now: float) -> Presence:
-        """Returns our presence, as a copy for the store's thread. What has aged out is dropped on the way."""
+        """Drops expired counts, and returns this process's presence as a copy that the store's thread can read."""
         self._round_began_ms = _now_ms()
-        if self._in_round:  # The last round failed, and the list must not grow for as long as the store is down.
+        # The last round failed. Its charges are merged, so that the list does not grow while the store is down.
+        if self._in_round:
             self._not_sent = list(_merged(self._not_sent).items())
         self._in_round = len(self._not_sent)
         self._tidy_windows(now)
@@ -150,7 +161,10 @@ class Activities:
         return Presence(now, own)
 
     def _tidy_windows(self, now: float) -> None:
-        """Drops old counts and empty windows. Old counts that are left do no harm, since each is under its second."""
+        """Drops expired counts and empty windows, from the windows used lately and from some idle ones.
+
+        An expired count in another window does no harm: counts are kept by second, and readers skip old seconds.
+        """
         windows = dict(itertools.islice(self._windows.items(), IDLE_WINDOWS_PER_ROUND)) | self._used
         self._used = {}
         for (name, unit), window in windows.items():
@@ -159,13 +173,17 @@ class Activities:
                 self._windows.move_to_end((name, unit))
             else:
                 del self._windows[name, unit]
-            # The store's thread may be reading the earlier one, which must therefore stay as it is.
+            # The store's thread may be reading the name's earlier Activity, so we replace it instead of changing it.
             counts = self._counts[name] = replace(self._counts.get(name, _IDLE), **{unit: dict(window.own)})
             if counts == _IDLE:
                 del self._counts[name]
 
     def end_round(self, others: Others) -> None:
-        """Takes what a good round has read. By now, all that was charged before it began is in the store."""
+        """Takes in the other processes' activity after a successful round.
+
+        All that we charged before the round began is now in the store. Charges that every other worker has since read
+        stop being shown to those workers as reserved.
+        """
         self.others = others
         for (name, unit), window in self._used.items():
             window.set_elsewhere(_counts_in(others.instances, name, unit))
@@ -176,7 +194,7 @@ class Activities:
             self._written.append((_now_ms(), self._not_sent[: self._in_round]))
             del self._not_sent[: self._in_round]
             self._in_round = 0
-        # A worker that has ended has 0 there, and nobody need wait for it.
+        # A worker that has ended has a read time of 0. It is left out, since it will never read our charges.
         all_read_at = min(filter(None, self._table.of_other_workers(_READ_AT)), default=_now_ms() + 1)
         while self._written and self._written[0][0] < all_read_at:
             for key, amount in _merged(self._written.popleft()[1]).items():
@@ -185,7 +203,10 @@ class Activities:
 
 
 def sort_presences(presences: Mapping[str, Presence], now: float, instance: str) -> Others:
-    """Sorts other processes' presences, which are given by id. Our own workers' ids start with `instance`."""
+    """Divides the other processes' presences into those of our own workers and those of other instances.
+
+    `presences` is keyed by process id, and our own workers' ids start with `instance`.
+    """
     others = Others(now)
     with_rates = set()
     for process, presence in presences.items():
@@ -208,7 +229,7 @@ def _counts_in(presences: Iterable[Presence], name: str, unit: str) -> dict[int,
 
 
 def _add(amounts: Amounts, key: tuple[str, str], amount: int) -> None:
-    """Adds to an amount, and removes it at 0, so that the table holds only the names that are in use."""
+    """Adds to an amount, and removes it at 0, so that `amounts` holds only the names that are in use."""
     if total := amounts.get(key, 0) + amount:
         amounts[key] = total
     else:

@@ -9,7 +9,7 @@ from rawproxy.quota.activity import TOKENS, Activities
 from rawproxy.quota.bill import Bill
 from rawproxy.quota.budgets import Budget, Payer
 
-RETRY_S = 1  # This is the Retry-After where a running request must end first, since nobody knows when one will.
+RETRY_S = 1  # The Retry-After for a request that must wait for a running one to end, which may happen at any time.
 
 
 class TokenCount:
@@ -61,8 +61,8 @@ class Reservation(Struct, eq=False, gc=False):
     target: Target
     model: str
     expected: Usage  # The estimated input, and the most output that is reserved.
-    tokens: int = 0  # What it holds in budgets of tokens.
-    cost: int = 0  # What it holds in budgets of cost.
+    tokens: int = 0  # The tokens that the attempt holds in budgets of tokens.
+    cost: int = 0  # The picodollars that the attempt holds in budgets of cost.
     output_seen: int = 0
     rate: RateUse | None = None
 
@@ -71,12 +71,14 @@ class Admission(Struct, gc=False):
     """What one exchange holds of its quotas, and what it has been billed."""
 
     client: Client
-    user: str | None = None  # The name that it is charged under. It is None if the client has no `users`.
-    second: int | None = None  # When its request was counted. It is None if the request was not, or was taken back.
-    has_slot: bool = False  # It counts as one of the client's `streams`.
-    payers: tuple[Payer, ...] = ()  # Only those that have a budget.
-    units: frozenset[str] = frozenset()  # What its attempts must reserve: TOKENS, COST, both or neither.
-    counts: tuple[tuple[TokenCount, int], ...] = ()  # For each `tokens_per_minute`: our count, and the limit.
+    user: str | None = None  # The user whom the exchange is charged to. It is None if the client has no `users`.
+    # The second in which the request was counted. It is None if the request was never counted, or was refunded.
+    second: int | None = None
+    has_slot: bool = False  # Whether the exchange counts against the client's quota of `streams`.
+    payers: tuple[Payer, ...] = ()  # Those of the client and its user that have a budget.
+    units: frozenset[str] = frozenset()  # What the exchange's attempts must reserve: TOKENS, COST, both or neither.
+    # For each `tokens_per_minute` quota that applies: the tokens that this exchange has counted, and the limit.
+    counts: tuple[tuple[TokenCount, int], ...] = ()
     reservations: list[Reservation] = field(default_factory=list)
     bills: list[Bill] = field(default_factory=list)
 

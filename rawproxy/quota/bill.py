@@ -10,31 +10,35 @@ from rawproxy.llm.price import DOLLAR
 from rawproxy.observe.record import Record
 from rawproxy.quota.spent import Spent
 
-# The most that one attempt counts for. Whatever a vendor claims, totals must fit a store's integers.
+# The most tokens and cost that one attempt is charged. A vendor may claim any number, and the totals must fit in a
+# store's integers.
 MAX_TOKENS = 2**32
 MAX_COST = 10**6 * DOLLAR
 MAX_MODELS = 500  # How many of the model names that clients chose are told apart in the history.
 
 
 class Bill(Struct, frozen=True, gc=False):
-    target: str  # Its name in the history.
+    target: str  # The target's name in the history, from `TargetNames`.
     usage: Usage
-    estimated: bool  # The usage is our estimate, and not the vendor's count.
+    estimated: bool  # Whether the usage is our estimate, and not the vendor's count.
     cost: int | None  # In picodollars. It is None if the model is unpriced.
-    exact: bool  # The cost is the vendor's own, as far as we can tell.
-    spent: Spent  # What it adds to the counts.
+    exact: bool  # Whether the cost is exactly what the vendor will bill, as far as we can tell.
+    spent: Spent  # What the bill adds to the client's totals.
 
 
 class Provisional(Struct, frozen=True, array_like=True):
-    """A charge that stands in for a background response's usage. It is stored with the response, to be corrected."""
+    """A charge that stands in for a background response's usage, which is not known yet.
+
+    The charge is stored with the response, so that it can be corrected once the real usage is seen.
+    """
 
     day: str
     client: str
     user: str | None
     provider: str
     model: str
-    target: str  # Its name in the history.
-    spent: Spent  # It includes whether the request was counted as unpriced or as an estimate.
+    target: str  # The target's name in the history, from `TargetNames`.
+    spent: Spent  # Besides tokens and cost, this says whether the request was counted as unpriced or as an estimate.
 
 
 def spent_on(usage: Usage, cost: int | None) -> Spent:
@@ -67,10 +71,10 @@ def note_bills(record: Record, bills: Sequence[Bill]) -> None:
 
 
 class TargetNames:
-    """Names targets in the history.
+    """Chooses the name under which a target's spending is kept in the store's history.
 
-    Behind a wildcard, the model's name is whatever the client sent. Such a name is only taken once a vendor has counted
-    tokens for it, and only so many are, so that a client cannot fill the store with them.
+    Behind a wildcard, the model's name is whatever the client sent. Such a name is used only once a vendor has counted
+    tokens for it, and at most MAX_MODELS are used, so that a client cannot fill the store with made-up names.
     """
 
     def __init__(self, hide: Callable[[str], str]) -> None:

@@ -16,7 +16,7 @@ MAX_REMEMBERED = 20_000
 
 class Budget(Struct, frozen=True):
     setting: str
-    most: int  # In tokens or picodollars.
+    most: int  # The limit, in tokens or picodollars.
     unit: str  # It is TOKENS or COST.
     is_monthly: bool
 
@@ -32,7 +32,7 @@ class Budget(Struct, frozen=True):
 
 
 class Limits(NamedTuple):
-    """A quota in the form in which requests are judged by it."""
+    """A quota from the config, with its daily and monthly settings turned into Budgets."""
 
     quota: Quota
     budgets: tuple[Budget, ...]
@@ -42,7 +42,8 @@ class Limits(NamedTuple):
 class Payer(Struct, frozen=True):
     """Somebody whose quota a request counts against: its client, or one of that client's users."""
 
-    name: str  # Its key in `Activities`, and the name of the line in which requests wait for its budgets.
+    # The payer's key in `Activities`. It also names the line in which requests wait for room in the payer's budgets.
+    name: str
     client: str
     user: str | None  # It is None for the client itself, and empty for the requests that name nobody.
     limits: Limits
@@ -59,7 +60,7 @@ class Paying(Struct, frozen=True):
     """The quotas that apply to one user's requests through one client."""
 
     client: Client
-    payers: tuple[Payer, ...]  # Only those that have a quota. A user comes after its client.
+    payers: tuple[Payer, ...]  # Those of the client and the user that have a quota, with the client first.
     with_budgets: tuple[Payer, ...]
     units: frozenset[str]  # What an attempt must reserve: TOKENS, COST, both or neither.
     per_minute: tuple[tuple[str, int], ...]  # Each payer that has `tokens_per_minute`, by name, with that limit.
@@ -97,7 +98,7 @@ def _paying(client: Client, user: str | None) -> Paying:
 
 @functools.lru_cache(maxsize=4096)
 def limits_of(quota: Quota) -> Limits | None:
-    """Returns None for a quota that limits nothing."""
+    """Returns the quota with its budgets worked out, or None if the quota limits nothing."""
     if quota == Quota():
         return None
     budgets = []

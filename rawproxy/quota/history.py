@@ -1,6 +1,7 @@
-"""The store's history: sums over all processes, kept up as accounts are written, so that no reader has to add those up.
+"""The store's history, which is what all processes together have spent in each day and month.
 
-Each charge is in six sums: for its day and its month, and in each by client, by target, and by both.
+The sums are updated whenever an account is written, so that no reader has to add up accounts. Each charge is in six
+sums: for its day and for its month, each in three *views*, which are by client, by target, and by both.
 """
 
 from collections import defaultdict
@@ -11,7 +12,8 @@ from rawproxy.quota.accounts import Account, AccountKey, difference
 from rawproxy.quota.spent import Charges, Spent, month_of
 from rawproxy.quota.store.base import Counts, Sums, Write
 
-# Lua, in Redis, counts picodollars exactly only up to $9,007. So a cost is stored as microdollars and a remainder.
+# Redis's Lua uses floats, which count picodollars exactly only up to $9,007. So a cost is stored as two numbers:
+# microdollars, and the picodollars that remain.
 PICO_PER_MICRO = 10**6
 
 

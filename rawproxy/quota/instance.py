@@ -17,21 +17,23 @@ _HAS_READ_STORE = ("has read the store",)
 class Instance:
     def __init__(self, workers: int = 1) -> None:
         self.name = f"{PROCESS_PREFIX}{os.urandom(6).hex()}-"  # The id of each of its processes starts with this.
-        # The main process keeps a copy, from which a new worker starts even if the store is down or has lost them.
+        # The main process keeps a copy of the workers' accounts. A new worker starts from that copy, even if the store
+        # is down or has lost its data.
         self.accounts = Accounts()
-        # A rush of requests is over before a round with the store is, so reservations are shared in memory.
+        # A rush of requests can overrun a quota before the store tells the other workers of it. So the workers share
+        # their reservations in memory.
         self.table = SharedTable(workers)
 
     @property
     def has_read_store(self) -> bool:
-        """Whether any of its workers has ever read the counts. Until then, nobody knows what was spent earlier."""
+        """Whether any worker has ever read the store. Until one has, spending from before the start is unknown."""
         return self.table.total(_HAS_READ_STORE) > 0
 
     def note_store_read(self) -> None:
         self.table.add(_HAS_READ_STORE, 1, keep_s=math.inf)
 
     def keep(self, backup: bytes) -> None:
-        """Takes what a worker's `Tally.backup` returned. The main process calls this."""
+        """Merges the accounts from a worker's `Tally.backup` into the main process's copy."""
         if backup:
             self.accounts.merge(msgspec.msgpack.decode(backup, type=dict[AccountKey, Account]))
             self.accounts.prune(day_of(time.time()))

@@ -29,7 +29,9 @@ from rawproxy.quota.store.base import NOBODY, WINDOW_S, Store
 from rawproxy.quota.tally import Tally
 from rawproxy.quota.users import clean_name
 
-OUTPUT_STEP = 16_384  # A request that states no limit reserves this much output, and as much again each time it passes.
+# A request that states no output limit reserves this many tokens, and this many more each time its output passes what
+# it has reserved.
+OUTPUT_STEP = 16_384
 ANONYMOUS = Client("", ())
 
 _ONE_REQUEST = Spent(requests=1)
@@ -47,7 +49,7 @@ class Ledger:
         instance: Instance,
         wake_line: Callable[[str], None],
     ) -> None:
-        """`wake_line` is called with the name of a line whose first request may now find room."""
+        """`wake_line` is called with a payer's name when the requests that wait for its budgets may find room."""
         self.now = wall_clock
         self.tally = Tally(timers, store, wall_clock, instance)
         self.progress = Progress(timers)
@@ -85,7 +87,7 @@ class Ledger:
     # Exchanges.
 
     def user_name(self, client: Client, written: str) -> str | None:
-        """Returns the name that a client has given for its user, made safe to log and store. It is None if empty."""
+        """Returns the name that a client gave for its user, made safe to log and store, or None if it is empty."""
         if self._users.is_known(day_of(self.now()), client.name, written):
             return written or None  # A known name is already safe, and cleaning it again would be slow.
         return clean_name(written, self._hide) or None
@@ -98,10 +100,11 @@ class Ledger:
     def admit(
         self, client: Client | None, user: str | None = None, *, request: bool = True, stream: bool = True
     ) -> Admission:
-        """Counts a request and takes a stream's slot, or raises Refused and costs nothing.
+        """Counts a request and takes one of its client's `streams`, or raises Refused and counts nothing.
 
-        Call it just before the upstream is called, and `release` however the exchange ends. A ticket's POST is only a
-        `request`, and its GET only a `stream`. `user` is from `user_name`.
+        Call this just before the upstream is called, and call `release` however the exchange ends. A ticket is admitted
+        in two halves: its POST counts only as a `request`, and its GET only as a `stream`. `user` comes from
+        `user_name`.
         """
         if client is None:
             return Admission(ANONYMOUS)
@@ -123,7 +126,8 @@ class Ledger:
         if paying.payers:
             self._quotas.check(paying.payers, now, request)
         if is_new_user and user is not None:
-            # This comes after the check, so that a refused request does not count towards the day's limit on users.
+            # The user is added only after the quota check, so that a refused request does not count towards the day's
+            # limit on users.
             self._users.add_user(day, client.name, user)
         if stream:
             self._activities.own_streams[client.name] += 1
@@ -138,7 +142,7 @@ class Ledger:
         self.tally.count(day_of(second), client.name, NO_TARGET, change)
 
     def count_input(self, admission: Admission, tokens: int) -> None:
-        """Counts a request's estimated input against `tokens_per_minute`. Call it as soon as it has been admitted."""
+        """Counts a request's estimated input against `tokens_per_minute`. Call this right after `admit`."""
         for count, _ in admission.counts:
             count.set(max(tokens, count.total), self.now())
 
@@ -173,7 +177,8 @@ class Ledger:
             self.tally.count(day, client.name, NO_TARGET, _ONE_REQUEST_LESS)
         if admission.user is not None:
             self._users.charge(day, client.name, admission.user, bills[-1].target, request)
-            # This is a ticket's GET, and the user's request was counted when its POST ended.
+            # An admission that counted no request is a ticket's GET. The user's request was already counted when the
+            # POST ended, so that count is taken back.
             if admission.second is None:
                 self._users.charge(day, client.name, admission.user, NO_TARGET, _ONE_REQUEST_LESS)
 
@@ -200,10 +205,10 @@ class Ledger:
         self._quotas.check_room(admission.payers, self.now())
 
     def reserve(self, admission: Admission, reservation: Reservation, key: str, is_provided_for: bool = False) -> None:
-        """Holds what an attempt may spend. Call it before the attempt is sent, and `charge` or `free` when it ends.
+        """Reserves what an attempt may spend. Call this before sending the attempt, and `charge` or `free` after.
 
-        It raises Refused if this target must be skipped, and Crowded if the request must wait. `is_provided_for` says
-        that another of the exchange's reservations includes this attempt, so that only its price is checked.
+        Raises Refused if this target must be skipped, and Crowded if the request must wait. `is_provided_for` says that
+        another of the exchange's reservations already covers this attempt, so we only check that it has a price.
         """
         provider = reservation.target.provider
         if admission.units:
@@ -221,7 +226,7 @@ class Ledger:
         admission.reservations.append(reservation)
 
     def _amounts(self, admission: Admission, reservation: Reservation) -> tuple[int, int]:
-        """Returns the tokens and the cost to hold. Raises Refused if the cost matters, and cannot be known."""
+        """Returns the tokens and the cost to reserve. Raises Refused if a cost quota meets an unpriced model."""
         expected = reservation.expected
         tokens = min(expected.input + expected.output, MAX_TOKENS)
         if COST not in admission.units:
@@ -239,7 +244,10 @@ class Ledger:
     def _hold(
         self, admission: Admission, reservation: Reservation, tokens: int, cost: int, spent: Spent | None = None
     ) -> None:
-        """Changes what a reservation holds. `spent` is what has been charged in its place."""
+        """Sets the tokens and cost that a reservation holds in its payers' budgets.
+
+        `spent` is what the attempt was charged, and is given when the reservation ends.
+        """
         for payer in admission.payers:
             for unit in payer.limits.units:
                 if unit == COST:
@@ -251,7 +259,7 @@ class Ledger:
         reservation.cost = cost
 
     def note_output(self, admission: Admission, reservation: Reservation, output: int) -> None:
-        """Takes an estimate of the tokens that a running attempt has written so far."""
+        """Updates a running attempt's reservation and per-minute counts, given its estimated output tokens so far."""
         if output <= reservation.output_seen:
             return
         now = self.now()
@@ -283,7 +291,9 @@ class Ledger:
         cost = None if price is None else price.amount
         exact = price is not None and price.exact and (is_cost_exact or not estimated)
         if cost is None and reservation.cost:
-            cost = reservation.cost  # The answer has a part that we cannot price, and a cost quota must not miss it.
+            # The answer has a part that we cannot price. We charge what was reserved, so that a cost quota still counts
+            # it.
+            cost = reservation.cost
         spent = spent_on(usage, cost)
         name = self._names.of(target, reservation.model, confirmed=not estimated)
         bill = Bill(name, usage, estimated, cost, exact, spent)
@@ -326,11 +336,11 @@ class Ledger:
         return Provisional(day, admission.client.name, admission.user, provider, reservation.model, bill.target, spent)
 
     def correct(self, charged: Provisional, usage: Usage) -> None:
-        """Replaces a provisional charge with the vendor's count, on the day that it was made. Call it only once."""
+        """Replaces a provisional charge with the vendor's count, under the charge's own day. Call this only once."""
         now = self.now()
         provider = self._config.providers.get(charged.provider)
         if provider is None or charged.day < days_before(day_of(now), LATE_DAYS):
-            return  # We hold no account of such an old day, and so cannot change one.
+            return  # The provider has left the config, or the day is so old that we may no longer hold its account.
         price = provider.prices.cost(charged.model, usage, now)
         if price is None:
             spent = replace(charged.spent, input_tokens=usage.input, output_tokens=usage.output)

@@ -33,7 +33,8 @@ class Migration:
             self._days_left.pop()
 
     def _migrate(self, day: str) -> None:
-        # Release 0.2 kept a copy of each of its own accounts in the old format, with no costs or targets.
+        # Release 0.2 also wrote each of its own accounts in the old format, without costs or targets. Those copies are
+        # skipped, since the real accounts are already in the store.
         processes = [process for account_day, process in self._store.revisions(month_of(day)) if account_day == day]
         copies = [process for process in processes if process.startswith(PROCESS_PREFIX)]
         old_counts = self._store.v1_spending(day, skipped=copies)

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from rawproxy.net.timers import Timed, Timers
 
 ALARM_S = 1.0
-# A look at one stream costs as much as three of its tokens. So the more streams there are, the less often we look.
+# Checking one stream's progress costs as much as forwarding three tokens. So the time between checks grows by this much
+# for each stream, up to LONGEST_S.
 LEAST_S_PER_STREAM = 0.02
 LONGEST_S = 5.0
 
@@ -27,7 +28,7 @@ class Progress(Timed):
         self._streams.pop(stream, None)
 
     def catch_up(self) -> None:
-        """Looks at once, unless that was done a moment ago. Call it before judging a request by the counts."""
+        """Counts the running streams' output so far, unless that was done lately. Call this before checking a quota."""
         if self._streams:
             now = self._timers.now()
             if now - self._looked_at >= min(len(self._streams) * LEAST_S_PER_STREAM, LONGEST_S):

@@ -1,4 +1,4 @@
-"""Judges whether a payer's quota allows a request now, over all processes. It changes nothing."""
+"""Judges whether a payer's quota allows a request now, over all processes. Nothing here changes a count."""
 
 from collections.abc import Iterable, Mapping
 
@@ -9,7 +9,8 @@ from rawproxy.quota.budgets import Budget, Payer
 from rawproxy.quota.spent import day_of, end_of, month_of
 from rawproxy.quota.tally import Tally
 
-_Reached = tuple[float, Payer, str]  # How long until a limit lifts, whose it is, and the words for it.
+# A limit that has been reached: the seconds until it lifts, its payer, and its description for the client.
+_Reached = tuple[float, Payer, str]
 
 
 class Quotas:
@@ -37,8 +38,8 @@ class Quotas:
     def check_room(self, payers: Iterable[Payer], now: float, must_fit: Mapping[str, int] | None = None) -> None:
         """Raises Refused if a budget is spent, or else Crowded if running requests have reserved the rest of one.
 
-        The request's own size does not matter. So a budget can be spent to its end, and is overrun by one at most.
-        If it is not to be overrun at all, `must_fit` gives the request's size in TOKENS and COST.
+        The request's own size is normally ignored, so a budget can be spent to its end, and is overrun by one request
+        at most. A request that must not overrun a budget gives its size in `must_fit`, in TOKENS and COST.
         """
         crowded = None
         for payer in payers:
@@ -48,7 +49,9 @@ class Quotas:
                     raise _refusal(*_spent(payer, budget, now))
                 room = left - self._activities.reserved(payer.name, budget.unit, now)
                 if room <= 0 or (must_fit is not None and room < must_fit[budget.unit]):
-                    crowded = payer, budget  # A user comes after its client, so it waits in its own line if it can.
+                    # The last crowded payer wins, and a user comes after its client. So a request waits in its user's
+                    # line if both are crowded.
+                    crowded = payer, budget
         if crowded is not None:
             raise Crowded(*crowded)
 

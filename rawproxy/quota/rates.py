@@ -11,17 +11,19 @@ from rawproxy.quota.store.base import WINDOW_S
 # A request reaches the vendor a little after we count it, and we count in whole seconds. So our window is longer than
 # the vendor's, or we would send a request just before the vendor had forgotten an earlier one.
 SPAN_S = WINDOW_S + 2
-UNSEEN_S = 2  # What another instance has sent in this second and the last may not have reached us yet.
+UNSEEN_S = 2  # We may not have heard yet of what another instance sent in this many of the latest seconds.
 
 # A request is *outranked* if some client has a higher priority than its own. A flood of these must not use up a whole
 # minute's limit at once, since a more urgent request would then wait for longer than `timeouts.queue`. So they are
 # spread evenly over the minute, and they leave a part of the limit free.
 PACE_S = 5
-LEAST_PACE = 5  # This many may always go together, however low the limit.
-LONGEST_PACE_S = 25  # Under a low limit such groups are further apart, but by less than the default `timeouts.queue`.
+LEAST_PACE = 5  # This many outranked requests may always be sent together, however low the limit.
+# Under a low limit, groups of outranked requests are more than PACE_S apart. They are at most this far apart, which is
+# less than the default `timeouts.queue`.
+LONGEST_PACE_S = 25
 KEPT_FREE = 0.05
 
-LEARNING_RATE = 1 / 8  # How much each answer moves our idea of a typical one.
+LEARNING_RATE = 1 / 8  # The weight of each new answer in the moving average of a call's tokens.
 MAX_LEARNED = 4096
 
 
@@ -29,8 +31,9 @@ class Rates:
     def __init__(self, activities: Activities) -> None:
         self._activities = activities
         self._top_priority = 0
-        # By the rate's name: how many tokens a typical call uses beyond our estimate of its input. A running call
-        # counts these from its start, or a flood would be admitted on its input alone, and its output pass the limit.
+        # By the rate's name: how many tokens a typical call uses beyond our estimate of its input. A call counts these
+        # from its start. Otherwise a flood of calls would be admitted on input alone, and their output would pass the
+        # limit.
         self._typical_extra: dict[str, float] = {}
 
     def configure(self, config: Config) -> None:
@@ -52,7 +55,8 @@ class Rates:
         window = self._activities.window(name, unit, SPAN_S)
         used = window.used(now)
         if amount > limit:
-            # It could never fit, and would only hold up its line. But our estimate may be wrong, so the vendor decides.
+            # A call larger than the whole limit could never fit, and would block those that wait behind it. Our
+            # estimate of its size may be wrong, so it is sent while any room is left, and the vendor decides.
             return used < limit
         if used <= 0:
             return True

@@ -14,7 +14,7 @@ GROUPINGS = ("client", "user", "target", "day", "month")
 _PERIOD_CHARS = {"day": len("YYYY-MM-DD"), "month": len("YYYY-MM")}
 
 Report = dict[tuple[str, ...], Spent]
-_Line = tuple[tuple[str, ...], Spent]  # It has a name for each of the GROUPINGS.
+_Line = tuple[tuple[str, ...], Spent]  # A row before grouping: a name for each of the GROUPINGS, and what was spent.
 
 
 def days_from(first: date, last: date) -> list[str]:
@@ -23,7 +23,8 @@ def days_from(first: date, last: date) -> list[str]:
 
 def read_report(store: Counts, days: Sequence[str], by: Sequence[str], today: str) -> Report:
     """Returns what was spent on these days, with one row for each combination of the groupings in `by`."""
-    Migration(store).run(today)  # No proxy may have opened this store since an upgrade.
+    # The store may still hold release 0.1's counts, if no proxy has opened it since an upgrade.
+    Migration(store).run(today)
     return _grouped(_history(store, days, by, today), by)
 
 
@@ -37,7 +38,7 @@ def _grouped(lines: Iterable[_Line], by: Sequence[str]) -> Report:
 
 
 def _history(store: Counts, days: Sequence[str], by: Sequence[str], today: str) -> Iterator[_Line]:
-    """Reads as few of the store's sums as can answer the question."""
+    """Yields the rows to be grouped, reading as few of the store's sums as the groupings in `by` need."""
     view = "target"  # Any view gives the totals, and this one has the fewest rows.
     if "client" in by:
         view = "both" if "target" in by else "client"
@@ -56,7 +57,7 @@ def _history(store: Counts, days: Sequence[str], by: Sequence[str], today: str) 
 
 
 def _by_time(periods: Iterable[str], by: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
-    """Groups the periods that fall into one row of the report, so that the store can add them up."""
+    """Yields each day or month of the report with the periods in it, so that the store can add those up."""
     width = max(_PERIOD_CHARS.get(name, 0) for name in by)
     for when, together in itertools.groupby(periods, lambda period: period[:width]):
         yield when, list(together)

@@ -9,7 +9,9 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 DAY_S = 86400
-UNTRUSTED_DAYS = 3  # This many of the latest days with spending are not trusted, as the clock may be wrong.
+# Old data is deleted by counting back from before this many of the latest days with spending, since a wrong clock may
+# have dated those.
+UNTRUSTED_DAYS = 3
 
 
 class Spent(Struct, frozen=True, array_like=True, gc=False):
@@ -18,7 +20,7 @@ class Spent(Struct, frozen=True, array_like=True, gc=False):
     requests: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
-    unpriced_requests: int = 0  # Their cost is not known, so it is missing from `cost`.
+    unpriced_requests: int = 0  # The requests whose cost is not known, and so is missing from `cost`.
     estimated_requests: int = 0
     cost: int = 0  # In picodollars.
 
@@ -28,7 +30,7 @@ class Spent(Struct, frozen=True, array_like=True, gc=False):
 
     @property
     def known_cost(self) -> int | None:
-        """The cost, or None if all of it is unpriced, so that it is never shown as free."""
+        """The cost, or None if all the requests were unpriced, so that they are never shown as free."""
         return None if self.unpriced_requests and not self.cost else self.cost
 
     def __add__(self, other: "Spent") -> "Spent":
@@ -46,7 +48,7 @@ class Spent(Struct, frozen=True, array_like=True, gc=False):
 
 
 def total_of(parts: Sequence[Spent]) -> Spent:
-    """Adds up one or more. Summing columns is several times quicker than adding them one by one."""
+    """Returns the sum of one or more parts. Summing by column is several times quicker than adding one by one."""
     return parts[0] if len(parts) == 1 else Spent(*map(sum, zip(*map(astuple, parts), strict=True)))
 
 
@@ -74,9 +76,10 @@ def days_before(day: str, count: int) -> str:
 
 
 def trusted_day(days_with_spending: Collection[str], today: str) -> str | None:
-    """Returns a day that has surely come, from which to count back when deleting old data. There may be none yet.
+    """Returns a day that has surely come, from which to count back when deleting old data.
 
-    The clock alone cannot be trusted with that: if it jumped a year ahead for a moment, everything would seem old.
+    Returns None if too few days have any spending. Today's date alone cannot be trusted: if the clock jumped a year
+    ahead for a moment, everything would seem old.
     """
     past = sorted(day for day in days_with_spending if day <= today)
     return past[-UNTRUSTED_DAYS - 1] if len(past) > UNTRUSTED_DAYS else None

@@ -1,4 +1,7 @@
-"""Spending as /status, /v1/usage and the metrics show it. A worker hands over its totals, to be set out on demand."""
+"""Spending as /status, /v1/usage and the metrics show it.
+
+A worker hands over its raw totals, which are turned into documents only when somebody asks.
+"""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -18,7 +21,7 @@ Document = dict[str, Any]
 
 
 class Busy(Struct, frozen=True, array_like=True):
-    """What counts against the quotas that are not budgets. The fields are named for those quotas."""
+    """The present use of the quotas that are not daily or monthly budgets. Each field is named for its quota."""
 
     requests_per_minute: int = 0
     streams: int = 0
@@ -36,7 +39,7 @@ class Spending(Struct):
     """What all processes have spent."""
 
     day: str
-    known: bool = True  # It is false until the store has been read, since these totals then lack all that came before.
+    known: bool = True  # It is False until the store has been read, since the totals lack earlier spending until then.
     busy: dict[str, Busy] = field(default_factory=dict)
     clients_today: dict[str, Spent] = field(default_factory=dict)
     clients_this_month: dict[str, Spent] = field(default_factory=dict)

@@ -1,7 +1,7 @@
-"""One round with the store: each side gets the accounts that the other has newer, and we get the totals.
+"""One round with the store: we write the accounts that we have newer, and read newer accounts and the totals.
 
-That is how a process's own counts are written, and also how a store that has lost its data gets the month back, even
-what processes spent that have since ended. All of this blocks, so it runs on the store's thread.
+A round is how a process's own counts are written. It is also how a store that has lost its data gets the month back,
+including the spending of processes that have since ended. Everything here blocks, so it runs on the store's thread.
 """
 
 from collections.abc import Collection, Mapping
@@ -26,8 +26,9 @@ class Synced(Struct):
 
     others: Others  # What the other processes are doing.
     accounts: dict[AccountKey, Account]
-    totals: Totals  # They include the accounts that were sent. It is empty if no other process has spent anything new.
-    restored: bool  # The store had lost counts, and they were written back.
+    # The store's totals, which include the accounts that we sent. It is empty if no other process has spent more.
+    totals: Totals
+    restored: bool  # Whether the store had lost counts, which this round wrote back.
     users: UserChanges | None
 
 
@@ -83,7 +84,7 @@ class Sync:
                     self._stored[key] = account
 
     def _totals(self, today: str, sent: Mapping[AccountKey, Account]) -> Totals:
-        """Reads today's and this month's totals, unless the caller can work them out from its own charges."""
+        """Returns today's and this month's totals, or nothing if only our own charges have changed them."""
         others = {key: account for key, account in self._stored.items() if key[1] != self._process}
         if (today, others) == self._totalled:
             return {}

@@ -29,7 +29,7 @@ log = logging.getLogger("rawproxy")
 class Tally(Timed):
     def __init__(self, timers: Timers, store: Store, wall_clock: Callable[[], float], instance: Instance) -> None:
         self.store_up = True
-        self.restores = 0  # How often counts were written back to the store, since that was last reported.
+        self.restores = 0  # How often lost counts were written back to the store since the last report.
         self.mishaps = 0  # How often the store has gone down or lost its data, since the start.
         self.activities = Activities(instance.table)
         self.users = UserTally(has_store=store.counts is not None)
@@ -46,11 +46,12 @@ class Tally(Timed):
         self._totals: Totals = {}  # The totals of all processes: what the store last gave, plus our own charges since.
         # Charges are only listed as they come, and are added to the totals a few times a second, which is much cheaper.
         self._new: defaultdict[tuple[str, str, str], list[Spent]] = defaultdict(list)
-        # The tokens and cost in `_new`, by client, for budgets. All are of `_new_day`.
+        # Each client's tokens and cost in `_new`, which budgets must count at once. All were charged on `_new_day`.
         self._new_by_client: dict[str, Spent] = {}
         self._new_day = ""
-        self._unaccounted: Charges = {}  # These are not yet in our account.
-        self._since_round: Charges = {}  # These are not in the totals that the present round will bring.
+        self._unaccounted: Charges = {}  # The charges that are not yet in this process's account.
+        # The charges made since the present round began, which the totals from that round will lack.
+        self._since_round: Charges = {}
         self._backed_up = dict(self._accounts.copies)
         self._round_began: float | None = None
         self._closed = False
@@ -71,9 +72,9 @@ class Tally(Timed):
 
     @property
     def knows_users(self) -> bool:
-        """Whether the users' totals are complete.
+        """Whether the users' totals include what was spent before this process started.
 
-        The main process keeps no copy, so each worker must read the store.
+        The main process keeps no copy of those totals, so each worker must read the store for itself.
         """
         return self._has_read_store
 
@@ -90,7 +91,7 @@ class Tally(Timed):
         return spent + self._new_by_client[client] if client in self._new_by_client else spent
 
     def count(self, day: str, client: str, target: str, requests: Spent) -> None:
-        """Takes a charge that has no tokens or cost."""
+        """Adds to a client's counts of requests. Unlike `charge`, it takes no tokens or cost."""
         self._new[day, client, target].append(requests)
 
     def charge(self, day: str, client: str, target: str, spent: Spent) -> None:
@@ -156,7 +157,10 @@ class Tally(Timed):
             self._add_new()  # No round can begin, and the list of new charges must not grow meanwhile.
 
     def _begin_round(self) -> Callable[[], Synced | None]:
-        """Returns the part of a round that blocks. It runs on the store's thread, so it has copies of all it reads."""
+        """Begins a round, and returns a function that does its blocking part.
+
+        The function runs on the store's thread, so it is given copies of all that it reads.
+        """
         now = self._now()
         today = day_of(now)
         self._update_account()

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class Tickets:
-    """The loop's way to the store's tickets. Its futures may end in a StoreError.
+    """Gives the event loop access to the store's tickets, through futures that may end in a StoreError.
 
     Cancelling a future drops a call that has not begun, so that no ticket is taken for a client that has left.
     """
@@ -51,7 +51,10 @@ class Tickets:
         return answer
 
     def _call_for(self, answer: asyncio.Future[Any]) -> Any:
-        """Runs on the thread. It skips the call if the store is down, since each would wait out its own timeout."""
+        """Makes the call that `answer` waits for, on the store's thread.
+
+        The call is skipped while the store is down, since each queued call would otherwise wait out its own timeout.
+        """
         call = self._waiting.pop(answer, None)
         if call is None or answer.cancelled() or not self._ledger.store_up:
             raise StoreError("it was not asked")

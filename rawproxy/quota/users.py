@@ -17,7 +17,7 @@ from rawproxy.quota.spent import NOTHING, Spent, month_of, periods_to_forget
 from rawproxy.quota.store.base import MAX_USERS, NOBODY, OTHER_USERS, UserBatch, UserCounts
 
 MAX_NAME_CHARS = 128
-MAX_READ_CHARS = 1024  # Only this much of a name is searched for secrets, and so no more of it may be shown.
+MAX_READ_CHARS = 1024  # Only this much of a user's name is searched for secrets, so the rest is never shown.
 DIGEST_CHARS = 12
 TOP_USERS = 10
 
@@ -42,16 +42,17 @@ class UserRound(Struct):
     """What one round with the store is to do about users."""
 
     at: float
-    batches: dict[int, _Charges]  # By their numbers.
-    write_back: _Totals  # It is empty unless the store has lost its data.
+    batches: dict[int, _Charges]  # The batches of charges to send, by batch number.
+    write_back: _Totals  # The totals to restore. It is empty unless the store has lost its data.
     versions: dict[str, int]  # For each period that is wanted, the newest version that we have read.
 
     def write(self, store: UserCounts, process: str) -> None:
-        """Sends the batches, and any totals that the store has lost. It blocks, as `read` does."""
+        """Sends the batches, and any totals that the store has lost. This blocks, so it runs on the store's thread."""
         for number, charges in self.batches.items():
             rows = [(*names, *columns_of(spent)) for names, spent in charges.items()]
             before, after = store.add(UserBatch(process, number, self.at, rows))
-            # If nobody else has written since we last read, all that has changed is what we know already.
+            # If nobody else has written since we last read, the only change is our own batch. We move on to its
+            # version, so as not to read the batch back.
             self.versions = {period: after if read == before else read for period, read in self.versions.items()}
         if self.write_back:
             totals = self.write_back.items()
@@ -69,15 +70,15 @@ class UserRound(Struct):
 
 class UserChanges(Struct):
     versions: dict[str, int]
-    totals: _Totals  # Only those that have changed.
+    totals: _Totals  # Only the totals that have changed since we last read.
 
 
 class UserTally:
     def __init__(self, has_store: bool) -> None:
-        self.is_in_use = False  # Some client has `users`.
+        self.is_in_use = False  # Whether any client has `users` in the config.
         self._has_store = has_store
         self._totals: _Totals = {}  # The totals of all processes: what the store last gave, plus our own charges since.
-        self._unsent: _Charges = {}  # These are in no batch yet.
+        self._unsent: _Charges = {}  # The charges that are in no batch yet.
         self._batches: dict[int, _Charges] = {}  # A batch is sent again until a round succeeds, and never changes.
         self._last_batch = 0
         self._versions: dict[str, int] = {}
@@ -130,7 +131,10 @@ class UserTally:
     # A *round* is one exchange of counts with the store.
 
     def begin_round(self, today: str, now: float, is_last: bool) -> UserRound | None:
-        """Returns None if there is nothing to do. `is_last` says that the process is about to end."""
+        """Returns what the round must write and read for users, or None if there is nothing to do.
+
+        `is_last` says that the process is about to end.
+        """
         for period in periods_to_forget({period for period, _ in self._totals}, today):
             self._totals = {key: users for key, users in self._totals.items() if key[0] != period}
             self._versions.pop(period, None)
@@ -170,7 +174,8 @@ class UserTally:
         for key, users in changed.items():
             held = self._totals.setdefault(key, {})
             for user, spent in users.items():
-                # Fewer requests than we know of mean that the store has lost some, which must not reopen a quota.
+                # A total with fewer requests than we know of means that the store has lost data. We keep our own total
+                # then, so that a spent quota does not reopen.
                 if spent.requests >= held.get(user, NOTHING).requests:
                     held[user] = spent
             if key[0] == month_of(key[0]):

@@ -8,7 +8,9 @@ from collections.abc import Mapping
 
 from rawproxy.shared_table import Name, SharedTable
 
-MOST_CARRIED = 0.9  # The share of a limit that may be carried into the next minute. The rest keeps that minute open.
+# A request's excess over a limit is carried into the next minute, but only up to this share of the limit, so that the
+# next minute still admits something.
+MOST_CARRIED = 0.9
 # Most users' windows are nearly empty, and looking up each of their seconds in the table would slow every request. So a
 # window marks each block of this many seconds in which it counts, and reads only the blocks that others have marked.
 BLOCK_S = 16
@@ -22,7 +24,8 @@ class Window:
         self.own: dict[int, int] = {}  # This process's counts.
         self._here: dict[int, int] = {}  # This instance's counts, which include `own`.
         self._elsewhere: Mapping[int, int] = {}  # The other instances' counts.
-        self._marked: tuple[int, ...] = ()  # These are blocks, by their numbers.
+        # The numbers of the blocks of BLOCK_S seconds that we have marked in the shared table.
+        self._marked: tuple[int, ...] = ()
         self._name = name
         self._span = span
         self._table = table
@@ -30,7 +33,10 @@ class Window:
         self._total = 0
 
     def add(self, second: int, amount: int, shared: bool = True) -> None:
-        """Counts an amount in a second. Other workers need not be told at once of counts that no limit applies to."""
+        """Counts an amount in the given second.
+
+        Pass `shared=False` for a count that no limit applies to, since the other workers need not see it at once.
+        """
         self.own[second] = self.own.get(second, 0) + amount
         self._here[second] = self._here.get(second, 0) + amount
         if self._second - self._span < second <= self._second:
@@ -39,11 +45,12 @@ class Window:
             self._table.add((*self._name, second), amount, keep_s=2 * self._span)
             block = second // BLOCK_S
             if block not in self._marked and self._table.add((*self._name, "block", block), 1, keep_s=3 * self._span):
-                # One that is forgotten here is only marked again, or taken for another worker's and read needlessly.
+                # Only the latest marks are remembered. Forgetting one is harmless: at worst we mark its block again, or
+                # take the mark for another worker's and read the block needlessly.
                 self._marked = (*self._marked[-2 * self._span // BLOCK_S :], block)
 
     def used(self, now: float) -> int:
-        """Returns the window's total. Earlier seconds hardly change, so they are only added up once a second."""
+        """Returns the window's total. Earlier seconds hardly change, so they are added up only once a second."""
         second = int(now)
         if second != self._second:
             self._read(second)
@@ -60,7 +67,7 @@ class Window:
         return sum(each.get(self._second - age, 0) for each in counts for age in range(seconds))
 
     def wait_until_under(self, most: int, now: float) -> float:
-        """Returns how long it will be until the total is under `most`, if nothing more is counted. It may be 0."""
+        """Returns the seconds until the total falls under `most`, if nothing more is counted. The wait may be 0."""
         total = self.used(now)
         second = self._second
         while total >= most and second < self._second + 2 * self._span:
@@ -71,8 +78,8 @@ class Window:
     def carry_excess(self, most: int, amount: int, now: float) -> None:
         """If the total is over `most`, counts the excess again in the next minute, but no more than `amount`.
 
-        Requests are admitted before their output is known, so a flood overshoots the limit. Without this it would do so
-        in every minute.
+        Requests are admitted before their output is known, so a flood overshoots the limit. If the excess were not
+        carried over, the flood would overshoot again in every minute.
         """
         if self.used(now) <= most:
             return
@@ -93,7 +100,8 @@ class Window:
         second = int(now)
         self.own = {at: count for at, count in self.own.items() if count and -self._span < at - second <= self._span}
         if self._second != second:
-            self._here = {}  # It would be read again before its next use anyway.
+            # The instance's counts are dropped to save memory. `used` reads them again in each new second.
+            self._here = {}
             self._second = 0
 
     def _count_in(self, second: int) -> int:

@@ -58,7 +58,7 @@ def explain(config: Config, endpoint: Endpoint, body: bytes) -> list[Plan]:
 
 
 def _parse(endpoint: Endpoint, body: bytes) -> Call:
-    """Parses a request from a file. That has no headers, so a multipart form is recognised by its first line."""
+    """Parses a request from a file. A file has no headers, so a multipart form is recognised by its first line."""
     if boundary := re.match(rb"--([ -~]+)\r?\n", body):
         return endpoint.parse(body, {"content-type": f'multipart/form-data; boundary="{boundary[1].decode()}"'})
     call = endpoint.parse(body, {})

@@ -34,7 +34,8 @@ MAX_TIMEOUT_S = 30
 MAX_PARALLEL = 8
 MADE_UP_NAME = "rawproxy-check"
 
-# An image is too dear for a check, and audio needs a voice or a recording that each vendor would accept.
+# Models with these names are not tried. An image costs too much for a check, and audio needs a voice or a recording
+# that each vendor would accept.
 _HAS_NO_TINY_REQUEST = re.compile(
     r"\b(?:tts|speech|kokoro|orpheus|whisper|transcribe|asr|realtime|dall-e|(?:chat)?gpt-image|flux|stable-diffusion)\b",
     re.IGNORECASE,
@@ -53,10 +54,11 @@ _FIXES = {
 
 @dataclass(frozen=True, slots=True)
 class Trial:
-    target: Target  # Its `model` is never None.
+    target: Target  # The target's `model` is always filled in.
     replica: str
     key: int  # The key's index in the provider's `keys`.
-    guessed: bool  # The config names no model for this target, so a refusal of our guess proves nothing.
+    # Whether we guessed the model, because the config names none. A refusal of a guessed model proves nothing.
+    guessed: bool
 
     @property
     def label(self) -> str:
@@ -66,7 +68,7 @@ class Trial:
         return f"{self.target.label}{f' at {self.replica}' if self.replica else ''}{key}{identity}"
 
     def route(self, name: str) -> ModelRoute:
-        """Returns the trial's route. It has a provider of its own, so that one failure cools no other trial down."""
+        """Returns the trial's route, with a provider of its own, so that its failure starts no cooldown for others."""
         whole = self.target.provider
         settings = self.target.settings
         dialects = {dialect: whole.dialect_at(self.replica, dialect) for dialect in whole.dialects}
@@ -80,9 +82,10 @@ class Trial:
 
 
 def run(config: Config, models: Sequence[str]) -> int:
-    """`models` are names to try where a route has a wildcard. Returns the exit status."""
+    """Runs the trials, and returns the exit status. `models` are names to try where a route has a wildcard."""
     print(f"Sending each target and key a request for {MAX_TOKENS} tokens. Vendors may bill for it.", file=sys.stderr)
-    logging.getLogger("rawproxy").addHandler(logging.NullHandler())  # The results say all that the log would.
+    # The log is silenced, since the results say all that it would.
+    logging.getLogger("rawproxy").addHandler(logging.NullHandler())
     for name, missing in config.left_out.items():
         print(f"skipped {name}: it has no key\n        fix: set {' or '.join(missing)}")
     unrouted = [name for name in models if "*" in name or config.route_for(name) is None]
@@ -123,7 +126,7 @@ async def _check(config: Config, models: Sequence[str]) -> list[str]:
 
 
 async def _plan(gateway: Gateway, config: Config, models: Sequence[str]) -> list[Trial]:
-    """Lists the trials. A provider that is only behind wildcards gets one model that we have guessed."""
+    """Returns the trials. A provider that only wildcard routes use is tried with one model that we guess."""
     asked = [*models, *(name for client in config.clients.values() for name in client.models or ())]
     targets = [(route, target) for route in config.model_routes for group in route.targets for target in group]
     named = [
@@ -156,14 +159,14 @@ def _served_by(route: ModelRoute, config: Config, names: Iterable[str]) -> list[
 
 
 async def _guess_model(gateway: Gateway, route: ModelRoute, target: Target) -> str:
-    """Picks a model from the provider's own list. With none, a made-up name still tests the address and the key."""
+    """Returns a model from the provider's own list, or else a made-up name, which still tests the address and key."""
     (listed,) = await gateway.provider_models.names([target])
     asked = [target.strips.replace("*", name) if target.strips else name for name in listed]
     return target.model_for([*_served_by(route, gateway.config, asked), route.model.replace("*", MADE_UP_NAME)][0])
 
 
 async def _send_all(gateway: Gateway, token: str, trials: dict[str, Trial]) -> AsyncIterator[tuple[str, str | None]]:
-    """Yields each trial's name and error, in order."""
+    """Sends the trials' requests in parallel, and yields each trial's name and any error message, in order."""
     sock = bind(Address("127.0.0.1", 0))
     port = bound_address(sock).port
     loop = asyncio.get_running_loop()
@@ -178,7 +181,7 @@ async def _send_all(gateway: Gateway, token: str, trials: dict[str, Trial]) -> A
 
 
 def _request(model: str) -> tuple[str, dict[str, Any]]:
-    """Returns a path and a body. Nothing but the model's name says which kind of request it takes."""
+    """Returns the path and body of a tiny request. The kind of request is guessed from the model's name."""
     if "rerank" in model.lower():
         return "/v1/rerank", {"query": "Hi", "documents": ["Hi"]}
     if "moderation" in model.lower():
@@ -204,7 +207,7 @@ def _send(port: int, token: str, name: str, trial: Trial) -> str | None:
 
 
 def _judge(trial: Trial, error: str | None, attempt: AttemptRecord) -> tuple[str, str]:
-    """Returns the verdict, and what to say beside it."""
+    """Returns the trial's verdict, which is "ok", "unsure" or "FAILED", and the text to print beside it."""
     if error is None:
         return "ok", f"answered in {attempt.duration_s or 0:.2f} s"
     said = " ".join("".join(char if char.isprintable() else " " for char in error).split())

@@ -83,10 +83,10 @@ def _fail(status: int, problem: str) -> int:
 
 
 def _read(location: str, days: Sequence[str], by: Sequence[str], today: str) -> Report:
-    # Opening a missing file would create it, and perhaps as another user than the one that the proxy runs as.
+    # We refuse a missing file, since opening would create it, perhaps with an owner that the proxy does not run as.
     if os.path.isabs(location) and not os.path.exists(location):
         raise StoreError(f"{location} does not exist; `rawproxy serve` makes it")
-    gc.disable()  # Garbage collection during a year's rows would double the time.
+    gc.disable()  # The garbage collector is paused, since it would double the time taken to read a year's rows.
     with closing(open_store(location)) as store, ExitStack() as after:
         after.callback(gc.enable)
         assert store.counts is not None
@@ -118,7 +118,7 @@ def _write_csv(report: Report, by: Sequence[str]) -> None:
 
 
 def _never_a_formula(name: str) -> str:
-    """Puts a quote before what starts like a formula, or a spreadsheet would run it.
+    """Returns a name for a CSV cell, with a quote before anything that a spreadsheet would run as a formula.
 
     Some spreadsheets start a new cell at a semicolon, even within a name, so each part after one is treated alike.
     """

@@ -1,4 +1,4 @@
-"""Which parts of a new config can apply to a running process. The rest needs a restart."""
+"""Works out which parts of a new config can apply to a running process, and which need a restart."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -8,13 +8,16 @@ from rawproxy.net.address import Address
 
 
 def by_socket(config: Config) -> Config:
-    """Splits each tunnel into one for each of its listeners, since a reload may send those to different places."""
+    """Returns the config with one tunnel for each tunnel listener, since a reload may redirect them separately."""
     tunnels = (replace(tunnel, listeners=(listener,)) for tunnel in config.tunnels for listener in tunnel.listeners)
     return replace(config, tunnels=tuple(tunnels))
 
 
 def match_to_sockets(running: Config, new: Config) -> Config:
-    """Returns `new`, with its listeners matched to the sockets that are bound. One that it omits stays as it is."""
+    """Returns `new`, with its listeners in the order of the bound sockets.
+
+    A bound listener that `new` omits keeps its old settings, and so do `workers` and `store`.
+    """
     tunnels = by_socket(new).tunnels
     listeners = pair_listeners(running.listeners, new.listeners)
     entries = pair_listeners(_tunnel_listeners(running), _tunnel_listeners(new))
@@ -50,7 +53,7 @@ def _tunnel_listeners(config: Config) -> list[Listener]:
 
 
 def _kind(listener: Listener) -> tuple[Address, bool]:
-    """Turning TLS on or off changes the URL, so it counts as another address."""
+    """Returns a listener's address and whether it uses TLS, which are the two things that a reload cannot change."""
     return listener.address, listener.tls is not None
 
 

@@ -1,6 +1,7 @@
-"""Refuses a config that is sound by itself, but that would lose a key or drop a guard if it replaced the running one.
+"""Refuses a reload that would lose a key or remove a protection, even though the new config is valid.
 
-Half of a YAML file is often a valid file, and what it lacks is whatever came last: the clients, or a client's quota.
+The usual cause is a file that is read while it is being written. Half of a YAML file is often a valid file, which lacks
+whatever came last, such as the clients or a client's quota.
 """
 
 import ssl
@@ -17,7 +18,8 @@ _MODELS = "the model routes"
 def check_reload(running: Config, new: Config, *, asked: bool = False) -> None:
     """Raises ConfigError if `new` must not replace `running`. `asked` means that the operator sent SIGHUP."""
     problems = [*_lost_keys(running, new), *_open_listeners(running, new), *_lost_clients(running, new)]
-    # A file that was renamed into place is complete, and an operator who sends the signal vouches for it.
+    # We look for signs of a half-written file only if it was edited in place. A file that was renamed into place is
+    # complete, and an operator who sends SIGHUP vouches for the file.
     if not asked and new.outline.inode == running.outline.inode:
         problems += (
             f"the file may be only half written: it ends where {loss}; if that is meant, send SIGHUP,"
@@ -68,7 +70,7 @@ def _served_without_token(config: Config) -> set[str]:
 
 
 def _lost_at_the_end(running: Config, new: Config) -> Iterator[str]:
-    """Yields what the running config has, and the new file lacks at just the place where it stops."""
+    """Yields a phrase for each setting that the running config has at the very place where the new file stops."""
     match new.outline.open_end:
         case ("clients" | "providers" as section, name):
             before = running.outline.settings.get((section, name), frozenset())

@@ -1,4 +1,4 @@
-"""Revokes a token whose file was deleted. That works even while another fault makes every reload fail."""
+"""Revokes a token whose file was deleted or emptied, even while some other fault makes every reload fail."""
 
 from collections.abc import Collection
 from dataclasses import replace

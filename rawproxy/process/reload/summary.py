@@ -25,7 +25,11 @@ def _listed(parts: list[str]) -> str:
 
 
 def _parts(config: Config, other: Config) -> Iterator[str]:
-    """Names what the config has. The inside of a client, provider or route is named only if `other` has it too."""
+    """Yields a name for each thing in the config.
+
+    The parts of a client, provider or route are named only if `other` has their owner too. So a new provider is
+    reported once, and not also with each of its replicas.
+    """
     if config.anonymous:
         yield "`anonymous: true`"
     for name in config.clients:

@@ -16,10 +16,13 @@ from rawproxy.config.loader import ConfigError
 from rawproxy.config.schema import Config
 from rawproxy.observe.logger import log
 
-IDLE_POLL_S = 0.8  # Each poll is a wake-up, which shows in the CPU of a gateway under light load.
+# The time between polls while nothing changes. It is long because each wake-up shows in a lightly loaded gateway's CPU.
+IDLE_POLL_S = 0.8
 POLL_S = 0.2  # The polls come this often once a change has been seen.
-QUIET_POLLS = 3  # Half a YAML file is often a valid one, so a file must be unchanged for this many polls.
-CLOCK_SLACK_S = 0.05  # The file system's times come from a coarse clock.
+# A changed file is loaded only after it has stayed the same for this many polls, since half a YAML file is often valid.
+QUIET_POLLS = 3
+# A file's time may be this much earlier than its real change, because file systems use a coarse clock.
+CLOCK_SLACK_S = 0.05
 
 # A stamp is what `stat` says of a file, and it changes whenever the file does. A missing file has None.
 Stamps = dict[Path, tuple[int, ...] | None]
@@ -105,8 +108,8 @@ class Watcher:
         with self.loading:
             result = try_load(self._load)
         if stamps(before) != before:
-            return  # Someone is writing. The files will be loaded again when that stops.
-        # A load that fails may not have reached all of the files, and the others must stay watched.
+            return  # A file changed during the load. The files will be loaded again once the writing stops.
+        # A load that fails may stop before it has read all the files, so we go on watching the earlier ones too.
         kept = before if isinstance(result, ConfigError) else {}
         self._seen = kept | {
             path: before.get(path, stamp) for path, stamp in stamps_as_read(result.files, began).items()

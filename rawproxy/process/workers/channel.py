@@ -1,7 +1,7 @@
-"""Messages between the main process and a worker. When either ends, however it does, the other reads an EOF.
+"""Messages between the main process and a worker. When either process ends, for any reason, the other reads EOF.
 
-Messages are pickled. That is safe, since both ends are this program, and unlike msgpack it takes the lone surrogates
-that a record may hold.
+Messages are pickled, because msgpack refuses the lone surrogates that a record may hold. Pickle is safe here, since
+both ends are this program.
 """
 
 import asyncio
@@ -40,14 +40,14 @@ class Channel:
         return cls(*await asyncio.open_unix_connection(sock=sock))
 
     def send(self, message: object) -> bool:
-        """Never waits. Returns False, having sent nothing, if the other side has gone or is too far behind."""
+        """Sends a message at once. Returns False, having sent nothing, if the peer has gone or is far behind."""
         if self._writer.is_closing() or self._writer.transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
             return False
         self._write(message)
         return True
 
     async def send_when_ready(self, message: object) -> bool:
-        """Waits while the other side is behind. Returns False, having sent nothing, if it has gone."""
+        """Sends a message once the peer has caught up. Returns False, having sent nothing, if the peer has gone."""
         try:
             await self._writer.drain()
         except ConnectionError:
@@ -71,5 +71,5 @@ class Channel:
 
     async def close(self, patience_s: float) -> None:
         self._writer.close()
-        with contextlib.suppress(OSError):  # This includes TimeoutError.
+        with contextlib.suppress(OSError):  # TimeoutError is an OSError, so it is suppressed too.
             await asyncio.wait_for(self._writer.wait_closed(), patience_s)

@@ -27,7 +27,9 @@ from rawproxy.process.workers.worker import Setup, Worker
 from rawproxy.quota.store import open_store
 
 LAST_REPORT_S = 2.0
-ORPHAN_S = 5  # If the main process dies, a worker ends its streams at once. An alarm kills it if that takes this long.
+# If the main process dies, a worker ends its streams at once. An alarm kills the worker if it has not exited after this
+# long.
+ORPHAN_S = 5
 
 Load = Callable[[FileContents | None], Config]
 
@@ -47,8 +49,8 @@ class Inheritance:
 class Links(NamedTuple):
     """One side's ends of the sockets between the main process and a worker."""
 
-    orders: Socket  # Orders come on it, and reports go back.
-    hub: Socket  # The workers share state through it.
+    orders: Socket  # The main process sends orders on this socket, and the worker sends reports.
+    hub: Socket  # The worker reaches shared state and the other workers through this socket.
 
 
 def fork(inheritance: Inheritance, config: Config, number: int, links: Links) -> int:
@@ -70,7 +72,8 @@ def _run_in_child(inheritance: Inheritance, config: Config, number: int, links: 
         gc.freeze()  # Finalizing the parent's garbage here could close descriptors that it still uses.
         inheritance.setup.instance.table.worker = number
         signal.set_wakeup_fd(-1)
-        # A terminal sends these to the whole group, and the main process decides what they mean.
+        # A terminal sends SIGINT and SIGHUP to the whole process group. A worker ignores them, and takes its orders
+        # from the main process.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
         sockets = inheritance.setup.sockets
@@ -102,7 +105,7 @@ async def _run(inheritance: Inheritance, config: Config, links: Links) -> int:
     except Exception:
         log.exception("a worker failed")
     finally:
-        await asyncio.sleep(0)  # Log messages are sent on the loop's next turn.
+        await asyncio.sleep(0)  # Log messages are sent on the loop's next turn, so we let it turn once before closing.
         await channel.close(LAST_REPORT_S)
     return 1
 
@@ -164,7 +167,8 @@ class _Child:
                 continue  # A newer config is waiting already.
             loaded = await asyncio.to_thread(try_load, partial(self._inheritance.load, order.reload))
             if not isinstance(loaded, Config):
-                # OpenSSL reads a certificate only from the disk, so one that is being replaced can still cause this.
+                # The main process accepted this config, but a load can still fail here. OpenSSL reads certificates only
+                # from the disk, and one may be in the middle of being replaced.
                 log.warning("worker %d keeps its config until the next reload: %s", os.getpid(), loaded)
                 continue
             revoked_files = order.revoked_files

@@ -28,13 +28,14 @@ def targets(fleet: Fleet, config: Config, now: float) -> dict[str, TargetNow]:
         if target := found.get(f"{provider}/{model}"):
             target.keys_code = cooldown.code.value
             target.rests_s = max(target.rests_s, round(cooldown.until - now, 1))
-        elif target := found.get(f"{provider}/*"):  # Its other models may still be served, so it is not resting.
+        # The wildcard's other models may still be served, so the target is not marked as resting.
+        elif target := found.get(f"{provider}/*"):
             target.keys_code = cooldown.code.value
     return found
 
 
 def _without_a_key(fleet: Fleet, config: Config, now: float) -> Iterator[tuple[str, str, KeyCooldown]]:
-    """Yields each provider and model whose keys are all cooling down everywhere, with the cooldown that ends first."""
+    """Yields each provider and model with every key cooling down at every replica, and the soonest cooldown."""
     cooling: defaultdict[tuple[str, str], dict[tuple[str, str], KeyCooldown]] = defaultdict(dict)
     for (name, key, model, replica), cooldown in fleet.keys.cooldowns.items():
         if cooldown.until > now and name in config.providers:

@@ -1,6 +1,6 @@
-"""The main process as its workers' meeting point: it holds their shared shelves, and passes their messages on.
+"""The hub, in the main process, holds the shelves that the workers share and passes messages between workers.
 
-Each worker has a socket for this alone, so that a large stored response never delays a report or an order.
+Each worker has a separate socket to the hub, so that a large stored response never delays a report or an order.
 """
 
 import asyncio
@@ -34,7 +34,8 @@ class Hub:
         if message.receiver == MAIN_PROCESS:
             await sender.send_when_ready(message.reply(self._keeper.call(*message.body)))
         elif receiver := self._channels.get(message.receiver):
-            receiver.send(message)  # It is dropped if the receiver is stuck, which must not hold up the sender.
+            # The message is dropped if the receiver is far behind, so that a stuck worker cannot hold up the sender.
+            receiver.send(message)
         elif message.kind == "question":
             sender.send(message.bounce())
 

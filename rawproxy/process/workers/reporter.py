@@ -1,4 +1,4 @@
-"""Gathers what a worker has to tell, and hands it on in batches, away from any request's path."""
+"""Gathers the records of a worker's ended exchanges, and reports them in batches, away from any request's path."""
 
 import asyncio
 import os
@@ -15,7 +15,7 @@ from rawproxy.process.workers.stream_sample import StreamSample
 from rawproxy.quota.activity import SEPARATOR
 
 MAX_BATCH = 32  # Logging and counting this many records takes the loop about a millisecond.
-MAX_WAIT_S = 0.1  # A record waits this long for others, unless a report takes it sooner.
+MAX_WAIT_S = 0.1  # A record waits at most this long for others to join its batch.
 
 
 class Reporter:

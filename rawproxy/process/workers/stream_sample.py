@@ -14,8 +14,10 @@ from rawproxy.observe.report import Pace
 from rawproxy.observe.verdicts import STUTTER_S
 
 SAMPLE_SIZE = 200
-MIN_SILENT_S = 1.0  # A stream is silent after this long, unless it has come back from such gaps before.
-MIN_OVERDUE_S = 3.0  # A first output is overdue after this long, unless the target usually takes about as long.
+# A stream counts as silent after this long without output, or after twice its longest earlier gap if that is more.
+MIN_SILENT_S = 1.0
+# A first output is overdue after this long, or after four times the target's usual wait if that is more.
+MIN_OVERDUE_S = 3.0
 
 
 class StreamSample:
@@ -27,7 +29,7 @@ class StreamSample:
     def paces(self, now: float) -> dict[str, Pace]:
         """Returns the pace of each target that has a stream in the next sample."""
         paces: defaultdict[str, Pace] = defaultdict(Pace)
-        worst: dict[tuple[str, str], Running] = {}  # For each target, one exchange for each measure.
+        worst: dict[tuple[str, str], Running] = {}  # The worst exchange for each target and measure.
         for exchange in self._next_sample():
             if not isinstance(exchange, ModelExchange) or not isinstance(exchange.delivery, StreamDelivery):
                 continue

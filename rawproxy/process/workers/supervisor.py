@@ -20,7 +20,7 @@ from rawproxy.process.workers.child import Inheritance, Links, fork
 from rawproxy.process.workers.hub import Hub
 from rawproxy.process.workers.watchdog import STARTING_S, Silence, watch_worker
 
-# A worker that dies is replaced after a wait. That doubles for as long as each one lives less than SHORT_LIFE_S.
+# A worker that dies is replaced after a wait, which doubles each time that the worker has lived less than SHORT_LIFE_S.
 FIRST_WAIT_S = 0.1
 LONGEST_WAIT_S = 10.0
 SHORT_LIFE_S = 10.0

@@ -1,7 +1,7 @@
-"""Notices a loop that has stopped turning: a worker's, as the main process sees it, or the main process's own.
+"""Notices an event loop that has stopped turning, either a worker's or the main process's own.
 
-Silence is counted in the watcher's own ticks and not by the clock. So when everything has stood still together, as
-in a paused container or a sleeping laptop, nobody is blamed.
+A loop's silence is counted in the watchdog's own ticks, and not by the clock. So no loop is taken to be stuck when
+everything has stood still together, as in a paused container or a sleeping laptop.
 """
 
 import asyncio
@@ -14,7 +14,7 @@ from collections.abc import Callable
 from rawproxy.observe.logger import log, stack_lines
 
 TICK_S = 0.5
-STUCK_S = 2.0  # A healthy forked worker reports ten times a second.
+STUCK_S = 2.0  # A loop that is silent for this long is stuck. A healthy forked worker reports ten times a second.
 REPLACE_S = 10.0  # A worker that has been stuck for this long is killed.
 STARTING_S = 50.0  # A new worker gets this much longer for its first report, since it may be reading a slow store.
 GIVE_UP_S = 60.0  # The main process exits after being stuck for this long. Only a service manager can replace it.

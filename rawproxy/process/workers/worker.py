@@ -24,9 +24,10 @@ from rawproxy.process.workers.stream_sample import StreamSample
 from rawproxy.quota.instance import Instance
 from rawproxy.quota.store import Store
 
-# How often a worker reports, and how many of its reports there are to one snapshot. A forked worker's reports show
-# the others that it is not stuck. A lone worker is the main process, which can ask it for a snapshot at any time, so it
-# reports less often. That matters under light load, where these wake-ups would cost a fifth of the CPU.
+# Each pair is the seconds between a worker's reports, and the number of reports for each one that has a snapshot. A
+# forked worker reports often, to show that it is not stuck. A lone worker runs in the main process, which can ask it
+# for a snapshot at any time, so it reports less often. Under light load, frequent reports would cost a fifth of the
+# CPU.
 FORKED_BEAT = (0.1, 5)
 LONE_BEAT = (0.5, 2)
 POLL_S = 0.01
@@ -38,7 +39,7 @@ CONNECTIONS = ("connections",)  # The name of each worker's load in the shared t
 
 @dataclass(frozen=True, slots=True)
 class Setup:
-    """What every worker is given, and no reload changes."""
+    """What every worker is given at its start. No reload changes any of it."""
 
     sockets: Sockets
     pages: Mapping[str, tuple[str, bytes]]
@@ -77,10 +78,10 @@ class Worker:
             listen_tunnel(gateway, sock, partial(self._tunnel, index))
 
     def _has_more_than_its_share(self) -> bool:
-        """Says whether to leave a new client to a worker that has fewer.
+        """Returns whether another worker has clearly fewer connections, and so should accept the next client.
 
-        All workers accept on the same sockets. Without this, whichever woke first would take a whole burst, and keep
-        it for as long as the streams last.
+        All workers accept on the same sockets. Without this check, whichever woke first would take a whole burst of
+        clients, and keep them for as long as their streams last.
         """
         connections = self._publish_load()
         clearly_fewer = connections - 1 - connections * LOAD_SLACK
@@ -131,7 +132,7 @@ class Worker:
         await asyncio.to_thread(self.gateway.tracer.close)
 
     def _beat(self, count: int, due: float) -> None:
-        """Reports to the main process. How late this call is after `due` shows how busy the loop is."""
+        """Reports to the main process, and schedules the next report. The delay past `due` is the loop's lag."""
         now = time.monotonic()
         asyncio.get_running_loop().call_later(self._beat_s, self._beat, count + 1, now + self._beat_s)
         if self._table.workers > 1:
@@ -156,7 +157,8 @@ class Worker:
         """Waits for slow clients. An exchange ends when its answer is queued, which may be long before it is read."""
         for client in list(self.gateway.connections):
             if isinstance(client, Downstream) and client.status is not None:
-                client.close(linger=True)  # It is behind in reading, so the gateway did not close it as idle.
+                # This client is still reading its answer, so the gateway has not closed it as idle.
+                client.close(linger=True)
         grace_ends = time.monotonic() + GRACE_S
         while True:
             closing = [

@@ -13,9 +13,10 @@ def is_redis_url(location: str) -> bool:
 def open_store(location: str | None, checked: bool = True) -> Store:
     """Opens the store that the config names, which may block. Raises StoreError if that store can never work.
 
-    A Redis that does not answer only counts as an outage. So does a file that cannot be used, unless `checked` is set.
+    A Redis that does not answer raises nothing here, and shows later as an outage. The same goes for a file that cannot
+    be used, unless `checked` is set.
     """
-    # Imported on demand: Redis is an extra, and a process that needs neither should not carry them.
+    # Each store's module is imported only when it is used, since Redis is an optional extra and both take memory.
     if location is None:
         return MemoryStore()
     if not is_redis_url(location):

@@ -27,12 +27,12 @@ TICKET_HORIZON_S = 2 * TICKET_LIFETIME_S
 
 
 MAX_USERS = 10_000  # How many of a client's users are told apart in one day.
-OTHER_USERS = "(others)"  # The name under which the rest are counted together.
+OTHER_USERS = "(others)"  # The name under which a day's users beyond MAX_USERS are counted together.
 NOBODY = ""  # The user of a request that names none.
 
 
 class StoreError(Exception):
-    """Its message is fit for a log: it holds no password and no prompt."""
+    """A store has failed. The message is safe to log: it holds no password and no prompt."""
 
 
 class Activity(Struct, omit_defaults=True, gc=False):
@@ -53,14 +53,16 @@ class Presence(Struct):
 
     @staticmethod
     def is_recent(at: float, now: float) -> bool:
-        """Whether the streams and reservations of a presence from this time are still to be believed.
+        """Whether a presence that was written at `at` is recent enough for its streams and reservations to count.
 
-        One from far ahead is not, or a clock that was set back would keep a dead process's slots taken.
+        A presence from far in the future does not count either. Otherwise, after the clock was set back, a dead
+        process's streams would go on counting against their clients.
         """
         return abs(now - at) < SLOT_LIFETIME_S
 
 
-# Client, target, requests, input and output tokens, unpriced and estimated requests, microdollars, picodollars.
+# A row of the history holds a client, a target, requests, input tokens, output tokens, unpriced requests, estimated
+# requests, microdollars and picodollars.
 Row = tuple[Any, ...]
 Sums = dict[tuple[str, str], list[Row]]  # The key is a view and a period.
 
@@ -68,7 +70,7 @@ Sums = dict[tuple[str, str], list[Row]]  # The key is a view and a period.
 class Write(Struct):
     """A new revision of an account, with the rows that it adds to the history.
 
-    All of it is written or none, and none unless the stored account is still at the revision that it `replaces`.
+    The store writes both or neither. It writes neither unless the stored account's revision is still `replaces`.
     """
 
     day: str
@@ -107,13 +109,16 @@ class UserCounts(Protocol):
     """
 
     def add(self, batch: UserBatch) -> tuple[int, int]:
-        """Adds a batch, unless that has been done before. Returns the store's newest version before and after.
+        """Adds a batch, unless it was added before. Returns the store's newest version before and after the call.
 
         A day's users after the first MAX_USERS are counted as OTHER_USERS.
         """
 
     def write_back(self, rows: Sequence[Row], at: float) -> None:
-        """Replaces each total that has fewer requests than its row: a period, a client, a user and the counts."""
+        """Restores lost totals: each row replaces the stored total if that has fewer requests.
+
+        A row holds a period, a client, a user and the counts.
+        """
 
     def changed(self, period: str, since: int) -> tuple[int, list[Row]]:
         """Returns a period's newest version, and the client, user and counts of each total newer than `since`."""
@@ -138,7 +143,7 @@ class Counts(Protocol):
         """Returns those of these accounts that exist."""
 
     def write(self, write: Write) -> bool:
-        """Stores a revision of an account. Returns False if the stored one is no longer the one that it replaces."""
+        """Stores a revision of an account. Returns False if the stored revision is no longer `write.replaces`."""
 
     def history(self, view: str, periods: Sequence[str]) -> list[Row]:
         """Returns one row for each client and target, added up over the periods."""
@@ -149,13 +154,13 @@ class Counts(Protocol):
     def prune(self, today: str) -> None:
         """Deletes what is too old to keep."""
 
-    # Only the migration uses these two.
+    # Only the migration from release 0.1 uses the next two methods.
 
     def v1_days(self, today: str) -> list[str]:
         """Returns the days for which there are counts in the format of release 0.1."""
 
     def v1_spending(self, day: str, skipped: Collection[str]) -> dict[str, dict[str, Spent]]:
-        """Returns a day's counts in that format by process and client, except those of the `skipped` processes."""
+        """Returns a day's counts in release 0.1's format, by process and client, without the `skipped` processes."""
 
 
 class Ticket(Struct, frozen=True):
@@ -193,11 +198,11 @@ class Store(Protocol):
 
     @property
     def counts(self) -> Counts | None:
-        """It is None for the store in memory, where a lone process has nobody to share counts with."""
+        """The shared counts, or None for the store in memory, whose one process has nobody to share them with."""
 
     @property
     def shelves(self) -> Shelves | None:
-        """It is None for the store in memory, since an instance has shelves in memory of its own."""
+        """The shared shelves, or None for the store in memory, in which case the instance uses its own."""
 
     def put_ticket(self, digest: str, ticket: Ticket, now: float, for_client: Room, for_all: Room) -> Put: ...
 

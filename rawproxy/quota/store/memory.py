@@ -1,4 +1,4 @@
-"""The store of a lone process: it has no counts but its own, so only tickets are kept here."""
+"""The store of a lone process. It keeps only tickets, since there is no other process to share counts with."""
 
 from collections import Counter
 

@@ -1,4 +1,4 @@
-"""The store in Redis, which replicas share."""
+"""The store in Redis, which several instances can share."""
 
 from typing import Any
 
@@ -16,7 +16,8 @@ TIMEOUT_S = 2
 
 _TICKET_KEYS = [V1 + name for name in ("tickets:expiry", "tickets:owner", "tickets:held", "ticket:")]
 
-# Tickets are changed by scripts, so that the caps and "good once" hold between replicas.
+# Tickets are changed by Lua scripts, which Redis runs atomically. So the limits on tickets hold across instances, and a
+# ticket can be taken only once.
 _FORGET = """
 local expiry, owner, held, ticket = unpack(KEYS)
 local function count(client, tickets, size)
@@ -71,7 +72,7 @@ class RedisStore:
     def __init__(self, url: str) -> None:
         scheme, _, rest = url.partition(":")
         try:
-            # No retries: a script that ran, but whose answer was lost, must not run again.
+            # Retries are off, because a script that ran, but whose answer was lost, must not run again.
             self._redis: Any = redis.Redis.from_url(
                 f"{scheme.lower()}:{rest}",
                 socket_timeout=TIMEOUT_S,

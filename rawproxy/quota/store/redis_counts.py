@@ -19,7 +19,7 @@ from rawproxy.quota.store.base import (
 from rawproxy.quota.store.redis_hashes import ADD_COUNTS, errors, read_rows
 from rawproxy.quota.store.redis_users import RedisUsers
 
-# A key is named for the format that introduced it.
+# A key's prefix names the version of the stored format that introduced the key.
 V1 = "rawproxy:v1:"
 V2 = "rawproxy:v2:"
 V1_DAYS = 14  # Release 0.1 could write a day's counts a week late, and then kept them for a week.

@@ -17,7 +17,7 @@ local function add_counts(key, field, more)
     redis.call('HSET', key, field, table.concat(sums, ','))
 end
 """
-# A hash comes back as one text, since the client takes microseconds over each part of an answer.
+# This script returns a whole hash as one JSON text, since the Redis client spends microseconds on each part of a reply.
 _ROWS = """
 local stored, rows = redis.call('HGETALL', KEYS[1]), {}
 for i = 2, #stored, 2 do rows[i / 2] = '[' .. stored[i - 1] .. ',' .. stored[i] .. ']' end
@@ -33,7 +33,7 @@ def read_rows(client: Any, key: str) -> list[Row]:
 
 @contextlib.contextmanager
 def errors() -> Iterator[None]:
-    """Raises a StoreError that names only the kind of error, since Redis's messages quote passwords and prompts."""
+    """Turns any Redis error into a StoreError that names only its type, since its message may quote a secret."""
     try:
         yield
     except (redis.RedisError, OSError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""Shelves in Redis. Each call is one script, so that bounds and holders are right between instances.
+"""Shelves in Redis. Each call is one atomic script, so that sizes and counts of holders stay right across instances.
 
 A shelf's keys start with `rawproxy:v3:NAME:`, and all of them expire by themselves:
 

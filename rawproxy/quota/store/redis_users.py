@@ -12,7 +12,8 @@ from rawproxy.quota.store.redis_hashes import ADD_COUNTS, errors, read_rows
 
 PREFIX = "rawproxy:v3:users:"
 _KEEP_S = (KEEP_DAYS + 1) * DAY_S
-_WORKING_S = 45 * DAY_S  # The keys that only running processes read need outlive no more than their month.
+# The lifetime of the keys that only running processes read. They need only outlast their month.
+_WORKING_S = 45 * DAY_S
 
 # Names reach these scripts as JSON strings, and a hash's field is such strings with commas between them.
 _COMMON = f"""{ADD_COUNTS}

@@ -21,7 +21,7 @@ SWEEP_S = 1.0  # Looking for expired entries takes time for each client, so it i
 class Shelf(Struct, frozen=True):
     name: str
     keep_s: float  # An entry lasts this long after its last use.
-    max_bytes: int  # Past this, the client that holds most loses its oldest entries.
+    max_bytes: int  # When the shelf holds more than this, the client with the most bytes loses its oldest entries.
 
 
 class Shelves(Protocol):
@@ -55,7 +55,7 @@ class _Entry:
 class _MemoryShelf:
     def __init__(self) -> None:
         self.entries: dict[str, _Entry] = {}
-        # These two are by client.
+        # The next two tables are keyed by client.
         self.keys_by_age: defaultdict[str, OrderedDict[str, None]] = defaultdict(OrderedDict)
         self.sizes: Counter[str] = Counter()
         self.size = 0

@@ -9,7 +9,8 @@ from rawproxy.quota.store.sqlite_counts import SqliteCounts
 from rawproxy.quota.store.sqlite_file import BUSY_MS, SqliteFile, delete
 from rawproxy.quota.store.sqlite_shelves import SqliteShelves
 
-SCRUB_BUSY_MS = 50  # It is short, because emptying the log keeps other writers out while it waits for a reader.
+# How long emptying the write-ahead log may wait for a reader. The wait is short, because it blocks other writers.
+SCRUB_BUSY_MS = 50
 
 _TICKETS_HELD = """SELECT total(client = :client), total((client = :client) * size), count(*), total(size) FROM tickets
     WHERE expires_at > :now"""
@@ -20,7 +21,8 @@ class SqliteStore:
         self._file = SqliteFile(path)
         self.counts = SqliteCounts(self._file)
         self.shelves = SqliteShelves(self._file)
-        self._log_has_prompts = True  # A process that was killed may have left some in the write-ahead log.
+        # A process that was killed may have left deleted tickets' prompts in the write-ahead log.
+        self._log_has_prompts = True
         if checked:
             with self._file.connection():
                 pass

@@ -95,7 +95,8 @@ class SqliteCounts:
         has_v1_table = self._has_v1_table()
         with self._file.connection() as db:
             if has_v1_table:
-                # These go before the accounts that were made from them, or the migration would count them again.
+                # Release 0.1's counts are deleted before the accounts that were made from them. Otherwise the migration
+                # would count them again.
                 delete(db, "spending", "day <= ?", days_before(day, ACCOUNT_DAYS))
             delete(db, "accounts_v2", "day < ?", days_before(day, ACCOUNT_DAYS))
             oldest = days_before(day, KEEP_DAYS)

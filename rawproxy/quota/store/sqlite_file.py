@@ -16,7 +16,8 @@ from rawproxy.quota.store.base import StoreError
 APPLICATION_ID = 0x52415750  # "RAWP"
 USER_VERSION = 1  # Adding a table leaves this as it is. Raise it only for a change that older releases must refuse.
 BUSY_MS = 2000
-MAX_CHECKED_BYTES = 64 * 2**20  # Checking a larger file would hold up the start. Its damage shows as an outage.
+# A larger file is not checked for corruption, which would delay the start. Any damage in it shows as an outage.
+MAX_CHECKED_BYTES = 64 * 2**20
 
 COUNT_COLUMNS = (
     "requests",
@@ -35,7 +36,7 @@ _ADD_SIZE = """INSERT INTO shelf_sizes_v3 VALUES (new.shelf, new.client, new.siz
     ON CONFLICT (shelf, client) DO UPDATE SET size = size + new.size;"""
 _SUBTRACT_SIZE = "UPDATE shelf_sizes_v3 SET size = size - old.size WHERE shelf = old.shelf AND client = old.client;"
 
-# Released tables never change: add another.
+# Never change a table that has been released, since older releases may share the file. Add a new table instead.
 _TABLES = [
     "CREATE TABLE IF NOT EXISTS presence (process TEXT PRIMARY KEY, at REAL NOT NULL, clients TEXT NOT NULL)",
     """CREATE TABLE IF NOT EXISTS tickets (
@@ -139,12 +140,13 @@ class SqliteFile:
     def _create(self) -> int:
         """Creates the file if it is missing, and returns its inode.
 
-        SQLite would make a file that other users can read, and tickets hold prompts.
+        We create the file ourselves, because tickets hold prompts and SQLite would let other users read it.
         """
         if not self._path.exists():
             folder = os.open(self._path.parent, os.O_RDONLY)
             try:
-                fcntl.flock(folder, fcntl.LOCK_EX)  # All workers find a deleted file missing at the same moment.
+                # All workers notice a deleted file at the same moment, and only one of them may create the new file.
+                fcntl.flock(folder, fcntl.LOCK_EX)
                 if not self._path.exists():
                     # The deleted file's log must not be applied to the new one.
                     for suffix in ("-wal", "-shm"):
@@ -172,7 +174,7 @@ def _prepare(db: sqlite3.Connection) -> None:
         _check_application(db)
         for statement in _TABLES:
             db.execute(statement)
-        # Written even if unchanged, which proves that the file can be written.
+        # These two values are written even if they are unchanged, to prove that the file can be written.
         db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
         db.execute(f"PRAGMA user_version = {USER_VERSION}")
     _enter_wal_mode(db)
@@ -190,7 +192,7 @@ def _check_application(db: sqlite3.Connection) -> None:
 
 
 def _enter_wal_mode(db: sqlite3.Connection) -> None:
-    """Switches to write-ahead logging. We retry, because SQLite does not wait for the lock that this needs."""
+    """Switches to write-ahead logging. We retry, because SQLite does not wait for the lock that the switch needs."""
     deadline = time.monotonic() + BUSY_MS / 1000
     while True:
         try:

@@ -25,7 +25,7 @@ _CHANGED = f"SELECT version, client, user, {_COUNTS} FROM users_v3 WHERE period 
 _HISTORY = f"SELECT client, user, '', {SUM_COUNTS} FROM users_v3 WHERE period {_IN_LIST} GROUP BY client, user"
 _HISTORY_BY_TARGET = f"""SELECT client, user, target, {SUM_COUNTS} FROM user_targets_v3 WHERE day {_IN_LIST}
     GROUP BY client, user, target"""
-_WRITE_BACK = ""  # This stands for a process in `user_batches_v3`, to hold the version of the last write-back.
+_WRITE_BACK = ""  # The process name under which `user_batches_v3` holds the version of the last write-back.
 
 
 class SqliteUsers:
@@ -70,7 +70,7 @@ def _newest_version(db: sqlite3.Connection) -> int:
 
 
 def _next_version(db: sqlite3.Connection, process: str, number: int, at: float) -> int:
-    """Notes a write, and returns its version. That follows the clock, so it goes on rising if the file is deleted."""
+    """Records a write, and returns its version. Versions follow the clock, so they rise even in a new file."""
     version = max(_newest_version(db) + 1, int(at * 1000))
     db.execute("REPLACE INTO user_batches_v3 VALUES (?, ?, ?)", (process, number, version))
     return version

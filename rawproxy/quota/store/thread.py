@@ -1,4 +1,4 @@
-"""Keeps a store's calls off the loop."""
+"""Runs a store's blocking calls on a thread, so that they do not hold up the event loop."""
 
 import asyncio
 from collections.abc import Callable
@@ -7,7 +7,8 @@ from typing import TypeVar
 
 from rawproxy.quota.store.base import Store
 
-# The longest wait for a store. Its own timeouts do not cover a name lookup, a disk that hangs, or our queue.
+# The longest that we wait for a store. The store's own timeouts do not cover a name lookup, a disk that hangs, or the
+# time that a call waits for the thread.
 PATIENCE_S = 5
 
 T = TypeVar("T")

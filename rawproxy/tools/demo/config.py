@@ -39,7 +39,8 @@ def load_demo(
     for name, address in vendors.items():
         first = first.replace(f"${{{name}}}", str(address))
     config = load(path, environ, first=first, optional=not required, contents=contents)
-    # A newcomer has few keys or none, so the greeting mentions all the missing ones in one line.
+    # A newcomer has few keys or none. So the warning for each missing key is dropped, and the greeting mentions them
+    # all in one line.
     warnings = tuple(warning for warning in config.warnings if "is left out, as it has no key" not in warning)
     config = replace(config, warnings=warnings)
     if listen is not None:
@@ -49,7 +50,8 @@ def load_demo(
     if config.clients:
         guest = Client(GUEST, (token,), tuple(route.model for route in simulated))
         config = replace(config, clients={GUEST: guest, **config.clients}, secrets=(token, *config.secrets))
-        # The first path routes give the vendors' transcripts. Any client may read those, but no stranger.
+        # The first path routes serve the simulated vendors' transcripts. They are opened to every client, but still
+        # need a token.
         transcripts = [
             replace(route, clients=frozenset(config.clients)) for route in config.path_routes[: len(VENDORS)]
         ]
@@ -71,7 +73,10 @@ def _listener(text: str, config: Config, source: Source) -> Listener:
 
 
 def _with_twins(config: Config, simulated: list[ModelRoute]) -> Config:
-    """Adds the twins, so that a client may use a model's twins if, and only if, it may use the model."""
+    """Returns the config with a twin route for each flush mode, such as `MODEL@off`, added for its models.
+
+    A client may use a model's twins if, and only if, it may use the model.
+    """
     clients = config.clients.values()
     names = [route.model for route in config.model_routes] + [name for each in clients for name in each.models or ()]
     routes = {route.model: route for route in simulated}
@@ -79,7 +84,8 @@ def _with_twins(config: Config, simulated: list[ModelRoute]) -> Config:
         route = config.route_for(name)
         if "*" not in name and route and route.targets and not _would_leak(name, clients):
             routes[name] = route
-    # Wildcard routes get twins too, unless some client's pattern could then let it into a model that it may not use.
+    # Wildcard routes get twins too, unless some client's `models` pattern could then match the twin of a model that the
+    # client may not use.
     twin_all = not any(_could_match_a_mode(pattern) for client in clients for pattern in client.models or ())
     if twin_all:
         # The other routes keep their order, so that NAME@MODE matches the twin of the route that NAME matches.
@@ -113,7 +119,7 @@ def _could_match_a_mode(pattern: str) -> bool:
 def _twin(name: str, route: ModelRoute, mode: str) -> ModelRoute:
     def with_mode(target: Target) -> Target:
         settings = replace(target.settings, flush=replace(target.settings.flush, mode=mode))
-        # A target that keeps the model asked for must not be sent the twin's name.
+        # A target may pass on whatever model name the client asked for. The vendor must get that name without "@MODE".
         if "*" not in name:
             return replace(target, settings=settings, model=target.model_for(name), strips=None)
         return replace(target, settings=settings, strips=f"{target.strips or '*'}@{mode}")

@@ -26,10 +26,11 @@ FAULTS = ("limit", "cut", "silence")  # A client asks for one after a colon in t
 DONE = b"data: [DONE]\n\n"
 JSON = ("Content-Type", "application/json")
 EVENT_STREAM = ("Content-Type", "text/event-stream")
-# A refused key cools down for as long as the vendor asks. With no cooldown, each try at a fault is like the first.
+# The gateway rests a refused key for as long as the vendor asks. Our vendors ask for no rest, so that the user can try
+# the same fault again at once.
 NO_COOLDOWN = ("Retry-After", "0")
 
-Write = tuple[float, bytes]  # The bytes are sent that many seconds after the write before.
+Write = tuple[float, bytes]  # The seconds to wait after the previous write, and then the bytes to send.
 
 
 class Ending(Enum):

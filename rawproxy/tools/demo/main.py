@@ -28,7 +28,7 @@ def run(config_path: Path, required: bool, listen: str | None) -> int:
         earlier = latest
         latest = load_demo(config_path, required, listen, vendors, token, contents=contents)
         if greeted_urls and latest.clients and not earlier.clients:
-            greet(greeted_urls)  # A reload has added clients, and the link that was printed has no token.
+            greet(greeted_urls)  # A reload has added clients, so the link must be printed again with a token.
         return latest
 
     def greet(urls: list[str]) -> None:
@@ -43,7 +43,7 @@ def run(config_path: Path, required: bool, listen: str | None) -> int:
 
 
 def pages() -> dict[str, tuple[str, bytes]]:
-    """Returns the page's files by path. They use only `/` and `/demo/`, to leave the rest to the user's path routes."""
+    """Returns the page's files by path. All are at `/` or under `/demo/`, to stay clear of the user's path routes."""
     return {
         "/" if file.suffix == ".html" else f"/demo/{file.name}": (f"{kind}; charset=UTF-8", file.read_bytes())
         for file in Path(__file__).with_name("page").iterdir()
@@ -60,7 +60,8 @@ def greeting(urls: list[str], token: str | None) -> str:
     else:
         url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
         curl.append(f"{url}/v1/stream")
-        page = f"Open {url}/" + (f"#token={token}" if token else "")  # A browser never sends a fragment to a server.
+        # The token goes in the URL's fragment, which a browser never sends to a server.
+        page = f"Open {url}/" + (f"#token={token}" if token else "")
     if token:
         curl += ["-H", f"Authorization: Bearer {token}"]
     curl += ["-H", "Content-Type: application/json", "-d", json.dumps(EXAMPLE, separators=(",", ":"))]

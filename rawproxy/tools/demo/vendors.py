@@ -49,7 +49,7 @@ class _Playback(Handler, Timed):
         self._request = request
         self._downstream = downstream
         self._body = bytearray()
-        self._writes: deque[tuple[float, bytes]] = deque()  # Each write, after the time at which it is due.
+        self._writes: deque[tuple[float, bytes]] = deque()  # The time at which each write is due, and its bytes.
         self._heartbeat_s = self._heartbeat_at = math.inf
 
     def on_body(self, data: bytes) -> None:
@@ -76,7 +76,10 @@ class _Playback(Handler, Timed):
         return habits(question).reply()
 
     def _transcript(self) -> Reply:
-        """Returns the writes of the answer to a question. They never vary, so they are what the gateway read."""
+        """Returns a listing of the bytes that the vendor sends for the question in the URL's query.
+
+        A question always gets the same answer, so the listing shows what the gateway read for that question.
+        """
         asked = dict(parse_qsl(self._request.target.partition("?")[2]))
         text = asked.get("question", "")[:MAX_QUESTION_CHARS]
         question = Question(asked.get("model", ""), text, wants_usage=True, asked_at=int(time.time()))
@@ -122,8 +125,8 @@ def _read_question(body: bytes) -> Question:
 def running_vendors() -> Iterator[dict[str, Address]]:
     """Starts the vendors in a child process, and yields their addresses.
 
-    The child watches a pipe, so it ends once this process and its workers have, even if they were killed. A thread
-    would not do: the proxy forks its workers, and the vendors' work would delay its streams.
+    The child watches a pipe, and ends once this process and its workers have ended, even if they were killed. A thread
+    would not do, because the proxy forks its workers, and the vendors' work would delay the proxy's streams.
     """
     sockets = {name: bind(Address("127.0.0.1", 0)) for name in VENDORS}
     addresses = {name: bound_address(sock) for name, sock in sockets.items()}
@@ -150,7 +153,8 @@ def _run_in_child(sockets: Mapping[str, Socket], lifeline: int) -> NoReturn:
         await orphaned.wait()
 
     try:
-        # These may be sent to the whole group, and the proxy needs its vendors while it drains.
+        # These signals may be sent to the whole process group. We ignore them, since the proxy needs its vendors while
+        # it drains.
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, signal.SIG_IGN)
         raise_descriptor_limit()

@@ -1,1 +1,1 @@
-"""`rawproxy import litellm`: prints our config for a LiteLLM proxy's."""
+"""`rawproxy import litellm`: reads a LiteLLM proxy's config, and prints ours to do the same."""

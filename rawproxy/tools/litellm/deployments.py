@@ -23,9 +23,11 @@ MAX_WEIGHT = 10**9 - 1
 SHARE_MEASURES = ("weight", "rpm", "tpm")
 
 _RATE_LIMITS = {"rpm": "requests_per_minute", "tpm": "tokens_per_minute"}
-_API_CHOICE = re.compile(r"^(?:converse|invoke|responses|o_series|gpt5_series)/")  # LiteLLM puts these first.
+# LiteLLM lets one of these prefixes before a model's name choose the vendor's API.
+_API_CHOICE = re.compile(r"^(?:converse|invoke|responses|o_series|gpt5_series)/")
 _IN_REGION = re.compile(r"([a-z]{2}(?:-[a-z]+)+-[0-9])/(.+)")
-_SERVERLESS = re.compile(r"\.(?:models|inference)\.ai\.azure\.com")  # Such a host serves one model, by the chat API.
+# These are Azure's serverless hosts, each of which serves one model by the chat API.
+_SERVERLESS = re.compile(r"\.(?:models|inference)\.ai\.azure\.com")
 _AWS_REGION_VARIABLES = ("AWS_REGION_NAME", "AWS_REGION", "AWS_DEFAULT_REGION")
 _AZURE_SECRET_VARIABLES = ("AZURE_OPENAI_API_KEY", "AZURE_API_KEY", "AZURE_AD_TOKEN")
 _WITH_APIS_OF_THEIR_OWN = ("anthropic", "gemini", "bedrock", "vertex")
@@ -39,9 +41,10 @@ class Deployment:
     prefix: str  # LiteLLM's name for the provider.
     provider: Json  # The provider's settings, as our config writes them.
     model: str
-    model_settings: Json  # Its `price` and `rate`, which go under the provider's `models`.
+    model_settings: Json  # The model's `price` and `rate`, which go under the provider's `models`.
     order: float
-    shares: dict[str, float]  # Its `weight`, `rpm` and `tpm`. A group shares out its requests by one of them.
+    # The deployment's `weight`, `rpm` and `tpm`. LiteLLM divides a name's requests by one of these.
+    shares: dict[str, float]
     embeds_with: str | None  # For embeddings, the model that makes the vectors, whatever it is called here.
 
 
@@ -97,14 +100,14 @@ def read_deployment(entry: Section, shared: Section, credentials: dict[str, Any]
 
 
 def _implied_address(params: Section, shared: Section, known: Json) -> str | None:
-    """Finds where LiteLLM sends a deployment that has no `api_base`. None stands for our preset's address."""
+    """Returns the address that LiteLLM would use for a deployment with no `api_base`, or None for our preset's."""
     if known.get("shares_address") and (address := shared.inherited("api_base")):
         return address
     return params.from_variables("api_base", known.get("addresses", ())) or known.get("base_url")
 
 
 def _implied_key(params: Section, known: Json) -> str | None:
-    """Finds the variable whose key LiteLLM sends for a deployment that has no `api_key`."""
+    """Returns a reference to the key that LiteLLM would send for a deployment with no `api_key`, if any."""
     if key := params.reading.secret_from(known.get("keys", ())):
         return key
     return params.reading.variable(known["key"]) if "key" in known else None
@@ -146,7 +149,7 @@ def _prefix_and_model(params: Section) -> tuple[str, str]:
 
 
 def _at_bedrock(params: Section, provider: Json, model: str) -> str:
-    """Completes `provider`, and returns the model's id."""
+    """Adds Bedrock's region and address to `provider`, and returns the model's id."""
     in_region = _IN_REGION.fullmatch(model)
     model = params.text("model_id") or (in_region[2] if in_region else model)
     named = in_region or re.match(r"arn:[^:]+:bedrock:([^:]+):", model)
@@ -170,12 +173,13 @@ def _at_vertex(params: Section, shared: Section, model: str) -> Json:
     return present(
         project=setting("project", "${VERTEXAI_PROJECT}"),
         region=setting("location", "${VERTEXAI_LOCATION:-us-central1}"),
-        dialect="openai" if "/" in model else None,  # This is for other makers' models, such as meta/NAME.
+        # Vertex serves other makers' models, such as meta/NAME, by OpenAI's API.
+        dialect="openai" if "/" in model else None,
     )
 
 
 def _at_azure(params: Section, shared: Section, provider: Json, key: str | None) -> str | None:
-    """Completes `provider`, and returns its key."""
+    """Sets Azure's address and way of authenticating in `provider`, and returns the key, if there is one."""
     address, _, query = provider["base_url"].partition("?")
     if query:
         params.note("api_base", "its query is left out; Azure's v1 API has no versions")
@@ -206,9 +210,9 @@ def _extras(params: Section, provider: Json) -> Json:
 
 
 def read_limits(section: Section) -> Json:
-    """Reads the timeouts and retries of one deployment, or the defaults for all.
+    """Returns our timeouts, retries and `max_streams` for one deployment, or the defaults for all.
 
-    For a stream, LiteLLM's timeout covers only the wait for its start.
+    For a stream, LiteLLM's timeout covers only the wait for its start, so it becomes `first_byte` and `first_token`.
     """
     whole = section.number("timeout", 0.001, 7 * DAY) or section.number("request_timeout", 0.001, 7 * DAY)
     start = section.number("stream_timeout", 0.001, 7 * DAY) or whole
@@ -236,7 +240,7 @@ def _model_settings(price: Json | None, shares: dict[str, float]) -> Json:
 
 
 def _mode_of(info: Section, model: str) -> str:
-    """Returns what the deployment is for. Without a `mode`, LiteLLM knows that from the model's name."""
+    """Returns the deployment's `mode`, such as chat. If none is given, we guess it from the model's name."""
     guesses = (mode for mode, pattern in FACTS["modes"].items() if re.search(pattern, model, re.IGNORECASE))
     return info.text("mode") or next(guesses, "chat")
 
@@ -254,11 +258,14 @@ def _note_if_unserved(info: Section, mode: str, vendor: str | None, model: str) 
 
 
 def _check(name: str, model: str, provider: Json) -> None:
-    """Has the config's own reader judge the provider, so that one odd deployment does not spoil the whole file."""
+    """Raises CannotImport if our config reader would refuse the provider.
+
+    Each deployment is checked alone, so that one odd deployment does not spoil the whole file.
+    """
     for text in name, model:
         if not text or "," in text or not text.isprintable():
             raise CannotImport("`model_name` and `model` must each be one name, with no comma")
-    # A key stands in for a cloud's identity, whose library need not be installed here.
+    # The check uses a dummy key in place of a cloud's identity, since the cloud's library may not be installed here.
     trial = {"keys": "key"} | {setting: value for setting, value in provider.items() if value != "entra"}
     if "base_url" in trial:
         trial["base_url"] = re.sub(rf"^{VARIABLE.pattern}", "http://127.0.0.1", trial["base_url"])

@@ -114,7 +114,8 @@ def _deployments(root: Section, shared: Section) -> list[Deployment]:
         try:
             deployments.append(read_deployment(entry, shared, credentials))
         except CannotImport as error:
-            del root.reading.sections[sections_before:]  # One note covers all its settings.
+            # We forget the deployment's sections, so that it gets one note and not one for each unread setting.
+            del root.reading.sections[sections_before:]
             entry.note("", f"a deployment is left out: {error}")
     return deployments
 
@@ -139,7 +140,7 @@ def _notes(reading: Reading) -> Iterator[str]:
 
 
 def _secrets(value: Any, place: str = "", suspect: bool = False) -> Iterator[str]:
-    """Finds the places of literal text that is a key, or might be: any header, and the query of a URL."""
+    """Yields the name of each setting whose literal text may be a secret, as any header or URL's query may."""
     if isinstance(value, dict):
         for name, each in value.items():
             is_setting = place not in ("providers", "clients") and not place.endswith(".models")

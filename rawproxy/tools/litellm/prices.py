@@ -64,5 +64,5 @@ def _listed_name(vendor: str | None, model: str) -> str | None:
     """Returns the value of `like` for a model, or None if the list is known to lack it."""
     name = model if vendor in _OWN_SERVERS else f"{vendor}/{model}"
     if importlib.util.find_spec("genai_prices") is None:
-        return name  # The gateway may have the list, though this installation does not.
+        return name  # The price list is not installed here, so we cannot check. The gateway may still have it.
     return name if find_listing(name.lower(), None) else None

@@ -111,7 +111,7 @@ class Routes:
         if not usable:
             return None
         to = groups[0] if len(groups) == 1 and isinstance(groups[0], str) else groups
-        # LiteLLM uses up a name's retries before it turns to a fallback.
+        # LiteLLM uses up a name's retries before it turns to a fallback, and our `retry_first` does the same.
         retry_first = usable[0].provider.get("retries", self._retries) if len(groups) > own_groups else None
         return present(
             model=pattern,
@@ -137,7 +137,7 @@ class Routes:
         return False
 
     def _pattern(self, name: str, own: list[Deployment]) -> tuple[str, str]:
-        """Returns the route's `model` pattern. If it must strip a prefix, also returns the deployments' pattern."""
+        """Returns the route's `model` pattern, and the deployments' pattern if a prefix must be stripped, else ""."""
         model = next((each.model for each in own if "*" in each.model), name)
         if model == name or name.count("*") != 1:
             return name, ""
@@ -167,7 +167,7 @@ class Routes:
         return [self._priority_group([each for each in deployments if each.order == order]) for order in orders]
 
     def _priority_group(self, deployments: list[Deployment]) -> Any:
-        """Writes the targets of one priority group, with weights where they differ."""
+        """Returns one priority group as our config writes it: a target, or a list, with weights if they differ."""
         measure = _measure_of(deployments)
         weights: dict[str, float] = {}
         for each in _as_replicas(deployments):

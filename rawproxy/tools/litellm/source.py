@@ -1,4 +1,4 @@
-"""Reads a LiteLLM config so that nothing is lost unseen: what no one takes from a section is reported."""
+"""Reads a LiteLLM config, and keeps track of which settings were used, so that the rest can be reported."""
 
 import math
 import os
@@ -16,7 +16,7 @@ from rawproxy.tools.litellm.environment import Environment
 T = TypeVar("T")
 
 FACTS = yaml.safe_load(Path(__file__).with_name("facts.yaml").read_bytes())
-MAX_VALUES = 500_000  # This is counted with YAML's aliases expanded.
+MAX_VALUES = 500_000  # The most values that a file may hold, counted with YAML's aliases expanded.
 
 _REFERENCE = re.compile(r"os\.environ/([A-Za-z_]\w*)", re.ASCII)
 _NO_VARIABLE = re.compile(r"\$\{(?![A-Za-z_]\w*(?::-[^{}]*)?\})", re.ASCII)
@@ -43,7 +43,8 @@ def _read_file(path: Path) -> dict[Any, Any]:
     except OSError as error:
         raise CannotImport(f"cannot read {path}: {error.strerror}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)  # The error's own text quotes the line, which may hold a key.
+        # We report only the line's number. The error's own text quotes the line, which may hold a key.
+        mark = getattr(error, "problem_mark", None)
         raise CannotImport(f"{path}{f':{mark.line + 1}' if mark else ''}: this is not valid YAML") from None
     if not isinstance(document, dict):
         raise CannotImport(f"{path}: this is not a LiteLLM config, which is a mapping with a `model_list`")
@@ -57,10 +58,11 @@ def _read_file(path: Path) -> dict[Any, Any]:
 
 @dataclass(slots=True)
 class Reading:
-    """What the sections of one config share."""
+    """The state that the sections of one config share: the environment, and the notes for the operator."""
 
     environment: Environment
-    notes: dict[tuple[str, str], list[str]] = field(default_factory=dict)  # The models that each note is about.
+    # The key is a setting's place and a note's text. The value lists the models that the note is about.
+    notes: dict[tuple[str, str], list[str]] = field(default_factory=dict)
     sections: list["Section"] = field(default_factory=list)
 
     def note(self, place: str, text: str, model: str = "") -> None:
@@ -95,7 +97,7 @@ class Reading:
         return text
 
     def secret_from(self, names: Iterable[str]) -> str | None:
-        """Refers to the first of these variables that is set, so that its value stays out of the config."""
+        """Returns a reference to the first of these variables that is set, so that its value is not in the config."""
         name = self.environment.first_set(names)
         return name and self.variable(name)
 
@@ -131,10 +133,10 @@ class Section:
         return None
 
     def from_variables(self, setting: str, names: Iterable[str]) -> str | None:
-        """Copies the value of the first of these variables that is set.
+        """Returns the value of the first of these variables that is set, or None.
 
-        Addresses and regions are copied, not referred to. A variable that went missing later would send prompts to the
-        default address.
+        Addresses and regions are copied into the config, and not written as `${NAME}`. Otherwise, if the variable went
+        missing later, prompts would be sent to the default address.
         """
         name = self.reading.environment.first_set(names)
         if name is None:

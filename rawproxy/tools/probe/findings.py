@@ -10,12 +10,13 @@ from rawproxy.tools.probe.timeline import Ending, Timeline
 from rawproxy.tools.probe.transcript import NDJSON_TYPES
 from rawproxy.tools.probe.wording import count, duration, printable
 
-SHORT_ANSWER_BYTES = 160  # A sentence or two may fairly come in one piece.
+SHORT_ANSWER_BYTES = 160  # A shorter answer is only a sentence or two, and is not faulted for coming in one piece.
 LUMPY_SHARE = 0.3  # A stream is lumpy if this share of its text, after the first piece, comes in lumps.
 LONG_PAUSE_S = 1.0
 BIG_LUMP_BYTES = 150  # After a long pause, a single lump of this size is a fault.
 STALL_S = 10.0
-SEGMENT_BYTES = 1000  # A larger read may have been cut by TCP itself, which no sender can prevent.
+# A read of this size or more may have been cut mid-character by TCP itself, which is not the sender's fault.
+SEGMENT_BYTES = 1000
 
 _UNBUFFER = "Turn off response buffering here or behind this hop (nginx: `proxy_buffering off`)"
 _THROUGH_US = "or put rawproxy in front"
@@ -225,7 +226,7 @@ def _headers(timeline: Timeline) -> Finding | None:
     sent = {
         "Content-Type: text/event-stream": timeline.media_type in ("text/event-stream", *NDJSON_TYPES),
         "Cache-Control: no-cache": any(word in headers.get("cache-control", "") for word in ("no-cache", "no-store")),
-        # nginx acts on this one and does not pass it on.
+        # nginx acts on X-Accel-Buffering and removes it, so we do not expect that header from nginx.
         "X-Accel-Buffering: no": headers.get("x-accel-buffering") == "no" or "nginx" in headers.get("server", ""),
     }
     missing = [f"`{header}`" for header, present in sent.items() if not present]

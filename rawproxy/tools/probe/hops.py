@@ -27,7 +27,7 @@ from rawproxy.tools.probe.wording import printable
 from rawproxy.wire.heads import request_head
 
 PROMPT = "In about 200 words of plain prose, explain how rain forms."
-MAX_TOKENS = 1024  # The legacy completions API would stop after 16 by default.
+MAX_TOKENS = 1024  # The limit that we send to the legacy completions API, which would otherwise stop after 16 tokens.
 _TOKEN = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 _PUBLIC_HEADERS = ("accept", "accept-encoding", "content-type", "host", "origin", "user-agent", "anthropic-version")
 _TICKET = re.compile(r"(?<=/v1/stream/)[^/]+$")
@@ -43,10 +43,11 @@ class Hop:
 
 
 class Planner:
-    """Builds hops from options. They are read like a config's values, so an error never quotes one that is secret."""
+    """Builds hops from the command's options. It reads them as config values, so that no error quotes a secret."""
 
     def __init__(self, environ: Mapping[str, str], model: str | None, prompt: str) -> None:
-        self._source = Source(Path("probe"), environ)  # So relative paths start at the current folder.
+        # The made-up file name makes relative paths start at the current folder.
+        self._source = Source(Path("probe"), environ)
         # All the hops share one set of secrets, since one hop may pass on what another was told.
         self.secrets = self._source.secrets
         self._origins = Origins()

@@ -59,7 +59,10 @@ class _Recorder(Receiver, Timed):
         self._stop_if_done()
 
     def _steer_acks(self) -> None:
-        """Turns delayed ACKs on and off by turns. Only a sender that uses Nagle's algorithm changes its rhythm."""
+        """Switches delayed ACKs on or off every few reads, to find a sender that uses Nagle's algorithm.
+
+        Such a sender waits for our ACKs, so its rhythm changes with the switch. Any other sender's does not.
+        """
         delay = len(self._transcript.timeline.reads) // ACK_TURN_READS % 2 == 1
         connection = self.upstream.connection
         self._ack_delayed = delay if connection and connection.delay_acks(delay) else None

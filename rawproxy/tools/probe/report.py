@@ -14,8 +14,10 @@ from rawproxy.tools.probe.wording import count, duration
 
 BARS = " ▁▂▃▄▅▆▇█"
 PLOT_ROWS = 3
-LEAST_COLUMN_S = 0.05  # With narrower columns, an even stream would look full of holes.
-LEAST_TOP_CHARS = 100  # On a lower scale, a few words would look like a lump.
+# The shortest time that a column of the plot covers. With less, an even stream would look full of holes.
+LEAST_COLUMN_S = 0.05
+# The top of the plot stands for at least this many characters. With fewer, a few words would look like a lump.
+LEAST_TOP_CHARS = 100
 UNNOTICED_S = 0.1  # A reader does not notice a wait that is this short.
 MARGIN = 10
 BOLD, DIM, RED, GREEN, YELLOW, CYAN = "1", "2", "1;31", "1;32", "33", "36"

@@ -9,11 +9,13 @@ from rawproxy.tools.probe.timeline import Read, Timeline
 
 AT_ONCE_S = 0.05  # A reader sees whatever comes within this time as one piece.
 PAUSE_S = 0.2  # A shorter wait is not felt as a pause.
-LUMP_BYTES = 30  # This is about five words, or ten Chinese characters.
+LUMP_BYTES = 30  # The least text that counts as a lump. It is about five words, or ten Chinese characters.
 ONE_WRITE_S = 0.004  # Reads this close together are one write that the network has cut up.
 BUFFER_SIZES = (65536, 32768, 16384, 8192, 4096, 2048, 1024)
-ACK_WAITS_S = (0.035, 0.45)  # From the shortest delayed-ACK timer to the longest plus a round trip.
-CHANCE_SIGMAS = 3.2  # Chance alone goes this far from the mean in about one stream in a thousand.
+# The range of waits that a delayed ACK can cause: from the shortest timer, to the longest plus a round trip.
+ACK_WAITS_S = (0.035, 0.45)
+# Chance alone gives a count this many standard deviations from the mean in about one stream in a thousand.
+CHANCE_SIGMAS = 3.2
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +36,10 @@ class Stalls:
 
 
 def pieces(timeline: Timeline, within_s: float = ONE_WRITE_S) -> list[Piece]:
-    """Groups reads into pieces. `within_s` counts from a piece's first read, or a fast stream would be one piece."""
+    """Groups the reads that brought text into pieces, each spanning at most `within_s`.
+
+    The span is counted from a piece's first read. Counted from the previous read, a fast stream would be one piece.
+    """
     groups: list[list[Read]] = []
     for read in timeline.texts:
         if not groups or read.at - groups[-1][0].at > within_s:
@@ -69,7 +74,8 @@ def buffer_size(timeline: Timeline) -> int | None:
         if not bursts or read.at - bursts[-1][-1].at > ONE_WRITE_S:
             bursts.append([])
         bursts[-1].append(read)
-    inner = bursts[1:-1]  # The first burst shares its buffer with the head, and the last is a remainder.
+    # The first and last bursts are left out: the first shares its buffer with the head, and the last is a remainder.
+    inner = bursts[1:-1]
     sizes = [sum(read.size for read in burst) for burst in inner if burst[-1].ends_in_event]
     for size in BUFFER_SIZES:
         # A burst may fall a little short of a multiple of the size, since the buffer also held chunk framing.
@@ -80,7 +86,10 @@ def buffer_size(timeline: Timeline) -> int | None:
 
 
 def ack_stalls(timeline: Timeline) -> Stalls | None:
-    """Finds the mark of Nagle's algorithm: equal waits that end in several events, and only while we delay our ACKs."""
+    """Returns the stalls that Nagle's algorithm caused, or None if there is no clear sign of it.
+
+    The sign is waits of equal length that each end in several events, and that come only while we delay our ACKs.
+    """
     waits = _waits(timeline)
     suspects = [wait for wait, read in waits if read.ack_delayed and _is_backlog(wait, read)]
     if not suspects:

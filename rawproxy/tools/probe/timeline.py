@@ -21,9 +21,10 @@ class Read:
     """One read from the socket that brought some of the body."""
 
     at: float
-    size: int  # Its bytes, without chunk framing and before inflating.
-    chars: int = 0  # The characters of text and reasoning in the events that it completed.
-    text_bytes: int = 0  # That text's size in UTF-8, so that a Chinese character counts for more than a letter.
+    size: int  # The read's size in bytes, without chunk framing and before inflating.
+    chars: int = 0  # The characters of text and reasoning in the events that the read completed.
+    # The size of those characters in UTF-8, by which a Chinese character counts for more than a letter.
+    text_bytes: int = 0
     events: int = 0  # The number of events that carried text.
     heartbeats: int = 0
     ends_in_event: bool = False

@@ -16,7 +16,7 @@ from rawproxy.wire import sse
 from rawproxy.wire.gzip import Inflater
 from rawproxy.wire.utf8 import BoundaryBuffer
 
-MAX_BODY_BYTES = 32 * 1024 * 1024  # This is counted after inflating.
+MAX_BODY_BYTES = 32 * 1024 * 1024  # The most of a body that is read, counted after inflating.
 MAX_EVENT_BYTES = 4 * 1024 * 1024
 MAX_READS = 100_000
 MAX_ERROR_BYTES = 64 * 1024
@@ -36,10 +36,12 @@ class Transcript:
         self._parser: sse.LineParser = sse.EventParser(MAX_EVENT_BYTES)
         self._inflater: Inflater | None = None
         self._characters = BoundaryBuffer()
-        self._opening = b""  # The start of the body, in case that is one error document.
+        # The start of the body, which is kept in case the body is an error document and not a stream.
+        self._opening = b""
         self._body_bytes = 0
         self._comments = 0
-        # Some formats repeat all the text so far in each event. This is that text, or None if this stream does not.
+        # Some formats repeat all the text so far in each event. This holds the text so far, or None once the stream has
+        # shown that it does not repeat.
         self._said: str | None = ""
         self._flowing = False
         self._empty_since_text = 0

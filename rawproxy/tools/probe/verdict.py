@@ -7,7 +7,8 @@ from rawproxy.tools.probe.findings import Finding
 from rawproxy.tools.probe.timeline import Timeline
 from rawproxy.tools.probe.wording import count
 
-# Each hop gets its own request, so the same lumps never measure quite the same. Only this much more counts as worse.
+# Each hop gets its own request, so the same lumps never measure quite the same at two hops. A hop counts as worse only
+# if its lumps are this many times further apart.
 WORSE_WAIT_RATIO = 2
 
 
@@ -16,7 +17,8 @@ class Result:
     label: str
     timeline: Timeline
     findings: list[Finding]
-    direct: bool = False  # The hop is a route's target. All the targets feed the first URL, not one another.
+    # Whether the hop is a route's target. Such hops are side by side: each feeds the first URL, and none feeds another.
+    direct: bool = False
 
     @property
     def faults(self) -> list[str]:
@@ -55,7 +57,10 @@ def judge(results: list[Result]) -> Verdict:
 
 
 def _behind(results: list[Result], index: int) -> Result | None:
-    """Returns the hop that feeds this one. For the first URL after a route's targets, that is the one that answered."""
+    """Returns the hop that feeds the one at `index`, or None if no hop does.
+
+    The first URL after a route's targets is fed by whichever target answered it.
+    """
     if index == 0 or results[index].direct:
         return None
     if not results[index - 1].direct:

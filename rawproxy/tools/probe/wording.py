@@ -12,7 +12,10 @@ def count(number: int, noun: str) -> str:
 
 
 def printable(text: str, limit: int = MAX_QUOTED_CHARS) -> str:
-    """Returns text as one short line with no control characters. Hide secrets first, as the cut could halve one."""
+    """Returns text as one short line with no control characters.
+
+    Hide secrets before calling this, since a secret that is cut in half would no longer be recognised.
+    """
     line = " ".join(text.split())
     kept = "".join(char if char.isprintable() else "\ufffd" for char in line[:limit])
     return f"{kept}…" if len(line) > limit else kept
