@@ -135,6 +135,7 @@ def test_abort_drops_what_is_queued(check):
         protocol.transport.write(BLOCK)
         protocol.transport.abort()
         assert "lost" not in protocol.calls
+        await until(lambda: "lost" in protocol.calls)  # Until then, uvloop may go on sending to a peer that reads.
         assert len(await read_to_the_end(peer)) < len(BLOCK)
         assert protocol.error is None
 
