@@ -207,7 +207,8 @@ class StreamDelivery(Delivery):
         super().__init__(gateway, exchange, route, meter)
         encoder = exchange.make_encoder(call)
         self.answer = Answer(exchange, gateway.timers, gateway.batcher, encoder)
-        self._block_encoder = encoder if isinstance(encoder, BlockEncoder) else None
+        inner = encoder.unwrapped()
+        self._block_encoder = inner if isinstance(inner, BlockEncoder) else None
         if self._block_encoder is not None:
             self._block_encoder.on_growth = self._on_growth
         self.resume: Resume | None = None

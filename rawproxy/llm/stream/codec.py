@@ -84,6 +84,10 @@ class Encoder(ABC):
     sends_envelopes = False
     content_type = "text/event-stream; charset=UTF-8"  # This is the type of a streamed answer.
 
+    def unwrapped(self) -> "Encoder":
+        """Returns the encoder that holds the answer's state. That is this one, unless it only reframes another's."""
+        return self
+
     @abstractmethod
     def begin(self, target: str, same_dialect: bool) -> bytes:
         """Returns the answer's opening. It is called once, before the first event, but perhaps after heartbeats."""

@@ -125,3 +125,18 @@ def test_the_text_that_a_responses_stream_keeps_is_counted(start, vendor, tick):
     gate.set()
     assert list(frames)[-1]["type"] == "response.completed"
     wait_until(lambda: proxy.memory_used == 0)
+
+
+@pytest.mark.parametrize("query", ["?alt=sse", ""])
+def test_the_arguments_that_a_gemini_stream_holds_back_are_counted(start, vendor, query):
+    call = {"index": 0, "id": "call_1", "type": "function", "function": {"name": "save", "arguments": '{"text": "'}}
+    more = {"index": 0, "function": {"arguments": "word " * 200}}
+    frames = [{"choices": [{"index": 0, "delta": {"tool_calls": [each]}}]} for each in [call, *[more] * 400]]
+    vendor.plays(stream(text("Hi"), *(f"data: {json.dumps(frame)}\n\n".encode() for frame in frames), hang))
+    proxy = start()
+    body = {"contents": [{"role": "user", "parts": [{"text": "Hi"}]}]}
+    path = f"/v1beta/models/busy:streamGenerateContent{query}"
+    client = proxy.send("POST", path, body, {"x-goog-api-key": "other-token"})
+    wait_until(lambda: proxy.memory_used > 250_000)
+    client.close()
+    wait_until(lambda: proxy.memory_used == 0)

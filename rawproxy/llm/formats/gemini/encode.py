@@ -166,6 +166,9 @@ class ArrayEncoder(Encoder):
         self._events = GeminiEncoder(asked, request_id, now)
         self._separator = b"["
 
+    def unwrapped(self) -> Encoder:
+        return self._events
+
     def begin(self, target: str, same_dialect: bool) -> bytes:
         return self._items(self._events.begin(target, same_dialect))
 
