@@ -1,1 +1,1 @@
-"""What identifies us to a vendor, and the redactor that keeps it out of logs and answers."""
+"""The credentials that identify us to vendors, and the redactor that keeps them out of logs and answers."""

@@ -1,4 +1,4 @@
-"""AWS's credential chain: the environment, web identity (IRSA), profiles, ECS and Pod Identity, then the instance."""
+"""Fetches a credential by AWS's chain: environment, web identity (IRSA), profiles, ECS and Pod Identity, instance."""
 
 import functools
 import math
@@ -22,7 +22,7 @@ def fetch(region: str) -> Credential:
     return Credential(keys.token or "", expiry.timestamp() if expiry else math.inf, keys.access_key, keys.secret_key)
 
 
-@functools.cache  # A session parses megabytes of JSON when it first calls STS.
+@functools.cache  # The session is reused, since each new one parses megabytes of JSON when it first calls STS.
 def _session(region: str) -> Session:
     session = Session()
     limits = Config(connect_timeout=REQUEST_TIMEOUT_S, read_timeout=REQUEST_TIMEOUT_S, retries={"max_attempts": 1})

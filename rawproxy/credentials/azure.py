@@ -1,4 +1,4 @@
-"""Microsoft Entra's default chain: the environment, workload identity (AKS), managed identity, then `az login`."""
+"""Fetches a token by Microsoft Entra's chain: environment, workload identity (AKS), managed identity, `az login`."""
 
 from azure.identity import DefaultAzureCredential
 

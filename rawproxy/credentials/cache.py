@@ -18,19 +18,24 @@ from rawproxy.credentials.redactor import REDACTED, Redactor
 from rawproxy.llm.errors.failure import Code, Refused
 from rawproxy.observe.logger import log
 
-REFRESH_AHEAD_S = 210.0  # Until four minutes before expiry, Google's metadata server only repeats the old token.
-LAST_USE_S = 10.0  # We stop this long before expiry, since a credential must still be good when it arrives.
+# A credential is refreshed this long before it expires. An earlier refresh would be useless, since Google's metadata
+# server repeats the old token until four minutes before expiry.
+REFRESH_AHEAD_S = 210.0
+# We stop using a credential this long before it expires, so that it is still good when it reaches the vendor.
+LAST_USE_S = 10.0
 REREAD_S = 300.0  # A credential with no known expiry is fetched again this often.
 RETRY_S = 5.0
-STUCK_S = 60.0  # After this long we start another fetch, since a `credential_process` has no time limit.
+# A fetch is abandoned after this long and another is started, since AWS's `credential_process` has no time limit.
+STUCK_S = 60.0
 MAX_REASON_CHARS = 600
 
-# A library's error may quote a secret that we never saw, such as the workload's own token.
+# Matches words that look like secrets, which are hidden in the log. A library's error may quote a secret that the
+# redactor does not know, such as the workload's own token.
 _LIKE_A_SECRET = re.compile(r"(?=[\w+/=.~-]*[A-Z])(?=[\w+/=.~-]*[0-9])[\w+/=.~-]{30,}")
 
 
 class CredentialCache:
-    """The credentials of all identities. It outlives reloads, and providers with the same identity share one."""
+    """Holds each identity's credential. The cache outlives reloads, and providers with one identity share an entry."""
 
     def __init__(self, redactor: Redactor, clock: Callable[[], float] = time.time) -> None:
         self._redactor = redactor
@@ -44,7 +49,7 @@ class CredentialCache:
         return await self._entries[identity].get(timeout_s)
 
     def refused(self, identity: Identity | None) -> None:
-        """Fetches again soon. The vendor has refused this credential, so it may have been revoked or replaced."""
+        """Has a credential that the vendor refused fetched again soon, since it may have been revoked or replaced."""
         if identity and (entry := self._entries.get(identity)):
             entry.refresh_soon()
 
@@ -127,7 +132,8 @@ class _Entry:
 
 def _fetch(identity: Identity) -> Credential | Exception:
     for library in ("botocore", "google.auth", "azure", "msal", "urllib3"):
-        logging.getLogger(library).setLevel(logging.CRITICAL)  # They would log the same errors, unredacted.
+        # The libraries are silenced, since they would log the errors that we log, but with the secrets left in.
+        logging.getLogger(library).setLevel(logging.CRITICAL)
     try:
         credential: Credential = importlib.import_module(f"rawproxy.credentials.{identity.cloud}").fetch(identity.scope)
         texts = [*credential.secrets, *credential.headers.values()]

@@ -1,19 +1,20 @@
-"""What a cloud's library hands us in place of a key."""
+"""The short-lived credential that a cloud's library gives us, which is used in place of an API key."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-REQUEST_TIMEOUT_S = 10  # This is for each call to a token endpoint. The libraries' own timeouts are minutes.
+REQUEST_TIMEOUT_S = 10  # The timeout for each call to a token endpoint. The libraries' own timeouts are minutes long.
 
 
 @dataclass(frozen=True, slots=True)
 class Credential:
-    token: str = field(repr=False)  # It is a bearer token, or AWS's session token, which a long-lived key lacks.
-    expires_at: float = math.inf  # It is in seconds since 1970.
-    access_key: str = field(default="", repr=False)  # Only AWS has one.
-    secret_key: str = field(default="", repr=False)  # Only AWS has one. It signs requests, and is never sent.
-    headers: Mapping[str, str] = field(default_factory=dict)  # These are sent beside a bearer token.
+    token: str = field(repr=False)  # A bearer token, or AWS's session token. It is empty for a long-lived AWS key.
+    expires_at: float = math.inf  # The expiry, in seconds since 1970.
+    access_key: str = field(default="", repr=False)  # Only AWS credentials have an access key.
+    # Only AWS credentials have a secret key. It signs requests, and is never sent.
+    secret_key: str = field(default="", repr=False)
+    headers: Mapping[str, str] = field(default_factory=dict)  # Extra headers to send with a bearer token.
 
     @property
     def secrets(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""Google's Application Default Credentials: a named file, gcloud's login, then the metadata server, as on GKE."""
+"""Fetches Google's Application Default Credentials: from a named file, gcloud's login, or the metadata server."""
 
 import functools
 import math
@@ -14,7 +14,8 @@ from rawproxy.credentials.credential import REQUEST_TIMEOUT_S, Credential
 def fetch(scope: str) -> Credential:
     with requests.Session() as session:
         send = functools.partial(Request(session), timeout=REQUEST_TIMEOUT_S)
-        # With no scopes given here, it does not go on to look up a federated identity's project, which we do not need.
+        # The scope is added afterwards. Given a scope, `default` would also look up a federated identity's project,
+        # which we do not need.
         found, _ = google.auth.default(request=send)
         found = google.auth.credentials.with_scopes_if_required(found, [scope])
         found.refresh(send)

@@ -8,30 +8,36 @@ from urllib.parse import quote
 REDACTED = "[redacted]"
 TOKEN_PREFIX = "rp_"  # Tokens from `rawproxy token` begin with this, so they can be spotted without being known.
 MIN_SECRET_CHARS = 4  # A shorter secret is a placeholder such as `x`, and hiding it would blot out ordinary words.
-MIN_KEY_CHARS = 20  # An answer may well mention a placeholder key such as `ollama`, so a short key is not sought there.
+# A shorter key is not removed from answers, since an answer may well mention a placeholder key such as `ollama`.
+MIN_KEY_CHARS = 20
 MAX_RETIRED = 256
 
-_WORD = re.compile(r"[A-Za-z0-9]+")  # No encoder escapes these characters.
+_WORD = re.compile(r"[A-Za-z0-9]+")  # Matches a run of the characters that neither JSON nor a URL escapes.
 _OWN_TOKEN = re.compile(r"rp(?:_|%5[fF]|\\+u005[fF])[A-Za-z0-9]{32,}")
-# Secrets are indexed by a *mark*: their last run of four letters or digits. It is the last because tokens often begin
-# alike.
+# Secrets are indexed by a *mark*: their last run of four letters or digits. The last run is used because secrets often
+# begin alike.
 _MARKS = re.compile(r"(?=([A-Za-z0-9]{4}))")
 _LAST_MARK = re.compile(r".*([A-Za-z0-9]{4})", re.DOTALL)
 
 
 class Redactor:
-    """Hides secrets in logs and messages. An index of them makes thousands cost no more than one."""
+    """Hides secrets in logs and messages.
+
+    The secrets are indexed, so hiding thousands costs no more than hiding one.
+    """
 
     def __init__(self, secrets: Collection[str] = ()) -> None:
         self._current: Collection[str] = ()
-        self._retired: dict[str, None] = {}  # An ordered set, with the oldest first.
+        # The secrets that are in no current config, as an ordered set with the oldest first.
+        self._retired: dict[str, None] = {}
         self._by_mark: dict[str, set[str]] = {}
         self.learn(secrets)
 
     def learn(self, secrets: Collection[str]) -> None:
-        """Takes the secrets of a new config.
+        """Starts hiding the secrets of a new config.
 
-        Those that it no longer has stay hidden for a while, since running streams and late clients still use them.
+        Secrets that only the old config had stay hidden for a while, since running streams and late clients still use
+        them.
         """
         if secrets is not self._current:
             before = set(self._current)

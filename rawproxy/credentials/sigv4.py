@@ -1,4 +1,7 @@
-"""AWS Signature Version 4. botocore's signer would hash a large body on the loop."""
+"""Signs requests with AWS Signature Version 4.
+
+We avoid botocore's signer, which would block the loop to hash a body.
+"""
 
 import asyncio
 import hashlib
@@ -12,13 +15,13 @@ from rawproxy.credentials.credential import Credential
 
 ALGORITHM = "AWS4-HMAC-SHA256"
 SERVICE = "bedrock"
-MAX_INLINE_BYTES = 512 * 1024  # Hashing this much takes a millisecond or two.
+MAX_INLINE_BYTES = 512 * 1024  # A larger body is hashed in a thread. Hashing this much takes a millisecond or two.
 
 
 async def hash_body(body: bytes) -> str:
     if len(body) <= MAX_INLINE_BYTES:
         return hashlib.sha256(body).hexdigest()
-    # A thread helps here, since hashlib lets go of the GIL.
+    # The loop keeps running while the thread hashes, since hashlib releases the GIL.
     return (await asyncio.get_running_loop().run_in_executor(None, hashlib.sha256, body)).hexdigest()
 
 
@@ -43,7 +46,7 @@ def sign(
 
 
 def _is_signed(name: str) -> bool:
-    """We sign little more than AWS demands, since a proxy on the way may change other headers, such as the trace id."""
+    """Returns whether to sign a header. Few are signed, since a proxy on the way may change some, like the trace id."""
     return name in ("host", "content-type") or (name.startswith("x-amz") and name != "x-amzn-trace-id")
 
 

@@ -1,1 +1,1 @@
-"""Given text and the time, say what to send. No socket, loop or clock is touched here."""
+"""The flush modes, which decide when a stream's text is sent. They use no socket or loop, and are told the time."""

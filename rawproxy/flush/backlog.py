@@ -1,4 +1,4 @@
-"""Events that wait their turn, in order, from which text is taken a few characters at a time."""
+"""A queue of events that wait to be sent, from which text is taken a few characters at a time."""
 
 from collections import deque
 from typing import TypeGuard
@@ -12,7 +12,10 @@ EVENT_SIZE = 256  # This is roughly the memory that an event takes besides its t
 
 
 def is_prose(event: Event) -> TypeGuard[Delta]:
-    """Whether a person reads this as it comes. A tool's arguments are for a program, which pacing would only delay."""
+    """Returns whether the event is text that a person reads as it comes.
+
+    A tool's arguments are not: a program reads them, and pacing would only delay it.
+    """
     return isinstance(event, Delta) and event.channel is not Channel.ARGUMENTS
 
 
@@ -20,12 +23,13 @@ class Backlog:
     __slots__ = ("_events", "_half_flag", "_tail", "added", "size", "taken")
 
     def __init__(self) -> None:
-        self.added = 0  # This and `taken` are running totals of the characters of prose.
+        self.added = 0  # `added` and `taken` count the characters of prose that have ever entered and left the backlog.
         self.taken = 0
         self.size = 0  # The size of all that is held, in characters or bytes.
         self._events: deque[Event] = deque()
-        self._tail: list[str] = []  # More text for the last event. Joining it on each `add` would take quadratic time.
-        self._half_flag = False  # The text sent so far ends between the two letters of a flag emoji.
+        # Text that is yet to be appended to the last event. Appending it in each `add` would take quadratic time.
+        self._tail: list[str] = []
+        self._half_flag = False  # Whether the text sent so far ends between the two letters of a flag emoji.
 
     def add(self, event: Event) -> None:
         last = self._events[-1] if self._events else None

@@ -5,10 +5,10 @@ import math
 from rawproxy.flush.flusher import Flusher, merge_into
 from rawproxy.llm.events import Delta, Event
 
-# These end a clause in Latin and CJK scripts, then Arabic and Urdu, Devanagari, Armenian, Greek, Ethiopic, Myanmar,
-# Khmer, Tibetan and Thai.
+# The characters that end a clause. They are listed by script: Latin and CJK, then Arabic and Urdu, Devanagari,
+# Armenian, Greek, Ethiopic, Myanmar, Khmer, Tibetan and Thai.
 BREAKS = frozenset(",.!?;:\n，。！？；：、…．｡､،؛؟۔।॥։\u037e።፣፤፧၊။។៕།๚๛")
-ASCII_PER_CHAR = 4  # A CJK character says about as much as four letters.
+ASCII_PER_CHAR = 4  # A character outside ASCII counts as this many letters, since a CJK character says about that much.
 
 
 class Coalescer(Flusher):

@@ -1,4 +1,4 @@
-"""What every flush mode has in common. By itself it is the mode `off`."""
+"""The base class of the flush modes. Used by itself, it is the mode `off`, which holds nothing back."""
 
 import math
 
@@ -6,7 +6,7 @@ from rawproxy.llm.events import Delta, Event
 
 
 class Flusher:
-    """Events go in and come out in the same order, End and Failure among them. Only deltas are merged or split."""
+    """Decides when events are sent. All keep their order, even End and Failure, and only deltas are merged or split."""
 
     __slots__ = ("due", "written_at")
 
@@ -23,7 +23,7 @@ class Flusher:
         return self.drain(now)
 
     def drain(self, now: float) -> list[Event]:
-        """Returns all that is held."""
+        """Removes and returns all the events that are held."""
         return []
 
 

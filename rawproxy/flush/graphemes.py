@@ -1,12 +1,14 @@
-"""Where text may be cut without breaking what a reader sees as one character.
+"""Finds where text may be cut without breaking what a reader sees as one character.
 
-These are the rules of Unicode's UAX #29 that the standard library's tables can answer. In doubt it does not cut.
+It follows those rules of Unicode's UAX #29 that the standard library has tables for. When in doubt, it does not cut.
 """
 
 import re
 import unicodedata
 
-MAX_CLUSTER = 32  # The longest emoji has 10 code points, and an endless run of marks has to be cut somewhere.
+# A grapheme is cut after this many more code points, so that a run of marks cannot be endless. The longest emoji has
+# 10.
+MAX_CLUSTER = 32
 VIRAMA = 9  # This is the combining class of the signs that join two consonants.
 
 _FLAG_LETTERS = "".join(map(chr, range(0x1F1E6, 0x1F200)))
@@ -32,7 +34,11 @@ def next_boundary(text: str, at: int, half_flag: bool = False) -> int:
 
 
 def ends_in_half_flag(text: str, half_flag: bool = False) -> bool:
-    """Whether the text ends between a flag emoji's two letters, which only counting from a run's start can tell."""
+    """Returns whether the text ends between the two letters of a flag emoji.
+
+    Flag letters pair up from the start of their run, so the run is counted. `half_flag` is the result for the text
+    before this one.
+    """
     before_run = len(text.rstrip(_FLAG_LETTERS))
     return (len(text) - before_run + (half_flag and not before_run)) % 2 == 1
 

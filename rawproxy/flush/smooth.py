@@ -17,14 +17,15 @@ from rawproxy.flush.flusher import Flusher
 from rawproxy.llm.events import Event
 
 # Amounts of text are in UTF-8 bytes, so that a CJK character counts for more than a letter.
-SMALL_BYTES = 48  # This is a few tokens, and is never a lump.
-LUMP_RATIO = 3  # A lump is this many times the biggest recent window.
+SMALL_BYTES = 48  # A window of up to this many bytes, which is a few tokens, is never a lump.
+LUMP_RATIO = 3  # A window is a lump if it exceeds the small size by this many times the biggest recent window.
 FADE = 0.9  # With each window, the size that we remember as the biggest shrinks by this factor.
-PAUSE_WINDOWS = 2.5  # After a longer wait, the earlier windows are forgotten.
+PAUSE_WINDOWS = 2.5  # After a pause of more than this many windows, the sizes of earlier windows are forgotten.
 HEADROOM = 1.5  # A lump is spread over this many times the time that the vendor takes to write as much.
 CATCH_UP = 0.25  # The lag shrinks by this many seconds in each second without a lump, so the pace rises by a third.
 EASE = 1.3  # A piece differs from the one before by at most this factor, until a deadline is near.
-MAX_HELD = 256 * 1024  # Half of a larger backlog is sent at once, since nobody can be reading that fast.
+# When the backlog is larger than this, it is cut to half this size at once, since nobody can be reading that fast.
+MAX_HELD = 256 * 1024
 
 
 @dataclass(slots=True)
@@ -38,7 +39,7 @@ class _Window:
 
 
 class _Rhythm:
-    """What the vendor has been sending, and so how long its text may be held."""
+    """Tracks how the vendor's text has been arriving, and from that sets `lag`, the time for which text may be held."""
 
     __slots__ = ("_max_lag", "_pace", "_small", "_usual", "_wait", "calm", "lag", "window")
 
@@ -53,14 +54,16 @@ class _Rhythm:
         self._pace = 0.0  # The vendor's bytes a second, before this window.
 
     def note(self, amount: int, now: float) -> _Window:
-        if now >= self.window.start + 0.8 * self._wait:  # A tick may come a little early.
+        # A window ends at 80% of its length, since the timer for batched reads may fire a little early.
+        if now >= self.window.start + 0.8 * self._wait:
             self._next_window(now)
         window = self.window
         window.amount += amount
         if window.amount > self._small + LUMP_RATIO * self._usual:
             window.lump = True
             wanted = HEADROOM * window.amount / self._pace if self._pace else math.inf
-            # When reads are batched, text has already waited for up to a window before it gets here.
+            # The lag stays one window under `max_lag`, since text from batched reads has already waited for up to a
+            # window.
             self.lag = max(self.lag, min(wanted, self._max_lag - self._wait))
         return window
 
@@ -90,7 +93,8 @@ class Smoother(Flusher):
 
     def __init__(self, max_chars: int, max_wait: float, max_lag: float) -> None:
         super().__init__()
-        self.ticking = False  # Reads are batched, so each has already waited its `max_wait`.
+        # Whether reads are batched. If so, text has already waited its `max_wait`, and is not coalesced further.
+        self.ticking = False
         self._wait = min(max_wait, max_lag)
         self._coalescer = Coalescer(max_chars, self._wait)
         self._rhythm = _Rhythm(max(SMALL_BYTES, max_chars * ASCII_PER_CHAR), self._wait, max_lag)
@@ -111,7 +115,8 @@ class Smoother(Flusher):
         if not self._backlog.size and not (window and window.lump and self._rhythm.lag):
             return self._pass(events, now)
         if self._rhythm.calm > 1 and not self._backlog.size:
-            self._first_lump = None  # After a pause, a fast stream's start may look like a lump again.
+            # The stream has long had no lumps, so `_was_only_fast` treats the next lump as a first one.
+            self._first_lump = None
         for event in self._coalescer.drain(now) + events:
             self._backlog.add(event)
         if window:
@@ -158,7 +163,10 @@ class Smoother(Flusher):
             self._waiting_windows.append(window)
 
     def _was_only_fast(self, amount: int, now: float) -> bool:
-        """Whether the first lump was only the start of a fast stream: about as much again followed without a pause."""
+        """Counts `amount` new bytes, and returns whether the first lump was only the start of a fast stream.
+
+        It was if about as much text again followed it without a pause.
+        """
         window = self._rhythm.window
         if self._first_lump is None:
             self._first_lump = window.start

@@ -143,6 +143,9 @@ def foreign_page_refusal(request: Request) -> Refused:
 
 
 def _keys_in(parameter: str) -> set[str]:
-    """Returns the tokens that a query's `key=...` may mean. People paste one that has a `+` without escaping it."""
+    """Returns the tokens that a query's `key=...` may mean.
+
+    A `+` is read both as a space and as itself, since people paste tokens without escaping them.
+    """
     name, _, value = parameter.partition("=")
     return {unquote(value), unquote_plus(value)} if value and unquote(name).lower() == "key" else set()

@@ -36,7 +36,8 @@ def timed_out(awaited: str, timeouts: Timeouts, setting: str) -> Failure:
 class Deadlines(Struct, Timed, eq=False):
     _timers: Timers
     _watched: Watched | None
-    paused: bool = False  # While we are not reading, a silence is not the upstream's fault.
+    # While this is set no timeout runs, since a silence is not the upstream's fault when we are not reading.
+    paused: bool = False
     _stalled_s: float = 0.0  # How long our loop had stood still, in all, when the alarm was set.
 
     def watch(self) -> None:

@@ -20,7 +20,7 @@ class Discovery:
         self._timers = timers
         self._fleet = fleet
         self._followers: dict[str, _Follower] = {}
-        self.is_starting = False  # Some host's first lookup may still be running.
+        self.is_starting = False  # Whether some host's first lookup may still be running.
 
     def configure(self, providers: Iterable[Provider]) -> None:
         hosts = {provider.discover for provider in providers if provider.discover}
@@ -47,7 +47,8 @@ class _Follower(Timed):
         self._host = host
         self._timers = timers
         self._fleet = fleet
-        self._resolver = Resolver(timers, cache_s=0)  # It gives its last answer when a lookup fails.
+        # The resolver caches nothing, but still gives its last answer when a lookup fails.
+        self._resolver = Resolver(timers, cache_s=0)
         self._closed = False
         self.first_lookup = self._lookup = asyncio.create_task(self._look_up())
 
@@ -61,7 +62,7 @@ class _Follower(Timed):
             if self._lookup is self.first_lookup:
                 log.warning("no replicas were found at %s (%s); it is looked up again", self._host, error.strerror)
         else:
-            # A machine with an address of each family is one replica, not two.
+            # IPv6 addresses are used only if there are no IPv4 ones, so that a machine with both is one replica.
             self._fleet.found(self._host, [each for each in addresses if ":" not in each] or addresses)
         if not self._closed:
             self._timers.set_alarm(self, self._timers.now() + PERIOD_S)

@@ -30,9 +30,9 @@ _CODE_OF_STATUS = {408: Code.TIMEOUT, 413: Code.TOO_LARGE, 431: Code.TOO_LARGE, 
 class Service(NamedTuple):
     """What serves one of our own paths."""
 
-    methods: tuple[str, ...]  # It is empty if any method will do.
-    serve: Callable[[Any, Request], Awaitable[None]]  # It is given an exchange of `exchange_type`.
-    endpoint: Endpoint  # It says how the request is read, and in which API errors are written.
+    methods: tuple[str, ...]  # The allowed methods, or none if any will do.
+    serve: Callable[[Any, Request], Awaitable[None]]  # The handler, which gets an exchange of `exchange_type`.
+    endpoint: Endpoint  # The endpoint says how the request is read, and in which API errors are written.
     exchange_type: type[ModelExchange] = ModelExchange
     takes_websocket: bool = False
 
@@ -132,7 +132,7 @@ def _serve_with(service: Service, exchange: ModelExchange, request: Request) -> 
     if request.method == "OPTIONS" and "access-control-request-method" in request.headers:
         exchange.run(_preflight, request)
     elif "upgrade" in request.headers and "websocket" in request.tokens("upgrade") and not service.takes_websocket:
-        # On this status, and on no other, Codex falls back to plain HTTP at once.
+        # We answer 426, since that is the only status on which Codex falls back to plain HTTP at once.
         exchange.fields.append(("Upgrade", "HTTP/1.1"))
         exchange.refuse(Failure(Code.BAD_REQUEST, "this endpoint has no WebSocket; send plain HTTP requests"), 426)
     elif service.methods and request.method not in service.methods:

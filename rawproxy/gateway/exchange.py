@@ -93,21 +93,23 @@ class Exchange(Handler):
         self.started_at = gateway.timers.now()
         self.finished = False
         self.endpoint: Endpoint = _DEFAULT_ENDPOINT  # Errors are written in this endpoint's format.
-        self.ignores_retry_advice = False  # If so, errors must say by their status that a retry is futile.
-        self.for_event_source = False  # It is set when a browser's EventSource opens a ticket's URL.
+        # Whether the client ignores `x-should-retry`, so that an error's status must say that a retry is futile.
+        self.ignores_retry_advice = False
+        self.for_event_source = False  # Whether this request is a browser's EventSource opening a ticket's URL.
         self.client: Client | None = None
         self.admission: Admission | None = None
         self.queued_at: float | None = None  # When its present wait in a queue began.
-        self.share = Share(gateway.memory)  # This is the request's part of limits.bodies.
+        self.share = Share(gateway.memory)  # The request's part of limits.bodies.
         self._task: asyncio.Task[None] | None = None
         self._started = False  # Whether the task has begun to run.
-        self._early_body = b""  # What arrived of the body before then, which is a read or two at most.
+        self._early_body = b""  # The body bytes that came before the task began, which are a read or two at most.
         self._body_ended = False
         self._upload: Upload | None = None
         headers = request.headers if request else {}
         request_id = headers.get("x-request-id")
         if request_id and _SANE_ID.fullmatch(request_id):
-            shown_id = gateway.redactor.hide(request_id)  # The log and the vendor see this one.
+            # The log and the vendor get a redacted id, in case it holds a secret.
+            shown_id = gateway.redactor.hide(request_id)
         else:
             shown_id = request_id = gateway.new_request_id()
         self.record = Record(shown_id, request.method, request.path) if request else Record(shown_id, "", "")
@@ -192,7 +194,8 @@ class Exchange(Handler):
         self._upload = upload = Upload(request, self.config.limits.body, self.share)
         try:
             if not self._body_ended:
-                self.gateway.ledger.check(self.client)  # A client that is past its quota is spared the upload.
+                # The quota is checked first, to spare a client that is past it the upload.
+                self.gateway.ledger.check(self.client)
             if "100-continue" in request.tokens("expect"):
                 self.downstream.send_interim(100, [])
             upload.add(early_body)
@@ -239,7 +242,8 @@ class Exchange(Handler):
         fields = [("Content-Type", content_type)]
         if failure.retry_after_s is not None:
             fields.append(("Retry-After", str(math.ceil(failure.retry_after_s))))
-        # An SDK ignores a wait as long as a day's quota asks for, and would retry at once.
+        # The client is also told not to retry if a quota's wait is long, as a day's quota's is. An SDK would ignore so
+        # long a Retry-After, and retry at once.
         if failure.is_final or (failure.code is Code.CLIENT_LIMIT and (failure.retry_after_s or 0) > WINDOW_S):
             fields.append(("x-should-retry", "false"))
         if failure.code is Code.UNAUTHORIZED:

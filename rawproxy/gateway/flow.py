@@ -27,7 +27,7 @@ _decode_string = msgspec.json.Decoder(str).decode
 
 
 class Sink(Protocol):
-    """The slow path's writing to the client."""
+    """The part of the slow path that writes to the client."""
 
     def direct_connection(self) -> Connection | None:
         """Returns the client's connection if chunks may go straight to it: the head is sent, and nothing is held."""
@@ -40,7 +40,7 @@ class DeltaSink(Sink, Protocol):
 
 
 class FrameSource(Protocol):
-    """The slow path's reading of a vendor's frames."""
+    """The part of the slow path that reads a vendor's frames."""
 
     stats: StreamStats
     key_sign: bytes | None
@@ -69,7 +69,7 @@ class Flow(BatchedReads):
         """Returns the arguments of a lane for the frames that come next, or None if their form is not known."""
 
     def on_read(self, data: bytes, now: float) -> None:
-        # A lane is opened only when there is more to read, so a first token waits for nothing.
+        # The lane is opened at the next read and not in advance, so that opening it does not delay the first token.
         lane = self.lane or self._open_lane()
         if lane is None or not self.batcher.timers.lanes.feed(lane, data, now):
             self._read_slowly(data)
@@ -83,7 +83,7 @@ class Flow(BatchedReads):
         client = self._direct_connection()
         if client is None or not self._upstream.between_chunks:
             return None
-        client.write_held()  # The pump's writes must not overtake these.
+        client.write_held()  # Held writes go out first, so that the pump's writes cannot overtake them.
         if not source.may_be_pumped or not client.reusable or (options := self._lane_options()) is None:
             return None
         lane = Lane(self, source.socket_and_tls, client.socket_and_tls, self.stats, **options)
@@ -109,7 +109,7 @@ class Flow(BatchedReads):
                 self._read_slowly(data)
             self.after_read(data, now)
         elif data is None:
-            self.crash(problem)  # It was raised while the read was being forwarded.
+            self.crash(problem)  # The exception was raised while the pump was forwarding the read.
         else:
             # The connection is told first, so that it is not pooled if these bytes complete the answer.
             self.connection.end_reading(problem)
@@ -154,7 +154,7 @@ class DeltaFlow(Flow):
         super().__init__(batcher, upstream, source.stats, flush)
         self._source = source
         self._sink = sink
-        self._shape: Shape | None = None  # It is the latest lane's.
+        self._shape: Shape | None = None  # The shape of the frames that the latest lane matches.
 
     def _direct_connection(self) -> Connection | None:
         return self._sink.direct_connection()
@@ -182,7 +182,7 @@ class DeltaFlow(Flow):
         elif not encoder.sends_envelopes:
             template = None
         elif shape.sample.envelope is None:
-            return {}  # The vendor's own frames will do.
+            return {}  # No writer is needed, since the pump passes on the vendor's own frames.
         else:
             template = ClientTemplate(around_text(shape.sample.envelope))
         if template is None:

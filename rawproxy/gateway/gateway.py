@@ -69,7 +69,7 @@ class Gateway(Server):
         self.discovery = Discovery(timers, self.fleet)
         self.memory = Memory(timers, config.limits.bodies)
         self.exchanges: set[Running] = set()
-        self.tunnels: set[Counted] = set()  # These are TCP tunnels and upgraded connections.
+        self.tunnels: set[Counted] = set()  # The TCP tunnels and upgraded connections.
         self.pages: Mapping[str, tuple[str, bytes]] = {}  # The content type and body of each path.
         store = store or open_store(None)
         self.budget_lines = Lines(instance.table)  # Requests wait here for room in a budget.

@@ -37,7 +37,7 @@ class _Holder:
     def __init__(self, priority: int = 0) -> None:
         self.priority = priority
         self.size = 0
-        self.waiters: dict[Share, None] = {}  # These are its queued requests, the oldest first.
+        self.waiters: dict[Share, None] = {}  # The client's queued requests, the oldest first.
 
 
 class _Answers:
@@ -47,11 +47,15 @@ class _Answers:
 
     def __init__(self) -> None:
         self.size = 0
-        self.paused: dict[AnswerShare, Callable[[], None]] = {}  # The oldest is first. The value resumes it.
+        # Each paused answer, the oldest first, with the function that resumes it.
+        self.paused: dict[AnswerShare, Callable[[], None]] = {}
         self.overdrawn: list[AnswerShare] = []
 
     def overdraft_covers(self, answer: "AnswerShare", most: float) -> bool:
-        """The first overdrawn answer may always grow. The others may while all of them together are under `most`."""
+        """Returns whether an answer has an overdraft that lets it grow.
+
+        The first overdrawn answer may always grow. The others may while all of them together are within `most`.
+        """
         if answer not in self.overdrawn:
             return False
         return answer is self.overdrawn[0] or sum(each.size for each in self.overdrawn) <= most
@@ -61,7 +65,8 @@ class Memory(Timed):
     def __init__(self, timers: Timers, limit: int) -> None:
         self.limit = limit
         self.used = 0
-        self.droppable = 0  # This part of `used` belongs to spare shares and to waiters.
+        # The part of `used` that can be dropped: bytes that are only nice to have, and those of queued requests.
+        self.droppable = 0
         self.spare: set[Share] = set()
         self.anonymous = _Holder()
         # Large answers are of two kinds: those that the vendor has finished writing, and those that the model is still
@@ -71,7 +76,8 @@ class Memory(Timed):
         self._holders: dict[str, _Holder] = {}
         self._timers = timers
         self._send_buffers: dict[Connection, int] = {}
-        self._has_swollen = False  # Answers have held much memory, which the process has yet to give back.
+        # Whether answers have held much memory, which the process has yet to give back to the system.
+        self._has_swollen = False
 
     def configure(self, limit: int, clients: Mapping[str, Client]) -> None:
         self.limit = limit
@@ -128,7 +134,8 @@ class Memory(Timed):
             self.used - self.droppable <= self.limit * ANSWERS_PAUSE_AT or answer.holder.size <= small_part
         ):
             return True
-        # Each overdraft ends as one more answer that waits to be sent, so none is given while those fill the memory.
+        # No new overdraft is given while memory is over the limit and finished answers wait to be sent, since each
+        # overdraft would end as one more of those.
         unsent = self._send_buffers if kind is self.ready else self.ready.size
         waits_for_clients = unsent and self.used > self.limit
         if len(kind.overdrawn) < MAX_OVERDRAWN and answer not in kind.overdrawn and not waits_for_clients:
@@ -192,7 +199,8 @@ class Share:
         self.size = 0
         self.holder = memory.anonymous
         self._memory = memory
-        self._on_drop: Callable[[], None] | None = None  # It is set while the share is spare, or a waiter's.
+        # The callback that lets go of the bytes. It is set only while the share is spare or its request is queued.
+        self._on_drop: Callable[[], None] | None = None
 
     def belongs_to(self, client: Client | None) -> None:
         if client is not None:
@@ -277,7 +285,7 @@ class AnswerShare:
         self._kind = memory.ready
 
     def add(self, size: int) -> None:
-        """Counts bytes that exist already, so that it is too late to wait for room."""
+        """Counts bytes without checking for room, because they are in memory already."""
         self.size += size
         self._kind.size += size
         self.holder.size += size

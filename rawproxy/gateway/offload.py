@@ -21,8 +21,8 @@ from rawproxy.llm.errors.failure import Code, Failure, Refused
 from rawproxy.net.timers import Timed, Timers
 
 IDLE_S = 60.0
-NICENESS = 10  # On a shared core, streams come first.
-TRIES = 2  # A job that ends two children in a row is taken to be the cause.
+NICENESS = 10  # The child runs at a low priority, so that streams come first on a shared core.
+TRIES = 2  # A job is tried in at most this many children. If it kills them all, it is taken to be the cause.
 
 _LOST = Failure(Code.OVERLOADED, "there was not enough memory for this request", retry_after_s=1)
 
@@ -40,7 +40,7 @@ class Offload(Timed):
         self._timers = timers
         self._loop = asyncio.get_running_loop()
         self._thread = ThreadPoolExecutor(1, "rawproxy-offload")
-        self._child: subprocess.Popen[bytes] | None = None  # Only the thread starts, uses and ends it.
+        self._child: subprocess.Popen[bytes] | None = None  # Only `_thread` starts, uses and ends the child.
         self._jobs: dict[asyncio.Future[Any], _Job] = {}
         self._busy = False
 
@@ -90,7 +90,10 @@ class Offload(Timed):
         self._start_next()
 
     def _ask_child(self, job: _Job) -> tuple[Any, Failure | None]:
-        """Runs in the thread. If the child has died, before the job or during it, a new one gets the job."""
+        """Has the child run a job, and returns the result and any failure. This method runs in the thread.
+
+        If the child has died, before the job or during it, a new one gets the job.
+        """
         for _ in range(TRIES):
             try:
                 return self._send_job(job)
@@ -99,7 +102,7 @@ class Offload(Timed):
                 message = "the child process for large bodies was killed or could not start; a new one is started"
                 self._loop.call_soon_threadsafe(log.warning, message)
             except Exception:
-                self._end_child()  # Half a pickle may be left in its pipe.
+                self._end_child()  # The child is ended, since half a pickle may be left in its pipe.
                 raise
         return None, _LOST
 
@@ -141,13 +144,14 @@ def _outcome(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, 
 
 def _serve() -> None:
     os.nice(NICENESS)
-    gc.disable()  # The collector would walk a job's objects over and over, and they all go at its end anyway.
+    # Automatic collection is off, since it would walk a job's objects over and over, and they all go at the job's end.
+    gc.disable()
     with contextlib.suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         while True:
             pickle.dump(_outcome(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer, pickle.HIGHEST_PROTOCOL)
             sys.stdout.buffer.flush()
             gc.collect(0)
-    os._exit(0)  # A normal exit would try to flush a pipe that nobody reads.
+    os._exit(0)  # We skip the normal exit, which would try to flush a pipe that nobody reads.
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ class Upload:
             raise Refused(Code.BAD_REQUEST, "a compressed request's Content-Encoding must be gzip or zstd")
         check_size(request.length or 0, max_bytes)
         self.received: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._gathered = io.BytesIO()  # Unlike a bytearray, it hands over its bytes without a copy.
+        self._gathered = io.BytesIO()  # Unlike a bytearray, BytesIO hands over its bytes without a copy.
         self._max_bytes = max_bytes
         self._share = share
 
@@ -43,7 +43,7 @@ class Upload:
         try:
             for step, piece in enumerate(inflate(compressed, self._coding)):
                 self.add(piece)
-                self._share.take(len(piece))  # zstd's window can hold as much again.
+                self._share.take(len(piece))  # Each piece is counted twice, since zstd's window can hold a copy of it.
                 if step:
                     await turns.wait()
         except ValueError as error:

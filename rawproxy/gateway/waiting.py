@@ -23,7 +23,7 @@ class _Wakeup(Timed):
 
 
 async def wait_for(timers: Timers, seconds: float, future: asyncio.Future[Any]) -> bool:
-    """Waits until `future` is done, for at most `seconds`, and returns whether it is. It is never cancelled."""
+    """Waits for `future` for at most `seconds`, and returns whether it is done. The future is never cancelled."""
     if future.done():
         return True
     wakeup = _Wakeup()

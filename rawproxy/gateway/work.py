@@ -54,5 +54,6 @@ def _run_if_light(done: asyncio.Future[T], function: Callable[..., T], args: tup
         done.set_exception(error)
     finally:
         light_only.reset(token)
-        # An error's traceback holds this frame, and that cycle would keep the prompt until the next collection.
+        # The future is dropped, since it may hold an error whose traceback holds this frame. That cycle would keep the
+        # prompt in memory until the next garbage collection.
         del done

@@ -30,14 +30,17 @@ FAST_EVENTS = 1.5  # A stream is fast from this many events in a window.
 SLOW_EVENTS = 1.25
 
 POLL_WINDOWS = 0.45  # The time between polls, in windows. We promise half a window, and timers run late.
-FIRST_WINDOWS = 3  # The windows from one review to the next start at this, and double while nothing changes.
+# A stream is first reviewed after this many windows. The interval doubles while its mode stays the same.
+FIRST_WINDOWS = 3
 MOST_WINDOWS = 24
 # With this many streams, a review also waits for a few events, so that reviews stay a small part of the cost.
 CROWD_STREAMS = 64
 EVENTS_PER_WINDOW_OF_REVIEW = 2
-BATCH_STREAMS = 128  # This is about 2 ms of work, after which other sockets get their turn.
+# The most streams that are read in one go. That is about 2 ms of work, after which other sockets get their turn.
+BATCH_STREAMS = 128
 MAX_EMPTY_READS = 3
-FULL_READ_BYTES = READ_BYTES * 7 // 8  # After such a read more may be waiting. The margin is for TLS's own bytes.
+# A read larger than this probably filled the buffer, so more may be waiting. The margin allows for TLS's overhead.
+FULL_READ_BYTES = READ_BYTES * 7 // 8
 
 
 class ReadMode(Enum):
@@ -77,7 +80,7 @@ class BatchedReads:
         self.connection = connection
         self.stats = stats
         self.mode = ReadMode.ON_ARRIVAL
-        self.lane: Lane | None = None  # While there is one, the pump makes the reads.
+        self.lane: Lane | None = None  # While the stream has a lane, the pump makes its reads.
         self._tick = tick
         self._window = window
         self._schedule: _Polls | _Ticks | None = None
@@ -93,7 +96,7 @@ class BatchedReads:
         raise NotImplementedError
 
     def on_batching(self, active: bool, now: float) -> None:
-        """Batching has begun or ended. While it lasts, text has had its wait in the kernel, and should not be held."""
+        """Called when batching begins or ends. Batched text has waited in the kernel, and should not be held again."""
 
     def crash(self, error: Exception) -> None:
         self.connection.crash(error)
@@ -104,7 +107,7 @@ class BatchedReads:
         lane.review_frames = self._review_events
 
     def note_events(self, now: float) -> None:
-        """The slow path has read some events. While they are read on arrival, this is what starts a review."""
+        """Called when the slow path has read events. Reviews the pace if that is due and the stream is not batched."""
         if self.mode is ReadMode.ON_ARRIVAL and (now >= self._review_at or self._tick == "always"):
             self._review(now)
 
@@ -120,7 +123,7 @@ class BatchedReads:
             self._review(now)
 
     def catch_up(self) -> None:
-        """Reads what waits in the kernel for the next batch, so that it is not taken for a silence."""
+        """Reads any bytes that wait in the kernel for the next batch, so that the stream is not mistaken for silent."""
         if self._schedule is not None:
             streams = {self.connection.descriptor: self}
             self.batcher.read(streams, streams)
@@ -154,7 +157,7 @@ class BatchedReads:
         self._set_fast(events >= windows * (SLOW_EVENTS if self._fast else FAST_EVENTS))
         self._plan_review(FIRST_WINDOWS if self._schedule is None else min(2 * self._windows, MOST_WINDOWS), now)
         if self._schedule is None and not self.connection.is_reading():
-            return  # It is paused for backpressure, which a batch would ignore.
+            return  # The connection is paused for backpressure, so it is not batched: a batch would read it regardless.
         busy = self.batcher.fast_streams >= (CALM_STREAMS if self.mode is ReadMode.ON_THE_TICK else BUSY_STREAMS)
         ticks = self._tick == "always" or (self._fast and busy)
         self._switch(ReadMode.ON_THE_TICK if ticks else self._mode_when_slow(), now)
@@ -203,7 +206,7 @@ class Batcher:
 
     def __init__(self, timers: Timers) -> None:
         self.timers = timers
-        self.streams = 0  # Those that may be batched.
+        self.streams = 0  # The number of streams that may be batched.
         self.fast_streams = 0
         self.schedules: dict[tuple[ReadMode, float], _Polls | _Ticks] = {}  # Each removes itself once it is empty.
 
@@ -212,7 +215,10 @@ class Batcher:
         return sum(len(each.slot_of) for each in list(self.schedules.values()) if isinstance(each, _Ticks))
 
     def join(self, stream: BatchedReads, mode: ReadMode, window: float) -> "_Polls | _Ticks | None":
-        """Puts a stream on the schedule for its mode, and returns that. None means that it is read on arrival."""
+        """Puts a stream on the schedule for its mode.
+
+        Returns the schedule, or None if the stream is read on arrival.
+        """
         if mode is ReadMode.ON_ARRIVAL:
             return None
         try:
@@ -220,7 +226,7 @@ class Batcher:
                 self.schedules[mode, window] = (_Polls if mode is ReadMode.POLLED else _Ticks)(self, window)
             self.schedules[mode, window].add(stream.connection.descriptor, stream)
         except OSError:
-            return None  # The kernel has no room to watch more, and reading on arrival needs none.
+            return None  # The kernel cannot watch another socket, so the stream stays read on arrival.
         return self.schedules[mode, window]
 
     def read(self, descriptors: Iterable[int], streams: Mapping[int, BatchedReads]) -> None:
@@ -262,7 +268,8 @@ class _Polls:
     def __init__(self, batcher: Batcher, window: float) -> None:
         self._batcher = batcher
         self._window = window
-        self._period = max(window * POLL_WINDOWS, 0.001)  # The loop would spin on less.
+        # The period is at least a millisecond, since the loop would spin on less.
+        self._period = max(window * POLL_WINDOWS, 0.001)
         self._poller: Poller[BatchedReads] = Poller()
         self._call_later = asyncio.get_running_loop().call_later
         self._due = time.monotonic() + self._period
@@ -275,7 +282,7 @@ class _Polls:
         self._poller.forget(descriptor)
 
     def _start_round(self) -> None:
-        """Reads the streams that have data. It makes few calls, since with few streams those are much of the cost."""
+        """Reads the streams that have data. The code is flat, since with few streams, calls are much of the cost."""
         streams = self._poller.watchers
         if not streams:
             del self._batcher.schedules[ReadMode.POLLED, self._window]
@@ -310,7 +317,7 @@ class _Ticks:
         self.slot_of: dict[int, Slot] = {}
         self._batcher = batcher
         self._window = window
-        self._slots: deque[tuple[float, Slot]] = deque()  # Each is beside the time when it is due, soonest first.
+        self._slots: deque[tuple[float, Slot]] = deque()  # Each slot with the time when it is due, soonest first.
         _call_at(time.monotonic() + window, self._run)
 
     def add(self, descriptor: int, stream: BatchedReads) -> None:

@@ -23,7 +23,7 @@ log = logging.getLogger("rawproxy")
 
 
 class Handler:
-    """What serves one request. It hears nothing more once the response has ended or been cut."""
+    """Receives the events of one request. It gets no more calls once the response has ended or been cut."""
 
     __slots__ = ()
 
@@ -58,7 +58,7 @@ class App(Protocol):
         downstream.respond(status, [("Content-Type", "text/plain; charset=UTF-8")], f"{message}\n".encode())
 
     def note_failed_handshake(self, downstream: "Downstream", message: str) -> None:
-        """Hears of a client whose TLS handshake failed, and who can therefore be sent nothing."""
+        """Called when a client's TLS handshake has failed. No response can be sent to such a client."""
         return
 
 
@@ -77,7 +77,7 @@ class Counted(Protocol):
     """Something that counts against `limits.connections`: a client's connection, or a tunnel."""
 
     def drop(self) -> None:
-        """Ends it as if its client had left."""
+        """Ends the connection or tunnel as if its client had left."""
 
 
 class Host(Protocol):
@@ -120,16 +120,17 @@ class Downstream(ConnectionProtocol):
 
     def __init__(self, server: Host, app: App, surplus: bool) -> None:
         self.handler = _NO_HANDLER
-        self.status: int | None = None  # It is the response's status, once its head has been made.
+        self.status: int | None = None  # The response's status, once its head has been made.
         self._server = server
         self._app = app
-        self._surplus = surplus  # This client is past the connection limit, and will be refused.
+        self._surplus = surplus  # Whether this client is past the connection limit, and will be refused.
         self._splitter: HeadSplitter | None = None
         self._pipelined = bytearray()
-        self._busy = False  # It is true from a request's head until the next may be read.
+        self._busy = False  # True from when a request's head is parsed until the next request may be read.
         self._body: Body = _NO_BODY
         self._due = math.inf  # The deadline for what we are waiting for: a request, its head or its body.
-        self._alarm_at = math.inf  # It may be earlier than that, since moving the alarm for each request is costly.
+        # When the alarm rings. That may be before `_due`, since moving the alarm for each request would be costly.
+        self._alarm_at = math.inf
         self._method = "GET"
         self._can_chunk = False
         self._keep_alive = False
@@ -147,7 +148,9 @@ class Downstream(ConnectionProtocol):
         """Commits to a response, and returns its head for `send` or `end` to put in the same write as the body."""
         self.status = status
         if length is None or self._due != math.inf:
-            self._clear_deadline()  # Nothing more is awaited, and a stream is not to keep an alarm while it runs.
+            # The deadline is cleared, since nothing more is awaited from the client, and a running stream should keep
+            # no alarm.
+            self._clear_deadline()
         self._bodiless = has_no_body(self._method, status)
         self.chunked = length is None and self._can_chunk and not self._bodiless
         if self._server.draining or not self._body.ended or self._body.error:
@@ -157,7 +160,8 @@ class Downstream(ConnectionProtocol):
             framing.append(("Transfer-Encoding", "chunked"))
         elif length is not None and status != 204:
             framing.append(("Content-Length", str(length)))
-        if reason is None:  # The response is our own. An upstream's has its own date.
+        # Only our own responses lack a `reason`. They need a Date, whereas an upstream's has one already.
+        if reason is None:
             framing.append(("Date", _http_date(int(time.time()))))
         return response_head(status, fields + framing, reason)
 
@@ -182,7 +186,8 @@ class Downstream(ConnectionProtocol):
         if not self._keep_alive:
             self.close(linger=True)
         elif self._pipelined or self.connection.blocked:
-            # Starting the next request from here would make a run of quick answers recurse, and starve other clients.
+            # The next request starts on a later turn of the loop. Starting it here would make a run of quick answers
+            # recurse, and starve other clients.
             self._body = _NO_BODY
             asyncio.get_running_loop().call_soon(self._await_request)
         else:
@@ -196,7 +201,8 @@ class Downstream(ConnectionProtocol):
         if self._can_chunk:
             self.close(linger=True)
         else:
-            self.connection.abort(reset=True)  # In HTTP/1.0, a plain close may be the proper end.
+            # We reset the connection, since an HTTP/1.0 client may take a plain close for the body's proper end.
+            self.connection.abort(reset=True)
             self._forget()
 
     def pause_body(self, paused: bool) -> None:
@@ -261,7 +267,8 @@ class Downstream(ConnectionProtocol):
         self._attach(transport)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        if self._splitter is None:  # Otherwise a handshake came first, and it shares the head's deadline.
+        # With TLS, `handshake_started` has attached already, and the handshake and head share one deadline.
+        if self._splitter is None:
             self._attach(transport)
 
     def _attach(self, transport: asyncio.BaseTransport) -> None:
@@ -290,7 +297,10 @@ class Downstream(ConnectionProtocol):
             self._keep_for_later(data)
 
     def _keep_for_later(self, data: bytes) -> None:
-        """Keeps a bounded amount of the next request. We read during a response so that we notice a client leaving."""
+        """Keeps bytes of the next request, up to a limit.
+
+        We go on reading during a response to notice a client leave.
+        """
         self._pipelined += data
         if len(self._pipelined) > self._server.limits.head:
             self.connection.set_paused(PIPELINE, True)
@@ -405,7 +415,10 @@ class Downstream(ConnectionProtocol):
 
 
 def _why_handshake_failed(connection: Connection, error: Exception) -> str | None:
-    """Returns None if the handshake had succeeded, or never began, as with a load balancer's check of the port."""
+    """Returns why a client's TLS handshake failed.
+
+    Returns None if the handshake succeeded, or never began, as when a load balancer only checks the port.
+    """
     tls: ssl.SSLObject | None = connection.get_extra_info("ssl_object")
     if tls is None or tls.version() is not None:
         return None

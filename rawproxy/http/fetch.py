@@ -1,4 +1,4 @@
-"""One small GET, for the gateway's own needs."""
+"""Makes one small GET request, for the gateway's own needs."""
 
 import asyncio
 
@@ -14,7 +14,7 @@ MAX_HEAD_BYTES = 64 * 1024
 
 class Fetch(Receiver, Timed):
     def __init__(self, network: Network, origin: Origin, head: bytes, max_bytes: int, timeout_s: float) -> None:
-        """Starts the request. `body` is then given the body of a 200, or None after any failure."""
+        """Starts the request. The future `body` gets the body of a 200 response, or None after any failure."""
         self.body: asyncio.Future[bytes | None] = asyncio.get_running_loop().create_future()
         self._head = head
         self._max_bytes = max_bytes

@@ -11,9 +11,9 @@ PIECE_BYTES = 32 * 1024
 
 
 class Inflating(Receiver):
-    """Stands between an `Upstream` and its receiver, from the head on.
+    """Inflates a response's body on its way from an `Upstream` to that upstream's receiver.
 
-    The receiver must pause this, not the upstream.
+    To pause the response, the receiver must call `pause` on this object, and not on the upstream.
     """
 
     __slots__ = ("_ending", "_inflater", "_paused", "_receiver", "_scheduled", "_upstream")
@@ -24,8 +24,8 @@ class Inflating(Receiver):
         upstream.receiver = self
         self._inflater = Inflater(PIECE_BYTES)
         self._paused = False
-        self._scheduled = False  # The next piece is waiting for its turn.
-        # It reports an end that came before the last piece was inflated.
+        self._scheduled = False  # Whether a later turn of the loop has been booked to inflate the next piece.
+        # If the response ends before its last piece is inflated, this holds the call that will report the end.
         self._ending: Callable[[], None] | None = None
 
     def on_payload(self, payload: bytes) -> None:

@@ -30,7 +30,7 @@ class PulledResponse(Receiver):
         return self._response
 
     async def read(self) -> bytes:
-        """Returns more of the body, or nothing at its end."""
+        """Returns more of the body, or empty bytes at its end."""
         while not self._unread and not self._is_complete:
             await self._wait()
         data = bytes(self._unread)

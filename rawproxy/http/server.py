@@ -1,4 +1,4 @@
-"""Takes in clients: how many there may be, who is idle, and when the last request has ended."""
+"""Accepts clients up to the connection limit, and keeps track of which connections are idle."""
 
 import ssl
 from collections.abc import Callable
@@ -15,7 +15,8 @@ MAX_SURPLUS = 32  # This many connections past the limit are kept just long enou
 
 _FULL = response_head(503, [("Retry-After", "1"), ("Connection", "close"), ("Content-Length", "0")])
 
-TlsSource = Callable[[], ssl.SSLContext | None]  # It is called for each client, so that a reload applies.
+# Returns the TLS context, if any. It is called for each client, so that a reload takes effect.
+TlsSource = Callable[[], ssl.SSLContext | None]
 
 
 class Server:
@@ -24,8 +25,8 @@ class Server:
         self.limits = limits
         self.draining = False  # While it is set, responses say `Connection: close`.
         self.connections: set[Counted] = set()  # These count against limits.connections.
-        self.idle: dict[Downstream, None] = {}  # These are between requests, with the oldest first.
-        # Whether another worker should accept a client. Set it before `listen`.
+        self.idle: dict[Downstream, None] = {}  # The connections that are between requests, the oldest first.
+        # Returns whether to leave the next client to another worker. Set it before calling `listen`.
         self.gives_way: Callable[[], bool] = lambda: False
         self._acceptors: list[Acceptor] = []
 

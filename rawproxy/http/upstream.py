@@ -36,7 +36,7 @@ class Fault(Enum):
 
 
 class Receiver:
-    """What an `Upstream` reports to. Exactly one of `on_complete` and `on_broken` comes, unless it is closed first."""
+    """Gets an `Upstream`'s events. Unless the upstream is closed first, `on_complete` or `on_broken` is called once."""
 
     __slots__ = ()
 
@@ -56,13 +56,13 @@ class Receiver:
         pass
 
     def after_first_read(self) -> None:
-        """Whatever of the body came with the head has been reported."""
+        """Called after the read that brought the head, once any body bytes in that read have been reported."""
 
     def on_payload(self, payload: bytes) -> None:
         pass
 
     def on_batching(self, active: bool, now: float) -> None:
-        """Batching has begun or ended. While it lasts, text has had its wait in the kernel, and should not be held."""
+        """Called when batching begins or ends. Batched text has waited in the kernel, and should not be held again."""
 
     def on_complete(self, body: Body) -> None:
         pass
@@ -86,9 +86,11 @@ class Upstream(Struct, ConnectionProtocol, eq=False):
     _method: str
     _max_head: int
     connection: Connection | None = None
-    body: Body | None = None  # It is set once the final response's head has come.
-    batching: BatchedReads | None = None  # If the receiver sets it, it gets every read first.
-    stale: bool = False  # The connection is from the pool and has not answered, so it may have been dead all along.
+    body: Body | None = None  # The body's decoder, once the final response's head has come.
+    # If the receiver sets this, every read goes to its `on_read` in place of `read_body`.
+    batching: BatchedReads | None = None
+    # Whether the connection is from the pool and has not answered yet, so that it may have been dead all along.
+    stale: bool = False
     upgrade_offered: bool = False
     _splitter: HeadSplitter | None = None
     _dial: asyncio.Task[None] | None = None
@@ -124,7 +126,9 @@ class Upstream(Struct, ConnectionProtocol, eq=False):
         if reuse and self.body is not None and connection.reusable:
             self.network.pool.give(self._origin, connection, self.body)
         else:
-            connection.set_protocol(NO_PROTOCOL)  # Its `connection_lost` could be taken for that of our next one.
+            # We detach first, or this connection's `connection_lost` could be mistaken for that of a retry's
+            # connection.
+            connection.set_protocol(NO_PROTOCOL)
             connection.hang_up()
 
     async def _dial_origin(self) -> None:
@@ -220,7 +224,8 @@ class Upstream(Struct, ConnectionProtocol, eq=False):
 
     def read_body(self, data: bytes) -> None:
         body = self.body
-        if body is None or self.connection is None:  # It may have been closed since its batch was read.
+        # The upstream may have been closed since these bytes were read in a batch.
+        if body is None or self.connection is None:
             return
         if payload := body.feed(data):
             self.receiver.on_payload(payload)
@@ -234,7 +239,7 @@ class Upstream(Struct, ConnectionProtocol, eq=False):
             self.receiver.on_complete(self.body)
         else:
             self.connection_lost(None)
-        return True  # The receiver closes this leg when it is done.
+        return True  # True keeps the connection open, since the receiver closes it when it is done.
 
     def connection_lost(self, error: Exception | None) -> None:
         reason = explain(error)

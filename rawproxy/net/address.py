@@ -1,4 +1,4 @@
-"""Where to listen and where to dial."""
+"""The addresses that we listen on, and the origins that we connect to."""
 
 import functools
 import ipaddress
@@ -18,7 +18,8 @@ def is_local_host(host: str) -> bool:
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
-@functools.lru_cache(maxsize=8)  # Parsing an address each time would add a twentieth to a request's delay.
+# The result is cached, since parsing an address each time would add a twentieth to a request's delay.
+@functools.lru_cache(maxsize=8)
 def names_this_machine(host_header: str) -> bool:
     """Whether a request's Host header, which may have a port, can only mean this machine."""
     try:
@@ -30,7 +31,7 @@ def names_this_machine(host_header: str) -> bool:
 class Address(Struct, frozen=True):
     """A host and port, or else the path of a Unix socket."""
 
-    host: str = ""  # It is ASCII, and an IPv6 address has no brackets.
+    host: str = ""  # The host is ASCII, and an IPv6 address has no brackets.
     port: int = 0
     unix: str | None = None
 
@@ -47,11 +48,11 @@ class Address(Struct, frozen=True):
 @dataclass(frozen=True, slots=True)
 class EgressProxy:
     address: Address
-    authorization: str | None = field(default=None, repr=False)  # It is the value of Proxy-Authorization.
+    authorization: str | None = field(default=None, repr=False)  # The value of the Proxy-Authorization header.
 
 
 class Origin(Struct, frozen=True, cache_hash=True):
-    """Everything that decides whom a connection reaches and how far it is trusted. It is the pool's key."""
+    """Whom a connection reaches, and with what TLS settings and proxy. Only equal origins share pooled connections."""
 
     address: Address
     tls: ssl.SSLContext | None = None

@@ -1,4 +1,4 @@
-"""The host names in a certificate. The ssl module has no public way to read them from a file."""
+"""Reads the host names in a certificate, since the ssl module has no public way to read them from a file."""
 
 import base64
 import re
@@ -11,7 +11,10 @@ _DNS_NAME = 0x82
 
 
 def dns_names(pem: bytes) -> list[str]:
-    """Returns the host names in a chain's first certificate (RFC 5280 §4.2.1.6). OpenSSL must have accepted it."""
+    """Returns the host names in a chain's first certificate (RFC 5280 §4.2.1.6).
+
+    The certificate is not validated here, so OpenSSL must already have accepted it.
+    """
     block = _PEM.search(pem)
     if block is None:
         return []

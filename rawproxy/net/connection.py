@@ -23,14 +23,15 @@ from rawproxy.net.tls import Tls
 
 WRITE_HIGH_BYTES = 64 * 1024
 WRITE_LOW_BYTES = 16 * 1024
-SMALL_WRITE_BYTES = 8 * 1024  # Joining this little to its head is cheaper than a gathered write.
+# A smaller body is copied onto its head and sent as one piece, which is cheaper than a gathered write.
+SMALL_WRITE_BYTES = 8 * 1024
 READ_BYTES = 32 * 1024  # Reads are this small because the protocol may do much work for each byte.
 BULK_BYTES = 256 * 1024  # This is the size of a read whose bytes will only be copied.
 CLOSE_TIMEOUT_S = 60.0  # How long a closing connection may make no progress, unless it has a `send_timeout`.
 LINGER_S = 5.0
 
 # Reasons to pause reading, as bits. Each is set and cleared by itself, so that one cannot undo another.
-BACKPRESSURE = 1  # This is the one that `pause_reading` sets.
+BACKPRESSURE = 1  # `pause_reading` sets this bit.
 BATCHING = 2
 PIPELINE = 4
 _AT_EOF = 8
@@ -43,7 +44,7 @@ class _Sending(Enum):
     GONE = auto()
 
 
-# Looking up an enum's member is slow enough to matter for each write.
+# These members are copied to globals, since looking one up on the enum is slow enough to matter for each write.
 _OPEN = _Sending.OPEN
 _THEN_CLOSE = _Sending.THEN_CLOSE
 _GONE = _Sending.GONE
@@ -76,9 +77,9 @@ class Connection(asyncio.Transport, Timed):
         """The socket must be non-blocking. Nothing happens until `start`."""
         self.send_timeout: float | None = None  # How long the peer may take nothing while we have bytes for it.
         self.bulk_bytes = 0  # How many of the next bytes the protocol will only copy, so that reads may be larger.
-        self.blocked = False  # It is true from `pause_writing` until `resume_writing`.
+        self.blocked = False  # True from `pause_writing` until `resume_writing`.
         self.error: Exception | None = None
-        self.lane_owner: LaneOwner | None = None  # It is set while the pump reads or writes the socket itself.
+        self.lane_owner: LaneOwner | None = None  # The lane's owner, while the pump reads or writes this socket itself.
         self._timers = timers
         self._socket = sock
         self._protocol = protocol
@@ -86,9 +87,10 @@ class Connection(asyncio.Transport, Timed):
         self._write_limits = _DEFAULT_WRITE_LIMITS
         self._pauses = 0
         self._events = 0  # The events that the reactor watches for.
-        self._queue: SendQueue | None = None  # It exists only while it holds something.
+        self._queue: SendQueue | None = None  # This is None whenever nothing is waiting to be sent.
         self._eof = False
-        self._closed = False  # The protocol has closed it, and hears of nothing more but `connection_lost`.
+        # Whether the protocol has closed the connection. After that, its only callback is `connection_lost`.
+        self._closed = False
         self._sending = _OPEN
 
     def start(self) -> None:
@@ -109,7 +111,7 @@ class Connection(asyncio.Transport, Timed):
         return self._protocol
 
     def crash(self, error: Exception) -> None:
-        """Handles an exception from the protocol. Our own protocols end their exchange. Any other is disconnected."""
+        """Handles an exception from the protocol: a `ConnectionProtocol` is told, and any other is disconnected."""
         if isinstance(self._protocol, ConnectionProtocol):
             self._protocol.crash(error)
         else:
@@ -122,7 +124,7 @@ class Connection(asyncio.Transport, Timed):
         except Exception as error:
             self.crash(error)
 
-    # What can be asked about it.
+    # The connection's state.
 
     def get_extra_info(self, name: str, default: Any = None) -> Any:
         with contextlib.suppress(OSError):  # A socket that has been reset has no peer.
@@ -165,16 +167,16 @@ class Connection(asyncio.Transport, Timed):
 
     @property
     def may_be_pumped(self) -> bool:
-        """Whether the pump may read it: it is open and idle, and nothing but batching has paused it."""
+        """Whether the pump may read this connection: it is open, with nothing queued and no pause but batching."""
         return self.reusable and not self._pauses & ~BATCHING
 
     @property
     def socket_and_tls(self) -> tuple[socket.socket, Tls | None]:
-        """What the pump needs to use this connection itself. Whoever opens such a lane must set `lane_owner`."""
+        """The socket and its TLS state, for the pump to use directly. A caller that opens a lane sets `lane_owner`."""
         return self._socket, self._tls
 
     def is_quiet(self) -> bool:
-        """Whether the kernel has nothing for us, not even a close, that the loop has yet to report."""
+        """Returns whether the socket has nothing to read: no data, close or error that the loop has yet to report."""
         try:
             self._socket.recv(1, socket.MSG_PEEK)
         except OSError as error:
@@ -283,7 +285,7 @@ class Connection(asyncio.Transport, Timed):
         if not queue:
             self._queue = None
             if self._closed:
-                self._set_send_deadline()  # Only the time to linger is left.
+                self._set_send_deadline()  # Everything has been sent, so the deadline changes to `LINGER_S`.
             self._finish_sending()
         if self.blocked and len(queue) <= self._write_limits[0]:
             self.blocked = False
@@ -313,7 +315,9 @@ class Connection(asyncio.Transport, Timed):
                 if self.blocked or self._closed:
                     self._set_send_deadline()
                 return
-            reset_on_close(self._socket)  # Bytes are being dropped, so the peer must not see a proper end.
+            # Unsent bytes are being dropped, so we reset the connection, and the peer cannot take the close for a
+            # proper end.
+            reset_on_close(self._socket)
         self._fail(TimeoutError("the peer stopped reading"))
 
     # Reading.
@@ -401,7 +405,8 @@ class Connection(asyncio.Transport, Timed):
         if isinstance(problem, ssl.SSLZeroReturnError) and self._tls is not None:
             self._tls.peer_closed = True
             asyncio.get_running_loop().call_soon(self._on_eof)
-        elif not isinstance(problem, EOFError):  # The next read on arrival finds the socket's end again.
+        # An EOFError needs no handling here, since the next ordinary read finds the socket's end again.
+        elif not isinstance(problem, EOFError):
             self._fail(problem)
 
     def deliver(self, data: bytes) -> None:
@@ -409,7 +414,7 @@ class Connection(asyncio.Transport, Timed):
         self._tell(self._protocol.data_received, data)
 
     def delay_acks(self, delay: bool) -> bool:
-        """Holds back the next ACK, or sends it at once. Returns whether that can be chosen here: on Linux, over TCP."""
+        """Delays the next ACK, or sends it at once. Returns False where that cannot be done: off Linux, or off TCP."""
         option = getattr(socket, "TCP_QUICKACK", None)
         if option is None or not self.over_tcp:
             return False
@@ -433,7 +438,7 @@ class Connection(asyncio.Transport, Timed):
             data = tls.decrypt(data)
         except ssl.SSLError as error:
             if self._sending is _OPEN and self._queue is None:
-                self._send_raw(tls.replies())  # The alert tells the peer why.
+                self._send_raw(tls.replies())  # The TLS alert tells the peer why the connection failed.
             self._fail(error)
             return
         if not was_established and self._sending is _OPEN:
@@ -495,9 +500,10 @@ class Connection(asyncio.Transport, Timed):
         self._lose(None)
 
     def hang_up(self) -> None:
-        """Aborts, and tells the peer at once. After `abort` alone, the peer hears of it on the loop's next turn.
+        """Aborts the connection, and shuts the socket down at once so that the peer knows.
 
-        By then another worker may have taken the slot that this call held, and the peer would see one call too many.
+        After `abort` alone, the peer would hear only on the loop's next turn. By then another worker may have taken
+        this call's `max_streams` slot, and the vendor would see one call too many.
         """
         if self._sending is not _GONE:
             self.abort()
@@ -517,7 +523,7 @@ class Connection(asyncio.Transport, Timed):
             self._finish_sending()
 
     def _finish_sending(self) -> None:
-        """Does what was to follow the queue, if that is empty."""
+        """Carries out a pending close or half-close, if the queue is now empty."""
         if not self._queue and self._sending is _THEN_CLOSE:
             self._lose(None)
         elif not self._queue and self._sending is _Sending.THEN_EOF:
@@ -526,7 +532,7 @@ class Connection(asyncio.Transport, Timed):
         self._watch()
 
     def _fail(self, error: Exception) -> None:
-        """Loses the connection to an error after which nothing more should be read."""
+        """Marks the connection as gone, and records `error` so that `_release` does not read the remaining input."""
         self.error = error
         self._lose(error)
 

@@ -15,7 +15,8 @@ from rawproxy.net.sessions import Sessions
 from rawproxy.net.timers import Timers
 from rawproxy.wire.heads import BadHead, HeadSplitter, parse_response, request_head
 
-NEXT_ADDRESS_S = 0.25  # The next address is dialled after this long, as RFC 8305 §5 advises.
+# If an address has not connected after this long, the next is dialled too, as RFC 8305 §5 advises.
+NEXT_ADDRESS_S = 0.25
 MAX_PROXY_HEAD_BYTES = 16 * 1024
 _CERTIFICATE_ALERTS = ("CERTIFICATE_REQUIRED", "UNKNOWN_CA", "BAD_CERTIFICATE", "CERTIFICATE_EXPIRED")
 
@@ -71,7 +72,8 @@ async def _connect_to(destination: Destination) -> socket.socket:
     sock = socket.socket(destination[0], socket.SOCK_STREAM)
     try:
         tune(sock)
-        # The loop's sock_connect would look up even an IP address, and so wait behind any slow lookups.
+        # We call `connect_ex` ourselves. The loop's `sock_connect` would look up even an IP address, and so wait behind
+        # any slow lookups.
         code = sock.connect_ex(destination[1])
         if code == errno.EINPROGRESS:
             if not _is_connected(sock):  # On loopback it is connected already.
@@ -141,7 +143,10 @@ async def _ask_proxy(sock: socket.socket, proxy: EgressProxy, to: Address) -> No
 
 
 class _Opening(ConnectionProtocol):
-    """A connection's protocol until it is ready. It hands over in the same turn of the loop, so no data is missed."""
+    """Stands in as a connection's protocol until the connection is ready.
+
+    It then hands over to the real protocol in the same turn of the loop, so no data is missed.
+    """
 
     def __init__(self, successor: ConnectionProtocol) -> None:
         self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -166,6 +171,6 @@ class _Opening(ConnectionProtocol):
 
     def abandon(self, connection: Connection) -> None:
         if not self.done.cancel() and not self.done.cancelled():
-            self.done.exception()  # Otherwise the loop would log it as never retrieved.
+            self.done.exception()  # Reading the exception keeps the loop from logging it as never retrieved.
         if not self._handed_over:
             connection.abort()

@@ -1,4 +1,4 @@
-"""Name lookups, cached and shared: the loop has two threads for them and no cache of its own."""
+"""Looks up host names. Lookups are cached and shared, since the loop has only two threads for them, and no cache."""
 
 import asyncio
 import contextlib
@@ -8,10 +8,10 @@ from typing import Any
 
 from rawproxy.net.timers import Timers
 
-CACHE_S = 10.0  # getaddrinfo does not tell us the real TTL.
+CACHE_S = 10.0  # Answers are cached for this fixed time, since getaddrinfo does not tell us the real TTL.
 MAX_NAMES = 1024
 
-Destination = tuple[socket.AddressFamily, Any]  # The second is the address in the form that `connect` takes.
+Destination = tuple[socket.AddressFamily, Any]  # An address family, and an address in the form that `connect` takes.
 
 
 class Resolver:
@@ -33,10 +33,12 @@ class Resolver:
             return destinations
         if name not in self._lookups:
             self._lookups[name] = asyncio.create_task(self._look_up(name))
-        result = await asyncio.shield(self._lookups[name])  # One caller giving up must not fail the others.
+        # The lookup is shared, so it is shielded from being cancelled when one caller gives up.
+        result = await asyncio.shield(self._lookups[name])
         if isinstance(result, OSError) and not destinations:
             raise OSError(*result.args)
-        return destinations if isinstance(result, OSError) else result  # An old answer is better than none.
+        # If the lookup failed, the expired answer is used.
+        return destinations if isinstance(result, OSError) else result
 
     async def _look_up(self, name: tuple[str, int]) -> list[Destination] | OSError:
         try:

@@ -1,4 +1,4 @@
-"""One worker's pump and its open lanes. `rawproxy.pump` explains both words."""
+"""Holds one worker's pump and its open lanes. The docstring of `rawproxy.pump` explains both words."""
 
 from typing import Protocol
 
@@ -8,13 +8,13 @@ from rawproxy.pump import Lane, Pump
 
 class LaneOwner(Protocol):
     def close_lane(self) -> None:
-        """One of the lane's two connections has changed, so the pump must leave its socket alone from now on."""
+        """Closes the lane, so that the pump leaves its sockets alone. Called when either connection changes state."""
 
     def on_unsent(self, data: bytes) -> None:
-        """The client's socket did not take these bytes."""
+        """Queues the rest of a write that the client's socket did not take whole."""
 
     def on_leftover(self, data: bytes | None, problem: Exception | None, now: float) -> None:
-        """The pump did not simply forward a read. `Pump` lists the cases."""
+        """Handles a read that the pump declined, an error, or a review that is due. `Pump` describes the arguments."""
 
     def crash(self, error: Exception) -> None: ...
 

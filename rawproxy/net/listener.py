@@ -20,7 +20,8 @@ from rawproxy.net.timers import Timed, Timers
 from rawproxy.net.tls import Tls
 
 BACKLOG = 4096
-ACCEPT_BATCH = 64  # The loop's own listener accepts one client in each turn, which starves them under load.
+# We accept up to this many clients in a turn. The loop's own listener accepts one, which starves clients under load.
+ACCEPT_BATCH = 64
 BACK_OFF_S = 0.1  # How long we stop accepting after an error.
 GIVE_WAY_S = 0.002  # How long we stop accepting so that a less busy worker takes the next client.
 MAX_REFUSED = 16  # This many refused clients are kept for a moment, to finish sending and read the refusal.
@@ -46,7 +47,10 @@ def raise_descriptor_limit() -> int:
 
 
 def grow_descriptor_table() -> None:
-    """Grows the kernel's table of descriptors in advance. With threads, each doubling stalls the loop."""
+    """Grows the kernel's table of descriptors in advance.
+
+    Once there are threads, each later doubling stalls the loop.
+    """
     with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as sock:
         os.close(fcntl.fcntl(sock, fcntl.F_DUPFD, min(descriptor_limit(), TABLE_DESCRIPTORS) - 1))
 
@@ -68,7 +72,7 @@ def bind(address: Address) -> Socket:
 
 
 def bound_address(sock: Socket) -> Address:
-    """Returns where it really listens, which differs from the config if that said port 0."""
+    """Returns the address that a socket listens on, which differs from the config's if that has port 0."""
     name = sock.getsockname()
     return Address(unix=name) if sock.family == socket.AF_UNIX else Address(name[0], name[1])
 
@@ -101,7 +105,8 @@ class Acceptor(Timed):
         self._gives_way = gives_way
         self._loop = asyncio.get_running_loop()
         self._refused: deque[Socket] = deque()
-        self._spare: int | None = None  # Out of descriptors, we close this one in order to accept and refuse a client.
+        # A descriptor kept in reserve. When we run out, we close it in order to accept a client and refuse it.
+        self._spare: int | None = None
         tune(sock)
         self._watch()
 
@@ -137,9 +142,9 @@ class Acceptor(Timed):
         self._loop.call_later(seconds, self._watch)
 
     def _accept_one(self, *, read: bool) -> None:
-        """Accepts one client.
+        """Accepts one client, and with `read` also reads its request at once.
 
-        With `read`, its request is read at once, which for a whole batch would stall the loop.
+        Only the first client of a batch is read, since reading them all would stall the loop.
         """
         try:
             sock, _ = self._socket.accept()
@@ -175,7 +180,7 @@ class Acceptor(Timed):
     def _close_refused(self, keep: int) -> None:
         while len(self._refused) > keep:
             with self._refused.popleft() as sock, contextlib.suppress(OSError):
-                sock.recv(64 * 1024)  # Unread input would turn the close into a reset.
+                sock.recv(64 * 1024)  # The input is read first, since closing with unread input would send a reset.
 
     def on_alarm(self, now: float) -> None:
         self._close_refused(keep=0)

@@ -11,7 +11,7 @@ _NO_LINGER = struct.pack("ii", 1, 0)
 
 
 def tune(sock: socket.socket) -> None:
-    """Sets our options. A socket that is accepted inherits them from its listener, except that it blocks."""
+    """Makes a socket non-blocking, and sets TCP_NODELAY and keep-alive, which accepted sockets then inherit."""
     sock.setblocking(False)
     if sock.family != socket.AF_UNIX:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -52,7 +52,7 @@ class Poller(Generic[Watcher]):
         self._kernel.close()
 
     def watch(self, descriptor: int, watcher: Watcher, events: int = READABLE) -> None:
-        """Raises OSError if the kernel has no room."""
+        """Starts watching a socket, or changes its events. Raises OSError if the kernel has no room."""
         if descriptor in self.watchers:
             self._kernel.modify(descriptor, events)
         else:

@@ -1,4 +1,4 @@
-"""Idle upstream connections: a stack for each origin, so that the newest, and likeliest to be alive, is taken."""
+"""Keeps idle upstream connections, in a stack for each origin. The newest is reused, as the likeliest to be alive."""
 
 import math
 
@@ -10,16 +10,17 @@ from rawproxy.net.protocol import NO_PROTOCOL, ConnectionProtocol
 from rawproxy.net.timers import Timed, Timers
 from rawproxy.wire.body import Body
 
-MAX_IDLE = 512  # This is for all origins together.
-# We close first. uvicorn and Node close an idle connection after 5 s, and TLS front ends after a minute or more.
+MAX_IDLE = 512  # The limit is for all origins together.
+# We close an idle connection before its server would. uvicorn and Node close one after 5 s, and TLS front ends after a
+# minute or more.
 IDLE_S = 4.0
 IDLE_TLS_S = 30.0
 LAST_CHUNK_S = 1.0  # How long we wait for the end of a body whose answer is complete.
-MIN_SWEEP_GAP_S = 0.1  # A sweep visits every idle connection, so those that expire close together go in the same one.
+MIN_SWEEP_GAP_S = 0.1  # The least time between checks for expired connections. Each check visits every idle connection.
 
 
 class Pool(Timed):
-    """It has one alarm for all its connections, since most are taken again long before they would expire."""
+    """The idle connections. One alarm serves them all, since most are taken again long before they would expire."""
 
     def __init__(self, timers: Timers) -> None:
         self._timers = timers
@@ -28,10 +29,12 @@ class Pool(Timed):
         self._alarm_at = math.inf
 
     def take(self, origin: Origin) -> Connection | None:
-        """Returns a connection, whose protocol the caller must set at once."""
+        """Returns an idle connection to `origin`, or None. The caller must set the connection's protocol at once."""
         while stack := self._ready.get(origin):
             idle, _ = stack.popitem()
-            if idle.connection.is_quiet():  # A busy loop learns late of a close, and a POST cannot be sent again.
+            # We ask the kernel whether the connection is still open, since a busy loop learns late of a close, and a
+            # POST that is sent on a dead connection cannot safely be sent again.
+            if idle.connection.is_quiet():
                 self._all.remove(idle)
                 if not stack:
                     del self._ready[origin]
@@ -108,7 +111,8 @@ class _Idle(Struct, ConnectionProtocol, eq=False):
         """Offers the connection for reuse once the last response has ended cleanly."""
         body = self._body
         if body.error or body.rest:
-            self.drop()  # These bytes would be taken for the next request's answer.
+            # The body was malformed or had bytes after it, which could be taken for the next request's answer.
+            self.drop()
         elif body.ended:
             self._pool._offer(self)
 

@@ -1,4 +1,4 @@
-"""The base of our `asyncio.Protocol`s, with the two things that our transport tells them beyond asyncio's contract."""
+"""The base class of our protocols. It adds two callbacks to asyncio's: `handshake_started` and `crash`."""
 
 import asyncio
 
@@ -6,7 +6,7 @@ from rawproxy.net.timers import Timed
 
 
 class ConnectionProtocol(asyncio.Protocol, Timed):
-    """If one of its callbacks raises, the transport calls its `crash`, which can still answer the peer."""
+    """A protocol for a `Connection`. If a callback raises, the connection calls `crash`, which may answer the peer."""
 
     __slots__ = ()
 
@@ -17,5 +17,5 @@ class ConnectionProtocol(asyncio.Protocol, Timed):
         """
 
 
-# It stands in while a connection has no user, or once its user has moved on to another connection.
+# The protocol of a connection that has no user yet, or whose user has moved on to another connection.
 NO_PROTOCOL = ConnectionProtocol()

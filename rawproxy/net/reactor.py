@@ -1,6 +1,7 @@
 """Tells connections when their sockets are ready. The loop watches one descriptor for all of them.
 
-The loop's own transports take 1.3 KiB and a task each, and go on reading for as long as there are bytes.
+We avoid the loop's own transports, which take 1.3 KiB and a task each, and go on reading for as long as there are
+bytes.
 """
 
 import asyncio
@@ -11,15 +12,15 @@ from typing import Protocol
 from rawproxy.net.lanes import Lanes
 from rawproxy.net.poller import Poller
 
-TURN_S = 0.002  # After this long the timers get their turn, and with them the batched streams.
+TURN_S = 0.002  # After serving sockets for this long, we return to the loop, so that timers and batched reads can run.
 MAX_READY = 256  # The pump serves this many sockets in about a turn. The kernel reports the others next time.
 
 
 class Watcher(Protocol):
     def on_ready(self, events: int, until: float) -> None:
-        """Handles events, which may be out of date.
+        """Handles a socket's events, which may be out of date by now.
 
-        It should start nothing once `time.monotonic` has passed `until`.
+        The watcher should start no new work once `time.monotonic` has passed `until`.
         """
 
 
@@ -30,7 +31,7 @@ class Reactor:
         self.poller: Poller[Watcher] = Poller()
         self._lanes = lanes
         self._clock = clock
-        self._waiting: list[tuple[int, int]] = []  # The ready sockets that have yet to be served, with the next last.
+        self._waiting: list[tuple[int, int]] = []  # The ready sockets that have yet to be served, in reverse order.
         asyncio.get_running_loop().add_reader(self.poller.fileno(), self._take_turn)
 
     def _take_turn(self) -> None:

@@ -1,4 +1,4 @@
-"""What a socket would not take yet. Most connections never have any, and so have no queue."""
+"""Queues the bytes that a socket would not take yet. Most connections never have any, and so have no queue."""
 
 import socket
 from collections import deque
@@ -15,10 +15,12 @@ class SendQueue:
     __slots__ = ("_backlog", "_backlog_bytes", "_ending", "_ready", "_tls", "made_progress")
 
     def __init__(self, tls: Tls | None) -> None:
-        self.made_progress = False  # The socket has taken something since this was last cleared.
+        self.made_progress = False  # Whether the socket has taken any bytes since this flag was last cleared.
         self._tls = tls
-        self._ready = bytearray()  # These bytes are as they go on the wire. It is never empty while there is a backlog.
-        self._backlog: deque[memoryview] = deque()  # These follow, and are not encrypted yet.
+        # The next bytes to send, already encrypted if there is TLS. This buffer is never empty while there is a
+        # backlog.
+        self._ready = bytearray()
+        self._backlog: deque[memoryview] = deque()  # The bytes that follow `_ready`, which are not encrypted yet.
         self._backlog_bytes = 0
         self._ending = False
 

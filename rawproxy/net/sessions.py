@@ -6,11 +6,11 @@ from rawproxy.net.address import Origin
 from rawproxy.net.tls import Tls
 
 MAX_ORIGINS = 256
-MAX_AGE_S = 600.0  # After this long, the certificate is checked again.
+MAX_AGE_S = 600.0  # An older session is not resumed, so that the server's certificate is checked again.
 
 
 class Sessions:
-    """One session for each origin. An origin includes the authorities that it trusts, and our own certificate."""
+    """Keeps one session for each origin, so none is resumed with other trusted authorities or another certificate."""
 
     def __init__(self) -> None:
         # Each entry has the time of its full handshake. The server's session ticket comes later than that, so we keep

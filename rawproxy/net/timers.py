@@ -33,11 +33,11 @@ class Timed:
         pass
 
     def crash(self, error: Exception) -> None:
-        """One of its callbacks raised. It must end itself, and nothing else."""
+        """Handles an exception from one of this object's callbacks. An override must end only this object's work."""
         log.error("a callback failed", exc_info=error)
 
 
-Group = dict[Timed, None]  # An ordered set of those whose alarms fall in the same step of time.
+Group = dict[Timed, None]  # An ordered set of the objects whose alarms fall in the same step of time.
 
 
 class Timers:
@@ -50,7 +50,7 @@ class Timers:
         self.reactor = Reactor(self.lanes, clock)
         self._loop = asyncio.get_running_loop()
         self._steps: dict[int, Group] = {}
-        self._order: list[int] = []  # It is a heap of the keys of `_steps`.
+        self._order: list[int] = []  # A heap of the keys of `_steps`.
         self._alarms: dict[Timed, Group] = {}
         self._timer: asyncio.Handle | None = None
 
@@ -60,7 +60,7 @@ class Timers:
         return list(self._alarms)
 
     def set_alarm(self, timed: Timed, when: float) -> None:
-        """Replaces any alarm that `timed` has. It never rings early."""
+        """Has `timed.on_alarm` called at `when` or soon after, never earlier. Any alarm that it had is replaced."""
         if timed in self._alarms:
             del self._alarms.pop(timed)[timed]
         if when == math.inf:
@@ -107,7 +107,7 @@ class Timers:
         if self._timer is not None:
             self._timer.cancel()
         if self._order:
-            # The loop rounds to milliseconds, and would spin on less than one.
+            # The delay is at least a millisecond, since the loop rounds to milliseconds and would spin on less.
             delay = max(self._order[0] * ALARM_STEP_S - self.now() + 0.0005, 0.001)
             self._timer = self._loop.call_later(delay, self._on_timer, time.monotonic() + delay)
 

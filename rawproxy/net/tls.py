@@ -1,6 +1,6 @@
 """TLS contexts, and a thin TLS layer over memory buffers.
 
-The loop's own layer loses data when paused, keeps its peak memory and cannot be read in batches.
+We avoid the loop's own TLS layer, which loses data when paused, keeps its peak memory and cannot be read in batches.
 """
 
 import contextlib
@@ -10,7 +10,8 @@ from pathlib import Path
 
 from rawproxy.net.certificate import dns_names
 
-# OpenSSL's memory buffer (BIO) never shrinks. It is given little at a time, or a stream would keep room for its prompt.
+# We put at most this much at a time into OpenSSL's memory buffer (BIO). That buffer never shrinks, so a stream would
+# otherwise keep one as large as its prompt.
 BIO_BYTES = 8 * 1024
 RECORD_BYTES = 16 * 1024
 
@@ -20,8 +21,8 @@ Pair = tuple[Path, Path]  # The files of a certificate chain and of its key.
 def client_context(ca_file: Path | None = None) -> ssl.SSLContext:
     """Returns a context that trusts the system's authorities, and those in `ca_file`."""
     context = ssl.create_default_context()
-    # Python 3.13 began to refuse an authority that lacks optional extensions, as one from `openssl req -x509` does.
-    # curl and Go accept it, and so does this process on an older Python.
+    # We turn off the strict checks that Python 3.13 turned on. They refuse an authority that lacks optional extensions,
+    # as one from `openssl req -x509` does, although curl, Go and older Pythons accept it.
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     if ca_file is not None:
         context.load_verify_locations(ca_file)
@@ -32,7 +33,8 @@ def client_context(ca_file: Path | None = None) -> ssl.SSLContext:
 
 def present(context: ssl.SSLContext, pair: Pair) -> None:
     """Gives a context the certificate that it shows to its peers."""
-    context.load_cert_chain(*pair, password="")  # With no password, an encrypted key would cause a prompt.
+    # An empty password is given, or an encrypted key would make OpenSSL prompt for one.
+    context.load_cert_chain(*pair, password="")
 
 
 def server_context(pairs: Sequence[Pair], *, http: bool, client_ca: Path | None = None) -> ssl.SSLContext:
@@ -87,7 +89,7 @@ class Tls:
         self.incoming = ssl.MemoryBIO()
         self.outgoing = ssl.MemoryBIO()
         self.ssl_object = context.wrap_bio(self.incoming, self.outgoing, server_name is None, server_name, session)
-        # SSLObject's `read` and `write` only call those of this C object, and going round them saves a call each.
+        # SSLObject's `read` and `write` only pass the call on to this C object, so using it directly saves a call each.
         self.engine: ssl.SSLObject = getattr(self.ssl_object, "_sslobj", self.ssl_object)
         self.established = False
         self.peer_closed = False  # The peer has sent close_notify.
@@ -111,13 +113,13 @@ class Tls:
         pieces = []
         for part in (data,) if len(data) <= BIO_BYTES else _slices(data):
             if self.peer_closed:
-                break  # Nothing reads what follows close_notify, so it would pile up.
+                break  # Input after close_notify is dropped, since nothing would read it and it would pile up.
             incoming.write(part)
             try:
                 if not self.established:
                     self.ssl_object.do_handshake()
                     self.established = True
-                # Each read takes one whole record. Asking first saves raising SSLWantReadError on every call.
+                # Each read takes one whole record. Checking `pending` first saves an SSLWantReadError on every call.
                 while incoming.pending and not self.peer_closed:
                     pieces.append(self.engine.read(RECORD_BYTES))
                     self.peer_closed = not pieces[-1]

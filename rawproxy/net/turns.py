@@ -1,4 +1,4 @@
-"""Bulk work takes turns with the loop's sockets: slices of large writes, inflating, and parsing.
+"""Makes bulk work, such as large writes, inflating and parsing, take turns with the loop's sockets.
 
 Each job is short, but a hundred connections' worth in one turn of the loop would hold up every stream.
 """
@@ -9,13 +9,15 @@ from collections import deque
 from collections.abc import Callable
 
 TURN_S = 0.003
-UNTIMED_SLICE_S = 0.0005  # We cannot time a coroutine's work after we wake it, so this is a guess.
+# Waking a coroutine is charged this much time. It is a guess, since we cannot time the work that follows.
+UNTIMED_SLICE_S = 0.0005
 
 
 class Turns:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._jobs: deque[Callable[[], object]] = deque()  # There are at most a few for each connection.
+        # The queue needs no bound, since each connection has at most a few jobs.
+        self._jobs: deque[Callable[[], object]] = deque()
         self._spent_s = 0.0  # The time that jobs have taken in this turn of the loop.
         self._next_turn: asyncio.Handle | None = None
 

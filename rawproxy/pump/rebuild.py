@@ -15,11 +15,12 @@ def is_out_of_date() -> bool:
 
 
 def build(library: Path = LIBRARY, *options: str) -> bool:
-    """Compiles the pump as this Python's own modules were. Returns False if that fails."""
+    """Compiles the pump with the compiler and flags that built this Python's own modules. Returns False on failure."""
     import shlex
     import subprocess
 
-    unfinished = library.with_suffix(f".{os.getpid()}.so")  # Another process may be loading or building the library.
+    # The library is built under another name and then renamed, since another process may be loading or building it.
+    unfinished = library.with_suffix(f".{os.getpid()}.so")
     command = shlex.split(" ".join(sysconfig.get_config_vars("LDSHARED", "CCSHARED")))
     command += ["-O2", *options, "-I", sysconfig.get_path("include"), str(SOURCE), "-o", str(unfinished)]
     try:

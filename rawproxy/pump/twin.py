@@ -16,7 +16,8 @@ from rawproxy.wire.body import whole_chunks
 from rawproxy.wire.template import FrameTemplate, Hole
 
 READ_BYTES = 32 * 1024
-UNSEEN_BYTES = 1024  # A lane declines reads while its decoder is this far behind.
+# A lane declines reads once it has forwarded this much text that the stream's decoder has not seen.
+UNSEEN_BYTES = 1024
 
 _decode_string = msgspec.json.Decoder(str).decode
 _decode_strings = msgspec.json.Decoder(list[str]).decode
@@ -132,7 +133,7 @@ class Lane:
         self.split: Split = _split_nothing
 
     def split_in_full(self, read: bytes) -> list[bytes]:
-        """Splits a read that `split` could not, and decides how to split the next."""
+        """Splits a read with the full pattern after `split` has failed, and sets `split` for the next read."""
         parts = self.template.pattern.split(read)
         if self.split is _split_nothing and len(parts) > 1:
             self.lead = parts[1]
@@ -143,7 +144,10 @@ class Lane:
         return parts
 
     def pass_unseen(self, text: str, unseen: bytearray) -> bool:
-        """Notes text for the decoder to catch up with later. Returns False if the decoder must see it at once."""
+        """Appends text to `unseen`, for the decoder to read later.
+
+        Returns False instead if the decoder must see it now.
+        """
         spelled = _encode(text)[1:-1]
         for each in self.watched:
             if spelled.find(each) >= 0:
@@ -177,7 +181,7 @@ class _CallbackWriter:
 
 
 class _TemplateWriter:
-    """Makes a client's frames from its template, and keeps the encoder's records."""
+    """Makes a client's frames from a template, and updates the encoder's counters and kept text."""
 
     __slots__ = ("_chars", "_counter", "_kept", "_kept_bytes", "_literals", "_numbers", "room")
 
@@ -195,7 +199,7 @@ class _TemplateWriter:
         self._chars = chars
         self._kept = kept
         self._kept_bytes = kept_bytes
-        # The frame is `text.join(literals)`. Where a number goes, a literal has `%d` and is a format.
+        # A frame is `text.join(literals)`. A literal in which a number goes is a format string with `%d`.
         literals = [b""]
         self._numbers: tuple[tuple[int, int], ...] = ()  # Each is a literal's index and the kind of its hole.
         while program:
@@ -290,7 +294,8 @@ class Pump:
 
                 if lane.lines_per_event:
                     payload = whole_chunks(read) or _chunks_with_crlf_inside(read)
-                    if not payload or payload[-1] != _NEWLINE:  # The end of a line is the end of a character too.
+                    # A payload that ends a line cannot end inside a UTF-8 character.
+                    if not payload or payload[-1] != _NEWLINE:
                         declined.append(entry)
                         continue
                     stats.frames += payload.count(b"\n") // lane.lines_per_event
@@ -343,7 +348,8 @@ class Pump:
                         stats.last_frame = b"".join(parts[-4:-1])
 
                     if writer is None:
-                        if frames > 1 and lane.merges:  # The last frame is kept, since numbers in frames only rise.
+                        # The merged text goes in the last frame, which has the latest value of any counter.
+                        if frames > 1 and lane.merges:
                             payload = parts[-4] + _encode(text) + parts[-2]
                             read = b"%x\r\n%b\r\n" % (len(payload), payload)
                         writes.append((lane, read))
@@ -388,7 +394,7 @@ class Pump:
 
 
 def _chunks_with_crlf_inside(read: bytes) -> bytes:
-    """Returns the payload of whole chunks that are too unusual for `whole_chunks`, or no bytes."""
+    """Returns the payload of chunks that `whole_chunks` cannot read, or empty bytes if `read` is not whole chunks."""
     payloads = []
     at = 0
     while at < len(read):

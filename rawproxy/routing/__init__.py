@@ -1,1 +1,1 @@
-"""Which target and key comes next, and when to try again. Values in, decisions out: no socket, loop or clock."""
+"""Decides which target and key a request tries next, and when. The code here uses no socket, loop or clock."""

@@ -1,4 +1,4 @@
-"""A vendor's account, by names that last across reloads and restarts. Only it has the responses that it stored."""
+"""Identifies the vendor account that holds a stored response, by names that last across reloads and restarts."""
 
 import functools
 import hashlib
@@ -14,7 +14,7 @@ from rawproxy.routing.lease import Selection
 class Account(Struct, frozen=True, array_like=True):
     """One key at one replica. The fields are stored by position, so add new ones only at the end."""
 
-    target: str  # This is `Target.label`.
+    target: str  # The target's `label`.
     provider: str
     replica: str
     key_digest: str
@@ -25,7 +25,10 @@ class Account(Struct, frozen=True, array_like=True):
         return cls(target.label, target.provider.name, selection.replica, _digest(selection.key))
 
     def find_among(self, fleet: Fleet, targets: Iterable[Target], model: str) -> Selection | None:
-        """Returns the way to this account, by the same target if that is there, or else by another of its provider."""
+        """Returns a selection that reaches this account, or None if its provider, replica or key is gone.
+
+        The selection uses the same target if that is among `targets`, or else another target of the same provider.
+        """
         own = [target for target in targets if target.provider.name == self.provider]
         own.sort(key=lambda target: target.label != self.target)
         for selection in each_account(fleet, own[:1], model):
@@ -44,5 +47,5 @@ def each_account(fleet: Fleet, targets: Iterable[Target], model: str) -> Iterato
 
 @functools.lru_cache(maxsize=1024)
 def _digest(key: str) -> str:
-    """Returns a short hash of a key, for the store. It need only tell one provider's keys apart."""
+    """Returns a short hash that is stored in place of a key. It need only tell one provider's keys apart."""
     return hashlib.sha256(key.encode()).hexdigest()[:12]

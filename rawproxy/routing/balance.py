@@ -13,18 +13,21 @@ from rawproxy.routing.health import ReplicaHealth
 from rawproxy.routing.rendezvous import Ranking, score
 
 WINDOW = 32  # Loads are compared among this many replicas at a time, which is nearly as good as among all.
-GOLDEN_RATIO = (math.sqrt(5) - 1) / 2  # Its multiples fill an interval more evenly than random numbers do.
+# `by_weight` steps by this ratio, whose multiples fill an interval more evenly than random numbers do.
+GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
-# The bounds on load under affinity. Each leaves room for chance: a conversation that moves loses its cache, and
-# processes that see different requests would disagree on where it went.
+# Affinity keeps a conversation on one replica, within the bounds on load below. The bounds are loose enough to allow
+# for chance, since a conversation that moves loses its prompt cache, and processes that see different requests would
+# disagree on where it went.
 MAX_RESIDENTS = 1.2  # A replica is home to at most this many times the mean number of conversations,
 SPARE_RESIDENTS = 10  # or to the mean plus this many, if that is more.
 MAX_STREAMS = 1.25  # A replica takes at most this many times the mean number of streams,
 SPARE_DEVIATIONS = 3.5  # or the mean plus this many standard deviations, if that is more.
-MIN_STREAMS = 4  # It always takes this many, so that an agent's side requests do not push its main one away.
+# A replica always takes this many streams, so that an agent's side requests do not push its main request elsewhere.
+MIN_STREAMS = 4
 
 MAX_CONVERSATIONS = 20_000
-CONVERSATION_S = 600.0  # A conversation is forgotten after this long, by when its cache is gone.
+CONVERSATION_S = 600.0  # A conversation is forgotten after this long unseen, by when its prompt cache has expired.
 
 _by_load = attrgetter("open_streams", "last_selection")
 
@@ -53,17 +56,17 @@ def by_weight_for(group: Sequence[Target], conversation: int) -> list[Target]:
 
 
 class Balancer:
-    """Orders a fixed set of replicas. Whether one is ready, or has a free slot, is for the caller to see."""
+    """Orders a fixed set of replicas for each request. The caller checks whether each is ready and has a free slot."""
 
     def __init__(self, replicas: Sequence[ReplicaHealth]) -> None:
         self.replicas = replicas
         self._targets = {replica.target for replica in replicas}
-        # Processes that start together must not all begin with the same replica. Targets without replicas keep
-        # the order of the config.
+        # The replicas are shuffled, so that processes which start together do not all begin with the same one. Targets
+        # without replicas keep the order of the config.
         ring = random.sample(replicas, len(replicas)) if len(replicas) > len(self._targets) else list(replicas)
-        self._ring = ring * 2  # It is doubled, so that a window can run past the end.
+        self._ring = ring * 2  # The list is doubled, so that a slice of `WINDOW` replicas can wrap round its end.
         self._cursor = 0
-        # Each conversation's home replica and when it was last seen, the longest unseen first.
+        # Maps each conversation to its home replica and the time it was last seen. The least recently seen comes first.
         self._homes: OrderedDict[int, tuple[ReplicaHealth, float]] = OrderedDict()
         self._residents: Counter[ReplicaHealth] = Counter()
 
@@ -120,7 +123,7 @@ class Balancer:
         mean = (sum(target.open_streams for target in self._targets) + 1) / max(working, 1)
         most = MAX_STREAMS * mean
         if conversation not in replica.conversations:
-            # The wider allowance is for chance collisions between conversations. It does not apply to many requests at
-            # once from a single one.
+            # A replica that has no stream of this conversation gets a wider allowance, since different conversations
+            # pile up by chance. A burst of requests from one conversation does not get it.
             most = max(most, mean + SPARE_DEVIATIONS * math.sqrt(mean))
         return replica.open_streams + 1 <= max(most, math.ceil(mean))

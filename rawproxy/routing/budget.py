@@ -1,4 +1,4 @@
-"""A bound on extra calls, as a share of ordinary ones, so that trouble does not multiply the load."""
+"""Limits retries and hedges to a share of ordinary requests, so that a vendor's trouble does not multiply its load."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class Budget:
     share: float  # The fraction of an extra call that each request earns.
     left: float
-    most: float  # The most that can be saved up in quiet times.
+    most: float  # The most extra calls that can be saved up in quiet times.
 
     def earn(self) -> None:
         self.left = min(self.left + self.share, self.most)

@@ -1,4 +1,4 @@
-"""Which conversation a request belongs to, as a number that every turn of it shares."""
+"""Identifies the conversation that a request belongs to, by a number that all its turns share."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
@@ -20,11 +20,11 @@ SESSION_HEADERS = (
 SYSTEM_FIELDS = ("system", "instructions", "systemInstruction", "system_instruction")
 HISTORY_FIELDS = ("messages", "input", "contents")
 OPENING_ROLES = ("system", "developer", "user")
-# Claude Code starts its system prompt with this line, which changes in each turn.
+# Claude Code starts its system prompt with this line. The line changes in each turn, so it is left out of the hash.
 BILLING_LINE = "x-anthropic-billing-header"
 MAX_MESSAGES = 16
 MAX_PARTS = 16
-SAMPLE_CHARS = 2048  # A text is known by its length and by this many characters from each end.
+SAMPLE_CHARS = 2048  # Only a text's length, and this many characters from each of its ends, are hashed.
 
 _split_array = json.Decoder(list[Raw]).decode
 
@@ -41,7 +41,7 @@ def conversation_of(headers: Mapping[str, str], body: bytes) -> int | None:
         opening = [text for name in HISTORY_FIELDS if name in fields for text in _opening(fields[name])]
         system = [text for name in SYSTEM_FIELDS if name in fields for text in _texts(loads(bytes(fields[name])))]
     except (ValueError, RecursionError):
-        return None  # Whoever reads the request later will say what is wrong with it.
+        return None  # The request is malformed, which the code that parses it later will report.
     return digest(*system, *opening) if opening else None
 
 
@@ -60,7 +60,7 @@ def _messages(history: Raw) -> Iterable[Any]:
     """Returns the messages, parsed lazily, since only the first few are wanted."""
     try:
         return (loads(bytes(item)) for item in _split_array(history))
-    except ValueError:  # It is not an array, or it holds a lone surrogate.
+    except ValueError:  # The history is not an array, or it holds a lone surrogate.
         value = loads(bytes(history))
         return value if isinstance(value, list) else [{"role": "user", "content": value}]
 

@@ -1,4 +1,4 @@
-"""The order in which a route's targets, replicas and keys get their try, until one gives output."""
+"""Decides the order in which a request tries its route's targets, replicas and keys, until one gives output."""
 
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,9 +16,9 @@ from rawproxy.routing.slots import QueuePosition, line_for, rate_line_for, slot_
 
 WORTH_REPEATING = frozenset({Code.OVERLOADED, Code.UPSTREAM_ERROR, Code.TRUNCATED})
 PASSING = WORTH_REPEATING | {Code.RATE_LIMIT, Code.TIMEOUT}  # Failures that waiting may cure.
-# These are about the request itself, so the same target would do the same again.
+# These failures are caused by the request itself, so the same target would only fail again.
 CLIENTS_FAULT = frozenset({Code.BAD_REQUEST, Code.CONTEXT_TOO_LONG, Code.CONTENT_BLOCKED, Code.EMPTY_ANSWER})
-FIRST_WAIT_S = 0.2  # The wait is doubled for each repeat, and jittered.
+FIRST_WAIT_S = 0.2  # The wait before the first repeat. It is doubled for each further repeat, and jittered.
 MAX_WAIT_S = 2.0
 # One request tries only a few replicas of a target, since a request that crashes one would crash them all.
 FREE_REPLICAS = 3  # Each replica after these counts against the target's retry budget.
@@ -36,7 +36,7 @@ class Full(Struct, frozen=True):
 
     lines: frozenset[str]
     timeout_s: float
-    at_rate: bool = False  # Some key is at its `rate`.
+    at_rate: bool = False  # Whether some key was passed over for being at its `rate`.
 
 
 class Failover(Struct, eq=False, gc=False):
@@ -50,28 +50,31 @@ class Failover(Struct, eq=False, gc=False):
     _route: ModelRoute
     _model: str
     position: QueuePosition
-    pinned: bool = False  # The request names stored state, which only one target, replica and key have.
+    pinned: bool = False  # Whether the request names stored state, which only one target, replica and key have.
     conversation: int | None = None
     # This is the account that holds the request's stored state. It is tried first, or alone if `pinned`.
     home: Selection | None = None
-    # It says whether this request would now stay under a key's `rate`.
+    # Returns whether this request, if it were sent now, would keep the selection's key under its `rate`.
     fits_rate: Callable[[Selection, Rate], bool] = lambda selection, rate: True
     # Of the key cooldowns that kept a target from being tried, this is the one that ends first.
     soonest_cooldown: tuple[KeyCooldown, Target] | None = None
     _lacking_state: set[KeyUse] = set()  # These accounts have said that they do not hold the stored state.
-    _tiers: list[list[dict[str, Target]]] = []  # One list for each priority group reached so far.
-    _tried: dict[ReplicaHealth, bool] = {}  # The value says whether another key may be tried there.
+    _tiers: list[list[dict[str, Target]]] = []  # The result of `_tiers_of` for each priority group reached so far.
+    # The replicas that have been tried. The value says whether another key may be tried there.
+    _tried: dict[ReplicaHealth, bool] = {}
     _used_keys: set[KeyUse] = set()
     _ruled_out: set[str] = set()  # The labels of targets that must not be tried again.
-    _cooling: list[tuple[Target, ReplicaHealth]] = []  # What `ready` last passed over as cooling down.
-    _full: list[Selection] = []  # What the last stage passed over as being at `max_streams`.
-    _at_rate: dict[str, Target] = {}  # What it passed over as being at its `rate`, by the line to wait in.
+    _cooling: list[tuple[Target, ReplicaHealth]] = []  # The replicas that `ready` last passed over as cooling down.
+    _full: list[Selection] = []  # The selections that the latest search passed over as being at `max_streams`.
+    # The targets that the latest search passed over as being at a `rate`, by the queue line to wait in.
+    _at_rate: dict[str, Target] = {}
     _had_last_resort: bool = False
-    _repeatable: list[tuple[Lease, float]] = []  # Each has the time at which its Retry-After ends.
+    # The failed leases that may be repeated, each with the time at which its Retry-After ends.
+    _repeatable: list[tuple[Lease, float]] = []
     _repeats: int = 0
     _early_repeats: dict[str, int] = {}  # The repeats that `retry_first` has given each target, by its label.
     _repeating: Lease | None = None  # If this is set, its selection is tried next.
-    _backoff: Backoff | None = None  # A wait that comes before that.
+    _backoff: Backoff | None = None  # The wait that comes before `_repeating` is tried.
     _given_up: bool = False
     _is_first_step: bool = True
 
@@ -97,9 +100,9 @@ class Failover(Struct, eq=False, gc=False):
         return None
 
     def _obvious_choice(self, now: float) -> Lease | None:
-        """A shortcut for the usual first step: it leases the route's first target, if that is one healthy server.
+        """Leases the route's first target if it is a single healthy server, or else returns None.
 
-        It gives what the full search in `ready` would, in a third of the time. Otherwise it returns None.
+        This is a shortcut for the usual first step. It gives the same lease as `ready` would, in a third of the time.
         """
         group = self._route.targets[0]
         target = group[0]
@@ -132,7 +135,8 @@ class Failover(Struct, eq=False, gc=False):
         if failure.code in PASSING and self._repeat_first(lease, failure):
             return
         if failure.code in CLIENTS_FAULT:
-            self._ruled_out.add(lease.replica.target.label)  # Its other replicas would say the same.
+            # The whole target is ruled out, since its other replicas would fail in the same way.
+            self._ruled_out.add(lease.replica.target.label)
             self._given_up |= not (failure.moves_on or failure.code in self._route.failover_on)
         elif failure.code in KEY_COOLDOWN_S:
             self._tried[lease.replica] = not self.pinned and self._repeats == 0 and not self._had_last_resort
@@ -248,7 +252,7 @@ class Failover(Struct, eq=False, gc=False):
         return selections
 
     def _with_ready_keys(self, target: Target, replica: ReplicaHealth, now: float) -> list[Selection]:
-        """Returns the first key that is ready, or all of them if there is a `rate`, which each has for itself."""
+        """Returns a selection for the first ready key, or for every ready key if the provider has a per-key `rate`."""
         ready = []
         for selection in self._selections(target, replica):
             use = selection.key_use

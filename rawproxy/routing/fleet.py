@@ -1,4 +1,4 @@
-"""All that routing knows beyond one request. It is kept by name, so a reload loses none of it."""
+"""The routing state that outlasts a request: health, slots and balancers. It is kept by name, and survives reloads."""
 
 import itertools
 import random
@@ -23,16 +23,17 @@ class OpenStream(Protocol):
 
 class Fleet:
     def __init__(self, config: Config, table: SharedTable | None = None) -> None:
-        self.targets: dict[str, TargetHealth] = {}  # By the target's label.
+        self.targets: dict[str, TargetHealth] = {}  # Each target's health, by its label.
         self.keys = KeyHealth()
         self.slots = Slots(table or SharedTable())
         self.without_slots: set[OpenStream] = set()  # The open streams at providers that have no `max_streams`.
         self.selections = itertools.count(1)  # Numbers the leases, to tell which replica was chosen longest ago.
-        self.hedges: defaultdict[str, Budget] = defaultdict(hedge_budget)  # By the route's model.
+        # Each route's budget for hedges, by the route's model.
+        self.hedges: defaultdict[str, Budget] = defaultdict(hedge_budget)
         # Counts the turns of each weighted group, by route and rank. Each process starts at a random turn, or they
         # would all begin with the same target.
         self.turns: defaultdict[tuple[str, int], Iterator[int]] = defaultdict(_turns)
-        self._addresses: dict[str, tuple[str, ...]] = {}  # By the host that `discover` follows.
+        self._addresses: dict[str, tuple[str, ...]] = {}  # The addresses of each host that has `discover`.
         self._balancers: dict[tuple[str, ...], tuple[list[Collection[str]], Balancer]] = {}
         self._config = config
 
@@ -69,7 +70,8 @@ class Fleet:
         if balancer is None or names != old_names:
             pairs = zip(map(self.health, labels), names, strict=True)
             balancer = Balancer([health.replica(name) for health, each in pairs for name in each])
-        # Keeping these same objects lets the next comparison succeed by identity, however many replicas there are.
+        # `names` is stored even if it is unchanged. The next comparison then succeeds by identity, which is quick
+        # however many replicas there are.
         self._balancers[labels] = names, balancer
         return balancer
 

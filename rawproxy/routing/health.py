@@ -1,4 +1,4 @@
-"""How each replica and key is faring, and which are cooling down. A target without replicas counts as having one."""
+"""Tracks the health and cooldowns of replicas and keys. A target without replicas counts as having one."""
 
 from collections import Counter
 from collections.abc import Hashable
@@ -9,11 +9,13 @@ from rawproxy.routing.budget import Budget, retry_budget
 
 KEY_COOLDOWN_S = {Code.RATE_LIMIT: 5.0, Code.QUOTA_EXCEEDED: 60.0, Code.AUTH_FAILED: 60.0}
 MAX_KEY_COOLDOWN_S = 300.0
-MAX_COOLING_KEYS = 4096  # Clients choose model names, so the table needs a bound.
+# The most cooldowns that are kept. Each is for one model name, and clients can invent any number of those.
+MAX_COOLING_KEYS = 4096
 REPLICA_FAULTS = frozenset({Code.OVERLOADED, Code.UPSTREAM_ERROR, Code.TRUNCATED, Code.TIMEOUT})
 FAILURES_TO_COOL = 3
 COOLDOWN_S = 15.0
-# A silence is suspect once it lasts this many times the target's usual wait for output, and one of the minimums below.
+# A wait for output counts against a replica once it is this many times the target's usual wait, and also exceeds the
+# minimum below for its case.
 SUSPECT_FACTOR = 4
 MIN_ABANDONED_S = 0.25
 MIN_HUNG_S = 1.0
@@ -21,11 +23,12 @@ MIN_HUNG_S = 1.0
 
 @dataclass(slots=True, eq=False)
 class TargetHealth:
-    """What a target's replicas have in common."""
+    """The health and counts that all of a target's replicas share."""
 
     label: str
     replicas: dict[str, "ReplicaHealth"] = field(default_factory=dict)
-    cooling: set[str] = field(default_factory=set)  # Replicas that are cooling down, or have yet to pass their trial.
+    # The replicas that are cooling down, or have yet to answer the trial request that follows a cooldown.
+    cooling: set[str] = field(default_factory=set)
     open_streams: int = 0
     answered_at: float = 0
     usual_wait_s: float = 0  # A moving average of the wait for the first output.
@@ -44,15 +47,17 @@ class ReplicaHealth:
     open_streams: int = 0  # A stream counts from the moment that its replica is selected.
     requests: int = 0
     last_selection: int = 0
-    failures: int = 0  # The number in a row.
-    cools_until: float = 0  # It stays set until the trial request after the cooldown is answered.
+    failures: int = 0  # The number of failures in a row.
+    # The end of the cooldown, or 0. It stays set until a trial request after the cooldown is answered.
+    cools_until: float = 0
     # The start time of each open attempt that began after the replica's last output, oldest first.
     unanswered: dict[Hashable, float] = field(default_factory=dict)
     conversations: Counter[int] = field(default_factory=Counter)  # Open streams by conversation.
 
     def is_ready(self, now: float) -> bool:
         if self.cools_until:
-            return now >= self.cools_until and not self.unanswered  # Only one request at a time is the trial.
+            # After a cooldown, the replica gets one trial request at a time.
+            return now >= self.cools_until and not self.unanswered
         return len(self.unanswered) < FAILURES_TO_COOL or not self.seems_hung(now)
 
     def seems_hung(self, now: float) -> bool:
@@ -95,7 +100,8 @@ class ReplicaHealth:
         if self.failures >= FAILURES_TO_COOL or self.cools_until:
             self.cools_until = now + COOLDOWN_S
             self.target.cooling.add(self.name)
-            self.unanswered.clear()  # Otherwise they would be mistaken for the trial request.
+            # The open attempts are forgotten, or `is_ready` would mistake them for the trial request.
+            self.unanswered.clear()
 
     def abandoned(self, attempt: Hashable, now: float) -> None:
         """Counts a long wait that the client gave up on as a failure. It may be the only sign of a hang."""
@@ -107,7 +113,8 @@ class ReplicaHealth:
 class KeyCooldown:
     until: float
     code: Code
-    by_request: bool  # The vendor sent Retry-After, so the key is not even tried as a last resort.
+    # Whether the vendor asked for the wait with Retry-After. If so, the key is not even tried as a last resort.
+    by_request: bool
 
 
 KeyUse = tuple[str, str, str, str]  # A provider, a key, a model and a replica.
@@ -116,7 +123,8 @@ KeyUse = tuple[str, str, str, str]  # A provider, a key, a model and a replica.
 class KeyHealth:
     def __init__(self) -> None:
         self.cooldowns: dict[KeyUse, KeyCooldown] = {}
-        # The keys that were refused for a reason that waiting does not cure, and have not worked since, by provider.
+        # Maps a provider and key to the code that the key was refused with, if waiting does not cure that refusal and
+        # the key has not worked since.
         self.dead: dict[tuple[str, str], Code] = {}
 
     def cooldown(self, use: KeyUse, now: float) -> KeyCooldown | None:

@@ -14,8 +14,8 @@ class Selection(Struct, frozen=True, gc=False):
 
     target: Target
     model: str
-    key: str  # It is empty if the provider needs none.
-    replica: str = ""  # It is empty if the provider has no replicas.
+    key: str  # The key is empty if the provider needs none.
+    replica: str = ""  # The name is empty if the provider has no replicas.
 
     @property
     def name(self) -> str:

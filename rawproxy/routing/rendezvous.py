@@ -1,6 +1,6 @@
-"""Rendezvous hashing: each key ranks a set of names, alike in every process.
+"""Rendezvous hashing, by which a key ranks a set of names in the same order in every process.
 
-A name's score depends on the key and on that name alone. So when a name goes, only the keys that ranked it first move.
+A name's score depends only on the key and that name. So removing a name moves only the keys that ranked it first.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""When a refused request is changed and sent again, and the memory of the changes that worked."""
+"""Decides when a refused request is changed and sent again, and remembers the changes that worked."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -12,17 +12,17 @@ from rawproxy.routing.conversation import conversation_of
 from rawproxy.routing.lease import Selection
 from rawproxy.routing.rendezvous import digest
 
-MAX_REPAIRS = 4  # A request gets this many repairs from rules for each model. The last-resort repair is extra.
+MAX_REPAIRS = 4  # For each model, a request gets at most this many repairs from rules. `PLAIN_FORM` does not count.
 REMEMBERED_S = 600
 MAX_SUBJECTS = 4096
-MAX_REMEMBERED = 16  # This is for each subject.
-MAX_SCOPED = 16_384  # This is for all subjects together.
+MAX_REMEMBERED = 16  # The most unscoped repairs that are remembered for one subject.
+MAX_SCOPED = 16_384  # The most scoped repairs (for one conversation or set of tools) that are remembered in all.
 
 # The last resort, for a refusal that no rule can repair. `llm/adapt/plain_form.py` says what it changes.
 PLAIN_FORM = Repair((("plain_form", ("history", "schemas")),), lasting=False)
 
-# A client, a provider and the model that it was asked for. The client is part of it since a vendor may echo a
-# request's text in its refusal, and one client's words must not alter another's requests.
+# Repairs are remembered by subject: a client, a provider and a model. The client is included because a vendor may echo
+# a request's text in its refusal, and one client's words must not alter another's requests.
 Subject = tuple[str, str, str]
 
 
@@ -35,13 +35,16 @@ def worth_trying(refusal: Failure, may_be_plain: bool) -> list[Repair]:
     repair = refusal.repair
     asks_for_plain = repair is not None and "plain_form" in dict(repair.traits)
     repairs = [] if repair is None or asks_for_plain else [repair]
-    # No change of form helps a prompt that is too long or filtered, or a refusal that is about the model or account.
+    # `PLAIN_FORM` cannot help a prompt that is too long or filtered, or a refusal that is about the model or account.
     is_about_form = refusal.code is Code.BAD_REQUEST and refusal.from_vendor and not refusal.moves_on
     return [*repairs, PLAIN_FORM] if may_be_plain and (asks_for_plain or is_about_form) else repairs
 
 
 def scopes_of(headers: Mapping[str, str], body: bytes) -> dict[str, int]:
-    """Identifies the request's conversation and its tools. The plain form is remembered only for these."""
+    """Returns the request's scopes: hashes of its conversation and of its tools.
+
+    A `PLAIN_FORM` repair is remembered only for later requests with the same hash.
+    """
     try:
         tools = split_object(body).get("tools")
     except ValueError:  # An upload's body is not JSON.
@@ -51,9 +54,10 @@ def scopes_of(headers: Mapping[str, str], body: bytes) -> dict[str, int]:
 
 
 def plain_form_for(parts: Iterable[str], scopes: Mapping[str, int]) -> list[Repair]:
-    """Returns a repair to remember for each part that the plain form changed, limited to that conversation or tools.
+    """Returns a repair to remember for each part of the request that `PLAIN_FORM` changed.
 
-    One odd request must not flatten all the others of its client.
+    Each applies only to the same conversation or tools, so that one odd request does not simplify all its client's
+    others.
     """
     return [Repair((("plain_form", (part,)),), scope=scopes[part]) for part in sorted(parts) if part in scopes]
 
@@ -78,7 +82,10 @@ class LearnedRepairs:
         return tuple(repair for repair, until in entries if now < until)
 
     def has_scoped(self, subject: Subject, now: float) -> bool:
-        """Returns whether it is worth working out a request's scopes before `recall`."""
+        """Returns whether the subject has repairs for particular conversations or tools.
+
+        If it has none, the caller need not work out a request's scopes for `recall`.
+        """
         return now < self._scoped_until.get(subject, 0)
 
     def remember(self, subject: Subject, worked: Iterable[Repair], now: float) -> None:
@@ -102,17 +109,17 @@ def _put_last(table: dict[Any, Any], key: object, value: object, most: int) -> N
 
 
 class Repairs(Struct, eq=False, gc=False):
-    """The repairs of one request."""
+    """Tracks the repairs of one request: those remembered from earlier requests, and those made after its refusals."""
 
     _learned: LearnedRepairs
-    scopes: dict[str, int] | None = None  # It is set from `scopes_of`, once something needs it.
+    scopes: dict[str, int] | None = None  # The result of `scopes_of`, or None until something needs it.
     _recalled: dict[Subject, tuple[Repair, ...]] = {}
     _made: dict[Subject, tuple[Repair, ...]] = {}
     _first_refusals: dict[Subject, Failure] = {}
 
     @property
     def may_be_any(self) -> bool:
-        """Whether `so_far` is worth calling. It is not until this request is refused, or some repair is learned."""
+        """Whether `so_far` could return anything: this request has been refused, or some repair has been learned."""
         return bool(self._recalled) or not self._learned.is_empty
 
     @property
@@ -120,7 +127,10 @@ class Repairs(Struct, eq=False, gc=False):
         return bool(self._made)
 
     def note_refused(self, subject: Subject) -> None:
-        """Keeps `so_far` true to a request that was sent without calling it, whatever has been learned since."""
+        """Notes a refusal. If the request was sent without calling `so_far`, it had no remembered repairs.
+
+        Recording that keeps `so_far` from returning repairs that were learned after the request was sent.
+        """
         self._recalled.setdefault(subject, ())
 
     def so_far(self, subject: Subject, now: float) -> tuple[Repair, ...]:
@@ -145,9 +155,9 @@ class Repairs(Struct, eq=False, gc=False):
         self._first_refusals.setdefault(subject, refusal)
 
     def for_client(self, subject: Subject, failure: Failure) -> Failure:
-        """Returns the failure to report.
+        """Returns the failure to report to the client.
 
-        A repaired request's refusal may be our doing, so the first one is preferred.
+        If a repaired request is refused again, our repair may be the cause, so the vendor's first refusal is reported.
         """
         first = self._first_refusals.get(subject)
         if first is None or failure.code not in (Code.BAD_REQUEST, first.code):

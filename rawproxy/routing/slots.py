@@ -13,16 +13,17 @@ from rawproxy.routing.rendezvous import digest
 from rawproxy.shared_table import SharedTable
 
 MAX_QUEUED = 4096
-PRIORITY_S = 1e6  # One step of priority outweighs any age, since no timeout is this long.
-# A worker learns of another's freed slot only when it next looks. If age ruled exactly, slots would stand idle while
-# workers took turns.
+# One step of priority is worth this much waiting. No timeout is this long, so priority always outweighs age.
+PRIORITY_S = 1e6
+# Waiters at different workers count as equally old if they arrived within this time. A worker learns of another's freed
+# slot only when it next looks, so with exact ages, slots would stand idle while workers took turns.
 SAME_AGE_S = 0.05
 
 _arrivals = itertools.count()
 
 
 class QueuePosition(Struct, frozen=True, order=True, gc=False):
-    """Where a request stands in a queue: the lowest rank goes first. It keeps this if it has to queue again."""
+    """A request's place in a queue, where the lowest rank goes first. A request that queues again keeps its place."""
 
     rank: float
     arrival: int  # A serial number, which breaks ties.
@@ -42,10 +43,11 @@ class Slot(NamedTuple):
 
 
 def slot_at(provider: Provider, replica: str) -> Slot:
-    """Returns a replica's slot. It goes by the address, since the name can change when a reload adds a replica."""
+    """Returns a replica's slot. Slots are counted by address, since a reload that adds a replica can change names."""
     dialect = provider.dialect_at(replica, next(iter(provider.dialects)))
     host = replica if provider.discover else ""
-    path = dialect.path.removesuffix("/v1")  # Only some dialects have this, and a reload may change their order.
+    # `/v1` is dropped so that all dialects give the same address. Only some have it, and a reload may reorder them.
+    path = dialect.path.removesuffix("/v1")
     return Slot(provider.name, replica, f"{host} {dialect.origin.address}{path}")
 
 
@@ -70,9 +72,10 @@ def provider_of(line: str) -> str:
 
 
 class Lines:
-    """Requests that wait, in named lines. One may stand in several.
+    """Holds waiting requests in named lines. One request may stand in several lines.
 
-    A slot is never handed to a waiter, whose client might be leaving. The first in line is woken, and takes it.
+    A slot is never handed to a waiter, whose client might be leaving. The first in line is woken, and takes the slot
+    itself.
     """
 
     def __init__(self, table: SharedTable) -> None:

@@ -1,1 +1,1 @@
-"""HTTP and event-stream framing: bytes in, values out. No socket, loop or clock is touched here."""
+"""The framing of HTTP and of event streams. The code here works only on bytes, and uses no socket, loop or clock."""

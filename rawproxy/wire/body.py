@@ -10,7 +10,7 @@ from msgspec import Struct
 Fields = list[tuple[str, str]]
 
 LAST_CHUNK = b"0\r\n\r\n"
-MAX_SIZE_LINE_BYTES = 1024  # This includes any chunk extensions.
+MAX_SIZE_LINE_BYTES = 1024  # The limit counts any chunk extensions on the line.
 MAX_TRAILER_BYTES = 16 * 1024
 
 _SIZE_LINE = re.compile(rb"([0-9A-Fa-f]{1,16})[ \t]*(?:;[\t\x20-\x7e\x80-\xff]*)?\r\n")
@@ -24,7 +24,10 @@ def chunk(payload: bytes) -> bytes:
 
 
 def whole_chunks(data: bytes) -> bytes | None:
-    """Returns the payload if `data` is a stream's usual read: a few small, whole chunks with no CRLF inside."""
+    """Returns the payload if `data` is a few small, whole chunks with no CRLF inside, or else None.
+
+    Nearly every read of a stream is like that, so this is a shortcut past the stepwise decoder.
+    """
     parts = data.split(b"\r\n")
     if parts.pop():
         return None
@@ -33,13 +36,13 @@ def whole_chunks(data: bytes) -> bytes | None:
 
 
 class Body(Struct, eq=False, gc=False, kw_only=True):
-    """A body that ends when the connection does.
+    """Decodes a body that ends when the connection does. The subclasses decode the other two kinds.
 
     `feed` never raises, so that the payload before a fault is not lost: check `ended` after each call.
     """
 
     ended: bool = False
-    error: str | None = None  # It says why the body ended badly.
+    error: str | None = None  # What was wrong with the framing, if a fault ended the body.
     rest: bytes = b""  # These bytes came after the body's end.
 
     @property
@@ -79,13 +82,13 @@ class SizedBody(Body):
 
 
 class ChunkedBody(Body):
-    """A chunked body. It is strict, since a proxy that guesses at framing can be made to smuggle a request."""
+    """Decodes a chunked body strictly, since a proxy that guesses at framing can be made to smuggle a request."""
 
     between_chunks: bool = True
-    _line: bytes = b""  # It is the start of a size line or a trailer, whose end has not come.
+    _line: bytes = b""  # The start of a size line or a trailer whose end has not come yet.
     _remaining: int = 0  # The number of bytes of the current chunk that have yet to come.
     _wants_crlf: bool = False
-    _trailers: Fields | None = None  # It becomes a list at the last chunk.
+    _trailers: Fields | None = None  # This is None until the last chunk has been read.
     _trailer_room: int = MAX_TRAILER_BYTES
 
     @property

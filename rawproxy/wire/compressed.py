@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-STEP_BYTES = 256 * 1024  # One step takes in, and gives out, at most this much.
+STEP_BYTES = 256 * 1024  # One step of `inflate` takes in, and gives out, at most this many bytes.
 MAX_MEMBERS = 1024  # A body may be several compressed members in a row, and each costs a step.
 
 
@@ -15,7 +15,7 @@ def _gzip() -> tuple[Any, type[Exception]]:
 
 
 def load_zstd() -> Any:
-    """Imports zstd only when it is needed, since few clients send it and the module takes memory."""
+    """Imports and returns the zstd module. The import is put off because few clients send zstd, and it takes memory."""
     return importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
 
 
@@ -27,13 +27,14 @@ DECOMPRESSORS = {"gzip": _gzip, "x-gzip": _gzip, "zstd": _zstd}  # Each returns 
 
 
 def inflate(body: bytes, coding: str) -> Iterator[bytes]:
-    """Yields the pieces, some of which may be empty. Raises ValueError if the body is not what its coding says."""
+    """Yields the inflated body in pieces, which may be empty. Raises ValueError if it is not valid in `coding`."""
     at = 0
     for _ in range(MAX_MEMBERS):
         decompressor, corrupt = DECOMPRESSORS[coding]()
         piece = b""
         while not decompressor.eof:
-            if len(piece) == STEP_BYTES:  # Some input may be left over. zlib hands that back, and zstd keeps it.
+            # The output hit the limit, so some input may be unread. zlib hands that input back, and zstd keeps it.
+            if len(piece) == STEP_BYTES:
                 given = getattr(decompressor, "unconsumed_tail", b"")
             elif given := body[at : at + STEP_BYTES]:
                 at += len(given)

@@ -9,14 +9,15 @@ import struct
 from collections.abc import Mapping
 from zlib import crc32
 
-Message = tuple[Mapping[str, str], bytes]  # These are the headers whose values are strings, and the payload.
+Message = tuple[Mapping[str, str], bytes]  # A message's headers (only those with string values) and its payload.
 
 MAX_HEADER_BYTES = 4096  # The format allows 128 KiB, but Bedrock sends about 100 bytes.
 
 _PRELUDE = struct.Struct(">III")
 _CHECKSUM_BYTES = 4
 _BYTES, _STRING = 6, 7  # A header value of these two types starts with its length.
-_FIXED_SIZES = {0: 0, 1: 0, 2: 1, 3: 2, 4: 4, 5: 8, 8: 8, 9: 16}  # For true, false, four integers, a time and a UUID.
+# The size in bytes of each other type of header value: true, false, four integers, a time and a UUID.
+_FIXED_SIZES = {0: 0, 1: 0, 2: 1, 3: 2, 4: 4, 5: 8, 8: 8, 9: 16}
 
 
 class MessageParser:
@@ -28,7 +29,7 @@ class MessageParser:
     __slots__ = ("_held", "_max_bytes", "_wanted", "fault")
 
     def __init__(self, max_bytes: int) -> None:
-        self.fault: str | None = None  # It describes what came in place of a message. Nothing is read after that.
+        self.fault: str | None = None  # What was wrong with the first bad message. Nothing after it is read.
         self._max_bytes = max_bytes
         self._held = bytearray()
         self._wanted = 0  # The next message cannot be complete until this many bytes are held.
@@ -54,7 +55,7 @@ class MessageParser:
         return messages
 
     def _split(self, data: bytes, messages: list[Message]) -> int:
-        """Adds the whole messages in `data`, and returns where they end."""
+        """Appends the whole messages in `data` to `messages`, and returns the offset at which the last one ends."""
         start = 0
         size = len(data)
         self._wanted = _PRELUDE.size
@@ -79,7 +80,8 @@ class MessageParser:
         return start
 
 
-@functools.lru_cache(maxsize=64)  # Nearly every message has the same headers as the one before.
+# The result is cached, since nearly every message has the same headers as the one before.
+@functools.lru_cache(maxsize=64)
 def _headers(block: bytes) -> Mapping[str, str]:
     found = {}
     at = 0

@@ -1,4 +1,4 @@
-"""Inflates a body that came compressed although `identity` was asked for."""
+"""Inflates a response body that came compressed, although we asked for `Accept-Encoding: identity`."""
 
 import zlib
 
@@ -7,15 +7,16 @@ class Inflater:
     __slots__ = ("_max_bytes", "_queued", "_stream", "pending")
 
     def __init__(self, max_bytes: int) -> None:
-        self.pending = False  # What has come may hold more output, which `feed(b"")` returns.
-        self._stream = zlib.decompressobj(zlib.MAX_WBITS | 32)  # It accepts a gzip or a zlib header.
+        self.pending = False  # Whether the input so far may hold more output, which `feed(b"")` would return.
+        # Adding 32 makes zlib accept either a gzip or a zlib header.
+        self._stream = zlib.decompressobj(zlib.MAX_WBITS | 32)
         self._max_bytes = max_bytes
         self._queued = b""
 
     def feed(self, data: bytes) -> bytes:
-        """Returns at most `max_bytes`. Raises ValueError if the body is corrupt."""
+        """Returns up to `max_bytes` of inflated data, and keeps unread input. Raises ValueError if it is corrupt."""
         if self._stream.eof:
-            return b""  # zlib would keep whatever follows the end, without limit.
+            return b""  # Bytes after the end are dropped, since zlib would keep them without limit.
         try:
             inflated = self._stream.decompress(self._queued + data, self._max_bytes)
         except zlib.error:

@@ -16,13 +16,15 @@ from msgspec import Struct, field
 from rawproxy.wire.body import LAST_CHUNK, Body, ChunkedBody, Fields, SizedBody
 
 MAX_FIELDS = 100
-MAX_LENGTH = 2**63 - 1  # h11 allows 20 digits, which would overflow the next server's integers.
+# We refuse a larger Content-Length. h11 allows 20 digits, which could overflow the next server's integers.
+MAX_LENGTH = 2**63 - 1
 MAX_KNOWN_LINES = 1024
 MAX_KNOWN_LINE_CHARS = 256
 
 _MAX_LENGTH_DIGITS = len(str(MAX_LENGTH))
 _BLANK_LINE = re.compile(rb"\n\r?\n")
-# This finds a bare CR too. h11 would refuse one, but would take quadratic time to do so after a run of spaces.
+# Matches a control character, or a CR with no LF after it. h11 would refuse such a CR too, but takes quadratic time to
+# do so after a run of spaces.
 _CONTROL = re.compile(rb"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]|\r(?!\n)")
 _HOST = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[-A-Za-z0-9._~%]*)(:[0-9]*)?")
 _ABSOLUTE_TARGET = re.compile(r"https?://([^/?]*)/?(.*)", re.IGNORECASE)
@@ -44,9 +46,9 @@ class BadHead(Exception):
 
 
 class Head(Struct, gc=False):
-    version: str  # It is 1.0 or 1.1.
+    version: str  # Either "1.0" or "1.1".
     lines: list[str]  # Each field as `Name: value`, in the order and the letter case in which it was sent.
-    headers: dict[str, str]  # The same by lower-case name, with repeats joined by commas.
+    headers: dict[str, str]  # The fields by lower-case name. Repeats are joined by commas.
     chunked: bool
     length: int | None
 
@@ -67,7 +69,7 @@ class Head(Struct, gc=False):
 
 class Request(Head):
     method: str
-    target: str  # It is the path and query, as they were sent.
+    target: str  # The path and query, as they were sent.
 
     @property
     def path(self) -> str:
@@ -95,17 +97,21 @@ def has_no_body(method: str, status: int) -> bool:
 
 
 class HeadSplitter(Struct, eq=False, gc=False):
-    """Finds where a head ends. h11's own limit misses a head that comes in one read, so bytes are counted here."""
+    """Collects bytes until a head is whole. It enforces the size limit, which h11 skips for a head in one read."""
 
     _max_bytes: int
     _buffer: bytearray = field(default_factory=bytearray)
 
     @property
     def started(self) -> bool:
-        return bytes(self._buffer) not in (b"", b"\r\n")  # Some clients send an empty line after a body.
+        # Some clients send an empty line after a body, so that line does not count as the start of a head.
+        return bytes(self._buffer) not in (b"", b"\r\n")
 
     def feed(self, data: bytes) -> tuple[bytes, bytes] | None:
-        """Returns the head and what follows it, or None until more comes. It is then ready for another head."""
+        """Returns the head and the bytes after it, or None if the head is not whole yet.
+
+        After returning a head, the splitter is ready for the next one.
+        """
         buffer = self._buffer
         if not buffer and data[:1] > b" " and (blank := _BLANK_LINE.search(data, 0, self._max_bytes)):
             end = blank.end()  # The head came in one piece.
@@ -170,7 +176,8 @@ def _ordinary_parts(head_lines: list[str]) -> tuple[list[str], dict[str, str], b
     except KeyError:
         return None
     if len(headers) < len(lines):
-        headers = _by_name(map(_read_line, lines))  # A repeated field gets a comma, which fails the checks below.
+        # Some field is repeated. If it is a framing field, the comma that joins its values fails the checks below.
+        headers = _by_name(map(_read_line, lines))
     length = headers.get("content-length")
     if "transfer-encoding" in headers:
         return (lines, headers, True, None) if headers["transfer-encoding"] == "chunked" and length is None else None
@@ -193,7 +200,8 @@ def _parse_any_request(raw: bytes) -> Request:
     event = _parse(h11.Connection(h11.SERVER), raw)
     assert isinstance(event, h11.Request)
     request = Request(*_common_parts(event), event.method.decode(), event.target.decode())
-    if absolute := _ABSOLUTE_TARGET.fullmatch(request.target):  # It overrides Host (RFC 9112 §3.2.2).
+    # The host in an absolute target overrides the Host header (RFC 9112 §3.2.2).
+    if absolute := _ABSOLUTE_TARGET.fullmatch(request.target):
         request.headers["host"] = absolute[1]
         request.target = "/" + absolute[2]
     if not _HOST.fullmatch(request.headers.get("host", "")):

@@ -7,7 +7,7 @@ from codecs import BOM_UTF8
 # one in place of the stream. No real event can have this name.
 STRAY = "\n"
 
-RawEvent = tuple[str, bytes]  # These are an event's name and its data.
+RawEvent = tuple[str, bytes]  # An event's name and its data.
 
 
 def event(data: bytes, name: str = "") -> bytes:
@@ -33,8 +33,8 @@ class LineParser:
     )
 
     def __init__(self, max_bytes: int) -> None:
-        self.between_events = True  # Nothing is held, so the fast path may take the next bytes.
-        self.has_ids = False  # An `id:` line has come.
+        self.between_events = True  # Whether no partial event is held. Only then may the fast path take the next bytes.
+        self.has_ids = False  # Whether the stream has had an `id:` line.
         self.overflowed = False
         self._max_bytes = max_bytes
         self._held_bytes = 0  # The size of the whole lines of an unfinished event.
@@ -108,7 +108,8 @@ class EventParser(LineParser):
             self._dispatch(events)
             return
         if line.startswith(b"data:") or line == b"data":
-            value = line[6 if line[5:6] == b" " else 5 :]  # It may be an image, so it is copied only once.
+            # The value may be a large image, so one slice removes both the field name and the space.
+            value = line[6 if line[5:6] == b" " else 5 :]
             self._data = value if self._data is None else _add_line(self._data, value)
             return
         field, _, value = line.partition(b":")
@@ -116,7 +117,8 @@ class EventParser(LineParser):
             self._name = value.removeprefix(b" ").decode(errors="replace")
         elif not field:
             self.comments += 1
-            self._held_bytes -= len(line)  # Comments may go on for ever without a blank line.
+            # Comments do not count towards the size limit, since a stream may send any number without a blank line.
+            self._held_bytes -= len(line)
         elif field == b"id":
             self.has_ids = True
         elif field != b"retry":

@@ -9,38 +9,40 @@ from typing import NamedTuple
 
 
 class Hole(IntEnum):
-    """The values are those of `enum step` in `pump/compiled.c`."""
+    """A part of a template that varies between frames. The values match `enum step` in `pump/compiled.c`."""
 
-    TEXT = 3  # The delta's text, as a JSON string that is not empty. If it comes twice, the two must be the same.
+    # The delta's text, as a JSON string that is not empty. If a frame has two such holes, both hold the same text.
+    TEXT = 3
 
-    # These are for a frame that is read.
+    # The next three holes appear in templates of the frames that we read.
     STRING = 4  # A JSON string of printable ASCII, with no escapes.
     NUMBER = 5  # A whole number of up to 18 digits.
     BLANKS = 6  # Any number of spaces.
 
-    # These are for a frame that is written. Both show a counter.
+    # The next two holes appear in templates of the frames that we write. Each is filled from a counter.
     SEQUENCE = 7  # The counter is written, and then grows by one.
     OFFSET = 8  # The counter grows by the bytes between the text's quotes, and is then written.
 
 
 class Maybe(NamedTuple):
-    """Bytes that may be there or not."""
+    """Literal bytes that a frame may have or lack."""
 
     literal: bytes
 
 
 class MaybeLine(NamedTuple):
-    """A line of printable ASCII that may be there or not, and is known by how it starts."""
+    """An optional line of printable ASCII, which starts with `literal`."""
 
     literal: bytes
-    is_line: bool = True  # It keeps this from comparing equal to a Maybe.
+    is_line: bool = True  # This field only keeps a MaybeLine from comparing equal to a Maybe.
 
 
 Part = bytes | Hole | Maybe | MaybeLine
 
 _LITERAL_STEPS = {bytes: 0, Maybe: 1, MaybeLine: 2}
 _MAX_LITERAL_BYTES = 0xFFFF
-# Taking any bytes is far quicker than following a JSON string's grammar. Whoever decodes the group checks it.
+# The text's group matches any bytes between quotes, which is far quicker than following a JSON string's grammar. The
+# string is validated later, when it is decoded.
 _TEXT_GROUP = rb')(".+?")('
 _PATTERNS = {
     Hole.TEXT: rb"(?:\2)",
@@ -51,14 +53,14 @@ _PATTERNS = {
 
 
 class FrameTemplate:
-    """The template of frames that are read. Making one costs about as much as parsing a hundred frames."""
+    """A compiled template for the frames that we read. Making one costs about as much as parsing a hundred frames."""
 
     __slots__ = ("parts", "pattern", "program")
 
     def __init__(self, parts: tuple[Part, ...]) -> None:
         self.parts = parts
         self.program = program_of(parts)
-        # It has three groups: the bytes before the text, the text's JSON string, and the bytes after it.
+        # The pattern has three groups: the bytes before the text, the text's JSON string, and the bytes after it.
         self.pattern = self.pattern_after(b"".join(map(_pattern_of, parts[: parts.index(Hole.TEXT)])))
 
     def pattern_after(self, lead: bytes) -> re.Pattern[bytes]:

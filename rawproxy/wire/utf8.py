@@ -1,4 +1,4 @@
-"""Where UTF-8 may be cut, so that no write ends inside a character."""
+"""Finds where UTF-8 may be cut, so that no write ends inside a character."""
 
 
 def unfinished_tail(data: bytes | bytearray) -> int:

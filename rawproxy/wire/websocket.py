@@ -86,7 +86,7 @@ def write_message(opcode: int, payload: bytes, mask: bytes = b"") -> bytes:
 
 
 def _masked(payload: bytes, mask: bytes) -> bytes:
-    """Puts a mask on, or takes it off. One XOR of two huge integers is far quicker than a loop over the bytes."""
+    """Masks or unmasks a payload, with one XOR of two huge integers, which is far quicker than a loop over bytes."""
     if not mask:
         return payload
     size = len(payload)

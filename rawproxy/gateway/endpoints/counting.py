@@ -1,4 +1,4 @@
-"""A request to count tokens gets a vendor's count if some target has one, and else an estimate that says so."""
+"""Helps to answer a request to count tokens: with a vendor's count if any target has one, or else with an estimate."""
 
 from rawproxy.gateway.exchange import Exchange
 from rawproxy.gateway.model.attempt import Attempt
@@ -18,7 +18,8 @@ def cannot_count(attempt: Attempt, failure: Failure) -> bool:
     Many vendors copy an API without that endpoint. It says nothing of their health, or of the client's request.
     """
     if not attempt.same_dialect:
-        # Bedrock has a permission just for counting, so its 403 must not take the credential away from other calls.
+        # A 403 from Bedrock counts too. Bedrock has a permission just for counting, so that refusal must not take the
+        # credential away from other calls.
         lacks_permission = attempt.record.status == 403 and "bedrock" in attempt.selection.target.provider.dialects
         return lacks_permission or attempt.record.status in (200, 400, 422, *NO_SUCH_ENDPOINT)
     vendors_words = failure.message.removeprefix(attempt.selection.name)

@@ -37,9 +37,12 @@ from rawproxy.llm.stream.document import MAX_VALUES
 from rawproxy.observe.record import CANCELLED, OK, AttemptRecord
 from rawproxy.wire.heads import Request, Response
 
-PARALLEL_PARTS = 8  # Titan takes one input in each request, so a batch would take minutes one part at a time.
+# This many parts are sent at once. Titan takes one input in each request, so a batch would take minutes one part at a
+# time.
+PARALLEL_PARTS = 8
 MAX_LOGGED_ATTEMPTS = 32
-# A part's waits after rate limits. It gives up after these, unless another part is answered.
+# How long a part waits after each rate limit. It gives up after the last, but starts over whenever another part is
+# answered.
 RATE_LIMIT_WAITS_S = (0.5, 1, 2, 4)
 BEDROCK_TOKENS_HEADER = "x-amzn-bedrock-input-token-count"
 
@@ -56,7 +59,7 @@ async def serve(exchange: ModelExchange, request: Request) -> None:
 
 
 class Answered(NamedTuple):
-    """What is made of a vendor's answer to one part."""
+    """The result of reading a vendor's answer to one part."""
 
     output: bytes | None = None  # The part's items for the client's list. None means that the vendor's body passes.
     usage: Usage | None = None
@@ -92,7 +95,7 @@ class Part(CallDelivery):
         return False
 
     def on_answered(self, attempt: Attempt) -> None:
-        """The attempt has given the vectors, and is about to be ended."""
+        """Called when an attempt has given the vectors, just before that attempt is ended."""
 
     def end_attempt(self, attempt: Attempt) -> None:
         self._meter.estimate = self.sent.estimate  # Only the inputs that were sent are charged.
@@ -221,7 +224,8 @@ class Batch(Part):
         self.exchange.share.take(size)
 
     async def _embed_the_rest(self) -> None:
-        # The parts must not fill a provider's slots, and then use up `timeouts.queue` waiting for each other.
+        # No more parts are sent at once than the provider has slots, or they would use up `timeouts.queue` waiting for
+        # each other.
         slots = self._gateway.fleet.max_streams(self._route.targets[0][0].provider) or PARALLEL_PARTS
         senders = [asyncio.create_task(self._send_parts()) for _ in range(min(PARALLEL_PARTS, slots))]
         try:
@@ -267,7 +271,8 @@ class Batch(Part):
         pieces[-1] = after
         if sum(map(len, pieces)) <= MAX_INLINE_BYTES:
             return b"".join(pieces)
-        return await asyncio.to_thread(b"".join, pieces)  # A large join of bytes releases the GIL.
+        # A large join runs in a thread, which helps because `bytes.join` releases the GIL.
+        return await asyncio.to_thread(b"".join, pieces)
 
     def close(self) -> None:
         super().close()
@@ -275,14 +280,16 @@ class Batch(Part):
             return
         record = self.exchange.record
         if record.code != OK:
-            # The parts that were answered, or are still open, are not to blame for the one that failed.
+            # Attempts that were answered, or are still open, are logged as cancelled, since another part caused the
+            # failure.
             for attempt in record.attempts:
                 attempt.code = attempt.code or CANCELLED
         for part in self._open_parts:
             part.close()
         self._open_parts.clear()
         self._merge_records()
-        # The log's last attempt is the one that decided the outcome.
+        # The attempts that decided the outcome go last in the log: answered ones after a success, and failed ones
+        # otherwise.
         record.attempts.sort(key=lambda attempt: _has_failed(attempt) != (record.code == OK))
 
     def _merge_records(self) -> None:

@@ -25,7 +25,8 @@ class CallMeter(Meter):
     def __init__(self, ledger: Ledger, admission: Admission, estimate: Usage, json_body: bytes = b"") -> None:
         super().__init__(ledger, admission, estimate.input)
         self.estimate = estimate
-        self._most = estimate  # What is reserved of a budget errs high, or a rush of calls could overrun it.
+        # The usage to reserve. Under a budget it errs high, or a rush of calls could overrun the budget.
+        self._most = estimate
         if admission.units and estimate.audio_seconds:
             self._most = at_low_bit_rate(estimate)
         elif admission.units:
@@ -51,7 +52,9 @@ class CallMeter(Meter):
         if not (reported.input or reported.output):
             return with_estimated_tokens(reported, self.estimate), True
         if self.estimate.audio_seconds and not reported.audio_seconds and not self._cost(attempt.selection, reported):
-            return replace(reported, audio_seconds=self.estimate.audio_seconds), True  # It is priced by the hour.
+            # The reported usage has no price, so the estimated duration is added in case the model is priced by the
+            # hour.
+            return replace(reported, audio_seconds=self.estimate.audio_seconds), True
         return reported, False
 
     def _cost(self, selection: Selection, usage: Usage) -> Cost | None:
@@ -74,7 +77,7 @@ class LaterPartMeter(CallMeter):
 
 
 class FirstPartMeter(CallMeter):
-    """Reserves for a whole batch. Once `keeps_reservation` is set, that lasts until the exchange ends."""
+    """Reserves for a whole batch. Once `keeps_reservation` is set, the reservation lasts until the exchange ends."""
 
     __slots__ = ("keeps_reservation",)
 

@@ -32,7 +32,7 @@ class ProviderModels:
         self._lists: defaultdict[str, _Listed] = defaultdict(_Listed)
 
     async def names(self, targets: list[Target]) -> list[list[str]]:
-        """Returns the models of each target's provider. One that has no list, or cannot be reached, has none."""
+        """Returns the model names of each target's provider, or an empty list for one that has never given any."""
         lists = [self._lists[target.provider.name] for target in targets]
         for target, listed in zip(targets, lists, strict=True):
             if listed.fetching is None and listed.until <= self._network.timers.now():
@@ -46,7 +46,7 @@ class ProviderModels:
         provider = target.provider
         request = list_request(provider.dialects)
         if request is None or provider.identity:
-            return  # A cloud lists its models at another service, and under other names.
+            return  # There is no list to ask for. A cloud has one, but at another service and under other names.
         selection = Selection(target, "", provider.keys[0] if provider.keys else "")
         head = vendor_head(selection, request, [])
         origin = selection.dialect(request.dialect).origin

@@ -29,7 +29,7 @@ from rawproxy.wire.heads import Request, Response, response_head
 from rawproxy.wire.websocket import CLOSE, TEXT, Message, MessageReader, write_message
 
 _ACCEPTANCE_HEADERS = ("sec-websocket-accept", "sec-websocket-protocol")
-_POLICY_VIOLATION = (1008).to_bytes(2)  # This is the status in a closing frame.
+_POLICY_VIOLATION = (1008).to_bytes(2)  # The status that we put in a closing frame.
 _NO_UPGRADE = Failure(Code.UPSTREAM_ERROR, "did not accept the WebSocket")
 
 
@@ -77,7 +77,8 @@ class RealtimeDelivery(CallDelivery):
         accepted = [(name, response.headers[name]) for name in _ACCEPTANCE_HEADERS if name in response.headers]
         head = response_head(101, exchange.fields + accepted + WEBSOCKET_FIELDS)
         client, from_client = exchange.downstream.detach()
-        exchange.gateway.exchanges.discard(exchange)  # It runs on as a tunnel, and is logged when that ends.
+        # The exchange goes on as a tunnel, and is logged when the tunnel ends.
+        exchange.gateway.exchanges.discard(exchange)
         Session(exchange, attempt, client, connection).start(head, from_client, early_data)
 
     def on_end(self, attempt: Attempt, preamble: list[Event], now: float) -> None:

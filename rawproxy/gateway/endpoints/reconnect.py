@@ -21,7 +21,8 @@ from rawproxy.wire.heads import Request
 NO_STORE = ("Cache-Control", "no-store")
 
 MAX_ID_DIGITS = 18
-OWNER_NOTE_WAIT_S = 2.0  # A process that has taken a ticket says so within this time, unless it has died.
+# We wait this long for a taken ticket's note to name its owner. If it does not, that process is assumed dead.
+OWNER_NOTE_WAIT_S = 2.0
 FIRST_LOOK_S = 0.02
 LATEST_LOOK_S = 0.25
 READ_EVERY_S = 0.02  # Each read from another process costs two messages, so text is gathered for this long.
@@ -114,7 +115,7 @@ async def _read_from_owner(exchange: TicketExchange, digest: str, note: TicketNo
 
 
 async def _leave(answers: KeptAnswers, digest: str, note: TicketNote, reader_id: str) -> None:
-    """Tells the owning process that its reader has left. If this fails, it notices by itself within seconds."""
+    """Tells the owning process that its reader has left. If that fails, the owner notices within seconds anyway."""
     with contextlib.suppress(Refused, AnswerGone):
         await answers.ask(note, digest, "leave", reader_id)
 

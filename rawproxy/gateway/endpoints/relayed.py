@@ -67,7 +67,10 @@ class AudioReading(DocumentReading):
         return []
 
     def deadline(self, timeouts: Timeouts, sent_at: float) -> Deadline:
-        """Until the first bytes, `timeouts.response` applies, as many vendors make all the audio before sending it."""
+        """Returns the next deadline: `timeouts.idle` once bytes have come, and `timeouts.response` before that.
+
+        The longer wait comes first because many vendors make all the audio before they send any.
+        """
         return (self._read_at + timeouts.idle, "idle") if self._has_output else super().deadline(timeouts, sent_at)
 
     def excuse(self, seconds: float, now: float) -> None:
@@ -86,7 +89,7 @@ class RelayedEventsReading(AudioReading):
         self._key = key
         self._estimate = estimate
         self._is_unfinished = False
-        self._partial_bytes = 0  # These have come since the last whole event.
+        self._partial_bytes = 0  # The number of bytes that have come since the last whole event.
 
     @property
     def held_bytes(self) -> int:
@@ -102,7 +105,8 @@ class RelayedEventsReading(AudioReading):
         return output
 
     def close(self, broken: Failure | None, now: float) -> list[Event]:
-        # A vendor may leave out the blank line after its last event, but a cut may have left half of one.
+        # At a clean end we add the blank line that a vendor may leave out after its last event. After a cut we do not,
+        # since that event may be incomplete.
         output = self._read(self._parser.close() if broken else self._parser.feed(b"\n\n"))
         if self.ending is None:
             unfinished = Failure(Code.TRUNCATED, "the stream ended before its last event")
@@ -136,18 +140,18 @@ class RelayedEventsReading(AudioReading):
 class RelayedDelivery(CallDelivery):
     """Delivers a relayed call's answer.
 
-    It sends no heartbeats, as the content type is unknown until the vendor's head.
+    It sends no heartbeats, since the content type is unknown until the vendor's head has come.
     """
 
     __slots__ = ("_answers_with_audio", "_answers_with_text", "_content_type", "_estimate", "_length")
 
     def __init__(self, exchange: Exchange, call: RelayedCall, route: ModelRoute, meter: CallMeter) -> None:
         super().__init__(exchange.gateway, exchange, route, meter)
-        # The call itself is not kept, since it holds the upload.
+        # Only these fields are copied. Keeping the call itself would keep its upload in memory.
         self._estimate = call.estimate
         self._answers_with_audio = call.answers_with_audio
         self._answers_with_text = call.answers_with_text
-        self._content_type = ""  # It is that of the latest response.
+        self._content_type = ""  # The Content-Type of the latest successful response.
         self._length: int | None = None  # The audio's size in bytes, if the vendor says.
 
     def on_head(self, attempt: Attempt, response: Response) -> None:
@@ -211,7 +215,7 @@ class RelayedDelivery(CallDelivery):
             return failure
         assert isinstance(attempt.reading, DocumentReading)
         document = attempt.reading.document.getvalue()
-        # A proxy's error page is never a transcript.
+        # HTML is not accepted as a text answer, since it would be a proxy's error page and not a transcript.
         is_text = self._answers_with_text and not self._content_type.lower().startswith("text/html")
         redacted, attempt.reading.usage, failure = await self.exchange.gateway.work.run(
             len(document), inspect, document, attempt.errors, attempt.secret, self._estimate, is_text

@@ -53,7 +53,7 @@ async def _accounts_to_ask(exchange: Exchange, response_id: str) -> list[Selecti
     gateway = exchange.gateway
     config = exchange.config
     origin = (await find_origins_for(gateway, exchange, [response_id])).get(response_id)
-    # An id that we do not know can be taken for this client's only if there is no other client.
+    # A response of unknown origin is assumed to be this client's only if the config has no other client.
     is_own = origin.client == (exchange.record.client or "") if origin else len(config.clients) < 2
     if not is_own:
         return []
@@ -125,7 +125,7 @@ async def _read_whole(exchange: Exchange, pulled: PulledResponse, idle_s: float)
 async def _relay_events(
     exchange: Exchange, pulled: PulledResponse, secret: str, stall_s: float, response_id: str
 ) -> None:
-    """Relays the stream of a background response. It goes by whole lines, so that no key is split between two."""
+    """Relays a background response's stream in whole lines, so that a key is never split and missed by redaction."""
     downstream = exchange.downstream
     downstream.send(b"", downstream.head(200, exchange.fields + STREAM_FIELDS))
     exchange.record.status = 200

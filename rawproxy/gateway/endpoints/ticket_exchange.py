@@ -32,12 +32,14 @@ class TicketExchange(ModelExchange):
     def __init__(self, gateway: Gateway, downstream: Downstream, request: Request) -> None:
         super().__init__(gateway, downstream, request)
         self.for_event_source = request.method == "GET"
-        self.has_ids = False  # Its events have ids, because its ticket was issued with `reconnect`.
-        self.is_taking_ticket = False  # The store may have removed the ticket already, so the request must go on.
+        self.has_ids = False  # Whether the events have ids, as they do if the ticket was issued with `reconnect`.
+        # True while the ticket is being taken from the store. The request then goes on even if the client leaves, since
+        # the ticket may be gone from the store already.
+        self.is_taking_ticket = False
         self.client_has_left = False
         self.kept: KeptAnswer | None = None
         self.reader: Reader | None = None
-        self.owner_outlives_us = False  # The reader's answer is at another instance.
+        self.owner_outlives_us = False  # Whether the answer that is being read is owned by another instance.
 
     def use_request_id(self, request_id: str) -> None:
         """Takes on the id of the POST that made the ticket."""
@@ -62,7 +64,8 @@ class TicketExchange(ModelExchange):
             super().refuse(failure, status)
             return
         self.note_failure(failure)
-        # An EventSource can read neither the status nor the body of anything but a 200.
+        # The error is sent as an event in a 200, since an EventSource can read neither the status nor the body of any
+        # other.
         event_for = final_error if self.has_ids else neutral_error
         self.respond(200, STREAM_FIELDS, event_for(failure.code, self.record.request_id), failure.code)
 

@@ -34,7 +34,8 @@ ID_CHARS = 43  # The length of ID_BYTES in base64.
 # The id of a ticket with `reconnect` has this in front, so that no other ticket's request need look for a kept answer.
 RECONNECT_MARK = "r"
 
-# What a ticket holds besides its POST's trace headers. No real header's name has a colon.
+# The names under which a ticket's `headers` hold our own values, beside its POST's trace headers. They cannot clash,
+# since no real header's name has a colon.
 _REQUEST_ID = ":request-id"
 _RECONNECT = ":reconnect"
 _HEARTBEAT = ":heartbeat"
@@ -105,7 +106,8 @@ def _note_of(ticket: Ticket) -> TicketNote:
 async def serve_holder(exchange: TicketExchange, request: Request) -> None:
     """Serves the browser that holds a ticket. The ticket's id is its only credential."""
     if exchange.gateway.access.is_foreign(request, exchange.downstream.connection):
-        exchange.for_event_source = False  # Such a page could not read an error event either. The ticket stays good.
+        # A foreign page gets a plain error, since it could not read an error event either. The ticket is not used up.
+        exchange.for_event_source = False
         raise foreign_page_refusal(request)
     ticket_id = request.path.removeprefix(REDEEM_PREFIX).removesuffix("/")
     exchange.has_ids = _has_reconnect(ticket_id)
@@ -151,7 +153,8 @@ async def _stop(exchange: TicketExchange, ticket_id: str) -> None:
     answers = exchange.gateway.kept_answers
     digest = _digest(ticket_id)
     if exchange.has_ids and await _take_and_own(exchange, digest):
-        # The browser never came for it. It becomes a cancelled answer, so that a backend which waits hears of it.
+        # The browser never redeemed the ticket. It becomes a cancelled answer, so that a backend which waits for the
+        # transcript is told.
         if exchange.client_has_left:
             exchange.finish(CANCELLED)
         else:
@@ -165,7 +168,7 @@ async def _stop(exchange: TicketExchange, ticket_id: str) -> None:
 
 
 async def _take_and_own(exchange: TicketExchange, digest: str) -> Ticket | None:
-    """If the ticket is still unused, makes this request the one that writes its answer."""
+    """Takes an unused ticket and returns it, making this request its answer's writer. Returns None for any other."""
     answers = exchange.gateway.kept_answers
     if answers.get(digest) is not None:
         return None
@@ -222,7 +225,7 @@ def _has_access(exchange: Exchange, client: str) -> bool:
 
 
 async def transcript(exchange: Exchange, request: Request) -> None:
-    """Gives the backend the whole answer, once it has ended. Another client's ticket is as if it did not exist."""
+    """Gives the backend the whole answer, once it has ended. Another client's ticket is treated as unknown."""
     exchange.authenticate(request)
     answers = exchange.gateway.kept_answers
     ticket_id = request.path.removeprefix(TRANSCRIPT_PREFIX).removesuffix("/")
@@ -241,7 +244,7 @@ async def transcript(exchange: Exchange, request: Request) -> None:
     exchange.respond(200, [_JSON, NO_STORE], document)
 
 
-# What all of them use.
+# Functions that all the handlers above use.
 
 
 def _has_reconnect(ticket_id: str) -> bool:
@@ -249,7 +252,7 @@ def _has_reconnect(ticket_id: str) -> bool:
 
 
 def _digest(ticket_id: str) -> str:
-    """Returns the hash of a ticket's id. Stores and other processes see only that, so they cannot redeem it."""
+    """Returns the hash of a ticket's id. Stores and other processes see only the hash, which cannot be redeemed."""
     return hashlib.sha256(ticket_id.encode()).hexdigest()
 
 

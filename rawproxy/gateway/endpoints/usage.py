@@ -10,7 +10,7 @@ _FIELDS = [("Content-Type", "application/json"), ("Cache-Control", "no-store")]
 
 
 async def serve(exchange: Exchange, request: Request) -> None:
-    """Answers with the client's spending. It counts against no quota, as it is most needed when one is spent."""
+    """Answers with the client's spending. This request counts against no quota, so it works when one is spent."""
     exchange.authenticate(request)
     client = exchange.client or ANONYMOUS
     document = exchange.gateway.ledger.spending(client.name).of_client(client)

@@ -23,7 +23,8 @@ from rawproxy.net.timers import Timed, Timers
 from rawproxy.observe.record import OK
 from rawproxy.pump import StreamStats
 
-LARGE_BYTES = 1024 * 1024  # A frame this large, such as an image, is not copied, as that would hold up other streams.
+# A frame larger than this, such as an image, is sent without being copied, since a copy would hold up other streams.
+LARGE_BYTES = 1024 * 1024
 
 # These response headers ask caches and proxies on the way not to hold a stream back.
 UNBUFFERED = [("Cache-Control", "no-cache"), ("X-Accel-Buffering", "no")]
@@ -57,9 +58,11 @@ class Answer(Timed):
     )
 
     def __init__(self, exchange: Exchange, timers: Timers, batcher: Batcher, encoder: Encoder) -> None:
-        self.stats = StreamStats()  # Once an attempt streams, this is the one that it shares with the pump.
+        # Once an attempt streams, `open_flow` replaces these stats with the attempt's, which the pump updates too.
+        self.stats = StreamStats()
         self.stats.written_at = timers.now()
-        # If set, it is called with the last events of an answer that ends well. They are sent once its future is done.
+        # An optional hook, called with the last bytes of an answer that ends well. They are sent once its future is
+        # done.
         self.before_end: Callable[[bytes], asyncio.Future[None]] | None = None
         self._flow: DeltaFlow | None = None
         self._exchange = exchange
@@ -112,7 +115,7 @@ class Answer(Timed):
             self._write(self._flusher.drain(now), now)
 
     def open_flow(self, upstream: Upstream, flush: Flush, source: FrameSource) -> DeltaFlow:
-        """Lets the pump write this attempt's deltas. Its stats go on from the writes that have been made so far."""
+        """Returns a flow through which the pump writes an attempt's deltas. The counts of earlier writes carry over."""
         source.stats.writes = self.stats.writes
         source.stats.written_at = self.stats.written_at
         self.stats = source.stats
@@ -123,7 +126,10 @@ class Answer(Timed):
         return self._outlet.connection if self._direct and self._outlet.chunked else None
 
     def leave_fast_path(self) -> None:
-        """Makes the pump ask for the client's connection again, because that has changed."""
+        """Closes the pump's lane.
+
+        Call it when the client's connection changes, so that the next lane uses the new one.
+        """
         if self._flow is not None:
             self._flow.close_lane()
 
@@ -221,7 +227,8 @@ class Answer(Timed):
             return b""
         self._exchange.record.status = 200
         fields = [*self._exchange.fields, ("Content-Type", self.encoder.content_type), *UNBUFFERED]
-        self._exchange.fields.clear()  # Otherwise each stream would keep them until it ends.
+        # The fields are in the head now, and clearing them saves memory for as long as the stream runs.
+        self._exchange.fields.clear()
         return self._outlet.head(200, fields)
 
     def _send(self, payload: bytes, now: float) -> None:
@@ -262,7 +269,8 @@ class Answer(Timed):
             elif heartbeat := self.encoder.heartbeat():
                 self._send(heartbeat, now)
             else:
-                self._heartbeat_s = math.inf  # This encoder's readers get their heartbeats from elsewhere.
+                # The encoder has no heartbeat, since its readers get theirs from elsewhere.
+                self._heartbeat_s = math.inf
         self._wake_by(min(self._flusher.due, self.stats.written_at + self._heartbeat_s))
 
     def crash(self, error: Exception) -> None:

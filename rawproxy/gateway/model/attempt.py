@@ -19,7 +19,8 @@ from rawproxy.routing.lease import Lease
 from rawproxy.wire.body import Body
 from rawproxy.wire.heads import Response
 
-ERROR_BODY_S = 2.0  # An error's body gets only this long, since the status has already told us most of it.
+# We wait only this long for an error's body, since the status has already told us most of what went wrong.
+ERROR_BODY_S = 2.0
 
 _AWAITED = {
     "connect": "no connection",
@@ -48,12 +49,12 @@ class Pause(Flag):
 
 
 class Listener:
-    """What an attempt reports to. It gets either `on_end` or `on_failure`, unless the attempt is closed first."""
+    """Gets an attempt's reports. Unless the attempt is closed first, `on_end` or `on_failure` is called once."""
 
     __slots__ = ()
 
     def on_request_dropped(self, size: int) -> None:
-        """The attempt no longer holds its request's body."""
+        """Called when the attempt lets go of its request's body, which had `size` bytes."""
 
     def kept_bytes(self) -> int:
         """Returns how much the listener keeps of the output that it has been given."""
@@ -62,14 +63,14 @@ class Listener:
     def on_head(self, attempt: "Attempt", response: Response) -> None: ...
 
     def on_upgrade(self, attempt: "Attempt", response: Response, connection: Connection, early_data: bytes) -> None:
-        """The vendor has accepted a WebSocket. This takes the place of `on_end`, for a listener that offered one."""
+        """Called in place of `on_end` when the vendor accepts a WebSocket. A listener that offers one overrides it."""
         connection.abort()
 
     def on_output(self, attempt: "Attempt", events: list[Event], now: float) -> None:
         """More of the answer has come. The first call also brings the preamble that was held back."""
 
     def on_end(self, attempt: "Attempt", preamble: list[Event], now: float) -> None:
-        """The answer is whole. It has a preamble left only if it had no output."""
+        """Called when the answer is whole. `preamble` is empty unless the answer had no output to release it."""
 
     def on_failure(self, attempt: "Attempt", failure: Failure) -> None: ...
     def crash(self, error: Exception) -> None: ...
@@ -123,20 +124,21 @@ class Attempt(Receiver):
     ) -> None:
         self.selection = selection = lease.selection
         dialect = selection.dialect(outbound.dialect)
-        # These three are for the listener's use. The outcome is a failure, or None once some attempt has answered.
+        # `lease`, `repairs` and `outcome` are for the listener's use. The outcome is a failure, or None once some
+        # attempt has answered.
         self.lease = lease
-        self.repairs = repairs  # These are the repairs that this request had called for when it was sent.
+        self.repairs = repairs  # The repairs that earlier refusals of this request had led to when it was sent.
         self.outcome: asyncio.Future[Failure | None] = asyncio.get_running_loop().create_future()
-        self.secret = secret  # This is the key or token that the vendor is sent, and might echo.
+        self.secret = secret  # The key or token that the vendor is sent, and might echo.
         self.phase = Phase.CONNECTING
-        self.billable = False  # It is set once the vendor has been sent the request.
-        self.is_settled = False  # The meter has charged it, or found nothing to charge.
+        self.billable = False  # True once the vendor has been sent the request.
+        self.is_settled = False  # True once the meter has charged this attempt, or found nothing to charge.
         self.same_dialect = outbound.same_dialect
         self.adapted = outbound.adapted
         self.errors = dialect.profile.errors
         self.recorder = recorder
         self.record = recorder.record
-        self.share = share  # This is the answer's part of limits.bodies. The listener closes it.
+        self.share = share  # The answer's part of limits.bodies, which the listener closes.
         self.upstream = Upstream(network, self, dialect.origin, "POST", limits.head)
         self.reading = reading_for(outbound, self.errors, limits, secret, streamed, selection.target.settings.flush)
         self.started_at = network.timers.now()
@@ -237,7 +239,8 @@ class Attempt(Receiver):
         if connection.blocked:
             self._unsent = connection.unsent_bytes
         elif not self.upstream.stale:
-            self._drop_request()  # A pooled connection may turn out to be dead, and then the request is sent again.
+            # On a pooled connection the request is kept, to be sent again if the connection proves dead.
+            self._drop_request()
         self._deadlines.watch()
 
     def on_blocked(self, blocked: bool) -> None:
@@ -300,7 +303,9 @@ class Attempt(Receiver):
         if self.phase is Phase.OVER:
             return
         if (waiting and (events or isinstance(reading, EventReading))) or reading.finished:
-            self._deadlines.watch()  # A stream's next deadline may now be nearer. A document has only one.
+            # A stream's next deadline may now be nearer, so the alarm is set again. A document's deadline never
+            # changes.
+            self._deadlines.watch()
         self.count_memory()
         if reading.frames > frames:
             self.upstream.note_events(now)
@@ -310,7 +315,8 @@ class Attempt(Receiver):
         kept = self._listener.kept_bytes()
         size = self.reading.held_bytes + kept
         if self.share.size or size >= SMALL_BYTES:
-            # A document or a single large event is complete at the vendor. What we gather grows as the model writes.
+            # The answer is "ready" if the vendor has finished writing what we hold, as with a document or one large
+            # event. It is not if the listener has gathered much output, which grows as the model writes.
             is_ready = kept < SMALL_BYTES
             self.pause(Pause.MEMORY, not self.share.hold(size, is_ready, self._on_room))
 

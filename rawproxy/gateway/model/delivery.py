@@ -44,7 +44,7 @@ ADAPTED_HEADER = "X-Rawproxy-Adapted"
 
 
 class Delivery(Listener):
-    """What the two kinds share: the open attempts, and the headers and log fields that describe the answer."""
+    """The base of all deliveries. It tracks the open attempts, and sets the answer's headers and log fields."""
 
     __slots__ = (
         "_failover_on",
@@ -63,12 +63,14 @@ class Delivery(Listener):
         self.exchange = exchange
         self.meter = meter
         self.answering: Attempt | None = None  # The attempt whose output is streaming to the client.
-        self.open_attempts: list[Attempt] = []  # Those that have not been ended: one, or two during a hedge.
-        self.response_keeper: ResponseKeeper | None = None  # It is set for a request to the Responses API.
-        # A ticket's holder is an end user, who is not to learn the limits of the operator's account.
+        self.open_attempts: list[Attempt] = []  # The attempts that have not been ended: one, or two during a hedge.
+        self.response_keeper: ResponseKeeper | None = None  # Only a request to the Responses API can have a keeper.
+        # The vendor's rate-limit headers are passed on only if they hold for the whole route. A ticket's holder never
+        # gets them, being an end user who is not to learn the limits of the operator's account.
         self._passes_rate_limits = route.has_one_account and not exchange.for_event_source
         self._failover_on = route.failover_on
-        # The latest answer that gave way to another target because it had no output, and how to send it after all.
+        # The latest attempt whose answer was empty and led to a failover, and a function that sends that answer after
+        # all.
         self._held_back: tuple[Attempt, Callable[[], Awaitable[None]]] | None = None
         self._timers = gateway.timers
         self._learned_repairs = gateway.learned_repairs
@@ -82,7 +84,8 @@ class Delivery(Listener):
         self.open_attempts.append(attempt)
         self.exchange.record.attempts.append(attempt.record)
         if attempt.adapted or self.exchange.record.adapted:
-            self._note_adapted(attempt)  # A heartbeat may send the head before there is any output.
+            # The header is set now, since a heartbeat may send the head before there is any output.
+            self._note_adapted(attempt)
 
     async def outcome(self, attempt: Attempt) -> Failure | None:
         """Waits for the attempt. Returns its failure, or None once the client has its answer or the start of it."""
@@ -117,7 +120,8 @@ class Delivery(Listener):
             record.longest_gap_s = max(record.longest_gap_s or 0.0, attempt.record.longest_gap_s or 0.0)
         record.events_in += attempt.reading.frames
         attempt.share.close()
-        attempt.lease.abandoned(self._timers.now())  # This does nothing if it has already succeeded or failed.
+        # This call does nothing if the lease has already succeeded or failed.
+        attempt.lease.abandoned(self._timers.now())
         self.meter.settle(attempt)
 
     def cost(self) -> str | None:
@@ -166,7 +170,8 @@ class Delivery(Listener):
         attempt.record.empty = why_empty.code.value
         if why_empty.code not in self._failover_on:
             return None
-        self._note_first_output(attempt, self._timers.now())  # The target is healthy, and will bill for it.
+        # An empty answer counts as an answer here, since the target is healthy and will bill for it.
+        self._note_first_output(attempt, self._timers.now())
         attempt.lease.succeeded()
         self._held_back = attempt, send
         return attempt.recorder.blame(why_empty)
@@ -199,7 +204,7 @@ def _as_header_value(target: str) -> str:
 
 
 class StreamDelivery(Delivery):
-    """For a client that streams. The first output is the point of no return: the attempt that gives it has won."""
+    """Delivers an answer as a stream. The first attempt to give output wins, and any other is cancelled."""
 
     __slots__ = ("_block_encoder", "answer", "resume")
 
@@ -299,7 +304,7 @@ class StreamDelivery(Delivery):
 
 
 class DocumentDelivery(Delivery):
-    """For a client that wants one document. Nothing is sent until the end, so any failure can be retried.
+    """Delivers an answer as one document. Nothing is sent until the end, so any failure can be retried.
 
     In the client's own dialect, the vendor's document passes as it is. In another dialect the vendor is asked for a
     stream, and an encoder gathers its events into a document.
@@ -311,7 +316,7 @@ class DocumentDelivery(Delivery):
         super().__init__(gateway, exchange, route, meter)
         self._call = call
         self._work = gateway.work
-        self._encoder: Encoder | None = None  # It lasts from an attempt's first output to that attempt's end.
+        self._encoder: Encoder | None = None  # The encoder lasts from an attempt's first output to that attempt's end.
 
     async def outcome(self, attempt: Attempt) -> Failure | None:
         if (failure := await attempt.outcome) is not None:
@@ -369,7 +374,8 @@ class DocumentDelivery(Delivery):
         if failure is not None:
             return attempt.recorder.blame(failure)
         if corrected is not None:
-            # Without usage, the output is estimated from the document's size, and a stream is many times as large.
+            # The reading gets the corrected document too, since missing usage is estimated from its size. The original
+            # may have been a stream, which is many times as large.
             document = corrected
             reading.document = io.BytesIO()
             reading.document.write(corrected)
@@ -380,7 +386,8 @@ class DocumentDelivery(Delivery):
             document = reworded(document, endpoint.api.form)
             if not document:
                 return attempt.recorder.blame(NOT_COUNTED)
-        # Reading the document again costs time, so the vendor's count decides, unless a failover depends on it.
+        # Checking for an empty answer means parsing the document again. So we do that only if the vendor counts no
+        # output tokens, or if the route fails over on empty answers.
         counts_no_output = reading.usage is not None and reading.usage.output == 0
         if counts_no_output or (self._failover_on and self._failover_on & empty.CODES):
             why = await self._work.run(

@@ -21,7 +21,7 @@ class ModelExchange(Exchange):
 
     def __init__(self, gateway: Gateway, downstream: Downstream, request: Request) -> None:
         super().__init__(gateway, downstream, request)
-        self.delivery: Delivery | None = None  # It is set once the request has been admitted.
+        self.delivery: Delivery | None = None  # None until the request has been admitted.
         self.ignores_retry_advice = ignores_retry_advice(request.headers)
 
     @property
@@ -48,11 +48,14 @@ class ModelExchange(Exchange):
 
     def on_finish(self) -> None:
         delivery = self.delivery
-        self.delivery = None  # It points back here, and that cycle would last until the next collection.
-        if not self.record.attempts and self.record.status != 201:  # A 201 is a new ticket, which stays counted.
+        # The delivery points back here, and that cycle would last until the next garbage collection.
+        self.delivery = None
+        # A request that reached no vendor is refunded, unless it issued a ticket (201).
+        if not self.record.attempts and self.record.status != 201:
             self.gateway.ledger.refund(self.admission)
         if delivery is not None:
-            # The end of an answer may be large, and may have been written when the client was behind already.
+            # The send buffer is counted here too, since the answer's last write may be large, and a client that was
+            # already blocked causes no new `on_client_blocked`.
             self.gateway.memory.count_send_buffer(self.downstream.connection)
             delivery.close()
             meter = delivery.meter

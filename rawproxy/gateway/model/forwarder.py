@@ -145,11 +145,12 @@ class Forwarder(Struct, eq=False):
             signer = None
             if selection.target.provider.identity is not None:
                 signer = await signer_for(selection.target, self._gateway.credentials, outbound.body)
-            if self._delivery.answering is None:  # Otherwise this was to be a hedge, and is no longer needed.
+            # If another attempt has answered meanwhile, this one was a hedge and is no longer needed.
+            if self._delivery.answering is None:
                 attempt = self._start_attempt(lease, outbound, signer)
             return attempt
         finally:
-            # This also runs when the client leaves during one of the waits above.
+            # The cleanup also runs if the client leaves during one of the waits above.
             if attempt is None:
                 self._failover.skip(lease)
                 self._delivery.meter.free(lease)
@@ -161,7 +162,7 @@ class Forwarder(Struct, eq=False):
         delivery = self._delivery
         selection = lease.selection
         if not isinstance(signer, Failure):
-            exchange.share.take(len(outbound.body))  # It is given back when the attempt drops the body.
+            exchange.share.take(len(outbound.body))  # These bytes are given back when the attempt drops the body.
         secret = signer.secret if isinstance(signer, Signer) else selection.key
         recorder = Recorder(selection, gateway.redactor, exchange.config.log_vendor_errors)
         attempt = Attempt(
@@ -218,7 +219,7 @@ class Forwarder(Struct, eq=False):
 
     def _note_failed(self, attempt: Attempt, failure: Failure) -> None:
         selection = attempt.selection
-        # Without a status, it was we who failed to get a credential, so there is none to forget.
+        # A credential that the vendor refused is fetched again. With no status, it was we who failed to get one.
         if failure.code is Code.AUTH_FAILED and attempt.record.status:
             self._gateway.credentials.refused(selection.target.provider.identity)
         failure = self._writer.failure_for_client(selection, failure)
@@ -228,7 +229,7 @@ class Forwarder(Struct, eq=False):
         self._failover.failed(attempt.lease, failure, now)
 
     def _note_skipped(self, reason: Failure) -> None:
-        """Keeps the first reason for the client, unless a later one can be cured by waiting."""
+        """Keeps the reason why a target was skipped. The first is kept, unless a later one can be cured by waiting."""
         if self._skip_reason is None or reason.retry_after_s is not None:
             self._skip_reason = reason
 
@@ -251,7 +252,7 @@ class Forwarder(Struct, eq=False):
     # Hedging: a stream that is slow to give output gets a second attempt beside it.
 
     async def _race(self, first: Attempt) -> bool:
-        """Returns whether `first` answers, or else the hedge that joins it if it is slow."""
+        """Waits for `first`, starting a hedge if it is slow. Returns whether either attempt gave the answer."""
         second = await self._hedge_if_slow(first)
         if second is None:
             return await self._is_answered_by(first)
@@ -261,7 +262,8 @@ class Forwarder(Struct, eq=False):
         one, other = (first, second) if first_failed else (second, first)
         answered = await self._is_answered_by(one) or await self._is_answered_by(other)
         for attempt in first, second:
-            if attempt.record.code == CANCELLED:  # It did not fail, so it may yet resume the winner's answer.
+            # The loser did not fail, so its target stays available to resume the winner's answer.
+            if attempt.record.code == CANCELLED:
                 self._failover.offer_again(attempt.lease)
         return answered
 

@@ -23,7 +23,7 @@ def has_server_tools(body: bytes, drop: frozenset[str]) -> bool:
         if any(peek(fields, name).value not in (None, False, []) for name in _ASK_THE_VENDOR_TO_ACT):
             return True
     except Refused:
-        return True  # A request that we cannot read is not known to be safe.
+        return True  # A request that we cannot read is assumed to have such tools.
     return not all(map(_is_run_by_client, tools))
 
 

@@ -12,7 +12,8 @@ from rawproxy.routing.failover import Backoff, Failover, Full
 from rawproxy.routing.lease import Lease
 from rawproxy.routing.slots import MAX_QUEUED, Lines, QueuePosition, Slots, provider_of
 
-# Nothing announces a slot that another worker frees, a new replica or a higher limit. So the first in line polls.
+# The first in line polls this often, since nothing announces a slot that another worker frees, a new replica or a
+# higher limit.
 POLL_S = 0.01
 POLL_S_PER_LINE = 0.001  # Each user may have a line for their budget. If there are many, each polls less often.
 RETRY_AFTER_S = 1

@@ -18,8 +18,11 @@ from rawproxy.llm.sizes import MAX_BYTES_PER_CHAR
 from rawproxy.llm.stream.reader import Reader
 from rawproxy.llm.stream.shape import Shape
 
-AFTER_FINISH_S = 1.0  # Usage or an error may still follow a finish reason, but some vendors never send an end.
-MAX_PREAMBLE_BYTES = 1024 * 1024  # A Responses preamble repeats the request's instructions and tools, twice.
+# We wait this long after a finish reason. Usage or an error may still follow, but some vendors never send an end.
+AFTER_FINISH_S = 1.0
+# A larger preamble is sent on as if it were output. The limit is high because a Responses preamble repeats the
+# request's instructions and tools, twice.
+MAX_PREAMBLE_BYTES = 1024 * 1024
 EVENT_OVERHEAD_BYTES = 1024  # A parsed frame takes about this much besides its text.
 DELTA_OVERHEAD_BYTES = 64  # Each piece of text that an encoder has gathered takes about this much more.
 CHARS_PER_TOKEN = 4
@@ -54,20 +57,21 @@ class EventReading:
     def __init__(self, outbound: Outbound, errors: ErrorTable, limits: Limits, key: str, streamed: bool) -> None:
         """`streamed` says whether the client asked for a stream. If not, the events are gathered into a document."""
         assert outbound.decoder is not None
-        redact = MethodType(without_key, key)  # This does what `partial` would, in a quarter of the memory.
+        # MethodType binds the key as `partial` would, in a quarter of the memory.
+        redact = MethodType(without_key, key)
         self.reader = Reader(outbound.decoder, errors, outbound.same_dialect, limits.event, redact)
         self.key_sign = sign_of_key(key)
         self.ending: End | Failure | None = None
         self.usage: Usage | None = None
         self.max_merged = sys.maxsize  # The reader may join this many frames into one delta.
         self.max_event = limits.event
-        self.pumpable = True  # The pump sees the same bytes as `feed`, which it does not if they are compressed.
+        self.pumpable = True  # Whether the pump may read the body. It may not if the body is compressed.
         self.stats = self.reader.stats
         self._held_at = -math.inf  # When the decoder last took output that it is holding back.
         self._streamed = streamed
         self._preamble: list[Event] = []
         self._preamble_bytes = 0
-        self._partial_bytes = 0  # These bytes have come since the last whole frame.
+        self._partial_bytes = 0  # The number of bytes that have come since the last whole frame.
 
     @property
     def frames(self) -> int:
@@ -109,7 +113,7 @@ class EventReading:
         return isinstance(self.ending, End) and self.chars >= LUMP_CHARS and spread_s <= LUMP_S
 
     def shape(self) -> Shape | None:
-        """Returns the shape of the next frames, for the pump, if nothing of a frame is held."""
+        """Returns the shape of the next frames for the pump to match, or None if it cannot take them now."""
         shape = self.reader.shape() if self.pumpable else None
         if shape is not None:
             self._partial_bytes = 0
@@ -134,7 +138,8 @@ class EventReading:
         """Returns the last events, and sets `ending`. `broken` says why, if the connection was cut."""
         events = self.reader.close()
         if broken is not None and isinstance(events[-1], Failure) and events[-1].code is Code.TRUNCATED:
-            events[-1] = broken  # It says how the connection broke.
+            # The connection's own failure replaces the reader's, since it says how the connection broke.
+            events[-1] = broken
         return self._take(events, now)
 
     def take_preamble(self) -> list[Event]:
@@ -153,7 +158,7 @@ class EventReading:
             elif isinstance(event, Usage):
                 self.usage = event
             elif isinstance(event, Frame) and not event.preamble and len(event.data) > self.stats.chars:
-                # Such frames' lengths are not added up, since a closing frame may repeat all the text.
+                # We take the largest such frame and not the sum, since a closing frame may repeat all the text.
                 self.stats.chars = max(self.chars, _text_chars(event))
         has_output = any(map(is_output, events))
         stats = self.stats
@@ -184,7 +189,7 @@ class EventReading:
     def _output_deadline(self, timeouts: Timeouts, sent_at: float) -> Deadline:
         """Returns the deadline for the next output.
 
-        Text that the decoder holds back counts, as the model is at work.
+        Text that the decoder is holding back restarts the wait too, since it shows that the model is at work.
         """
         output_at = self.output_at
         if output_at is None:
@@ -227,7 +232,7 @@ class DocumentReading:
     finished = False
 
     def __init__(self, limits: Limits) -> None:
-        self.document = io.BytesIO()  # Unlike a bytearray, it hands over its bytes without a copy.
+        self.document = io.BytesIO()  # Unlike a bytearray, BytesIO hands over its bytes without a copy.
         self.ending: End | Failure | None = None
         self.usage: Usage | None = None
         self._max_bytes = limits.body
@@ -287,7 +292,7 @@ class ErrorBody:
         return len(self._body) < MAX_ERROR_BYTES
 
     def failure(self, errors: ErrorTable, redactor: Redactor, *, whole: bool) -> Failure:
-        # Secrets go first: the message is shortened, which could leave half of one.
+        # Secrets are hidden before `classify` shortens the message, since shortening could leave half of one.
         body = redactor.hide(self._body.decode(errors="replace")).encode()
         document = None
         with contextlib.suppress(ValueError):

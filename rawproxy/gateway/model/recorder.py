@@ -18,7 +18,7 @@ class Recorder:
     def __init__(self, selection: Selection, redactor: Redactor, log_vendor_errors: bool = False) -> None:
         self.record = AttemptRecord(selection.target.label, replica=selection.replica or None)
         self.redactor = redactor
-        self.log_vendor_errors = log_vendor_errors  # This is the config's setting of that name.
+        self.log_vendor_errors = log_vendor_errors  # The config's setting of the same name.
         self._selection = selection
         self._retry_after_s: float | None = None
 

@@ -45,9 +45,9 @@ class RequestWriter(Struct, eq=False, gc=False):
         return self._repairs.made(subject_of(self._client, selection)) if self._repairs.has_made_any else ()
 
     def failure_for_client(self, selection: Selection, failure: Failure) -> Failure:
-        """Returns the failure to report.
+        """Returns the failure to report to the client.
 
-        After a repair that did not help, it is the refusal of the client's own request.
+        If a repair did not help, that is the vendor's refusal of the request as the client wrote it.
         """
         return self._repairs.for_client(subject_of(self._client, selection), failure)
 
@@ -100,7 +100,10 @@ class RequestWriter(Struct, eq=False, gc=False):
         return await gateway.work.run(self._size, writer_for(self._call, self._route, selection.target, repairs))
 
     async def _scopes(self) -> dict[str, int]:
-        """Works out which conversation and tools the request has. Few requests need that, so it is done on demand."""
+        """Returns hashes of the request's conversation and tools.
+
+        Few requests need them, so they are made on demand.
+        """
         if self._repairs.scopes is None:
             self._repairs.scopes = await self._gateway.work.run(self._size, scopes_of, self._headers, self._body)
         return self._repairs.scopes

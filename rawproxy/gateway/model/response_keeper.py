@@ -27,8 +27,8 @@ from rawproxy.observe.record import CANCELLED
 from rawproxy.routing.account import Account
 from rawproxy.routing.lease import Selection
 
-# An answer's end waits until it has been stored, since the client's next request may reach another process at once.
-# It waits only this long for a store that is slow.
+# An answer's end waits until the answer has been stored, since the client's next request may reach another process at
+# once. If the store is slow, the wait ends after this long.
 MAX_WAIT_S = 1.0
 MAX_ITEM_IDS = 1000
 
@@ -43,7 +43,7 @@ BeforeEnd = Callable[[bytes], asyncio.Future[None]]
 def keeper_for(
     gateway: Gateway, exchange: Exchange, call: Call, body: bytes, resolved: Resolved
 ) -> "ResponseKeeper | None":
-    """Returns None if no later request can come back to this one's answer."""
+    """Returns a keeper for this request's answer, or None if no later request can refer to the answer."""
     if exchange.endpoint.counts or not (call.asked.stored or peek(call.fields, "background").value):
         return None
     may_store = exchange.endpoint.path == RESPONSES_PATH and exchange.config.responses.keep is not None
@@ -52,7 +52,7 @@ def keeper_for(
 
 class ResponseKeeper:
     def __init__(self, gateway: Gateway, exchange: Exchange, body: bytes | None, earlier_keys: Sequence[str]) -> None:
-        """`body` is the request with nothing left to fill in. It is None if a translated answer is not to be stored."""
+        """`body` is the request with stored items filled in, or None if a translated answer is not to be stored."""
         self.vendor_id = ""  # The id of a relayed response, once it is known.
         self._gateway = gateway
         self._exchange = exchange
@@ -60,16 +60,17 @@ class ResponseKeeper:
         self._responses = StoredResponses(gateway.state, exchange.config, self._client)
         self._body = body
         self._earlier_keys = earlier_keys
-        self._input_keys: list[str] | None = None  # It is set once the input has been stored.
-        self._task: asyncio.Task[None] | None = None  # This stores the input.
-        self._encoder: ResponsesEncoder | None = None  # It is set while a stream that is to be stored has not ended.
-        self._announcing: asyncio.Task[None] | None = None  # This tells other processes where that stream is.
-        self._storing: asyncio.Task[None] | None = None  # This stores its response, once it has ended.
+        self._input_keys: list[str] | None = None  # The keys of the input's entries, once they have been stored.
+        self._task: asyncio.Task[None] | None = None  # The task that stores the input.
+        # The encoder of a stream that is to be stored, until that stream ends.
+        self._encoder: ResponsesEncoder | None = None
+        self._announcing: asyncio.Task[None] | None = None  # The task that tells other processes where the stream runs.
+        self._storing: asyncio.Task[None] | None = None  # The task that stores the stream's response at its end.
         self._was_cancelled = False
-        self._origin: Origin | None = None  # It is set for a relayed stream.
-        self._ids: list[str] = []  # These are the ids in that stream whose origin has yet to be noted.
+        self._origin: Origin | None = None  # The origin of a relayed stream.
+        self._ids: list[str] = []  # The ids in a relayed stream whose origin has yet to be noted.
         self._ids_left = MAX_ITEM_IDS
-        self._noting: asyncio.Task[None] | None = None  # This notes the latest of them.
+        self._noting: asyncio.Task[None] | None = None  # The latest task that notes origins.
 
     # A whole document.
 
@@ -85,9 +86,9 @@ class ResponseKeeper:
     # A stream.
 
     def begin_stream(self, selection: Selection, encoder: Encoder | None) -> BeforeEnd | None:
-        """Lets go of the prompt. `encoder` is None if the stream is relayed.
+        """Starts keeping a stream, and lets go of the prompt. `encoder` is None if the stream is relayed.
 
-        Returns what is to be called before the stream's last events, if anything.
+        Returns a hook to call before the stream's last events are sent, or None.
         """
         if not isinstance(encoder, ResponsesEncoder):
             self._origin = Origin(self._client, Account.of(selection))
@@ -128,7 +129,9 @@ class ResponseKeeper:
     def _keep_end(self, last_events: bytes) -> asyncio.Future[None]:
         """Stores a translated stream's response. The future is done once its last events may be sent."""
         share = self._exchange.share.for_answer()
-        share.add(len(last_events))  # They repeat the whole text several times, and may have to wait their turn.
+        # The last events count against limits.bodies, since they repeat the whole text several times and may have to
+        # wait to be parsed.
+        share.add(len(last_events))
         self._end_stream(self._store_streamed(last_events, share))
         return self._gateway.state.start(_wait_briefly(self._storing))
 
@@ -198,7 +201,10 @@ class ResponseKeeper:
         )
 
     async def _wait_for(self, work: Coroutine[Any, Any, None]) -> None:
-        """Starts the work, and waits for up to MAX_WAIT_S. It goes on after that, and also if the client leaves."""
+        """Starts `work`, and waits for it for up to MAX_WAIT_S.
+
+        The work goes on after that, or if the client leaves.
+        """
         await _wait_briefly(self._gateway.state.start(work))
 
 

@@ -1,4 +1,4 @@
-"""Resuming: when a stream of plain text is cut, a target that can continue an assistant's turn is asked to."""
+"""Resumes a stream of plain text that was cut, by asking a target to continue the assistant's turn."""
 
 import asyncio
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""What a client is told about trying again. It sees a route as one vendor, so the advice must hold for all of it."""
+"""Decides what a client is told about retrying. A client sees a route as one vendor, so advice covers all targets."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -43,6 +43,6 @@ def _may_pass(failure: Failure) -> bool:
 def with_rate_limits(fields: Fields, headers: Mapping[str, str], hide: Callable[[str], str]) -> Fields:
     """Returns `fields` with the rate-limit headers of a vendor's response in place of any earlier ones."""
     if len(fields) == 1 and "ratelimit" not in "".join(headers):
-        return fields  # There is nothing to add, and only the request's id so far.
+        return fields  # A shortcut: the vendor sent no such headers, and `fields` holds only the request's id.
     latest = [(name, hide(value)) for name, value in headers.items() if name.startswith(RATE_LIMIT_HEADERS)]
     return [field for field in fields if not field[0].startswith(RATE_LIMIT_HEADERS)] + latest[:MAX_RATE_LIMIT_HEADERS]

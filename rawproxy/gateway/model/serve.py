@@ -38,7 +38,8 @@ async def forward(gateway: Gateway, exchange: ModelExchange, body: bytes, header
     if is_responses:
         stored = await resolve(gateway, exchange, call, body)
     if stored.body is not None:
-        body = stored.body  # The request named responses that we keep, and this one has them filled in.
+        # The request named responses that we store, so we go on with a body that has them filled in.
+        body = stored.body
         call, route = await parse_call(gateway, exchange, body, headers)
     meter = meter_for(gateway.ledger, admit(gateway, exchange), exchange.endpoint, call, body)
     kind = StreamDelivery if call.stream else DocumentDelivery
@@ -87,7 +88,8 @@ async def find_answer(
     sought_ids: Sequence[str] = ()
     if stored is not NOTHING_STORED:
         home = stored.home_in(gateway.fleet, route, call.model)
-        # Ids of an unknown account are offered to each account in turn. Other stored state is sought only at the first.
+        # If we do not know which account holds the vendor's ids, each account is tried in turn. A request that names
+        # other stored state goes only to the first.
         sought_ids = stored.vendor_ids if home is None else ()
         pinned = home is not None if stored.vendor_ids else call.pinned
     fits_rate = delivery.meter.fits_rate

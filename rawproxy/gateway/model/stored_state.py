@@ -27,11 +27,11 @@ MAX_REFERENCES = 10_000
 
 
 class Resolved(NamedTuple):
-    body: bytes | None = None  # This is the request with our own items filled in, if it named any.
-    previous_id: str | None = None  # It is set if the request continues a response of ours.
-    earlier_keys: Sequence[str] = ()  # These are the entries of that response's chain.
-    vendor_ids: Sequence[str] = ()  # The request cannot do without what these name.
-    account: Account | None = None  # This holds the vendor's state, if we know which account does.
+    body: bytes | None = None  # The request with our own stored items filled in, if it named any.
+    previous_id: str | None = None  # The id of our own response that the request continues, if any.
+    earlier_keys: Sequence[str] = ()  # The store's keys for that response and the ones before it.
+    vendor_ids: Sequence[str] = ()  # The ids in the request that a vendor issued, and must look up.
+    account: Account | None = None  # The vendor's account that holds the request's state, if we know it.
 
     def home_in(self, fleet: Fleet, route: ModelRoute, model: str) -> Selection | None:
         if self.account is None:

@@ -47,7 +47,7 @@ class Meter(ABC):
     def __init__(self, ledger: Ledger, admission: Admission, input_tokens: int) -> None:
         self._ledger = ledger
         self._admission = admission
-        self._input = input_tokens  # This is an estimate.
+        self._input = input_tokens  # An estimate of the request's input tokens.
         self._reservations: dict[Lease, Reservation] = {}
         if admission.counts:
             ledger.count_input(admission, input_tokens)
@@ -73,7 +73,8 @@ class Meter(ABC):
         """Raises Refused if a quota rules this target out, and Crowded if the request must wait."""
         selection = lease.selection
         if not (self._admission.units or self._admission.counts or selection.target.provider.rates):
-            return  # No limit would look at the reservation, and a stream would keep it for as long as it runs.
+            # Nothing is reserved, since no limit would look at the reservation, and a stream would keep it in memory.
+            return
         reservation = Reservation(selection.target, selection.model, self._expected(selection))
         self._ledger.reserve(self._admission, reservation, selection.key)
         self._reservations[lease] = reservation
@@ -124,7 +125,7 @@ class Meter(ABC):
         return self._ledger.charge(self._admission, reservation, *self.usage(attempt))
 
     def _is_billed(self, attempt: Attempt) -> bool:
-        """Whether the vendor will bill for it: yes if we walked away, and no if it failed with no output."""
+        """Whether the vendor will bill for an attempt: yes if we abandoned it, no if it failed with no output."""
         record = attempt.record
         reading = attempt.reading
         if not attempt.billable or (record.status or 0) >= 300:
@@ -132,7 +133,7 @@ class Meter(ABC):
         if record.first_token_s is not None or record.code in (None, CANCELLED):
             return True
         if record.timeout is not None:
-            return record.status is not None  # It had accepted the request, and it was we who gave up.
+            return record.status is not None  # After our own timeout, the vendor bills if it had accepted the request.
         return reading.usage is not None and (reading.finished or isinstance(reading, DocumentReading))
 
 
@@ -166,20 +167,23 @@ class TextMeter(Meter):
         super().__init__(ledger, admission, estimate_input(body))
         self._demand = call.demand
         self._most = most_usage(call.fields, body) if admission.units else None
-        self._may_echo = endpoint.path == "/completions"  # Its answer's text may be only the prompt.
-        self.provisional: Provisional | None = None  # It is set if a background response was charged its reservation.
+        # A completion may only echo its prompt, so text there does not prove output.
+        self._may_echo = endpoint.path == "/completions"
+        # The charge to correct later, if a background response was charged its reservation.
+        self.provisional: Provisional | None = None
 
     def _expected(self, selection: Selection) -> Usage:
         return Usage(self._input, 0) if self._most is None else self._most_at(selection, self._most)
 
     def _most_at(self, selection: Selection, most: Usage) -> Usage:
-        """Completes the result of `most_usage` for one target."""
+        """Returns `most`, the result of `most_usage`, with the output and cache writes that this target could bill."""
         output = self._reserved_output(selection)
-        # Without a stated limit, `output` is only a guess. Reserving it at the price of media would shut other requests
-        # out.
+        # Output is reserved at the price of audio or images only if the request states a limit. Otherwise `output` is a
+        # guess, and reserving it at that price would shut other requests out.
         media = output if self._demand.output_limit else 0
         traits = _traits_of(selection)
-        # We may add cache marks of our own, and some models write to their cache without any.
+        # For a model with a prompt cache, all the input is reserved as a cache write. We may add cache marks of our
+        # own, and some models write to their cache without any.
         cache_write = most.input if traits.cache_marks or traits.cache_breakpoints else most.cache_write
         return replace(
             most,
@@ -219,7 +223,8 @@ class TextMeter(Meter):
         if usage.searches > 1 and _traits_of(attempt.selection).one_search_billed:
             usage = replace(usage, searches=1)
         is_final = isinstance(reading, DocumentReading) or reading.finished or isinstance(reading.ending, End)
-        # Some vendors send zeros in place of nothing, and a negative or absurd count is read as zero too.
+        # An output count of zero is trusted only if the answer shows no output. Some vendors send zeros when they have
+        # no count, and a negative or absurd count is read as zero too.
         has_output_count = is_final and bool(usage.output or (usage.input and not self._has_output(reading)))
         if has_output_count and usage.input:
             return usage, False

@@ -21,7 +21,8 @@ _B3_HEADERS = ("b3", "x-b3-traceid", "x-b3-spanid", "x-b3-parentspanid", "x-b3-s
 _TRACE_HEADERS = frozenset(("traceparent", "tracestate", *_B3_HEADERS, "x-amzn-trace-id", "x-cloud-trace-context"))
 _REQUEST_ID_HEADERS = ("x-request-id", "request-id", "apim-request-id", "x-amzn-requestid", "x-ds-trace-id")
 MAX_RETRY_AFTER_S = 86_400.0
-MAX_KNOWN_HEADS = 256  # This is for each provider. Clients choose parts of a head, so the number needs a bound.
+# The most heads that are cached for each provider. Clients choose parts of a head, so the number needs a bound.
+MAX_KNOWN_HEADS = 256
 MAX_KNOWN_HEAD_BYTES = 8192
 
 
@@ -66,7 +67,7 @@ def trace_fields(headers: Mapping[str, str]) -> Fields:
 
 
 def usual_vendor_head(selection: Selection, outbound: Outbound, request_id: str) -> bytes:
-    """Returns the head of a POST that is neither signed nor traced. All but its id and length is written only once."""
+    """Returns the head of a POST that is neither signed nor traced. All but its id and length comes from a cache."""
     known_heads = selection.target.provider.known_heads
     is_document = outbound.decoder is None
     key = (

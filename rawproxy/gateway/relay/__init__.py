@@ -1,1 +1,1 @@
-"""What is passed on unread: path routes, WebSockets and TCP tunnels."""
+"""The traffic that is passed on without being parsed: path routes, WebSockets and TCP tunnels."""

@@ -97,7 +97,8 @@ class Relay(Receiver):
         self._deadlines = Deadlines(gateway.timers, self)
         self._active_at = 0.0  # When we last made progress, other than by reading the response's body.
         self._unsent = bytearray(head)  # The request waits here until there is a connection.
-        # A pooled connection may die after the upstream has acted, so only these may be sent again (RFC 9110 §9.2.2).
+        # The head is kept to send again if a pooled connection proves dead. The upstream may have acted before it died,
+        # so this is done only for an idempotent request with no body (RFC 9110 §9.2.2).
         self._replay = head if request.method in IDEMPOTENT and not has_body(request) else b""
 
     def start(self, *, fresh: bool = False) -> None:
@@ -117,7 +118,8 @@ class Relay(Receiver):
 
     def send(self, data: bytes) -> None:
         if self.upstream.connection is not None:
-            self._active_at = self._timers.now()  # An upstream may be silent while we are still sending.
+            # Sending restarts the timeout, since an upstream may stay silent until it has the whole request.
+            self._active_at = self._timers.now()
             self.upstream.connection.write(data)
             return
         self._unsent += data
@@ -150,7 +152,8 @@ class Relay(Receiver):
         self._deadlines.close()
         head = response_head(101, exchange.fields + end_to_end(response, "x-request-id") + WEBSOCKET_FIELDS)
         client, from_client = exchange.downstream.detach()
-        exchange.gateway.exchanges.discard(exchange)  # It goes on as a tunnel, and is logged when that ends.
+        # The exchange goes on as a tunnel, and is logged when the tunnel ends.
+        exchange.gateway.exchanges.discard(exchange)
         pipe = Pipe(exchange.gateway, on_end=lambda: exchange.finish(OK, 101))
         pipe.join(client, connection, to_client=head + early_data, to_upstream=from_client)
 
@@ -178,7 +181,8 @@ class Relay(Receiver):
             writer.write(payload, now)
             return
         writer.add_text(payload, now)
-        if len(payload) < FULL_READ_BYTES:  # A download would only be slowed by batching.
+        # A full read suggests a download, which batching would only slow, so it does not prompt a review of the pace.
+        if len(payload) < FULL_READ_BYTES:
             self.upstream.note_events(now)
 
     def on_batching(self, active: bool, now: float) -> None:

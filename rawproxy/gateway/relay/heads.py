@@ -15,7 +15,8 @@ _HOP_BY_HOP = frozenset(
     {"connection", "keep-alive", "proxy-connection", "proxy-authorization", "te", "transfer-encoding", "upgrade"}
     | {"content-length"}  # The framing is written afresh for each connection.
 )
-# Some servers merge trailers into the head, where these would pass for ours.
+# These fields are removed from trailers. Some servers merge trailers into the head, where they would pass for fields
+# that we had set.
 _NOT_IN_TRAILERS = _HOP_BY_HOP | {"host", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", *TOKEN_HEADERS}
 _LINE_STREAMS = frozenset(
     f"application/{name}"
@@ -24,13 +25,16 @@ _LINE_STREAMS = frozenset(
 
 
 def wants_websocket(request: Request) -> bool:
-    """Whether it asks for the one upgrade that we pass on. After another, such as h2c, requests would go unchecked."""
+    """Returns whether the request asks for a WebSocket, which is the only upgrade that we pass on.
+
+    After another upgrade, such as h2c, the client could send requests that we never check.
+    """
     asked = "websocket" in request.tokens("upgrade") and "upgrade" in request.tokens("connection")
     return asked and request.method == "GET" and request.version == "1.1" and not has_body(request)
 
 
 def hops_left(request: Request) -> int | None:
-    """Returns the value of Max-Forwards, if the request has it and its method is one of the two that it limits."""
+    """Returns the value of Max-Forwards for OPTIONS or TRACE, the only methods that it limits, or else None."""
     hops = request.headers.get("max-forwards", "") if request.method in ("OPTIONS", "TRACE") else ""
     return int(hops) if re.fullmatch("[0-9]{1,18}", hops) else None
 
@@ -100,7 +104,7 @@ def media_type(response: Response) -> str:
 
 
 def is_text_stream(response: Response) -> bool:
-    """Whether the body is UTF-8 that comes bit by bit, so that we merge its pieces and keep characters whole."""
+    """Returns whether the body is streamed UTF-8 text, whose pieces we merge without cutting a character."""
     if response.tokens("content-encoding") - {"identity"}:
         return False
     kind = media_type(response)

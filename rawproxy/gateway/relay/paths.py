@@ -14,10 +14,12 @@ from rawproxy.llm.endpoints.paths import is_under
 from rawproxy.llm.errors.failure import Code, Failure, Refused
 from rawproxy.wire.heads import Request
 
-MAX_DECODINGS = 4  # Each hop behind us may decode the path once more.
+# A path is percent-decoded this many times for checking, since each hop behind us may decode it once more.
+MAX_DECODINGS = 4
 
 _SEPARATOR = re.compile(r"[/\\]")
-_END_OF_NAME = re.compile(r"[;?#\x00]")  # Servlet containers drop `;parameters`, and C stops at NUL.
+# Matches where an upstream may end a segment: servlet containers drop `;parameters`, and C stops at NUL.
+_END_OF_NAME = re.compile(r"[;?#\x00]")
 
 
 def serve_path(gateway: Gateway, downstream: Downstream, request: Request) -> None:
@@ -46,7 +48,7 @@ def _answer_as_last_hop(exchange: PathExchange, request: Request) -> None:
 
 
 def find_route(routes: Sequence[PathRoute], path: str) -> PathRoute:
-    """Matches the path as it was sent, which is also how it is passed on. Raises Refused."""
+    """Returns the first route whose prefix matches the path, without decoding it. Raises Refused."""
     segments = _loosest_reading(path)
     if "." in segments or ".." in segments:
         raise Refused(Code.BAD_REQUEST, "the path holds a dot segment")
@@ -61,7 +63,7 @@ def find_route(routes: Sequence[PathRoute], path: str) -> PathRoute:
 
 
 def _loosest_reading(path: str) -> list[str]:
-    """The segments that the most lenient upstream would see."""
+    """Returns the path's segments as the most lenient upstream would read them: decoded, trimmed and in lower case."""
     for _ in range(MAX_DECODINGS):
         path = unquote(path)
     if path != unquote(path):

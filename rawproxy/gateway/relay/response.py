@@ -10,7 +10,7 @@ from rawproxy.wire.body import Fields
 from rawproxy.wire.heads import Response
 from rawproxy.wire.utf8 import BoundaryBuffer
 
-MAX_HELD_BYTES = 16 * 1024  # Past this size, merging saves nothing more.
+MAX_HELD_BYTES = 16 * 1024  # Held text is written at once past this size, since merging more would save nothing.
 
 
 class ResponseWriter(Timed):
@@ -34,10 +34,10 @@ class ResponseWriter(Timed):
         self._exchange = exchange
         self._downstream = exchange.downstream
         self._flush = flush
-        self._response: Response | None = response  # It is kept until its head has been sent.
+        self._response: Response | None = response  # The response is kept only until its head has been sent.
         self.lines_per_event = 2 if media_type(response) == EVENT_STREAM else 1
         self._boundary = BoundaryBuffer()
-        self._held = bytearray()  # These are whole characters that wait for the alarm.
+        self._held = bytearray()  # Whole characters that will be written when the alarm rings.
 
     def write_head(self) -> None:
         """Sends the head by itself, unless it has already gone in one write with the start of the body."""
@@ -51,10 +51,12 @@ class ResponseWriter(Timed):
 
     def add_text(self, payload: bytes, now: float) -> None:
         """Writes text that the pump did not take, or holds it until the window since the last write has passed."""
-        self.stats.frames += payload.count(b"\n") // self.lines_per_event  # This cheap guess is enough for the pace.
+        # Events are estimated from line breaks, which is cheap, and close enough to judge the stream's pace.
+        self.stats.frames += payload.count(b"\n") // self.lines_per_event
         text = self._boundary.feed(payload)
         due = self.stats.written_at + self._flush.max_wait
-        is_due = self.batched or self._flush.mode == "off" or now >= due  # A batched read has had its wait.
+        # Text from a batched read is due at once, since it has already waited in the kernel.
+        is_due = self.batched or self._flush.mode == "off" or now >= due
         if is_due or len(self._held) + len(text) > MAX_HELD_BYTES:
             self.write(self._take_held() + text, now)
         elif text:
@@ -69,7 +71,7 @@ class ResponseWriter(Timed):
             self._downstream.send(payload, self._head())
 
     def write_held(self, now: float) -> None:
-        # A timer is always a little late, which must not push the next window back.
+        # The write is dated when it was due, so that a late timer does not push the next window back.
         self.write(self._take_held(), min(now, self.stats.written_at + self._flush.max_wait))
 
     def on_alarm(self, now: float) -> None:

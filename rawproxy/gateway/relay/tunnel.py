@@ -1,4 +1,4 @@
-"""Bytes both ways, with half-close and backpressure: TCP tunnels, and what a WebSocket upgrade becomes."""
+"""Copies bytes both ways, with half-close and backpressure, for TCP tunnels and upgraded WebSockets."""
 
 import asyncio
 import logging
@@ -14,7 +14,7 @@ from rawproxy.net.protocol import ConnectionProtocol
 
 log = logging.getLogger("rawproxy")
 
-Filter = Callable[[bytes], bytes]  # It is given what one side has sent, and returns what the other is to get.
+Filter = Callable[[bytes], bytes]  # A filter takes what one side has sent, and returns what to send to the other.
 
 
 def listen_tunnel(gateway: Gateway, sock: Socket, current: Callable[[], tuple[Tunnel, Listener]]) -> None:
@@ -30,7 +30,7 @@ class Pipe:
     """Two joined connections. It counts as one of the gateway's connections and tunnels until it is dropped."""
 
     def __init__(self, gateway: Gateway, on_end: Callable[[], None] = lambda: None) -> None:
-        self.connections: list[Connection] = []  # The client's comes first.
+        self.connections: list[Connection] = []  # The client's connection comes first.
         self._gateway = gateway
         self._on_end = on_end
         self._open_directions = 2
@@ -70,7 +70,8 @@ class Pipe:
         for connection in self.connections:
             connection.close(linger=True)
         self._on_end()
-        del self._on_end  # It may refer back to this pipe, and a cycle would wait for the collector.
+        # The callback may refer back to this pipe, and such a cycle is freed only by the garbage collector.
+        del self._on_end
 
     def crash(self, error: Exception) -> None:
         log.error("a tunnel failed", exc_info=error)

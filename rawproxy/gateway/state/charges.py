@@ -22,7 +22,7 @@ from rawproxy.quota.store.base import StoreError
 from rawproxy.quota.store.shelves import Shelf
 
 CHARGES = Shelf("charges", LATE_DAYS * DAY_S, 16 * MIB)
-MAX_VALUES = 250_000  # Of a larger response, only the small members are read.
+MAX_VALUES = 250_000  # If a response has more JSON values than this, only its small members are parsed.
 
 _decode = msgspec.msgpack.Decoder(Provisional).decode
 
@@ -33,7 +33,10 @@ def note_charge(gateway: Gateway, response_id: str, charge: Provisional) -> None
 
 
 async def correct_charge(gateway: Gateway, response_id: str, document: bytes) -> None:
-    """Corrects the charge from a response, or an event that holds one. If the store is down, a later fetch can."""
+    """Corrects a background response's charge from `document`, which is the response or an event that holds it.
+
+    If the store is down, nothing is done, and a later fetch of the response can make the correction.
+    """
     if b'"input_tokens"' not in document:
         return
     shelves = gateway.state.widest
@@ -41,7 +44,8 @@ async def correct_charge(gateway: Gateway, response_id: str, document: bytes) ->
     with contextlib.suppress(StoreError):
         (noted,) = await shelves.get(CHARGES, keys)
         if noted and (usage := await gateway.work.run(len(document), _final_usage, document)):
-            # This goes on if the client leaves, or the note could be removed with nothing corrected.
+            # The correction is shielded from the client's leaving, which could otherwise remove the note and correct
+            # nothing.
             await asyncio.shield(gateway.state.start(_correct_once(gateway, keys, _decode(noted), usage)))
 
 

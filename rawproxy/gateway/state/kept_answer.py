@@ -29,10 +29,10 @@ NO_ROOM = Failure(Code.OVERLOADED, "there is no room to keep this answer for its
 class TicketNote(Struct, frozen=True, array_like=True):
     """What any process may learn of a ticket. The fields are stored by position, so add new ones only at the end."""
 
-    client: str  # It is empty where the gateway has no clients.
+    client: str  # The name is empty where the gateway has no clients.
     request_id: str
     reconnect_s: float
-    heartbeat_s: float  # It is infinite where heartbeats are off.
+    heartbeat_s: float  # The interval is infinite where heartbeats are off.
     owner: str = ""  # The address of the process that has the answer. It is empty until the ticket is redeemed.
 
 
@@ -60,7 +60,8 @@ class Portion(NamedTuple):
 
     events: bytes
     last_id: int
-    is_last: bool  # The reader is to end: it has had the whole answer, or another has replaced it.
+    # Whether the reader should stop, because it has had the whole answer or another reader has replaced it.
+    is_last: bool
 
 
 class KeptAnswer(Timed):
@@ -89,14 +90,16 @@ class KeptAnswer(Timed):
         self.note = note
         self.log = AnswerLog()
         self.share = share
-        self.is_awaited = False  # It has ended while its browser was away, so a drain waits for the browser.
+        # Whether the answer ended while its browser was away. If so, a drain waits for the browser to fetch it.
+        self.is_awaited = False
         self._table = table
-        self._call: VendorCall | None = call  # It is None once the answer has ended.
+        self._call: VendorCall | None = call  # None once the answer has ended.
         self._timers = timers
         self._reader: Reader | None = None
-        self._remote_id: str | None = None  # This names the reader, if it is in another process.
+        self._remote_id: str | None = None  # The reader's id, if the reader is in another process.
         self._remote_position = 0
-        self._waiters: list[asyncio.Future[None]] = []  # These are woken by any news.
+        # Remote reads that wait for more events, the end, or a change of reader.
+        self._waiters: list[asyncio.Future[None]] = []
         self._end_waiters: list[asyncio.Future[None]] = []
         self._last_events: bytes | None = None
         self._counted_to = 0  # The log has been counted against limits.bodies up to this id.
@@ -157,7 +160,10 @@ class KeptAnswer(Timed):
         return self.has_ended and after == self.log.end
 
     def attach(self, reader: Reader, after: int) -> None:
-        """Sends a reader in this process what it has missed, and then all that comes. Check `after` first."""
+        """Sends a reader in this process the events after the id `after`, and then all that come.
+
+        The caller must have checked `after` with `log.check_id`.
+        """
         missed = self.log.events_after(after)
         if self._call is None:
             self.is_awaited = False
@@ -202,7 +208,7 @@ class KeptAnswer(Timed):
                 self._set_deadline()
 
     async def transcript(self) -> bytes | None:
-        """Waits a moment for the answer to end. Returns None if it has not. Raises Refused."""
+        """Returns the whole answer, or None if it has not ended within POLL_S. Raises Refused."""
         if not self.has_ended:
             await _wait_among(self._end_waiters)
         return self.log.transcript() if self.has_ended else None
@@ -269,7 +275,7 @@ class KeptAnswer(Timed):
         self.is_awaited = False
         self.share.mark_spare(self.give_up_memory)
         if self._call is not None and self._reader is None and not has_remote_reader:
-            # It must wait for the loop's next turn, since we may be in the middle of this very answer's write.
+            # The call is failed on the loop's next turn, since we may be in the middle of this very answer's write.
             asyncio.get_running_loop().call_soon(self._fail_for_memory)
 
     def _fail_for_memory(self) -> None:

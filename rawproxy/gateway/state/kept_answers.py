@@ -31,11 +31,12 @@ STORE_CHECK_S = 0.25  # How often a process checks whether the store may have lo
 MEMORY_PART = 1 / 2  # Kept answers take at most this much of limits.bodies, so that requests seldom have to evict them.
 ANSWER_OVERHEAD_BYTES = 1024
 RETURN_STEP_BYTES = 8 * MIB  # Each time that kept answers have shrunk by this much, the memory goes back to the system.
-MAX_ENDED_ANSWERS = 50_000  # This bounds those whose logs have been forgotten, which are no longer counted in bytes.
+# The most ended answers that are kept. A limit in bytes is not enough, since one whose log is forgotten counts none.
+MAX_ENDED_ANSWERS = 50_000
 
 TOPIC = "kept answer"
 REPLY_TIMEOUT_S = POLL_S + 1
-# Messages are lost while a process subscribes to Redis again, so an owner is not given up at the first failure.
+# A failed question to an owner is retried for this long, since messages are lost while a process resubscribes to Redis.
 RETRY_FOR_S = 0.6
 RETRY_EVERY_S = 0.2
 
@@ -43,7 +44,7 @@ _decode_note = msgspec.msgpack.Decoder(TicketNote).decode
 
 
 class AnswerGone(Exception):
-    """The owner is there, but no longer has the answer."""
+    """The owning process replied, but no longer has the answer."""
 
 
 def store_is_down() -> Refused:
@@ -195,7 +196,7 @@ class KeptAnswers(Timed):
         self._expired.append(answer.digest)
         if not self._answers:
             self._timers.clear_alarm(self)
-            # A dict never shrinks by itself, so a rush would leave its tables behind.
+            # The dicts are empty already, but only `clear` frees the large tables that a rush of answers leaves behind.
             self._answers.clear()
             self._ended.clear()
 

@@ -15,7 +15,8 @@ from rawproxy.quota.store.shelves import Shelf
 from rawproxy.routing.account import Account
 
 KEEP_S = 30 * 86_400  # OpenAI keeps a response for this long.
-# An origin takes about 400 bytes. Memory has the latest 40,000 or so, and the store 16 times as many.
+# An origin takes about 400 bytes, so these sizes keep the latest 40,000 or so in memory, and 16 times as many in the
+# store.
 IN_INSTANCE = Shelf("origins", KEEP_S, 16 * MIB)
 IN_STORE = Shelf("origins", KEEP_S, 256 * MIB)
 
@@ -23,7 +24,7 @@ IN_STORE = Shelf("origins", KEEP_S, 256 * MIB)
 class Origin(Struct, frozen=True, array_like=True):
     """Whose a response is, and where it lies. The fields are stored by position, so add new ones only at the end."""
 
-    client: str  # It is empty where the gateway has no clients.
+    client: str  # The name is empty where the gateway has no clients.
     account: Account
 
 

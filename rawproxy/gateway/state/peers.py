@@ -27,14 +27,14 @@ class Message(Struct, array_like=True):
     kind: Literal["question", "reply", "undeliverable"]
     sender: str
     receiver: str
-    number: int  # The asker chooses it, and the reply repeats it.
+    number: int  # The asker chooses this number, and the reply repeats it.
     body: Any
 
     def reply(self, body: Any) -> "Message":
         return Message("reply", self.receiver, self.sender, self.number, body)
 
     def bounce(self) -> "Message":
-        """Tells the sender that the receiver does not exist."""
+        """Returns a message that tells the sender that the receiver does not exist."""
         return Message("undeliverable", self.receiver, self.sender, self.number, None)
 
 
@@ -50,8 +50,8 @@ def address_of(instance: str, pid: int) -> str:
 class Peers:
     def __init__(self, instance: str) -> None:
         self.address = address_of(instance, os.getpid())
-        self.workers_link: Link | None = None  # It is set where there are several workers.
-        self.instances_link: Link | None = None  # It is set where the store is Redis.
+        self.workers_link: Link | None = None  # The link to other workers, if there are several.
+        self.instances_link: Link | None = None  # The link to other instances, if the store is Redis.
         # A question begins with its topic. The replier for that topic is given the rest of it.
         self.repliers: dict[str, Callable[[Any], Awaitable[Any]]] = {}
         self._instance = instance

@@ -15,7 +15,8 @@ from rawproxy.wire.body import Fields
 # An error that is about one reader, and no part of the answer, has this id. Asking for what follows it gives a 204,
 # which stops an EventSource from coming back for ever.
 FINAL_ID = "end"
-RETRY = b"retry: 500\n\n"  # Left to itself, a browser waits three seconds or more before it reconnects.
+# This line has the browser reconnect after 500 ms. By default it would wait three seconds or more.
+RETRY = b"retry: 500\n\n"
 PING = b'event: ping\ndata: {"type":"ping","content":"","code":null}\n\n'
 
 _FIELDS = [("Content-Type", UnifiedEncoder.content_type), ("Cache-Control", "no-store"), ("X-Accel-Buffering", "no")]
@@ -34,7 +35,7 @@ def _never() -> float:
 
 
 class Reader(Handler, Timed):
-    """A browser's connection, which it takes over from the exchange. It sends the response's head at once."""
+    """A browser's connection, taken over from the exchange. Making a Reader sends the response's head at once."""
 
     __slots__ = (
         "_heartbeat_s",
@@ -54,9 +55,9 @@ class Reader(Handler, Timed):
     ) -> None:
         self.downstream = downstream
         self.is_closed = False
-        self.on_closed: Callable[[str], None] = _do_nothing  # It is given the code for the log.
-        # An answer in this process sets these three. The pump writes straight to the connection, so a heartbeat must
-        # ask when it last did.
+        self.on_closed: Callable[[str], None] = _do_nothing  # Called at the close, with the code for the log.
+        # An answer in this process sets the next three callbacks. `pumped_at` returns when the pump last wrote, which
+        # heartbeats need to know because the pump writes straight to the connection.
         self.pumped_at: Callable[[], float] = _never
         self.on_blocked: Callable[[bool], None] = _do_nothing
         self.on_gone: Callable[[], None] = _do_nothing
@@ -80,7 +81,7 @@ class Reader(Handler, Timed):
             self._close(code)
 
     def give_way(self) -> None:
-        """Ends the response without an event. A link that has stopped taking bytes is closed, which frees them."""
+        """Ends the response without an event. If bytes are still unsent, the connection is reset to free them."""
         if not self.is_closed and self.downstream.connection.unsent_bytes:
             self._close(CANCELLED)
             self.downstream.connection.abort(reset=True)
@@ -94,7 +95,8 @@ class Reader(Handler, Timed):
         self._timers.clear_alarm(self)
         on_gone = self.on_gone
         on_closed = self.on_closed
-        # These point to objects that point back here, and such a cycle would last until the next collection.
+        # The callbacks are dropped, since they point back here, and that cycle would last until the next garbage
+        # collection.
         self.pumped_at = _never
         self.on_blocked = self.on_gone = self.on_closed = _do_nothing
         on_gone()

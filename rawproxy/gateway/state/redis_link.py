@@ -18,7 +18,7 @@ from rawproxy.quota.store.redis_shelves import V3
 
 RESUBSCRIBE_S = 0.25
 PING_S = 5
-MAX_PUBLISHING = 8  # Each message that is being published takes a connection.
+MAX_PUBLISHING = 8  # The most messages that are published at once, since each takes a connection.
 
 _INBOX = V3 + "inbox:"
 _decode = msgspec.msgpack.Decoder(Message).decode
@@ -44,7 +44,7 @@ class RedisLink:
     async def deliver(self, message: Message) -> bool:
         self.listen()
         try:
-            # A reply that came before the subscription would be lost.
+            # We wait until we are subscribed, since a reply that came before then would be lost.
             await asyncio.wait_for(self._subscribed.wait(), TIMEOUT_S)
         except TimeoutError:
             raise StoreError("Redis: no subscription") from None
@@ -68,7 +68,7 @@ class RedisLink:
             await asyncio.sleep(RESUBSCRIBE_S)
 
     async def _read(self, subscription: Any) -> None:
-        """Returns once the connection has not answered a ping."""
+        """Passes on each message that comes, until the connection fails to answer a ping."""
         was_pinged = False
         while True:
             received = await subscription.get_message(timeout=PING_S)

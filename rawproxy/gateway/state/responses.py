@@ -25,7 +25,7 @@ class Loaded(NamedTuple):
 
     key: str
     response: StoredResponse
-    item_keys: list[str]  # The whole conversation's, in order.
+    item_keys: list[str]  # The keys of all the conversation's items, in order.
     earlier_keys: list[str]
 
     @property

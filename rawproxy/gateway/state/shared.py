@@ -28,12 +28,12 @@ class SharedState:
         self.peers = Peers(instance)
         self.in_instance = InstanceShelves(ledger.now, self.peers)
         self.in_store = StoreShelves(store, ledger) if location else None
-        self.widest: AsyncShelves = self.in_store or self.in_instance  # The most processes can reach this one.
+        self.widest: AsyncShelves = self.in_store or self.in_instance  # The shelves that the most processes can reach.
         self._ledger = ledger
         self._tasks: set[asyncio.Task[None]] = set()
         self._redis_link: RedisLink | None = None
         if location and is_redis_url(location):
-            from rawproxy.gateway.state import redis_link  # It is imported here because Redis is an extra.
+            from rawproxy.gateway.state import redis_link  # The import is here because Redis is an optional extra.
 
             self._redis_link = redis_link.RedisLink(location, self.peers.address, self.peers.receive)
             self.peers.instances_link = self._redis_link
@@ -94,7 +94,8 @@ class SharedState:
 
 async def _without_errors(work: Coroutine[Any, Any, None]) -> None:
     try:
-        # The ledger already reports a store that is down, and whoever asks for what is missing is told so.
+        # These errors are ignored: the ledger already reports a store that is down, and a client that later asks for
+        # the missing entry is told that it is missing.
         with contextlib.suppress(StoreError, Refused):
             await work
     except Exception:

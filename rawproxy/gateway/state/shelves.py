@@ -79,7 +79,7 @@ class InstanceShelves(AsyncShelves):
 
 
 class StoreShelves(AsyncShelves):
-    """The shelves in the operator's store. Calls run in order on their own thread, to delay no count or ticket."""
+    """The shelves in the operator's store. Calls run in order on their own thread, apart from counts and tickets."""
 
     def __init__(self, store: Store, ledger: Ledger) -> None:
         super().__init__(ledger.now)
