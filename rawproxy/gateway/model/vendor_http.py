@@ -1,4 +1,4 @@
-"""The HTTP around a model request: the head that a vendor gets, its signature, and what the response's head says."""
+"""Builds the head of a request to a vendor, with any cloud's credentials, and reads the head of its response."""
 
 import math
 import time

@@ -20,7 +20,9 @@ from rawproxy.llm.stream.codec import Decoder
 from rawproxy.llm.tags import tag_signature, tag_tool_run
 
 MAX_CITATIONS = 256  # One frame's citations are limited, since locating each takes a pass over the text.
-MAX_GROUNDED_BYTES = 256 << 10  # This much of the text is kept, to turn citations' byte offsets into characters.
+# Gemini places a citation by its offset in bytes, and other APIs by characters. To convert one to the other, we keep
+# this much of the start of the answer's text.
+MAX_GROUNDED_BYTES = 256 << 10
 MAX_REASON_CHARS = 64  # A vendor's reason is cut to this length, since it goes into error messages and the log.
 
 _FILTERED = (

@@ -144,7 +144,8 @@ def _read_tool_choice(request: ModelRequest, choice: JsonNode, tools: JsonNode) 
 def _read_thinking(request: ModelRequest, thinking: JsonNode, effort: JsonNode) -> None:
     """Reads `thinking`.
 
-    If it is adaptive and names no effort, the effort stays unset, so that a model that cannot think may still answer.
+    Adaptive thinking gets no default effort. With one, we would tell the target to think, which a server such as
+    Ollama refuses for a model that cannot.
     """
     kind = thinking["type"].get(str)
     request.think = None if kind is None else kind != "disabled"
