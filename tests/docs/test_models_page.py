@@ -22,7 +22,9 @@ def test_it_lists_the_vendors_that_can_resume():
 
 
 def test_it_explains_every_adaptation_that_the_code_names():
-    source = "".join(path.read_text("utf-8") for path in (ROOT / "rawproxy/llm").rglob("*.py"))
+    # What `flaws.py` corrects is reported under the one name `plain_form`.
+    paths = [path for path in (ROOT / "rawproxy/llm").rglob("*.py") if path.name != "flaws.py"]
+    source = "".join(path.read_text("utf-8") for path in paths)
     names = set(re.findall(r'(?:\.note|_note_repair|\.instruct|adapted\.append)\((?:.*, )?"(\w+)"\)', source))
     assert len(names) > 30
     assert names - set(re.findall(r"`(\w+)`", PAGE.partition("## The names in `adapted`")[2])) == set()

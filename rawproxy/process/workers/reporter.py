@@ -71,4 +71,4 @@ def take_snapshot(gateway: Gateway, sample: StreamSample) -> Snapshot:
 
 def _readable(budget_line: str) -> str:
     """Turns the name of a budget's waiting line into words, such as "budget of web's user ann"."""
-    return budget_line.removeprefix("/").replace(SEPARATOR, "'s user ", 1)
+    return "budget of " + budget_line.replace(SEPARATOR, "'s user ", 1)

@@ -152,7 +152,7 @@ def test_a_client_that_never_reads_costs_a_bounded_buffer_until_send_timeout(sta
     wait_until(lambda: connection.blocked)
     proxy.skip(900)
     assert 0 < connection.unsent_bytes < 512 * 1024
-    wait_until(lambda: proxy.skip(1001) or proxy.records)
+    wait_until(lambda: proxy.skip(1001) and proxy.records)
     assert (proxy.record().code, proxy.connections) == ("CANCELLED", [])
 
 

@@ -71,7 +71,7 @@ def test_a_slow_reader_slows_the_writer_and_loses_nothing(pipe, upload):
 def test_a_peer_that_never_reads_is_cut_at_send_timeout(pipe):
     proxy, _, upstream = pipe
     upstream.fill(BLOCK, lambda: is_held(proxy))
-    wait_until(lambda: proxy.skip(61) or not proxy.running)
+    wait_until(lambda: proxy.skip(61) and not proxy.running)
     assert upstream.is_dropped()
 
 
