@@ -34,6 +34,8 @@ KEPT_ROWS_PER_BUCKET = 48
 
 SILENT_S = 0.25  # A worker that has shown no sign of life for this long is stuck or dead, so nobody waits for it.
 
+SHARED_MEMORY = "/dev/shm"
+
 _NUMBER_BYTES = 8
 _MAX_NUMBER = 2**63 - 1
 _HELD = 0.0  # The expiry time of a row that holds a held number.
@@ -233,4 +235,7 @@ def _shared_numbers(count: int) -> mmap.mmap:
 
 def _nameless_file() -> int | IO[bytes]:
     """Opens a file in memory where the system can, since a container may have no folder to write in."""
-    return os.memfd_create("rawproxy") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("rawproxy")
+    # macOS lacks that call, and so do some builds of Python for Linux.
+    return tempfile.TemporaryFile(dir=SHARED_MEMORY if os.access(SHARED_MEMORY, os.W_OK) else None)

@@ -36,13 +36,12 @@ from rawproxy.process.workers.watchdog import OwnWatchdog
 from rawproxy.process.workers.worker import Setup, Worker
 from rawproxy.quota.instance import Instance
 from rawproxy.quota.store import StoreError, open_store
+from rawproxy.shared_table import SHARED_MEMORY
 
 # Python's thread switch interval. While a thread renders /metrics or /status, the loop waits this long for the GIL
 # after each system call. With 3,000 clients, a scrape delayed requests by 20 ms at Python's default of 5 ms, and by
 # about 5 ms at this value.
 SWITCH_INTERVAL_S = 0.0001
-
-SHARED_MEMORY = "/dev/shm"
 
 NO_COMPILED_PUMP = (
     "the compiled pump is missing, so each token costs more CPU; to get it, install rawproxy again with a C compiler"

@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from rawproxy.process.serve import SHARED_MEMORY
 from rawproxy.process.workers.supervisor import LONGEST_WAIT_S, next_wait
+from rawproxy.shared_table import SHARED_MEMORY
 from tests.support import needs, process
 from tests.support.process import ROOT, write_config
 from tests.support.streams import Streams, ask
