@@ -27,6 +27,7 @@ SEED = int(os.environ.get("SOAK_SEED", "1"))
 CLIENTS_AT_ONCE = 120
 REQUESTS_A_RELOAD = 100
 MAX_STREAMS = 10
+RATE = 3000  # This paces the lowest priority. A much lower limit would keep it waiting past a client's patience.
 
 # Each budget is about a third of what its client asks for, so that it runs out while many requests are in flight.
 COST_BUDGET = round(REQUESTS * 0.00012, 4)
@@ -68,7 +69,7 @@ def config(rng, urls, **quotas):
         "providers": {
             "gpus": provider(replicas, {"continuation": "continue_final_message"}, max_streams=MAX_STREAMS),
             "east": provider(f"{urls['east'][0]}/v1"),
-            "west": provider(f"{urls['west'][0]}/v1", {"rate": {"requests_per_minute": 100}}),
+            "west": provider(f"{urls['west'][0]}/v1", {"rate": {"requests_per_minute": RATE}}),
             "claude": provider(urls["claude"][0], dialect="anthropic", max_streams=MAX_STREAMS),
         },
         "routes": [
