@@ -14,7 +14,7 @@ from rawproxy.llm.errors.failure import Code, Failure
 from rawproxy.llm.events import Delta, End, Event, Frame, Usage, is_output
 from rawproxy.llm.jsonio import loads
 from rawproxy.llm.outbound import Outbound
-from rawproxy.llm.sizes import MAX_BYTES_PER_CHAR
+from rawproxy.llm.sizes import CHARS_PER_TOKEN, MAX_BYTES_PER_CHAR
 from rawproxy.llm.stream.reader import Reader
 from rawproxy.llm.stream.shape import Shape
 
@@ -25,7 +25,6 @@ AFTER_FINISH_S = 1.0
 MAX_PREAMBLE_BYTES = 1024 * 1024
 EVENT_OVERHEAD_BYTES = 1024  # A parsed frame takes about this much besides its text.
 DELTA_OVERHEAD_BYTES = 64  # Each piece of text that an encoder has gathered takes about this much more.
-CHARS_PER_TOKEN = 4
 # An answer of at least this length that came within this time was buffered by the vendor, and not really streamed.
 LUMP_CHARS = 40
 LUMP_S = 0.01

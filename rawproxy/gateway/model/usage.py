@@ -8,14 +8,14 @@ from msgspec.structs import replace
 
 from rawproxy.config.schema import Rate
 from rawproxy.gateway.model.attempt import Attempt
-from rawproxy.gateway.model.reading import CHARS_PER_TOKEN, DocumentReading, EventReading
+from rawproxy.gateway.model.reading import DocumentReading, EventReading
 from rawproxy.llm.call import Call
 from rawproxy.llm.endpoints.table import Endpoint
 from rawproxy.llm.errors.failure import Code
 from rawproxy.llm.events import End, Usage
 from rawproxy.llm.most_usage import most_usage
 from rawproxy.llm.price import DOLLAR
-from rawproxy.llm.sizes import MIN_SAMPLE_STEP, attached_bytes
+from rawproxy.llm.sizes import CHARS_PER_TOKEN, MIN_SAMPLE_STEP, attached_bytes
 from rawproxy.llm.traits import Traits
 from rawproxy.observe.record import CANCELLED
 from rawproxy.quota.admission import Admission, Reservation

@@ -22,13 +22,12 @@ from rawproxy.llm.jsonio import dig, dumps
 from rawproxy.llm.node import Members, bad_field, peek
 from rawproxy.llm.outbound import Outbound
 from rawproxy.llm.profile import Profile
-from rawproxy.llm.sizes import attached_bytes
+from rawproxy.llm.sizes import CHARS_PER_TOKEN, attached_bytes
 
 OPENAI_DIALECTS = ("openai", "responses")
 MAX_IMAGES = 1000
 
 # These figures are for estimates only: what is reserved, and what is charged if the vendor reports no usage.
-CHARS_PER_TOKEN = 4
 AUDIO_BYTES_PER_SECOND = 16_000  # This is the rate of an MP3 file at 128 kbit/s.
 # A voice message at 24 kbit/s lasts about this many times as long as a 128 kbit/s file of the same size.
 LOW_BIT_RATE_FACTOR = 5
