@@ -6,6 +6,7 @@ many values, goes to a child process: a thread would not do, since it holds the 
 
 import asyncio
 import contextlib
+import gc
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -48,11 +49,16 @@ def _run_if_light(done: asyncio.Future[T], function: Callable[..., T], args: tup
     if done.cancelled():
         return
     token = light_only.set(True)
+    # A job makes thousands of objects and frees nearly all of them, so a collection in the middle would find nothing.
+    was_collecting = gc.isenabled()
+    gc.disable()
     try:
         done.set_result(function(*args))
     except Exception as error:
         done.set_exception(error)
     finally:
+        if was_collecting:
+            gc.enable()
         light_only.reset(token)
         # The future is dropped, since it may hold an error whose traceback holds this frame. That cycle would keep the
         # prompt in memory until the next garbage collection.

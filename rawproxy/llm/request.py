@@ -1,9 +1,11 @@
 """The common request: what every client's API is read into, and every vendor's dialect is written from."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
-from itertools import dropwhile
+from itertools import chain, dropwhile
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from msgspec import Raw, Struct, field
@@ -11,7 +13,7 @@ from msgspec import Raw, Struct, field
 from rawproxy.llm.errors.failure import Refused
 from rawproxy.llm.jsonio import dig, dumps
 from rawproxy.llm.media import Media
-from rawproxy.llm.node import JsonNode, bad_field
+from rawproxy.llm.node import MAX_NAME_CHARS, JsonNode, bad_field
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -29,12 +31,12 @@ class CacheMark(Struct, frozen=True):
     long: bool = False  # The prefix is to be kept for an hour or more, and not for minutes.
 
 
-class Reasoning(Struct):
+class Reasoning(Struct, gc=False):
     text: str
     signature: str | None = None
 
 
-class ToolUse(Struct):
+class ToolUse(Struct, gc=False):
     """A call that the model made in an earlier turn."""
 
     id: str
@@ -47,7 +49,7 @@ class ToolUse(Struct):
         return Raw(self.arguments.strip().encode(errors="backslashreplace"))
 
 
-class ToolResult(Struct):
+class ToolResult(Struct, gc=False):
     id: str
     parts: list["Part"]  # These are texts and media.
     is_error: bool = False
@@ -61,7 +63,7 @@ class ToolResult(Struct):
 Part = str | Media | Reasoning | ToolUse | ToolResult | CacheMark
 
 
-class Message(Struct):
+class Message(Struct, gc=False):
     role: str  # One of system, user or assistant. Tool results are in the user's messages.
     parts: list[Part]
 
@@ -159,6 +161,9 @@ class ModelRequest(Struct, dict=True):
 
     def add_tool(self, spec: JsonNode, schema: JsonNode | None, namespace: str | None = None) -> Tool:
         """Adds a tool. With no `schema` it is a free-text tool, which becomes a function of one string."""
+        if schema is not None and not namespace and (plain := _plain_tool(spec.value, schema.value)):
+            self.tools.append(plain)
+            return plain
         own_name = spec["name"].name()
         name = flat_name(own_name, namespace)
         if namespace or schema is None:
@@ -219,9 +224,17 @@ class ModelRequest(Struct, dict=True):
         return self.messages[1:] if self.system() else self.messages
 
     @cached_property
+    def _parts_by_type(self) -> defaultdict[type, list[Any]]:
+        """The messages' parts, sorted in one pass. Use it only for types that `adapt` leaves in place."""
+        found: defaultdict[type, list[Any]] = defaultdict(list)
+        for part in parts_of(self.messages):
+            found[type(part)].append(part)
+        return found
+
+    @property
     def calls(self) -> list[ToolUse]:
-        """The history's tool calls, in order. It can be cached, since `adapt` never adds or drops one."""
-        return [part for message in self.messages for part in message.parts if type(part) is ToolUse]
+        """The history's tool calls, in order. `adapt` never adds or drops one."""
+        return self._parts_by_type[ToolUse]
 
     def tool_names(self) -> set[str]:
         """Returns every name of a client's tool that appears in `tools`, in the history's calls or in `forced_tool`."""
@@ -229,14 +242,13 @@ class ModelRequest(Struct, dict=True):
         return names | {self.forced_tool} if self.forced_tool else names
 
     def has_marks(self) -> bool:
-        return any(type(part) is CacheMark for message in self.messages for part in message.parts)
+        return CacheMark in map(type, parts_of(self.messages))
 
     @cached_property
     def media(self) -> list[Media]:
         """The media in the messages and tool results. It can be cached, since `adapt` never adds or drops any."""
-        parts = [part for message in self.messages for part in message.parts if type(part) is not str]
-        parts += [inner for part in parts if type(part) is ToolResult for inner in part.parts]
-        return [part for part in parts if type(part) is Media]
+        in_results = parts_of(self._parts_by_type[ToolResult])
+        return self._parts_by_type[Media] + [part for part in in_results if type(part) is Media]
 
     def expected(self) -> Expected:
         ids = {call.id for call in self.calls[-MAX_REMEMBERED_IDS:] if len(call.id) <= 64}
@@ -260,6 +272,10 @@ def add_turn(messages: list[Message], role: str, parts: list[Part]) -> None:
         messages[-1].parts += parts
     elif parts:
         messages.append(Message(role, parts))
+
+
+def parts_of(holders: Iterable[Message | ToolResult]) -> Iterator[Part]:
+    return chain.from_iterable(map(attrgetter("parts"), holders))
 
 
 def only(kind: type[T], parts: Iterable[Part]) -> list[T]:
@@ -289,6 +305,17 @@ def flat_name(name: str, namespace: str | None) -> str:
 
 def free_text_arguments(text: str) -> str:
     return dumps({"input": text}).decode()
+
+
+def _plain_tool(spec: Any, schema: Any) -> Tool | None:
+    """Reads a tool that has just a name, a description and a schema, as most have. For any other it returns None."""
+    if type(spec) is not dict or "strict" in spec or "defer_loading" in spec:
+        return None
+    name = spec.get("name")
+    description = spec.get("description")
+    if type(name) is type(description) is str and len(name) <= MAX_NAME_CHARS and type(schema) is dict and schema:
+        return Tool(name, description, schema)
+    return None
 
 
 def _has_secret(schema: JsonNode) -> bool:

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from rawproxy.llm.adapt.target import Target
-from rawproxy.llm.request import CacheMark, ModelRequest
+from rawproxy.llm.request import CacheMark, ModelRequest, parts_of
 
 MAX_MARKS = 4  # Anthropic, Bedrock and OpenAI each allow this many cache marks in a request.
 
@@ -11,7 +11,8 @@ MAX_MARKS = 4  # Anthropic, Bedrock and OpenAI each allow this many cache marks 
 def set_cache_marks(request: ModelRequest, target: Target) -> None:
     traits = target.traits
     marks = [tool.cache for tool in request.tools if tool.cache]
-    marks += [part for message in request.messages for part in message.parts if type(part) is CacheMark]
+    if request.has_marks():
+        marks += [part for part in parts_of(request.messages) if type(part) is CacheMark]
     if marks:
         kept = _within_limit(marks, MAX_MARKS if traits.cache_marks or traits.cache_breakpoints else 0)
         if kept != marks:

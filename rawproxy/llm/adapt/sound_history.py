@@ -17,6 +17,8 @@ STRAY_RESULT = '<tool_result call="{}">\n{}\n</tool_result>'
 RAW_ARGUMENTS = "raw_arguments"
 UNNAMED_TOOL = "unnamed_tool"
 
+_ALWAYS_SAY_SOMETHING = frozenset((ToolUse, ToolResult))
+
 
 def make_sound(messages: list[Message]) -> bool:
     """Changes `messages` in place. Returns whether a turn, a call or a result had to be mended."""
@@ -41,7 +43,10 @@ def _is_plainly_sound(messages: list[Message]) -> bool:
         is_reply = message.role != "assistant"
         last = None
         for part in message.parts:
-            if isinstance(part, ToolUse):
+            if isinstance(part, str):
+                if is_reply and waiting:
+                    return False
+            elif isinstance(part, ToolUse):
                 if part.id in used_ids or not part.name or not is_object(part.arguments):
                     return False
                 used_ids.add(part.id)
@@ -55,7 +60,9 @@ def _is_plainly_sound(messages: list[Message]) -> bool:
             elif is_reply and waiting:
                 return False
             last = part
-        if last is None or (is_reply and waiting) or not _says_something(last):
+        if is_reply and waiting:
+            return False
+        if type(last) not in _ALWAYS_SAY_SOMETHING and (last is None or not _says_something(last)):
             return False
     return not waiting
 

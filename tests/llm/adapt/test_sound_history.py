@@ -142,5 +142,6 @@ def test_the_shortcuts_for_plain_turns_and_sound_histories_change_nothing(api, m
     bodies += [mutated(json.loads(json.dumps(body)), rng) for body in bodies]
     quick = list(map(outcome, bodies))
     monkeypatch.setattr("rawproxy.llm.adapt.sound_history._is_plainly_sound", lambda messages: False)
-    monkeypatch.setattr("rawproxy.llm.formats.messages.read_request._plain_parts", lambda blocks, role: None)
+    monkeypatch.setattr("rawproxy.llm.formats.messages.read_request._plain_turn", lambda message: None)
+    monkeypatch.setattr("rawproxy.llm.request._plain_tool", lambda spec, schema: None)
     assert quick == list(map(outcome, bodies))

@@ -87,7 +87,11 @@ def _response_format(output: JsonOutput) -> Json:
 
 
 def chat_tool(tool: Tool, takes_mark: bool = False) -> Json:
-    function = present(name=tool.name, description=tool.description, parameters=tool.schema, strict=tool.strict or None)
+    function: Json = {"name": tool.name, "description": tool.description, "parameters": tool.schema}
+    if tool.description is None:
+        del function["description"]
+    if tool.strict:
+        function["strict"] = True
     written = {"type": "function", "function": function}
     if tool.cache and takes_mark:
         written["cache_control"] = cache_control(tool.cache)
@@ -113,6 +117,10 @@ def chat_messages(request: ModelRequest, profile: Profile) -> list[Json]:
         if message.role == "assistant":
             if turn := _assistant(message.parts, profile, as_lists):
                 messages.append(turn)
+            continue
+        if not as_lists and len(message.parts) == 1 and type(result := message.parts[0]) is ToolResult:
+            # Half of an agent's turns are just one result, so they are spared the sorting below.
+            messages.append({"role": "tool", "tool_call_id": result.id, "content": result.text()})
             continue
         results, rest = split_results(message.parts)
         for result, marks in results:
@@ -141,8 +149,11 @@ def split_results(parts: list[Part]) -> tuple[list[tuple[ToolResult, list[Part]]
 
 
 def _content(parts: list[Part], traits: Traits, as_list: bool) -> str | list[Json]:
-    if not as_list and Media not in map(type, parts):
-        return text_of(parts)
+    if not as_list:
+        if len(parts) == 1 and type(parts[0]) is str:
+            return parts[0]
+        if Media not in map(type, parts):
+            return text_of(parts)
     content: list[Json] = []
     for part in parts:
         if isinstance(part, Media):
@@ -158,13 +169,16 @@ def _assistant(parts: list[Part], profile: Profile, as_list: bool) -> Json | Non
     """Returns the assistant's message, or None if the turn has nothing that this dialect can hold."""
     calls: list[Json] = []
     thoughts: list[Reasoning] = []
+    rest: list[Part] = []
     for part in parts:
         if type(part) is ToolUse:
             function = {"name": part.name, "arguments": part.arguments}
             calls.append({"id": part.id, "type": "function", "function": function})
         elif type(part) is Reasoning:
             thoughts.append(part)
-    content = _content(parts, profile.traits, as_list)
+        else:
+            rest.append(part)
+    content = _content(rest, profile.traits, as_list) if rest else None
     if not (content or calls):
         return None
     turn: Json = {"role": "assistant", "content": content or None}

@@ -15,6 +15,8 @@ _OPAQUE = ("type", "id", "tool_use_id", "container_id", "status", "caller", "enc
 
 
 def read_mark(holder: JsonNode) -> CacheMark | None:
+    if type(holder.value) is dict and holder.value.keys().isdisjoint(_MARKS):
+        return None
     for name, long_ttl in _MARKS.items():
         if holder.has(name):
             return CacheMark(holder[name]["ttl"].value == long_ttl)

@@ -25,7 +25,7 @@ from rawproxy.llm.formats.common.read_request import (
 from rawproxy.llm.jsonio import dumps
 from rawproxy.llm.media import Media
 from rawproxy.llm.node import MAX_NAME_CHARS, JsonNode, Members, need_array, peek
-from rawproxy.llm.request import JsonOutput, ModelRequest, Part, Reasoning, ServerTool, ToolResult, ToolUse
+from rawproxy.llm.request import JsonOutput, Message, ModelRequest, Part, Reasoning, ServerTool, ToolResult, ToolUse
 from rawproxy.llm.tags import is_ours, unescape_id
 
 _NAMES = {"stop": "stop_sequences", "output": "output_config.format"}
@@ -74,12 +74,14 @@ def read(body: JsonNode) -> ModelRequest:
         _read_tool(request, tool)
     _read_system(request, body["system"])
     effort = body["output_config"]["effort"]
+    turns = request.messages
     for message in body["messages"].each():
-        if (role := message.string("role")) not in _ROLES:
-            message["role"].one_of(_ROLES)
-        if plain := _plain_parts(message.value.get("content"), role):
-            request.add(role, plain)
-        elif role == "system" and message["output_config"]["effort"].value:
+        # A turn in the same role as the last must be joined to that, which `request.add` does.
+        if (turn := _plain_turn(message.value)) and turns and turns[-1].role != turn.role:
+            turns.append(turn)
+            continue
+        role = message["role"].one_of(_ROLES)
+        if role == "system" and message["output_config"]["effort"].value:
             effort = message["output_config"]["effort"]
             request.add(role, _read_content(request, message["content"], role))
         else:
@@ -155,36 +157,43 @@ def _read_thinking(request: ModelRequest, thinking: JsonNode, effort: JsonNode) 
         request.effort = level if level in ("low", "medium") else "high"  # Few other vendors have a level above high.
 
 
-def _plain_parts(blocks: Any, role: str) -> list[Part] | None:
-    """Reads a turn that has only bare texts, calls and text results, as nearly all of an agent's history does.
+def _plain_turn(message: Any) -> Message | None:
+    """Reads a turn that has only bare texts, thinking, calls and text results, as most of an agent's history does.
 
-    It returns the same as `_read_content` in under half the time. For any other turn it returns None, and never raises.
+    It reads the same as `_read_content` in a third of the time. For any other turn it returns None, and never raises.
     """
-    if type(blocks) is not list or role == "system":
-        return None
     parts: list[Part] = []
-    for block in blocks:
-        if type(block) is not dict:
-            return None
-        kind = block.get("type")
-        if kind == "text" and len(block) == 2 and type(text := block.get("text")) is str:
-            parts.append(text)
-        elif kind == "tool_use" and role == "assistant" and len(block) == 4:
-            call_id = block.get("id")
-            name = block.get("name")
-            arguments = block.get("input")
-            if not (type(call_id) is type(name) is str and type(arguments) is dict and len(name) <= MAX_NAME_CHARS):
+    try:
+        role = message["role"]
+        for block in message["content"]:
+            kind = block["type"]
+            if kind == "tool_result":
+                call_id = block["tool_use_id"]
+                text = block["content"]
+                is_bare = len(block) == 3 or (len(block) == 4 and block["is_error"] is False)
+                if not (is_bare and role == "user" and type(call_id) is type(text) is str):
+                    return None
+                parts.append(ToolResult(unescape_id(call_id), [text]))
+            elif kind == "tool_use":
+                call_id = block["id"]
+                name = block["name"]
+                arguments = block["input"]
+                if not (len(block) == 4 and role == "assistant" and type(call_id) is type(name) is str):
+                    return None
+                if type(arguments) is not dict or len(name) > MAX_NAME_CHARS:
+                    return None
+                parts.append(ToolUse(unescape_id(call_id), name, dumps(arguments).decode()))
+            elif kind == "text" and len(block) == 2 and type(text := block["text"]) is str and text:
+                parts.append(text)
+            elif kind == "thinking" and len(block) == 3 and role == "assistant":
+                if not type(text := block["thinking"]) is type(signature := block["signature"]) is str:
+                    return None
+                parts.append(Reasoning(text, signature))
+            else:
                 return None
-            parts.append(ToolUse(unescape_id(call_id), name, dumps(arguments).decode()))
-        elif kind == "tool_result" and role == "user" and len(block) == 3 + (block.get("is_error") is False):
-            call_id = block.get("tool_use_id")
-            text = block.get("content")
-            if not type(call_id) is type(text) is str:
-                return None
-            parts.append(ToolResult(unescape_id(call_id), [text]))
-        else:
-            return None
-    return parts
+    except (KeyError, TypeError):  # A member is missing, or something is not an object.
+        return None
+    return Message(role, parts) if parts and role in ("user", "assistant") else None
 
 
 def _read_content(request: ModelRequest, content: JsonNode, container: str) -> list[Part]:
