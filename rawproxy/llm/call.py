@@ -161,7 +161,7 @@ class Call:
             outbound = None
             try:
                 if self._operation.relay_to and (dialect.form == form or not self._operation.compacts):
-                    return self._relay_unchanged(dialect, profile, model, drop)
+                    return self._relay_unchanged(dialect, profile, model, drop, repairs)
                 if dialect.form == form and repairs:
                     outbound = self._in_basic_form(dialect, profile, model, drop, cache, repairs)
                 if dialect.form == form and outbound is None:
@@ -294,7 +294,9 @@ class Call:
                 undo.text_calls = offered
         return _outbound(dialect, written, profile, model, is_relayed, decoder, undo)
 
-    def _relay_unchanged(self, dialect: Dialect, profile: Profile, model: str, drop: frozenset[str]) -> Outbound:
+    def _relay_unchanged(
+        self, dialect: Dialect, profile: Profile, model: str, drop: frozenset[str], repairs: Sequence[Repair]
+    ) -> Outbound:
         """Writes an operation that is never translated or fitted.
 
         The provider's `body` is for chat, so it is not applied.
@@ -302,17 +304,34 @@ class Call:
         operation = self._operation
         if dialect.name not in operation.relay_to:
             raise bad_field("model", f"this endpoint needs a target that speaks {' or '.join(operation.relay_to)}")
+        fields = relay.for_target(self._fields, self.form, profile, model, drop, self._marked)
+        # Mistral's fill-in-the-middle completion is streamed as chat frames, and reports its usage unasked.
+        is_legacy = operation.path == "/completions"
+        asks_usage = is_made_plain = False
+        if self.stream and is_legacy and profile.ask_usage and not self.asked.usage:
+            traits = repaired(profile.models.traits(model), repairs)
+            # The question is our only addition to this request, so the last-resort repair is to leave it out.
+            is_made_plain = bool(traits.plain_form)
+            asks_usage = not is_made_plain and "stream_options" not in traits.refuses
+        if asks_usage:
+            streaming.ask_for_usage(fields)
+
         decoder = None
         if self.stream:
-            prompt = peek(self._fields, "prompt").value
-            prompts = len(prompt) if isinstance(prompt, list) and not isinstance(dig(prompt, (0,)), int) else 1
-            choices = prompts * (count(peek(self._fields, "n").value) or 1)
-            reading = Reading(profile, True, choices=choices)
-            # Mistral streams a fill-in-the-middle completion as chat frames, so that path gets chat's decoder.
-            decoder = CompletionsDecoder(reading) if operation.path == "/completions" else CHAT_DIALECT.decoder(reading)
-        fields = relay.for_target(self._fields, self.form, profile, model, drop, self._marked)
+            reading = Reading(profile, True, choices=_completion_choices(fields), withhold_usage=asks_usage)
+            decoder = CompletionsDecoder(reading) if is_legacy else CHAT_DIALECT.decoder(reading)
         written = dialect.address(Written(operation.path, fields, self._headers), model, self.stream)
-        return Outbound(dialect.name, written.path, list(written.headers), dumps(written.body), True, decoder)
+        outbound = Outbound(dialect.name, written.path, list(written.headers), dumps(written.body), True, decoder)
+        if is_made_plain:
+            outbound.made_plain = frozenset(["stream_options"])
+        return outbound
+
+
+def _completion_choices(fields: Members) -> int:
+    """Returns how many choices a text completion will have: `n` for each prompt. A list of tokens is one prompt."""
+    prompt = peek(fields, "prompt").value
+    prompts = len(prompt) if isinstance(prompt, list) and not isinstance(dig(prompt, (0,)), int) else 1
+    return prompts * (count(peek(fields, "n").value) or 1)
 
 
 def _parsed(fields: Members) -> Members:

@@ -24,5 +24,5 @@ def ask_for_whole_answer(written: Written, dialect: Dialect) -> None:
 
 
 def ask_for_usage(fields: Members) -> None:
-    """Asks for usage at the end of a chat stream, which otherwise reports none."""
-    fields["stream_options"] = (peek(fields, "stream_options").value or {}) | {"include_usage": True}
+    """Asks for usage at the end of a stream of chat or text completions, which otherwise reports none."""
+    fields["stream_options"] = (peek(fields, "stream_options").get(dict) or {}) | {"include_usage": True}

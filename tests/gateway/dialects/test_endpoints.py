@@ -8,7 +8,7 @@ import pytest
 
 from tests.gateway.dialects.clients import CLIENTS
 from tests.support.harness import HELLO, events
-from tests.support.vendor import DONE, finish, role, sse, stream, text, whole
+from tests.support.vendor import DONE, error, finish, role, sse, stream, text, whole
 
 
 @pytest.mark.parametrize(
@@ -45,6 +45,41 @@ def test_completions_stream(vendor, proxy):
     with proxy.openai() as client:
         choices = [chunk.choices[0] for chunk in client.completions.create(model="openai", prompt="Go", stream=True)]
     assert ("".join(choice.text for choice in choices), choices[-1].finish_reason) == ("Once upon a time", "length")
+
+
+COMPLETION = sse({"object": "text_completion", "choices": [{"index": 0, "text": "Once", "finish_reason": "stop"}]})
+COUNTS = sse({"object": "text_completion", "choices": [], "usage": {"prompt_tokens": 70, "completion_tokens": 30}})
+
+
+@pytest.fixture
+def plain(vendor, start_proxy):
+    """A gateway of the test's own, which has logged nothing and learned no repair."""
+    return start_proxy(f"providers: {{p: {{base_url: '{vendor.url}/v1'}}}}\nroutes: {{model: openai, to: p}}")
+
+
+def complete(proxy, **fields):
+    return proxy.request("POST", "/v1/completions", {"model": "openai", "prompt": "Go", "stream": True, **fields})
+
+
+@pytest.mark.parametrize("options", [None, {"include_usage": False}, {"include_usage": True}])
+def test_a_streamed_completion_is_counted_and_only_a_client_that_asked_sees_the_usage(vendor, plain, options):
+    vendor.plays(stream(COMPLETION, COUNTS, DONE))
+    body = complete(plain, stream_options=options).read()
+    assert vendor.requests[0].json["stream_options"] == {"include_usage": True}
+    assert (b"usage" in body) == (options == {"include_usage": True})
+    record = plain.record()
+    assert (record.input_tokens, record.output_tokens, record.usage_estimated) == (70, 30, False)
+
+
+@pytest.mark.parametrize("message", ["Unrecognized request argument supplied: stream_options", "Nope."])
+def test_a_completion_is_sent_again_without_the_question_that_its_server_refuses(vendor, plain, message):
+    vendor.plays(error(400, message), stream(COMPLETION, DONE))
+    assert b"Once" in complete(plain).read()
+    assert ["stream_options" in request.json for request in vendor.requests] == [True, False]
+
+
+def test_a_completion_with_malformed_stream_options_is_refused_by_name(proxy):
+    assert json.load(complete(proxy, stream_options=1))["error"]["param"] == "stream_options"
 
 
 @pytest.mark.parametrize(("base", "version"), [("", "/v1beta"), ("/v1beta/", "/v1beta"), ("/x/v1", "/x/v1")])

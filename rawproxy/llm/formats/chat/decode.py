@@ -84,11 +84,12 @@ class CompletionsDecoder(RelayDecoder):
     A whole completion has the form of one chunk, so it needs no conversion.
     """
 
-    __slots__ = ("_unfinished",)
+    __slots__ = ("_unfinished", "_withhold_usage")
 
     def __init__(self, reading: Reading) -> None:
         super().__init__(reading)
         self._unfinished = reading.choices
+        self._withhold_usage = reading.withhold_usage
 
     def document_of(self, frames: list[Json]) -> Json:
         return whole.completion_of(frames)
@@ -99,6 +100,8 @@ class CompletionsDecoder(RelayDecoder):
         choices = frame.json.get("choices") or []
         usage = frame.json.get("usage")
         outcome: list[Event] = [chat_usage(frame.json, usage)] if usage else []
+        if usage and not choices and self._withhold_usage:
+            return outcome
         reasons = [choice["finish_reason"] for choice in choices if choice.get("finish_reason") not in NO_REASON]
         self._unfinished -= len(reasons)
         self.finished = self._unfinished <= 0
