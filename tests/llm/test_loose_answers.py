@@ -141,6 +141,28 @@ def test_calls_in_odd_pieces_come_out_whole(pieces, calls, ending):
     assert choices[-1]["finish_reason"] == "tool_calls"
 
 
+LONG_ARGUMENTS = '{"a":"' + "x" * 30 + '"}'
+
+
+def dashscope_piece(name=None, arguments=None, call_id=""):
+    call = {"index": 0, "id": call_id, "function": {"name": name, "arguments": arguments}}
+    return sse({"output": {"choices": [{"message": {"tool_calls": [call]}, "finish_reason": "null"}]}})
+
+
+@pytest.mark.parametrize(
+    ("dialect", "write", "ending"),
+    [
+        ("openai", piece, finish()),
+        ("dashscope", dashscope_piece, sse({"output": {"choices": [{"message": {}, "finish_reason": "tool_calls"}]}})),
+    ],
+)
+@pytest.mark.parametrize(("last", "more"), [(LONG_ARGUMENTS, []), ('{"b":2}', [("read", '{"b":2}')])])
+def test_a_calls_end_is_seen_after_pieces_that_took_the_fast_path(dialect, write, ending, last, more):
+    pieces = [LONG_ARGUMENTS[:6], *LONG_ARGUMENTS[6:], last]
+    body = write("read", call_id="c") + b"".join(write(None, each) for each in pieces) + ending
+    assert seen(body, dialect) == ("", "", [("read", LONG_ARGUMENTS), *more], "tool_calls")
+
+
 def test_arguments_that_never_get_a_name_are_an_error():
     assert seen(piece("", "{}", call_id="c") + finish())[-1] == "UPSTREAM_ERROR"
 

@@ -2,7 +2,7 @@
 
 from rawproxy.llm.events import Channel, Delta, Event, Frame, Search
 from rawproxy.llm.formats.chat.chunks import FINISHES
-from rawproxy.llm.formats.chat.tool_calls import Calls
+from rawproxy.llm.formats.chat.tool_calls import OBJECT_START, Calls
 from rawproxy.llm.formats.common.decode import Reading, ending, is_done, logprobs, sources, string
 from rawproxy.llm.formats.common.usage import dashscope_usage
 from rawproxy.llm.jsonio import dig
@@ -18,6 +18,13 @@ class DashScopeDecoder(Decoder):
         super().__init__()
         self._calls = Calls()
         self._awaits_search = reading.searches
+
+    def watched(self, delta: Delta) -> tuple[bytes, ...]:
+        return (OBJECT_START,) if delta.channel is Channel.ARGUMENTS else ()
+
+    def catch_up(self, delta: Delta) -> None:
+        if delta.channel is Channel.ARGUMENTS:
+            self._calls.catch_up(delta.text)
 
     def decode(self, frame: Frame) -> list[Event]:
         if is_done(frame):
