@@ -24,12 +24,26 @@ from rawproxy.llm.endpoints.realtime import RealtimeCall, error_event, token_in_
 from rawproxy.llm.errors.failure import Code, Failure, Refused
 from rawproxy.llm.events import Event, Usage
 from rawproxy.net.connection import Connection
-from rawproxy.observe.record import OK
+from rawproxy.observe.record import CANCELLED, OK
 from rawproxy.wire.heads import Request, Response, response_head
 from rawproxy.wire.websocket import CLOSE, TEXT, Message, MessageReader, write_message
 
 _ACCEPTANCE_HEADERS = ("sec-websocket-accept", "sec-websocket-protocol")
-_POLICY_VIOLATION = (1008).to_bytes(2)  # The status that we put in a closing frame.
+# The statuses that we put in a closing frame.
+_POLICY_VIOLATION = 1008
+_SERVER_ERROR = 1011
+# A closing frame with no status is read as 0. A vendor may close with 1001 when a session reaches its time limit.
+_NORMAL_CLOSES = (0, 1000, 1001)
+# These statuses say that the vendor has failed. Any other one refuses something that the client sent.
+_VENDOR_FAULTS = {
+    1011: Code.UPSTREAM_ERROR,
+    1012: Code.UPSTREAM_ERROR,
+    1013: Code.OVERLOADED,
+    1014: Code.UPSTREAM_ERROR,
+}
+_DROPPED = Failure(Code.TRUNCATED, "the connection broke before the session was closed")
+_SHUTTING_DOWN = Failure(Code.SHUTTING_DOWN, "rawproxy is shutting down")
+_CRASHED = Failure(Code.INTERNAL, "the session failed inside rawproxy")
 _NO_UPGRADE = Failure(Code.UPSTREAM_ERROR, "did not accept the WebSocket")
 
 
@@ -95,8 +109,8 @@ class Session:
         self._vendor = vendor
         self._client_reader = MessageReader(exchange.config.limits.event)
         self._vendor_reader = MessageReader(exchange.config.limits.event)
-        self._code: str = OK
-        self._pipe = Pipe(exchange.gateway, on_end=self._on_end)
+        self._code: str | None = None  # How the session ended. Whatever happens first decides it.
+        self._pipe = Pipe(exchange.gateway, self._on_end, self._on_left_alone)
 
     def start(self, head: bytes, early_from_client: bytes, early_from_vendor: bytes) -> None:
         self._pipe.join(self._client, self._vendor, head, b"", self._from_client, self._from_vendor)
@@ -136,10 +150,14 @@ class Session:
             share.give_back(share.size - held)
 
     def _for_client(self, message: Message) -> bytes:
+        if message.opcode == CLOSE and self._code is None:
+            self._on_vendors_close(int.from_bytes(message.payload[:2]))
         payload = without_key(self._attempt.secret, message.payload)
         return message.frames if payload is message.payload else write_message(message.opcode, payload)
 
     def _for_vendor(self, message: Message) -> bytes:
+        if message.opcode == CLOSE:
+            self._code = self._code or OK
         if message.opcode >= CLOSE:
             return message.frames
         client = self._exchange.client
@@ -161,13 +179,44 @@ class Session:
                 return target.model_for(model)
         return model
 
-    def _end_with(self, failure: Failure) -> None:
+    def _on_vendors_close(self, status: int) -> None:
+        """Judges the session by the status alone. The frame's reason may quote the client, so it is not logged."""
+        if status in _NORMAL_CLOSES:
+            self._code = OK
+            return
+        code = _VENDOR_FAULTS.get(status, Code.BAD_REQUEST)
+        self._note_failure(self._blame_vendor(Failure(code, f"closed the session with the status {status}")))
+
+    def _on_left_alone(self, connection: Connection) -> None:
+        """Handles a side that has gone. That is a proper end only after a closing frame."""
+        if self._code is not None:
+            return
+        if connection is self._vendor:
+            self._code = CANCELLED
+        else:
+            self._end_with(self._blame_vendor(_DROPPED), _SERVER_ERROR)
+
+    def _blame_vendor(self, failure: Failure) -> Failure:
+        """Counts a failure against the target's health, and returns it with the target's name."""
+        self._attempt.lease.failed(failure, self._exchange.gateway.timers.now())
+        return self._attempt.recorder.blame(failure)
+
+    def _note_failure(self, failure: Failure) -> None:
         self._code = failure.code
         self._exchange.note_failure(failure)
+
+    def _end_with(self, failure: Failure, status: int = _POLICY_VIOLATION) -> None:
+        self._note_failure(failure)
         event = error_event(failure, self._exchange.record.request_id)
-        self._client.write(write_message(TEXT, event) + write_message(CLOSE, _POLICY_VIOLATION))
+        self._client.write(write_message(TEXT, event) + write_message(CLOSE, status.to_bytes(2)))
         self._pipe.drop()
 
     def _on_end(self) -> None:
-        self._attempt.lease.succeeded()
-        self._exchange.finish(self._code, 101)
+        code = self._code
+        if code is None:  # Neither side ended the session, so we did.
+            failure = _SHUTTING_DOWN if self._exchange.gateway.draining else _CRASHED
+            self._note_failure(failure)
+            code = failure.code
+        if self._attempt.record.code is None:
+            self._attempt.lease.succeeded()
+        self._exchange.finish(code, 101)

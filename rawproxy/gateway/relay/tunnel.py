@@ -29,10 +29,17 @@ def listen_tunnel(gateway: Gateway, sock: Socket, current: Callable[[], tuple[Tu
 class Pipe:
     """Two joined connections. It counts as one of the gateway's connections and tunnels until it is dropped."""
 
-    def __init__(self, gateway: Gateway, on_end: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        gateway: Gateway,
+        on_end: Callable[[], None] = lambda: None,
+        on_left_alone: Callable[[Connection], None] = lambda connection: None,
+    ) -> None:
+        """`on_left_alone` is given a connection whose other side will send no more, while it can still be told why."""
         self.connections: list[Connection] = []  # The client's connection comes first.
         self._gateway = gateway
         self._on_end = on_end
+        self._on_left_alone = on_left_alone
         self._open_directions = 2
         gateway.connections.add(self)
         gateway.tunnels.add(self)
@@ -56,6 +63,10 @@ class Pipe:
                 connection.write(waiting)
             other.set_paused(BACKPRESSURE, connection.blocked)
 
+    def note_left_alone(self, connection: Connection) -> None:
+        if self in self._gateway.tunnels:
+            self._on_left_alone(connection)
+
     def close_one_direction(self) -> None:
         self._open_directions -= 1
         if not self._open_directions:
@@ -70,8 +81,8 @@ class Pipe:
         for connection in self.connections:
             connection.close(linger=True)
         self._on_end()
-        # The callback may refer back to this pipe, and such a cycle is freed only by the garbage collector.
-        del self._on_end
+        # The callbacks may refer back to this pipe, and such a cycle is freed only by the garbage collector.
+        del self._on_end, self._on_left_alone
 
     def crash(self, error: Exception) -> None:
         log.error("a tunnel failed", exc_info=error)
@@ -99,11 +110,13 @@ class _PipeEnd(ConnectionProtocol):
         self._other.resume_reading()
 
     def eof_received(self) -> bool:
+        self._pipe.note_left_alone(self._other)
         self._other.write_eof()
         self._pipe.close_one_direction()
         return True
 
     def connection_lost(self, error: Exception | None) -> None:
+        self._pipe.note_left_alone(self._other)
         self._pipe.drop()
 
     def crash(self, error: Exception) -> None:

@@ -1,11 +1,13 @@
 """The Realtime API, between OpenAI's SDK and a real WebSocket server."""
 
+import contextlib
 import json
 import threading
+from socket import SHUT_RDWR
 
 import openai
 import pytest
-from websockets.exceptions import ConnectionClosedError, InvalidStatus
+from websockets.exceptions import ConnectionClosed, ConnectionClosedError, InvalidStatus
 from websockets.sync.client import connect
 from websockets.sync.server import serve
 
@@ -17,7 +19,7 @@ from tests.support.vendor import error, wait_until, whole
 
 @pytest.fixture
 def live():
-    """A vendor that greets each session and then echoes it. `requests` has their handshakes."""
+    """A vendor that greets each session and then echoes it. It keeps their `requests` and `sessions`."""
 
     def check(connection, request):
         server.requests.append(request)
@@ -25,14 +27,17 @@ def live():
 
     def talk(connection):
         connection.send(json.dumps({"type": "session.created", "event_id": "e1", "session": {"type": "realtime"}}))
-        for message in connection:
-            connection.send(message)
+        server.sessions.append(connection)
+        with contextlib.suppress(ConnectionClosedError):
+            for message in connection:
+                connection.send(message)
 
     def choose(connection, offered):
         return "realtime" if "realtime" in offered else None
 
     with serve(talk, "127.0.0.1", 0, process_request=check, select_subprotocol=choose, max_size=None) as server:
         server.requests = []
+        server.sessions = []
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
 
@@ -171,6 +176,48 @@ def test_messages_pass_unchanged_but_for_our_key(start):
     assert (proxy.record().code, proxy.memory_used) == ("BAD_REQUEST", 0)
 
 
+def test_a_vendor_that_drops_the_connection_is_a_failure_that_the_client_is_told_of(start, live):
+    proxy = start()
+    with session(proxy) as socket:
+        socket.recv()
+        wait_until(lambda: live.sessions)
+        live.sessions[0].socket.shutdown(SHUT_RDWR)
+        assert json.loads(socket.recv())["error"]["gateway_code"] == "TRUNCATED"
+        with pytest.raises(ConnectionClosedError, match="1011"):
+            socket.recv()
+    record = proxy.record()
+    assert (record.status, record.code, record.attempts[0].code) == (101, "TRUNCATED", "TRUNCATED")
+    assert proxy.open_streams["live/gpt-realtime"] == proxy.running == 0
+
+
+@pytest.mark.parametrize(
+    ("status", "code"),
+    [(1000, "OK"), (1001, "OK"), (1011, "UPSTREAM_ERROR"), (1013, "OVERLOADED"), (1008, "BAD_REQUEST")],
+)
+def test_the_status_that_a_vendor_closes_with_is_passed_on_and_logged(start, live, status, code):
+    proxy = start()
+    with session(proxy) as socket:
+        socket.recv()
+        wait_until(lambda: live.sessions)
+        live.sessions[0].close(status, "Private words")
+        with pytest.raises(ConnectionClosed, match=f"{status}.*Private words"):
+            socket.recv()
+    assert proxy.record().code == code
+    assert "Private" not in str(proxy.record())
+
+
+@pytest.mark.parametrize(
+    ("leave", "code"),
+    [(lambda socket: socket.close(1011), "OK"), (lambda socket: socket.socket.shutdown(SHUT_RDWR), "CANCELLED")],
+)
+def test_a_clients_leaving_is_not_held_against_the_vendor(start, leave, code):
+    proxy = start()
+    with session(proxy) as socket:
+        socket.recv()
+        leave(socket)
+        assert (proxy.record().code, proxy.record().attempts[0].code) == (code, None)
+
+
 def test_a_session_is_counted_and_traced(tmp_path, config, new_vendor):
     protobufs = pytest.importorskip("opentelemetry.proto.collector.trace.v1.trace_service_pb2")
     collector = new_vendor().plays(whole(b"", content_type="application/x-protobuf"))
@@ -190,5 +237,5 @@ def test_a_shutdown_ends_a_session_and_logs_it(start):
     proxy = start()
     with session(proxy):
         proxy.shut_down()
-        assert proxy.record().status == 101
+        assert (proxy.record().status, proxy.record().code) == (101, "SHUTTING_DOWN")
         wait_until(lambda: proxy.running == 0)
