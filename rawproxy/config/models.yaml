@@ -331,4 +331,4 @@ vendors:
     "*": {continuation: prefill, server_tools: []}
   ollama:
     "*": {continuation: prefill, server_tools: [], cuts_prompt: true, ignores_max_completion_tokens: true,
-      max_completion_tokens: false}
+      max_completion_tokens: false, forced_tool: never} # its /v1 takes `tool_choice`, and ignores it

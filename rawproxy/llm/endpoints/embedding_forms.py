@@ -121,6 +121,9 @@ def _google_config(options: Options) -> Json:
 
 def _write_gemini(batch: Batch) -> tuple[str, Json]:
     shared = {"model": f"models/{google_model(batch.model)}", **_google_config(batch.options)}
+    if batch.options.truncate is not None:
+        # The other options stay outside this object, since `gemini-embedding-001` is reported to ignore them in it.
+        shared["embedContentConfig"] = {"autoTruncate": batch.options.truncate}
     requests = [{"content": content, **shared} for content in batch.contents]
     return google_path(batch.model, "batchEmbedContents"), {"requests": requests}
 

@@ -126,6 +126,11 @@ def test_a_server_that_ignores_dimensions_is_found_out(client):
             client.embeddings.create(model="oa/embed-fixed", input="One", dimensions=4, encoding_format=encoding)
 
 
+@pytest.mark.parametrize(("fields", "status"), [({}, 400), ({"truncate": True}, 200)])
+def test_gemini_is_told_not_to_cut_a_long_text(proxy, fields, status):
+    assert embed(proxy, GEMINI, "long " * 1000, **fields)[0] == status
+
+
 def test_openai_gets_tokens_as_they_are_and_ollama_cuts_nothing(proxy):
     assert embed(proxy, "oa/embed", [[1, 2], [3]])[1]["data"][1]["embedding"] == vector([3])
     assert embed(proxy, "ollama/nomic-embed-text", "long " * 1000)[0] == 400

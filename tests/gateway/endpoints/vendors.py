@@ -195,9 +195,12 @@ def embed_google(request, model, method):
             config = each.get("embedContentConfig", {})
         else:
             require(request.headers.get("x-goog-api-key") == KEY, "wrong key")
-            only(each, "model", "content", "taskType", "title", "outputDimensionality")
+            only(each, "model", "content", "taskType", "title", "outputDimensionality", "embedContentConfig")
             require(each.get("model") == f"models/{model}", "the model must be the one in the path")
             config = {name: value for name, value in each.items() if name not in ("model", "content")}
+            config |= config.pop("embedContentConfig", {})
+        is_too_long = len(str(each["content"])) > 4000
+        require(not is_too_long or config.get("autoTruncate") is not False, "the input token count exceeds the limit")
         vectors.append(_google_vector(each["content"], config))
     answer = {"embeddings": vectors} if method == "batchEmbedContents" else {"embedding": vectors[0]}
     if "001" not in model:  # The older model does not count tokens.

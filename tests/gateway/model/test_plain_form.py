@@ -130,6 +130,12 @@ def test_chat_goes_to_ollamas_own_api_which_refuses_a_prompt_that_it_would_cut(s
     assert (sent.target, sent.json["truncate"], sent.json["options"]) == ("/api/chat", False, {"num_predict": 9})
     assert (status, json.loads(body)["error"]["gateway_code"]) == (400, "CONTEXT_TOO_LONG")
 
-    ask(proxy, "U", max_completion_tokens=9, tool_choice="required")  # Its own API cannot carry this.
+    ask(proxy, "U", max_completion_tokens=9, tool_choice="required")
     sent = vendor.requests[1]
+    assert (sent.target, sent.json["truncate"], "tool_choice" in sent.json) == ("/api/chat", False, False)
+    assert "You must answer by calling" in sent.json["messages"][0]["content"]
+    assert "tool_choice_by_instruction" in proxy.record(2).adapted
+
+    ask(proxy, "U", max_completion_tokens=9, n=2)  # Its own API cannot carry this.
+    sent = vendor.requests[2]
     assert (sent.target, sent.json["max_tokens"]) == ("/v1/chat/completions", 9)

@@ -13,7 +13,9 @@ OLLAMA_DIALECT = Dialect(
     name="ollama",
     form="ollama",
     layout=replace(
-        chat_layout("messages", "", max_tokens="options.num_predict", reasoning="think"), options="options."
+        chat_layout("messages", "", max_tokens="options.num_predict", reasoning="think", tool_choice="tool_choice"),
+        options="options.",
+        any_tool=None,
     ),
     write=write,
     decoder=OllamaDecoder,

@@ -11,7 +11,8 @@ def write(request: ModelRequest, model: str, profile: Profile) -> Written:
     for media in request.media:
         if media.url or not (media.kind == "image" or media.is_text()):
             raise media.refused("ollama")
-    if request.tool_choice == "required":
+    is_forced = request.tool_choice == "required"
+    if is_forced and profile.traits.forced_tool != "never":
         raise request.cannot("tool_choice", "ollama", "a demand for a tool")
     calls = {call.id: call for call in request.calls}
     options = present(num_predict=request.max_tokens, stop=request.stop or None, top_k=request.top_k)
@@ -19,6 +20,8 @@ def write(request: ModelRequest, model: str, profile: Profile) -> Written:
         model=model,
         messages=[_from_chat(message, calls) for message in chat_messages(request, profile)],
         tools=[chat_tool(tool) for tool in request.tools] if request.tools and request.tool_choice != "none" else None,
+        # Ollama has no such field. `fit` takes it out, and puts the demand in the system prompt.
+        tool_choice=present(type="tool", name=request.forced_tool) if is_forced else None,
         format=request.output and (request.output.schema or "json"),
         think=_think(request, profile.traits),
         options=options | sampling(request) or None,
