@@ -26,7 +26,7 @@ class Coalescer(Flusher):
             return events
         is_due = now >= self.written_at + self._max_wait
         for event in events:
-            if isinstance(event, Delta):
+            if type(event) is Delta:
                 self._weight += _weight(event.text)
                 is_due = is_due or event.text[-1:] in BREAKS
                 merge_into(self._held, event)

@@ -33,7 +33,7 @@ def merge_into(held: list[Event], delta: Delta) -> None:
     The joined delta takes the later envelope (the frame's bytes around the text), since that may hold a counter.
     """
     last = held[-1] if held else None
-    if isinstance(last, Delta) and last.channel is delta.channel and last.block == delta.block:
+    if type(last) is Delta and last.channel is delta.channel and last.block == delta.block:
         last.text += delta.text
         last.envelope = delta.envelope
     else:

@@ -146,12 +146,13 @@ class End(Struct):
 
 Event = Delta | ToolCall | Signature | Citation | Search | CodeRun | Logprobs | Usage | Finish | Frame | End | Failure
 
+# Code that runs for each event tests its type with `type`, since `isinstance` is slow to say no to a Struct.
+ENDINGS = frozenset((End, Failure))
+_NOT_OUTPUT = frozenset((Usage, Finish, Signature, *ENDINGS))
+
 
 def is_output(event: Event) -> bool:
     """Returns whether the event is part of the answer itself. Anything else can be held back, and forgotten."""
-    if isinstance(event, Frame):
+    if type(event) is Frame:
         return not event.preamble
-    return not isinstance(event, _NOT_OUTPUT)
-
-
-_NOT_OUTPUT = (Usage, Finish, Signature, End, Failure)
+    return type(event) not in _NOT_OUTPUT

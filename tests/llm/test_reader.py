@@ -15,6 +15,7 @@ from rawproxy.llm.errors.failure import Code, Failure
 from rawproxy.llm.events import Delta, End, Frame, ToolCall, Usage
 from rawproxy.llm.profile import Profile
 from rawproxy.llm.stream import shape
+from rawproxy.llm.stream.framing import LooseEventParser
 from rawproxy.llm.stream.reader import Reader
 from tests.llm.random_streams import in_reads, random_frame
 from tests.support import captures
@@ -158,3 +159,20 @@ def test_json_nested_too_deep_is_a_malformed_frame():
 def test_nothing_follows_the_end(last, kind):
     events = read(new_reader(), "each", [text("a"), text("a"), last + text("b"), text("c"), DONE])
     assert [type(event) for event in events] == [Delta, Delta, kind]
+
+
+def test_an_event_that_comes_whole_reads_the_same_as_one_that_comes_by_the_byte():
+    lines = [b"event: a", b"event: a b", b"event:", b'data: {"a":1}', b'data: {"a":', b"data: [DONE]", b"data: 1", b"}"]
+    lines += [b": note", b"id: 1", b"\xef\xbb\xbfdata: {}", b'data: {"a":"%b"}' % (b"a" * 40)]
+    rng = random.Random(0)
+    for _ in range(2000):
+        end = rng.choice((b"\n", b"\n", b"\r\n", b"\r"))
+        reads = [end.join([*rng.choices(lines, k=rng.randint(1, 2)), *[b""] * rng.randint(1, 3)]) for _ in range(4)]
+        whole, by_the_byte = LooseEventParser(50), LooseEventParser(50)
+        for data in reads:
+            expected = [
+                event for byte in data if not by_the_byte.overflowed for event in by_the_byte.feed(bytes([byte]))
+            ]
+            assert (whole.feed(data), whole.overflowed) == (expected, by_the_byte.overflowed), reads
+            if whole.overflowed:
+                break

@@ -165,10 +165,10 @@ class Answer(Timed):
         """Moves usage to the end of a run of deltas. Some vendors put it in every frame, which would stop merging."""
         kept: list[Event] = []
         for event in events:
-            if isinstance(event, Usage):
+            if type(event) is Usage:
                 self._usage = event
                 continue
-            if self._usage is not None and not isinstance(event, Delta):
+            if self._usage is not None and type(event) is not Delta:
                 kept.append(self._usage)
                 self._usage = None
             kept.append(event)
@@ -181,16 +181,16 @@ class Answer(Timed):
         has_text = False
         try:
             for event in events:
-                if isinstance(event, Delta):
+                if type(event) is Delta:
                     out.append(encoder.delta(event))
                     has_text = True
-                elif isinstance(event, End):
+                elif type(event) is End:
                     self._end(b"".join([*out, encoder.end()]), None)
                     return
-                elif isinstance(event, Failure):
+                elif type(event) is Failure:
                     self._end(b"".join(out), event)
                     return
-                elif isinstance(event, Frame) and len(event.data) > LARGE_BYTES:
+                elif type(event) is Frame and len(event.data) > LARGE_BYTES:
                     out = [self._send_large(b"".join(out), event, now)]
                 else:
                     out.append(encoder.event(event))

@@ -148,19 +148,19 @@ class EventReading:
         return events
 
     def _take(self, events: list[Event], now: float) -> list[Event]:
-        if events and isinstance(last := events[-1], End | Failure):
+        stats = self.stats
+        if events and isinstance(last := events[-1], (End, Failure)):
             self.ending = last
             events.pop()
         for event in events:
-            if isinstance(event, Delta):
-                self.stats.chars += len(event.text)
-            elif isinstance(event, Usage):
+            if type(event) is Delta:
+                stats.chars += len(event.text)
+            elif type(event) is Usage:
                 self.usage = event
-            elif isinstance(event, Frame) and not event.preamble and len(event.data) > self.stats.chars:
+            elif type(event) is Frame and not event.preamble and len(event.data) > stats.chars:
                 # We take the largest such frame and not the sum, since a closing frame may repeat all the text.
-                self.stats.chars = max(self.chars, _text_chars(event))
+                stats.chars = max(stats.chars, _text_chars(event))
         has_output = any(map(is_output, events))
-        stats = self.stats
         if stats.output_at == -math.inf:
             self._preamble += events
             if not has_output:

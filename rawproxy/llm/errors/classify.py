@@ -107,10 +107,12 @@ class ErrorTable:
 
     def find(self, document: Any) -> Failure | None:
         """Returns the error in an event or a body that came with a 200, if there is one."""
-        document = first_of_list(document)
-        if not isinstance(document, dict):
+        if not isinstance(document, dict) and not isinstance(document := first_of_list(document), dict):
             return None
-        if (self.code and self._own_code(document)) or self._has_error(document):
+        if self.code and self._own_code(document):
+            return self.classify(200, document)
+        mentions_error = "error" in document or "error" in (document.get("type"), document.get("object"))
+        if mentions_error and self._has_error(document):
             return self.classify(200, document)
         choices = document.get("choices")
         if isinstance(choices, list):

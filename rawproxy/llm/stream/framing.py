@@ -20,6 +20,8 @@ _NOTHING = re.compile(rb'\s*+(?:null|""|\[\]|:.*|\W?(?:%b)\W?)?\s*+' % _HEARTBEA
 _HEARTBEAT_NAME = re.compile(_HEARTBEAT.decode(), re.IGNORECASE)
 _BETWEEN_OBJECTS = re.compile(rb"(?:\[DONE\]|[\s\[\],]|data:|null)*+")
 _FIELDS = (b"data:", b"event:")
+# One event as nearly all vendors write it. A long one is left out, since splitting lines is quicker for each byte.
+_PLAIN_EVENT = re.compile(rb"(?:event: ([!-~]++)\r?\n)?data: (\{[^\r\n]{0,1024}+|\[DONE\])\r?\n\r?\n")
 
 
 class LooseEventParser(sse.EventParser):
@@ -31,6 +33,12 @@ class LooseEventParser(sse.EventParser):
         super().__init__(max_bytes)
         self._depth = 0  # This many braces are open in JSON whose lines have no `data:` before them.
         self._lacks_blank_lines = False
+
+    def feed(self, data: bytes) -> list[sse.RawEvent]:
+        if self.between_events and len(data) <= self._max_bytes and (plain := _PLAIN_EVENT.fullmatch(data)):
+            self._at_start = False
+            return [(plain[1].decode() if plain[1] else "", plain[2])]
+        return super().feed(data)
 
     def close(self) -> list[sse.RawEvent]:
         """Returns what is left at the end of the input, including a complete event that lacks its blank line."""

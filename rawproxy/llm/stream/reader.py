@@ -8,6 +8,7 @@ Later frames that match it take the *fast path*, on which only the text is cut o
 import functools
 import re
 from collections.abc import Callable, Iterable
+from operator import itemgetter
 
 import msgspec
 from msgspec.structs import replace
@@ -15,7 +16,7 @@ from msgspec.structs import replace
 from rawproxy.llm import sizes
 from rawproxy.llm.errors.classify import ErrorTable
 from rawproxy.llm.errors.failure import Code, Failure, Refused
-from rawproxy.llm.events import Delta, End, Event, Frame, Usage
+from rawproxy.llm.events import ENDINGS, Delta, End, Event, Frame, Usage
 from rawproxy.llm.formats.bedrock.unwrapper import Unwrapper
 from rawproxy.llm.jsonio import dumps, loads, loads_clean
 from rawproxy.llm.stream import framing, shape
@@ -34,6 +35,7 @@ FRAMES_PER_TRY = 8
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 
 _decode_strings = msgspec.json.Decoder(list[str]).decode
+_text_of = itemgetter(2)  # It takes the text's JSON string from a frame that has matched a template.
 _BEFORE_DOCUMENT = re.compile(rb"\n(?={)")
 _BEFORE_EVENT = re.compile(rb"\n\r?\n(?=data:|event:|id:)")
 
@@ -141,13 +143,8 @@ class Reader:
         at = 0
         while at < len(data) and not self.ended:
             known = self.shape()
-            end = at
-            frames: list[re.Match[bytes]] = []
-            while known and len(frames) < max_frames and (frame := known.template.pattern.match(data, end)):
-                if known.watched and _finder_of(known.watched)(frame[2]):
-                    break
-                frames.append(frame)
-                end = frame.end()
+            frames = self._match(known, data, at, max_frames) if known else []
+            end = frames[-1].end() if frames else at
             if known and frames and end - at <= self._max_event and (delta := self._merge(known, frames)):
                 events.append(delta)
             else:
@@ -156,10 +153,24 @@ class Reader:
             at = end
         return events
 
+    @staticmethod
+    def _match(known: Shape, data: bytes, at: int, max_frames: int) -> list[re.Match[bytes]]:
+        """Returns the frames from `at` onwards that may take the fast path."""
+        match = known.template.pattern.match
+        has_watched = _finder_of(known.watched) if known.watched else None
+        frames = []
+        for _ in range(max_frames):
+            frame = match(data, at)
+            if frame is None or (has_watched and has_watched(frame[2])):
+                break
+            frames.append(frame)
+            at = frame.end()
+        return frames
+
     def _merge(self, known: Shape, frames: list[re.Match[bytes]]) -> Delta | None:
         """Joins matched frames into one delta. Returns None if any frame's text is not exactly one JSON string."""
         try:
-            texts = _decode_strings(b"[%b]" % b",".join([frame[2] for frame in frames]))
+            texts = _decode_strings(b"[%b]" % b",".join(map(_text_of, frames)))
         except ValueError:
             return None
         if len(texts) != len(frames):
@@ -231,12 +242,15 @@ class Reader:
         return Failure(Code.TRUNCATED, "the stream stopped before the answer's end")
 
     def _read_all(self, raw_events: list[sse.RawEvent]) -> list[Event]:
-        self._catch_up()
-        events: list[Event] = [usage] if (usage := self.late_usage()) else []
+        events: list[Event] = []
+        if self._shape is not None:
+            self._catch_up()
+        if self.stats.last_frame is not None and (usage := self.late_usage()):
+            events.append(usage)
         for name, data in raw_events:
             for event in self._read(name, data):
                 events.append(event)
-                if isinstance(event, End | Failure):
+                if type(event) in ENDINGS:
                     self.ended = True
                     return events
         return events
@@ -315,7 +329,7 @@ class Reader:
         self.stats.frames += 1
         events = self._decoder.decode(frame)
         delta = events[0] if events else None
-        if isinstance(delta, Delta) and delta.path is not None:
+        if type(delta) is Delta and delta.path is not None:
             if self._same_dialect and delta.envelope is None:
                 delta.envelope = shape.envelope(frame.json, delta.path, frame.name)
             if len(events) == 1 or (len(events) == 2 and isinstance(events[1], Usage)):

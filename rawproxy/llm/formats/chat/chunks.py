@@ -71,6 +71,8 @@ class ChunkDecoder(RelayDecoder):
     def _read_done(self) -> list[Event]: ...
 
     def frames_of(self, document: Json, is_bare: bool) -> list[Json] | None:
+        if self._has_deltas and "choices" in document:
+            return None
         inner = unwrapped(document, "choices")
         chunks = None if self._has_deltas else whole.chunks_of(inner or document, is_bare)
         return chunks or ([inner] if inner else None)
@@ -84,13 +86,17 @@ class ChunkDecoder(RelayDecoder):
 
     def usage_in(self, frame: Frame) -> Usage | None:
         chunk = frame.json
-        usage = chunk.get("usage") or dig(chunk, ("x_groq", "usage")) or dig(chunk, ("choices", 0, "usage"))
+        usage = chunk.get("usage")
+        if not usage and "x_groq" in chunk:
+            usage = dig(chunk, ("x_groq", "usage"))
+        if not usage and (choices := chunk.get("choices")):
+            usage = choices[0].get("usage")
         return chat_usage(chunk, usage) if usage else None
 
     def decode(self, frame: Frame) -> list[Event]:
-        if is_done(frame):
-            return self._read_done()
         chunk = frame.json
+        if chunk is None and is_done(frame):
+            return self._read_done()
         if frame.name not in ("", "message") and not (isinstance(chunk, dict) and "choices" in chunk):
             return self._read_other(frame)
         choices = chunk.get("choices") or []
@@ -98,8 +104,14 @@ class ChunkDecoder(RelayDecoder):
         if usage := self.usage_in(frame):
             outcome.append(usage)
         for choice in choices:
-            frame.repaired |= self._find_delta(choice) | flatten_parts(choice["delta"])
-            frame.repaired |= _flatten_reasoning(choice["delta"])
+            if choice.get("delta") is None:
+                self._make_delta(choice)
+                frame.repaired = True
+            elif not self._has_deltas:
+                self._has_deltas = has_output(choice)
+            delta = choice["delta"]
+            if type(delta.get("content")) is list or "reasoning" in delta:
+                frame.repaired |= flatten_parts(delta) | _flatten_reasoning(delta)
             if choice.get("finish_reason") not in NO_REASON:
                 outcome.append(ending(string(choice["finish_reason"]).lower(), FINISHES))
         events = self._read_chunk(frame, choices, outcome)
@@ -107,15 +119,11 @@ class ChunkDecoder(RelayDecoder):
             self.finished = len(self._choices) >= self._expected and all(each.finished for each in self._choices)
         return events + outcome
 
-    def _find_delta(self, choice: Json) -> bool:
-        """Gives a choice the delta that it lacks, from its `message` or its `text`. Returns whether it had to."""
-        if choice.get("delta") is not None:
-            self._has_deltas = self._has_deltas or has_output(choice)
-            return False
+    def _make_delta(self, choice: Json) -> None:
+        """Gives a choice the delta that it lacks, from its `message` or its `text`."""
         choice["delta"] = {} if self._has_deltas else choice.pop("message", None) or {}
         if not choice["delta"] and not self._has_deltas and string(choice.get("text")):
             choice["delta"] = {"content": choice.pop("text")}
-        return True
 
     def _state(self, choice: Json) -> ChoiceState:
         index = choice.get("index") or 0
@@ -169,11 +177,16 @@ def _as_parts(thinking: str | list[Json] | None) -> list[Json]:
 
 
 def has_output(choice: Json) -> bool:
-    return not all(name == "role" or is_blank(value) for name, value in choice["delta"].items())
+    for name, value in choice["delta"].items():  # noqa: SIM110  # A generator would take twice as long.
+        if name != "role" and not is_blank(value):
+            return True
+    return False
 
 
 def text_names(delta: Json) -> list[str]:
     """Returns the members that hold text. Some vendors send the same reasoning under several of its names."""
+    if len(delta) == 1 and "content" in delta:
+        return ["content"] if string(delta["content"]) else []
     names = [name for name in TEXTS if name in delta and string(delta[name])]
     while len(names) > 1 and TEXTS[names[1]] is Channel.REASONING:
         del names[1]
@@ -182,9 +195,13 @@ def text_names(delta: Json) -> list[str]:
 
 def _text_path(delta: Json) -> JsonPath | None:
     """Returns where the delta's text lies in its chunk, if it has exactly one."""
-    paths: list[JsonPath] = [(name,) for name in TEXTS if name in delta and string(delta[name])]
-    for at, piece in enumerate(delta.get("tool_calls") or ()):
-        if not string(dig(piece, ("function", "arguments"))):
-            return None
-        paths.append(("tool_calls", at, "function", "arguments"))
-    return ("choices", 0, "delta", *paths[0]) if len(paths) == 1 else None
+    paths: list[JsonPath] = []
+    for name in delta:
+        if name in TEXTS and string(delta[name]):
+            paths.append(("choices", 0, "delta", name))
+    if pieces := delta.get("tool_calls"):
+        for at, piece in enumerate(pieces):
+            if not string(dig(piece, ("function", "arguments"))):
+                return None
+            paths.append(("choices", 0, "delta", "tool_calls", at, "function", "arguments"))
+    return paths[0] if len(paths) == 1 else None

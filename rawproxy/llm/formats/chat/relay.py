@@ -65,10 +65,10 @@ class ChatRelay(ChunkDecoder):
         events: list[Event] = []
         for choice in choices:
             events += self._correct(frame, choice)
-        if any(isinstance(event, Failure) for event in outcome):
+        if outcome and Failure in map(type, outcome):
             # The chunk itself is not passed on, since the client would take its finish reason for a proper end.
             return events + _take_texts(frame, choices) if self._smooth else events
-        if self._held is not None or any(state.calls and state.calls.waiting for state in self._choices):
+        if self._held is not None or (self._latest_calls is not None and self._has_waiting_calls()):
             return events + self._hold(frame)
         if len(choices) == 1 and not events:
             path = self._plain_path(choices[0])
@@ -99,10 +99,11 @@ class ChatRelay(ChunkDecoder):
         chunk = frame.json
         if self._head is None:
             self._head = chunk.get("id") or new_id("chatcmpl"), chunk.get("created") or 0, chunk.get("model") or ""
-        for name, value in zip(("id", "created", "model"), self._head, strict=True):
-            if chunk.get(name) is None:
-                chunk[name] = value
-                frame.repaired = True
+        if chunk.get("id") is None or chunk.get("created") is None or chunk.get("model") is None:
+            for name, value in zip(("id", "created", "model"), self._head, strict=True):
+                if chunk.get(name) is None:
+                    chunk[name] = value
+            frame.repaired = True
         if chunk.get("object") != CHUNK:
             chunk["object"] = CHUNK
             frame.repaired = True
@@ -125,6 +126,8 @@ class ChatRelay(ChunkDecoder):
             frame.repaired |= self._correct_calls(state, choice)
         if choice.get("finish_reason") is not None:
             frame.repaired |= _standardize_reason(choice, _has_calls(state))
+        if choice["index"] <= opened:
+            return []
         return [_role_chunk(frame.json, index) for index in range(opened, choice["index"])]
 
     def _correct_calls(self, state: ChoiceState, choice: Json) -> bool:
@@ -144,7 +147,10 @@ class ChatRelay(ChunkDecoder):
         self.held_chars += len(frame.data)
         if self.held_chars > MAX_HELD_BYTES or len(self._held) > MAX_BLOCKS:
             raise ValueError("too much of a call has come before its name")
-        return [] if any(state.calls and state.calls.waiting for state in self._choices) else self._release()
+        return [] if self._has_waiting_calls() else self._release()
+
+    def _has_waiting_calls(self) -> bool:
+        return any(state.calls and state.calls.waiting for state in self._choices)
 
     def _release(self) -> list[Event]:
         frames, self._held = self._held or [], None
@@ -158,17 +164,23 @@ class ChatRelay(ChunkDecoder):
     def _says_more(self, chunk: Json, choice: Json, path: JsonPath | None) -> bool:
         """Whether the chunk holds anything, beside the text at `path`, that merging would lose."""
         delta = choice["delta"]
+        if delta.get("role") or choice.get("finish_reason"):
+            return True  # Every answer has two such chunks, so they are spared the search below.
         own = extras_of(choice, _MERGEABLE_IN_CHOICE)
-        own += [extra for extra in extras_of(delta, _MERGEABLE_IN_DELTA) if not path or extra[0] != path[3]]
-        if path and _only_echoes(delta.get("reasoning_details"), dig(chunk, path)):
+        if not path or len(delta) > 1:
+            own += [extra for extra in extras_of(delta, _MERGEABLE_IN_DELTA) if not path or extra[0] != path[3]]
+        if path and "reasoning_details" in delta and _only_echoes(delta["reasoning_details"], dig(chunk, path)):
             own = [extra for extra in own if extra[0] != "reasoning_details"]
         for piece in delta.get("tool_calls") or ():
             own += extras_of(piece, _MERGEABLE_IN_CALL)
-        # Clients concatenate lists and the members in `_ADDED_UP`, so those count even if the last chunk had the same.
-        if any(name in _ADDED_UP or isinstance(value, list) for name, value in own):
-            return True
-        shared = [extra for extra in extras_of(chunk, _MERGEABLE_IN_CHUNK) if type(extra[1]) not in (int, float)]
-        return self._is_news(own + shared)
+        for name, value in own:
+            # Clients concatenate lists and the members in `_ADDED_UP`, so those count even if the last chunk had the
+            # same.
+            if name in _ADDED_UP or isinstance(value, list):
+                return True
+        if not _MERGEABLE_IN_CHUNK.issuperset(chunk):
+            own += [extra for extra in extras_of(chunk, _MERGEABLE_IN_CHUNK) if type(extra[1]) not in (int, float)]
+        return self._is_news(own)
 
     def _missing_finish(self) -> list[Event]:
         """Returns a chunk that finishes any choices which are still open at `[DONE]`, since the SDKs need that."""
@@ -255,7 +267,8 @@ def _plain_delta(chunk: Json, path: JsonPath) -> Delta:
     if path[3] == "tool_calls":
         block = choice["index"], choice["delta"]["tool_calls"][0]["index"]
         return Delta(dig(chunk, path), Channel.ARGUMENTS, block, path)
-    return Delta(dig(chunk, path), TEXTS[str(path[3])], choice["index"], path)
+    name = str(path[3])
+    return Delta(choice["delta"][name], TEXTS[name], choice["index"], path)
 
 
 def _bare_chunk(like: Json, index: int, delta: Json) -> Json:

@@ -33,7 +33,9 @@ def chunks_of(completion: Json, is_bare: bool) -> list[Json] | None:
     reason.
     """
     choices = completion.get("choices")
-    if not choices or not all(choice.get("message") and not choice.get("delta") for choice in choices):
+    if not choices or "message" not in choices[0]:
+        return None
+    if not all(choice.get("message") and not choice.get("delta") for choice in choices):
         return None
     if not is_bare and not all(choice.get("finish_reason") for choice in choices):
         return None

@@ -56,8 +56,11 @@ def is_done(frame: Frame) -> bool:
 
 def extras_of(holder: Json, known: Collection[str]) -> list[tuple[str, Any]]:
     """Returns the members that are neither known nor blank."""
-    unknown = [(name, value) for name, value in holder.items() if value is not None and name not in known]
-    return unknown and [member for member in unknown if not is_blank(member[1])]
+    extras = []
+    for name, value in holder.items():
+        if value is not None and name not in known and not is_blank(value):
+            extras.append((name, value))
+    return extras
 
 
 def is_blank(value: Any) -> bool:
