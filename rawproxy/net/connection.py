@@ -237,7 +237,7 @@ class Connection(asyncio.Transport, Timed):
         elif self._tls is None:
             self._send_raw(head, body)
         else:
-            self._send_raw(*self._tls.records(head), *self._tls.records(body))
+            self._send_raw(self._tls.encrypt(head), self._tls.encrypt(body))
 
     def write_held(self) -> None:
         """Makes this connection's held writes now, so that what follows, such as a close, cannot overtake them."""
@@ -538,6 +538,10 @@ class Connection(asyncio.Transport, Timed):
 
     def _lose(self, error: Exception | None) -> None:
         """Marks the connection as gone. The protocol is told on the loop's next turn, never inside its own call."""
+        if error is not None:
+            # The traceback's frames refer to this connection. If we kept it, that cycle would hold the TLS state and
+            # the last bytes read until the garbage collector's next full pass.
+            error.__traceback__ = None
         if self._sending is not _GONE:
             self._sending = _GONE
             self._queue = None

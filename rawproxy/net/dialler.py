@@ -56,6 +56,8 @@ class Dialler:
             await opening.done
         except BaseException:
             opening.abandon(connection)
+            # Both refer to the error, whose traceback holds this frame. That cycle would keep the TLS state in memory.
+            del opening, connection
             raise
         if tls is not None:
             self.sessions.note_handshake(origin, tls, self._timers.now())

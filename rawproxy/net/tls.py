@@ -5,15 +5,16 @@ We avoid the loop's own TLS layer, which loses data when paused, keeps its peak 
 
 import contextlib
 import ssl
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 
 from rawproxy.net.certificate import dns_names
 
-# We put at most this much at a time into OpenSSL's memory buffer (BIO). That buffer never shrinks, so a stream would
-# otherwise keep one as large as its prompt.
-BIO_BYTES = 8 * 1024
 RECORD_BYTES = 16 * 1024
+SLICE_BYTES = 256 * 1024  # At most this much is encrypted at a time, which bounds the shared buffer.
+# After the handshake, replies wait for our next write. A peer could provoke any number, by asking to renegotiate.
+MAX_UNSENT_REPLY_BYTES = 4 * 1024
 
 Pair = tuple[Path, Path]  # The files of a certificate chain and of its key.
 
@@ -74,25 +75,53 @@ def _context_for(pair: Pair, http: bool, client_ca: Path | None) -> ssl.SSLConte
     return context
 
 
+class _Buffers(threading.local):
+    """The two memory buffers (BIOs) through which all of a thread's connections pass their ciphertext.
+
+    Such a buffer never shrinks, so a connection with its own would keep one as large as its longest read or write.
+    """
+
+    def __init__(self) -> None:
+        self.incoming = ssl.MemoryBIO()
+        self.outgoing = ssl.MemoryBIO()
+
+
+_buffers = _Buffers()
+
+
 class Tls:
     """One connection's TLS state: ciphertext in and out, and no socket.
 
-    The compiled pump calls `engine`, `incoming` and `outgoing` itself, just as `decrypt` and `encrypt` do.
+    `incoming` and `outgoing` are shared with other connections, so every method leaves both empty, even if it raises.
+    OpenSSL itself keeps the start of a record whose end has yet to come.
+
+    The compiled pump calls `engine` and the buffers itself, just as `decrypt` and `encrypt` do.
     """
 
-    __slots__ = ("engine", "established", "incoming", "outgoing", "peer_closed", "ssl_object")
+    __slots__ = (
+        "_awaits_tickets",
+        "engine",
+        "established",
+        "incoming",
+        "outgoing",
+        "peer_closed",
+        "ssl_object",
+        "unsent_replies",
+    )
 
     def __init__(
         self, context: ssl.SSLContext, server_name: str | None = None, session: ssl.SSLSession | None = None
     ) -> None:
         """With a `server_name` this is the client's end, which may offer to resume a `session`."""
-        self.incoming = ssl.MemoryBIO()
-        self.outgoing = ssl.MemoryBIO()
+        self.incoming = _buffers.incoming
+        self.outgoing = _buffers.outgoing
         self.ssl_object = context.wrap_bio(self.incoming, self.outgoing, server_name is None, server_name, session)
         # SSLObject's `read` and `write` only pass the call on to this C object, so using it directly saves a call each.
         self.engine: ssl.SSLObject = getattr(self.ssl_object, "_sslobj", self.ssl_object)
         self.established = False
         self.peer_closed = False  # The peer has sent close_notify.
+        self.unsent_replies = b""  # Handshake messages and alerts, which must go before any later record.
+        self._awaits_tickets = server_name is not None  # A server sends its session tickets before its first data.
 
     @property
     def is_client(self) -> bool:
@@ -111,44 +140,66 @@ class Tls:
         """Advances the handshake, and returns the plaintext that `data` completes. Raises ssl.SSLError."""
         incoming = self.incoming
         pieces = []
-        for part in (data,) if len(data) <= BIO_BYTES else _slices(data):
-            if self.peer_closed:
-                break  # Input after close_notify is dropped, since nothing would read it and it would pile up.
-            incoming.write(part)
-            try:
-                if not self.established:
-                    self.ssl_object.do_handshake()
-                    self.established = True
-                # Each read takes one whole record. Checking `pending` first saves an SSLWantReadError on every call.
-                while incoming.pending and not self.peer_closed:
-                    pieces.append(self.engine.read(RECORD_BYTES))
-                    self.peer_closed = not pieces[-1]
-            except ssl.SSLWantReadError:
-                pass
-            except ssl.SSLZeroReturnError:
-                self.peer_closed = True
+        try:
+            incoming.write(data)
+            if not self.established:
+                self.ssl_object.do_handshake()
+                self.established = True
+            # Each read takes one whole record. Checking `pending` first saves an SSLWantReadError on every call.
+            while incoming.pending and not self.peer_closed:
+                pieces.append(self.engine.read(RECORD_BYTES))
+                self.peer_closed = not pieces[-1]
+        except ssl.SSLWantReadError:
+            pass
+        except ssl.SSLZeroReturnError:
+            self.peer_closed = True
+        finally:
+            if incoming.pending or self.outgoing.pending:
+                self.empty_buffers()
+        if self._awaits_tickets and pieces:
+            self._awaits_tickets = False
+            self._free_write_buffer()
         return b"".join(pieces)
 
-    def encrypt(self, data: bytes | memoryview) -> bytes:
-        if len(data) > BIO_BYTES:
-            return b"".join(self.records(data))
-        self.engine.write(data)
-        return self.outgoing.read()
+    def _free_write_buffer(self) -> None:
+        """Frees the 16 KiB that OpenSSL allocates whenever it reads a session ticket.
 
-    def records(self, data: bytes | memoryview) -> list[bytes]:
-        """Encrypts `data`, and returns the ciphertext in pieces."""
-        return [self.outgoing.read() for part in _slices(data) if self.engine.write(part)]
+        It would keep them until our next write, which comes only after the whole answer. An empty write sends nothing.
+        """
+        with contextlib.suppress(ssl.SSLError):  # It fails if our direction has been shut down.
+            self.unsent_replies = self.encrypt(b"")
+
+    def encrypt(self, data: bytes | memoryview) -> bytes:
+        if len(data) > SLICE_BYTES:
+            view = memoryview(data)
+            return b"".join([self.encrypt(view[at : at + SLICE_BYTES]) for at in range(0, len(view), SLICE_BYTES)])
+        try:
+            self.engine.write(data)
+        except BaseException:
+            self.empty_buffers()
+            raise
+        ciphertext = self.outgoing.read()
+        return self.replies() + ciphertext if self.unsent_replies else ciphertext
+
+    def empty_buffers(self) -> None:
+        """Takes what a call to OpenSSL has left in the shared buffers. Raises ssl.SSLError if replies pile up."""
+        self.incoming.read()  # Input is left only after an error or close_notify, and nothing would read it.
+        replies = self.outgoing.read()
+        if replies and len(self.unsent_replies) > MAX_UNSENT_REPLY_BYTES:
+            raise ssl.SSLError("the peer asks for TLS messages without end")
+        self.unsent_replies += replies
 
     def replies(self) -> bytes:
         """Returns what the protocol itself has to send: handshake messages and alerts."""
-        return self.outgoing.read()
+        replies = self.unsent_replies
+        self.unsent_replies = b""
+        return replies
 
     def close_notify(self) -> bytes:
-        with contextlib.suppress(ssl.SSLError):  # `unwrap` raises because the peer's close_notify has not come.
+        try:
             self.ssl_object.unwrap()
-        return self.outgoing.read()
-
-
-def _slices(data: bytes | memoryview) -> list[memoryview]:
-    view = memoryview(data)
-    return [view[at : at + BIO_BYTES] for at in range(0, len(data), BIO_BYTES)]
+        except ssl.SSLError:
+            pass  # `unwrap` raises because the peer's close_notify has not come.
+        finally:
+            ciphertext = self.outgoing.read()
+        return self.replies() + ciphertext

@@ -21,7 +21,7 @@
 #include <sys/socket.h>
 
 #define READ_BYTES (32 * 1024)
-#define BIO_BYTES (8 * 1024) /* As in net/tls.py, which is left to cut anything larger into slices. */
+#define SLICE_BYTES (256 * 1024) /* As in net/tls.py, which is left to cut anything larger into slices. */
 #define UNSEEN_BYTES 1024     /* A lane declines reads while its decoder is this far behind. */
 #define MAX_WRITES 128       /* How many writes may wait for the end of the reads. */
 
@@ -301,10 +301,11 @@ typedef struct {
 } StreamStats;
 
 /* A lane's references to Python objects, any of which may be NULL. They are an array so that a loop can free them.
- * Each leg has its `Tls`, and beside it the OpenSSL object and the memory buffer that `Tls` would itself call. */
+ * Each leg has its `Tls`, and beside it the OpenSSL object and the memory buffers that `Tls` would itself call.
+ * REPLIES is the source's `outgoing`, into which a read may put an alert. */
 enum reference {
     STATS, PROGRAM, FORBIDDEN, UNWRAP, CLIENT_PROGRAM, ENCODE, SOURCE_TLS, CLIENT_TLS, SOURCE_ENGINE, CLIENT_ENGINE,
-    INCOMING, OUTGOING, COUNTER, CHARS, KEPT, KEPT_BYTES, WATCHED, UNSEEN, OWNER, REFERENCES
+    INCOMING, REPLIES, OUTGOING, COUNTER, CHARS, KEPT, KEPT_BYTES, WATCHED, UNSEEN, OWNER, REFERENCES
 };
 
 typedef struct {
@@ -330,7 +331,8 @@ typedef struct {
 } Pump;
 
 static PyTypeObject *counter_type, *stats_type, *lane_type;
-static PyObject *want_read_error, *zero_return_error, *record_bytes, *read_name, *write_name, *pending_name;
+static PyObject *want_read_error, *zero_return_error, *record_bytes;
+static PyObject *read_name, *write_name, *pending_name, *unsent_replies_name;
 
 /* Returns the exception that is set, and clears it. */
 static PyObject *take_exception(void) {
@@ -374,33 +376,42 @@ static int truth_of(PyObject *result) {
     return truth;
 }
 
+/* Has a `Tls` empty the buffers that all connections share. An exception that is set already is kept. */
+static enum outcome empty_buffers(PyObject *tls) {
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    Py_XDECREF(PyObject_CallMethod(tls, "empty_buffers", NULL));
+    if (type) PyErr_Restore(type, value, traceback);
+    return PyErr_Occurred() ? FAILED : DONE;
+}
+
 /* Appends the plaintext that `data` completes. It does what `Tls.decrypt` does, without running any Python. */
 static enum outcome decrypt(Lane *lane, Span data, Buffer *plaintext) {
     int closed = 0;
-    if (data.size > BIO_BYTES) {
-        PyObject *tls = lane->refs[SOURCE_TLS];
-        if (append_result(plaintext, PyObject_CallMethod(tls, "decrypt", "N", bytes_of(data))) < 0) return FAILED;
-        if ((closed = truth_of(PyObject_GetAttrString(tls, "peer_closed"))) < 0) return FAILED;
-    } else {
-        int pending = truth_of(call_with(lane->refs[INCOMING], write_name, data));
-        while (pending > 0 && !closed) { /* Each read takes one record. Asking first spares an exception. */
-            PyObject *record = PyObject_CallMethodObjArgs(lane->refs[SOURCE_ENGINE], read_name, record_bytes, NULL);
-            Py_ssize_t size = append_result(plaintext, record);
-            closed = size == 0;
-            pending = size < 0 ? -1 : truth_of(PyObject_GetAttr(lane->refs[INCOMING], pending_name));
-        }
-        if (pending < 0 && !PyErr_ExceptionMatches(want_read_error)) return FAILED;
-        PyErr_Clear(); /* The read ended inside a record, which OpenSSL keeps. */
+    int pending = truth_of(call_with(lane->refs[INCOMING], write_name, data));
+    while (pending > 0 && !closed) { /* Each read takes one record. Asking first spares an exception. */
+        PyObject *record = PyObject_CallMethodObjArgs(lane->refs[SOURCE_ENGINE], read_name, record_bytes, NULL);
+        Py_ssize_t size = append_result(plaintext, record);
+        closed = size == 0;
+        pending = size < 0 ? -1 : truth_of(PyObject_GetAttr(lane->refs[INCOMING], pending_name));
     }
+    /* If the read ended inside a record, OpenSSL keeps that part. */
+    if (pending < 0 && PyErr_ExceptionMatches(want_read_error)) PyErr_Clear();
     if (closed) PyErr_SetNone(zero_return_error);
-    return closed ? FAILED : DONE;
+    bool are_empty = !pending && !closed && !truth_of(PyObject_GetAttr(lane->refs[REPLIES], pending_name));
+    return are_empty ? DONE : empty_buffers(lane->refs[SOURCE_TLS]);
 }
 
 /* Returns the ciphertext of `data`, as `Tls.encrypt` would. */
 static PyObject *encrypt(Lane *lane, Span data) {
-    if (data.size > BIO_BYTES) return PyObject_CallMethod(lane->refs[CLIENT_TLS], "encrypt", "N", bytes_of(data));
-    if (truth_of(call_with(lane->refs[CLIENT_ENGINE], write_name, data)) < 0) return NULL;
-    return PyObject_CallMethodObjArgs(lane->refs[OUTGOING], read_name, NULL);
+    PyObject *tls = lane->refs[CLIENT_TLS], *ciphertext = NULL;
+    int has_replies = truth_of(PyObject_GetAttr(tls, unsent_replies_name));
+    if (has_replies < 0) return NULL;
+    if (has_replies || data.size > SLICE_BYTES) return PyObject_CallMethod(tls, "encrypt", "N", bytes_of(data));
+    if (truth_of(call_with(lane->refs[CLIENT_ENGINE], write_name, data)) >= 0)
+        ciphertext = PyObject_CallMethodObjArgs(lane->refs[OUTGOING], read_name, NULL);
+    if (!ciphertext) empty_buffers(tls);
+    return ciphertext;
 }
 
 /* ---- Writing ---- */
@@ -766,6 +777,7 @@ static PyObject *lane_new(PyTypeObject *type, PyObject *arguments, PyObject *key
         hold(lane, SOURCE_TLS, source_tls, NULL) && hold(lane, CLIENT_TLS, client_tls, NULL) &&
         hold_attribute(lane, SOURCE_ENGINE, source_tls, "engine") &&
         hold_attribute(lane, INCOMING, source_tls, "incoming") &&
+        hold_attribute(lane, REPLIES, source_tls, "outgoing") &&
         hold_attribute(lane, CLIENT_ENGINE, client_tls, "engine") &&
         hold_attribute(lane, OUTGOING, client_tls, "outgoing") &&
         hold_attribute(lane, PROGRAM, template, "program") && hold(lane, FORBIDDEN, forbidden, &PyBytes_Type) &&
@@ -863,6 +875,7 @@ PyMODINIT_FUNC PyInit_compiled(void) {
         (zero_return_error = PyObject_GetAttrString(ssl, "SSLZeroReturnError")) &&
         (record_bytes = PyLong_FromLong(16 * 1024)) && (read_name = PyUnicode_InternFromString("read")) &&
         (write_name = PyUnicode_InternFromString("write")) && (pending_name = PyUnicode_InternFromString("pending")) &&
+        (unsent_replies_name = PyUnicode_InternFromString("unsent_replies")) &&
         (counter_type = add_type(module, "rawproxy.pump.compiled.Counter", sizeof(Counter), 0, counter_slots)) &&
         (stats_type = add_type(module, "rawproxy.pump.compiled.StreamStats", sizeof(StreamStats), 0, stats_slots)) &&
         (lane_type = add_type(module, "rawproxy.pump.compiled.Lane", sizeof(Lane), Py_TPFLAGS_HAVE_GC, lane_slots)) &&

@@ -11,6 +11,7 @@ import pytest
 
 from fuzz.pump import PUMPS
 from rawproxy.net.options import reset_on_close
+from rawproxy.net.tls import Tls
 from rawproxy.pump import StreamStats
 from rawproxy.pump.rebuild import LIBRARY
 from tests.support import needs
@@ -65,7 +66,7 @@ def test_a_client_that_falls_behind_loses_nothing_and_returns_to_the_pump(pumped
     connection.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
     words = []
     while not connection.blocked:
-        words.append(f"<{len(words)}>" + "字" * (4000 if len(words) % 3 else 300))  # Some are too large for one slice.
+        words.append(f"<{len(words)}>" + "字" * (4000 if len(words) % 3 else 300))
         stream.vendor.send(chunk(text(words[-1])))
         stream.proxy.call(lambda: None)
     stream.vendor.send(chunk(text("end")))
@@ -114,9 +115,11 @@ def test_a_tls_record_may_be_cut_between_reads_or_be_forged(pumped, secure):
             raw.sendall(b"\x17\x03\x03\x00\x20" + bytes(7))
             stream.proxy.skip(0)
             assert stream.proxy.records == []
-            raw.sendall(bytes(25))
+            raw.sendall(bytes(25 + 100))  # What follows the record must not stay in the buffers that streams share.
     assert b'"error"' in stream.client.chunks()[-1]
     assert stream.proxy.timers.lanes.count == 0
+    tls = stream.proxy.call(lambda: Tls(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)))
+    assert stream.proxy.call(lambda: (tls.incoming.pending, tls.outgoing.pending)) == (0, 0)
 
 
 @pytest.mark.parametrize("module", PUMPS, ids=["default", "twin"])

@@ -2,15 +2,20 @@
 
 import asyncio
 import contextlib
+import gc
 import socket
 import ssl
+import weakref
 
 import pytest
 import trustme
 import uvloop
 
+from rawproxy.net.address import Address, Origin
 from rawproxy.net.connection import Connection
+from rawproxy.net.dialler import Dialler
 from rawproxy.net.options import reset_on_close
+from rawproxy.net.protocol import ConnectionProtocol
 from rawproxy.net.timers import Timers
 from rawproxy.net.tls import Tls
 from tests.support.vendor import PATIENCE_S
@@ -75,6 +80,57 @@ def test_a_reset_ends_a_connection_that_is_held_with_bytes_to_send(pair):
         return timers.reactor.poller.watchers, timers.alarmed, ours.fileno()
 
     assert run(reset()) == ({}, [], -1)
+
+
+@pytest.fixture
+def no_garbage_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def test_a_connection_that_was_reset_is_freed_at_once(pair, no_garbage_collector):
+    ours, peer = pair
+
+    async def reset():
+        tls = Tls(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))
+        state = weakref.ref(tls.ssl_object)
+        Connection(Timers(), ours, tls=tls).start()
+        del tls
+        reset_on_close(peer)
+        peer.close()
+        await until(lambda: state() is None)
+
+    run(reset())
+
+
+@pytest.mark.parametrize("ending", ["cancelled", "refused"])
+def test_a_dial_that_fails_in_its_handshake_is_freed_at_once(no_garbage_collector, ending):
+    states = weakref.WeakSet()
+
+    class Noted(ssl.SSLObject):
+        def do_handshake(self):
+            states.add(self)
+            super().do_handshake()
+
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.sslobject_class = Noted
+
+    async def dial(server):
+        origin = Origin(Address(*server.getsockname()), context)
+        dialling = asyncio.create_task(Dialler(Timers()).dial(origin, ConnectionProtocol()))
+        await until(lambda: states)
+        if ending == "cancelled":
+            dialling.cancel()
+        else:
+            server.accept()[0].close()
+        await until(dialling.done)
+        assert dialling.cancelled() or dialling.exception()
+        dialling = None
+        await until(lambda: not states)
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        run(dial(server))
 
 
 @pytest.mark.parametrize("ending", [Connection.close, Connection.write_eof])

@@ -11,7 +11,7 @@ import pytest
 import trustme
 
 from rawproxy.net import sessions
-from rawproxy.net.tls import Tls
+from rawproxy.net.tls import MAX_UNSENT_REPLY_BYTES, Tls
 from tests.support import needs
 from tests.support.raw import Authority, Backend, only_exchange
 from tests.support.vendor import PATIENCE_S, wait_until, whole
@@ -182,19 +182,78 @@ def test_large_bodies_cross_tls_on_both_legs(start_proxy, new_vendor, authority,
     assert ([request.body == BLOCK * 10 for request in vendor.requests], len(vendor.peers)) == ([True, True], 1)
 
 
-def test_what_follows_a_close_notify_is_not_kept():
+@pytest.fixture(params=[ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3], ids=["1.2", "1.3"])
+def new_ends(request):
+    """Makes a client's and a server's `Tls`, whose handshake has yet to begin."""
     authority, served = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.issue_cert("a.test").configure_cert(served)
+    served.maximum_version = request.param
     trusting = ssl.create_default_context()
     authority.configure_trust(trusting)
-    client, server = Tls(trusting, "a.test"), Tls(served)
+    return lambda: (Tls(trusting, "a.test"), Tls(served))
+
+
+def shake_hands(*pairs):
     for _ in range(3):
-        client.decrypt(server.replies())
-        server.decrypt(client.replies())
+        for client, server in pairs:
+            client.decrypt(server.replies())
+        for client, server in pairs:
+            server.decrypt(client.replies())
+    return pairs
+
+
+def test_what_follows_a_close_notify_is_not_kept(new_ends):
+    [(client, server)] = shake_hands(new_ends())
     assert server.decrypt(client.encrypt(BLOCK) + client.close_notify()) == BLOCK
     assert server.peer_closed
     assert server.decrypt(BLOCK) == b""
     assert server.incoming.pending == 0
+
+
+def test_connections_that_share_buffers_may_take_turns_in_the_middle_of_a_record(new_ends):
+    pairs = shake_hands(new_ends(), new_ends())
+    texts = [BLOCK, BLOCK[::-1]]
+    sent = [client.encrypt(text) for (client, _), text in zip(pairs, texts, strict=True)]
+    received = [b"", b""]
+    for at in range(0, len(sent[0]), 7001):
+        for index, (_, server) in enumerate(pairs):
+            received[index] += server.decrypt(sent[index][at : at + 7001])
+    assert received == texts
+
+
+@pytest.mark.parametrize("ending", ["a forged record", "close_notify", "a bad handshake", "a write after the close"])
+def test_a_connection_that_ends_leaves_nothing_for_the_next(new_ends, ending):
+    (client, server), (next_client, next_server) = shake_hands(new_ends(), new_ends())
+    with contextlib.nullcontext() if ending == "close_notify" else pytest.raises(ssl.SSLError):
+        if ending == "a forged record":
+            server.decrypt(b"\x17\x03\x03\x00\x20" + BLOCK)
+        elif ending == "close_notify":
+            server.decrypt(client.close_notify() + BLOCK)
+        elif ending == "a bad handshake":
+            new_ends()[1].decrypt(b"\x16\x03\x01\x00\x20" + bytes(100))
+        else:
+            server.close_notify()
+            server.encrypt(b"late")
+    assert next_client.decrypt(next_server.encrypt(b"whole")) == b"whole"
+
+
+def test_a_client_that_has_closed_its_direction_still_reads_its_first_answer(new_ends):
+    [(client, server)] = shake_hands(new_ends())
+    answer = server.encrypt(b"first"), server.encrypt(b"second")
+    client.close_notify()
+    assert [client.decrypt(record) for record in answer] == [b"first", b"second"]
+
+
+def test_replies_go_before_the_next_record_and_cannot_pile_up(new_ends):
+    [(client, server)] = shake_hands(new_ends())
+    server.engine.write(b"first")  # This stands for an alert that OpenSSL writes while it reads.
+    server.empty_buffers()
+    assert client.decrypt(server.encrypt(b", second")) == b"first, second"
+    with pytest.raises(ssl.SSLError):
+        for _ in range(MAX_UNSENT_REPLY_BYTES):
+            server.engine.write(b"again")
+            server.empty_buffers()
+    assert server.outgoing.pending == 0
 
 
 def test_a_new_connection_to_an_upstream_resumes_the_session_for_a_while(start_proxy, new_vendor, tmp_path):
