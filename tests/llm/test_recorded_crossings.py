@@ -4,24 +4,16 @@ import base64
 import json
 import re
 from collections import Counter
-from dataclasses import replace
 
 import pytest
 
-from rawproxy.llm.endpoints.table import ENDPOINTS, GEMINI_ENDPOINTS
 from rawproxy.llm.errors.failure import Refused
 from rawproxy.routing.repairs import PLAIN_FORM
-from tests.llm.adapt.worn import profile_of
-from tests.llm.drive import CHAT, MESSAGES, RESPONSES, outbound
+from tests.llm.adapt.worn import WAYS_IN, profile_of
+from tests.llm.drive import outbound
 from tests.support import recorded
 from tests.support.strict import refusal
 
-WAYS_IN = {
-    "openai": ENDPOINTS[CHAT],
-    "anthropic": ENDPOINTS[MESSAGES],
-    "responses": ENDPOINTS[RESPONSES],
-    "gemini": replace(GEMINI_ENDPOINTS["generateContent"], model="asked"),
-}
 TARGETS = [
     ("openai", "openai", "gpt-4.1"),
     ("openai", "deepseek", "deepseek-v4-pro"),
