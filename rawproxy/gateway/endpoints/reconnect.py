@@ -13,7 +13,7 @@ from rawproxy.gateway.endpoints.ticket_exchange import TicketExchange
 from rawproxy.gateway.exchange import Exchange
 from rawproxy.gateway.state.kept_answer import POLL_S, KeptAnswer, Portion, TicketNote
 from rawproxy.gateway.state.kept_answers import AnswerGone, KeptAnswers
-from rawproxy.gateway.state.reader import FINAL_ID, Reader
+from rawproxy.gateway.state.reader import FINAL_ID, BrowserReader
 from rawproxy.llm.errors.failure import Code, Refused
 from rawproxy.observe.record import OK
 from rawproxy.wire.heads import Request
@@ -83,7 +83,7 @@ def _read_here(exchange: TicketExchange, answer: KeptAnswer, after: int) -> None
         answer.attach(_open_reader(exchange, answer.note), after)
 
 
-def _open_reader(exchange: TicketExchange, note: TicketNote) -> Reader:
+def _open_reader(exchange: TicketExchange, note: TicketNote) -> BrowserReader:
     reader = exchange.reader = exchange.open_reader(note.heartbeat_s)
     reader.on_closed = exchange.finish
     return reader

@@ -10,7 +10,7 @@ from rawproxy.gateway.model.attempt import Pause
 from rawproxy.gateway.model.delivery import StreamDelivery
 from rawproxy.gateway.model.exchange import ModelExchange
 from rawproxy.gateway.state.kept_answer import KeptAnswer
-from rawproxy.gateway.state.reader import Reader, final_error
+from rawproxy.gateway.state.reader import BrowserReader, final_error
 from rawproxy.http.downstream import Downstream
 from rawproxy.llm.call import Call
 from rawproxy.llm.errors.failure import Code, Failure
@@ -38,7 +38,7 @@ class TicketExchange(ModelExchange):
         self.is_taking_ticket = False
         self.client_has_left = False
         self.kept: KeptAnswer | None = None
-        self.reader: Reader | None = None
+        self.reader: BrowserReader | None = None
         self.owner_outlives_us = False  # Whether the answer that is being read is owned by another instance.
 
     def use_request_id(self, request_id: str) -> None:
@@ -46,9 +46,9 @@ class TicketExchange(ModelExchange):
         self.record.request_id = request_id
         self.fields[0] = ("X-Request-Id", request_id)
 
-    def open_reader(self, heartbeat_s: float) -> Reader:
+    def open_reader(self, heartbeat_s: float) -> BrowserReader:
         self.record.status = 200
-        return Reader(self.downstream, self.fields, heartbeat_s, self.gateway.timers, self.gateway.memory)
+        return BrowserReader(self.downstream, self.fields, heartbeat_s, self.gateway.timers, self.gateway.memory)
 
     @property
     def outlet(self) -> Outlet:

@@ -11,7 +11,7 @@ from rawproxy.gateway.exchange import Exchange
 from rawproxy.gateway.gateway import Gateway
 from rawproxy.gateway.memory import AnswerShare
 from rawproxy.gateway.model.stored_state import Resolved
-from rawproxy.gateway.state.origins import Origin, note_origin
+from rawproxy.gateway.state.origins import ResponseOrigin, note_origin
 from rawproxy.gateway.state.responses import StoredResponses
 from rawproxy.gateway.state.running_responses import Snapshot
 from rawproxy.llm.call import Call
@@ -67,7 +67,7 @@ class ResponseKeeper:
         self._announcing: asyncio.Task[None] | None = None  # The task that tells other processes where the stream runs.
         self._storing: asyncio.Task[None] | None = None  # The task that stores the stream's response at its end.
         self._was_cancelled = False
-        self._origin: Origin | None = None  # The origin of a relayed stream.
+        self._origin: ResponseOrigin | None = None  # The origin of a relayed stream.
         self._ids: list[str] = []  # The ids in a relayed stream whose origin has yet to be noted.
         self._ids_left = MAX_ITEM_IDS
         self._noting: asyncio.Task[None] | None = None  # The latest task that notes origins.
@@ -78,7 +78,7 @@ class ResponseKeeper:
         ids = await self._gateway.work.run(len(document), stored.ids_in, document)
         if ids and not is_ours(ids[0]):
             self.vendor_id = ids[0]
-            origin = Origin(self._client, Account.of(selection))
+            origin = ResponseOrigin(self._client, Account.of(selection))
             await self._wait_for(note_origin(self._gateway.state, ids[:MAX_ITEM_IDS], origin))
         elif ids and self._start_storing_input():
             await self._wait_for(self._store_response(document))
@@ -91,7 +91,7 @@ class ResponseKeeper:
         Returns a hook to call before the stream's last events are sent, or None.
         """
         if not isinstance(encoder, ResponsesEncoder):
-            self._origin = Origin(self._client, Account.of(selection))
+            self._origin = ResponseOrigin(self._client, Account.of(selection))
             self._body = None
             return self._wait_for_origins
         if self._body is None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from rawproxy.config.schema import ModelRoute
 from rawproxy.gateway.exchange import Exchange
 from rawproxy.gateway.gateway import Gateway
-from rawproxy.gateway.state.origins import Origin, find_origins
+from rawproxy.gateway.state.origins import ResponseOrigin, find_origins
 from rawproxy.gateway.state.responses import Loaded, StoredResponses, not_found
 from rawproxy.gateway.upload import check_size
 from rawproxy.llm.call import Call
@@ -84,7 +84,7 @@ async def _find_account(
 
 async def find_origins_for(
     gateway: Gateway, exchange: Exchange, ids: Sequence[str], *, is_needed: bool = True
-) -> dict[str, Origin]:
+) -> dict[str, ResponseOrigin]:
     """Returns which vendor's account issued each of these ids, where that is known.
 
     While the store is down, nobody can tell whether an id is another client's. So this raises Refused, if `is_needed`

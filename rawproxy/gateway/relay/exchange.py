@@ -35,13 +35,13 @@ class PathExchange(Exchange):
     def __init__(self, gateway: Gateway, downstream: Downstream, request: Request) -> None:
         super().__init__(gateway, downstream, request)
         self._chunked = request.chunked
-        self._relay: Relay | None = None
+        self._relay: PathRelay | None = None
 
     def start(self, request: Request, route: PathRoute, client: Client | None) -> None:
         """Counts the request against its client's quota, and starts to send it upstream. Raises Refused."""
         self.set_client(client)
         self.admission = self.gateway.ledger.admit(client)
-        self._relay = Relay(self, request, route)
+        self._relay = PathRelay(self, request, route)
         self._relay.start()
 
     def on_body(self, data: bytes) -> None:
@@ -69,7 +69,7 @@ class PathExchange(Exchange):
             relay.close()
 
 
-class Relay(Receiver):
+class PathRelay(Receiver):
     __slots__ = (
         "_active_at",
         "_deadlines",

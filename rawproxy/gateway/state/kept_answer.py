@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 from msgspec import Struct
 
 from rawproxy.gateway.memory import SMALL_BYTES, Share
-from rawproxy.gateway.state.reader import Reader
+from rawproxy.gateway.state.reader import BrowserReader
 from rawproxy.llm.errors.failure import Code, Failure
 from rawproxy.llm.formats.unified.answer_log import AnswerLog
 from rawproxy.llm.formats.unified.end_user import neutral_error
@@ -95,7 +95,7 @@ class KeptAnswer(Timed):
         self._table = table
         self._call: VendorCall | None = call  # None once the answer has ended.
         self._timers = timers
-        self._reader: Reader | None = None
+        self._reader: BrowserReader | None = None
         self._remote_id: str | None = None  # The reader's id, if the reader is in another process.
         self._remote_position = 0
         # Remote reads that wait for more events, the end, or a change of reader.
@@ -159,7 +159,7 @@ class KeptAnswer(Timed):
     def is_acknowledged_by(self, after: int) -> bool:
         return self.has_ended and after == self.log.end
 
-    def attach(self, reader: Reader, after: int) -> None:
+    def attach(self, reader: BrowserReader, after: int) -> None:
         """Sends a reader in this process the events after the id `after`, and then all that come.
 
         The caller must have checked `after` with `log.check_id`.

@@ -21,17 +21,17 @@ IN_INSTANCE = Shelf("origins", KEEP_S, 16 * MIB)
 IN_STORE = Shelf("origins", KEEP_S, 256 * MIB)
 
 
-class Origin(Struct, frozen=True, array_like=True):
+class ResponseOrigin(Struct, frozen=True, array_like=True):
     """Whose a response is, and where it lies. The fields are stored by position, so add new ones only at the end."""
 
     client: str  # The name is empty where the gateway has no clients.
     account: Account
 
 
-_decode = msgspec.msgpack.Decoder(Origin).decode
+_decode = msgspec.msgpack.Decoder(ResponseOrigin).decode
 
 
-async def note_origin(state: SharedState, ids: Sequence[str], origin: Origin) -> None:
+async def note_origin(state: SharedState, ids: Sequence[str], origin: ResponseOrigin) -> None:
     """Records the origin of these ids. If it raises StoreError, the origin is still known within this instance."""
     entries = dict.fromkeys(map(_key, ids), msgspec.msgpack.encode(origin))
     await state.in_instance.put(IN_INSTANCE, origin.client, entries)
@@ -39,9 +39,9 @@ async def note_origin(state: SharedState, ids: Sequence[str], origin: Origin) ->
         await state.in_store.put(IN_STORE, origin.client, entries)
 
 
-async def find_origins(state: SharedState, ids: Sequence[str]) -> dict[str, Origin]:
+async def find_origins(state: SharedState, ids: Sequence[str]) -> dict[str, ResponseOrigin]:
     """Returns the origins of those ids that have one. Raises StoreError."""
-    found: dict[str, Origin] = {}
+    found: dict[str, ResponseOrigin] = {}
     for shelves, shelf in (state.in_instance, IN_INSTANCE), (state.in_store, IN_STORE):
         missing = [each for each in ids if each not in found]
         if shelves is not None and missing:

@@ -34,8 +34,8 @@ def _never() -> float:
     return -math.inf
 
 
-class Reader(Handler, Timed):
-    """A browser's connection, taken over from the exchange. Making a Reader sends the response's head at once."""
+class BrowserReader(Handler, Timed):
+    """A browser's connection, taken over from the exchange. Making one sends the response's head at once."""
 
     __slots__ = (
         "_heartbeat_s",

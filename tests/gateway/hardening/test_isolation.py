@@ -11,7 +11,7 @@ import pytest
 from rawproxy.gateway.model.answer import Answer
 from rawproxy.gateway.model.attempt import Attempt
 from rawproxy.gateway.model.exchange import ModelExchange
-from rawproxy.gateway.relay.exchange import PathExchange, Relay
+from rawproxy.gateway.relay.exchange import PathExchange, PathRelay
 from rawproxy.gateway.relay.response import ResponseWriter
 from rawproxy.net import connection, reactor
 from rawproxy.net.address import Address
@@ -49,8 +49,8 @@ def open_stream(proxy, vendor):
         ("/v1/stream", Attempt, "on_response"),
         ("/app", PathExchange, "start"),
         ("/app", PathExchange, "on_body"),
-        ("/app", Relay, "on_connected"),
-        ("/app", Relay, "on_response"),
+        ("/app", PathRelay, "on_connected"),
+        ("/app", PathRelay, "on_response"),
     ],
 )
 def test_an_exception_before_the_head_is_a_500(proxy, vendor, backend, monkeypatch, caplog, path, owner, method):
@@ -58,7 +58,7 @@ def test_an_exception_before_the_head_is_a_500(proxy, vendor, backend, monkeypat
     with monkeypatch.context() as patch:
         patch.setattr(owner, method, explode)
         client = proxy.send("POST", path, {"model": "chat", "messages": HELLO})
-        if (owner, method) == (Relay, "on_response"):
+        if (owner, method) == (PathRelay, "on_response"):
             backend.request()[0].answer()
         response = client.getresponse()
         assert (response.status, b"planted" in response.read(), proxy.record().code) == (500, False, "INTERNAL")
