@@ -43,6 +43,7 @@ class ToolUse(Struct, gc=False):
     name: str
     arguments: str
     signature: str | None = None
+    has_object: bool = False  # We wrote `arguments` ourselves from a JSON object, so they need no checking.
 
     def arguments_json(self) -> Raw:
         """Returns the arguments as raw JSON. Once the history is sound, they are known to be an object."""

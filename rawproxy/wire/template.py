@@ -3,6 +3,7 @@
 A template is plain data, from which two things are made: a pattern for `re`, and a program for the compiled pump.
 """
 
+import functools
 import re
 from enum import IntEnum
 from typing import NamedTuple
@@ -69,8 +70,12 @@ class FrameTemplate:
         return re.compile(b"(%b%b%b)" % (lead, _TEXT_GROUP, b"".join(map(_pattern_of, tail))))
 
 
+@functools.lru_cache(maxsize=64)
 def program_of(parts: tuple[Part, ...]) -> bytes:
-    """Returns the parts as steps for the compiled pump. A step is its kind, a length of two bytes, and a literal."""
+    """Returns the parts as steps for the compiled pump. A step is its kind, a length of two bytes, and a literal.
+
+    Streams that write the same frame share one program, which therefore stays in the processor's cache.
+    """
     steps = []
     for part in parts:
         if isinstance(part, Hole):

@@ -16,6 +16,7 @@ from rawproxy.llm.request import Json
 MAX_GROWTH = 8
 SPARE_BYTES = 2048  # These bytes are allowed on top, so that a very small schema has room to grow.
 MAX_REFERENCE_DEPTH = 8
+MAX_KNOWN_TOOL_SETS = 1024
 
 _TYPES = ("string", "number", "integer", "boolean", "object", "array", "null")
 _PYTHON_NAMES = {"str": "string", "float": "number", "int": "integer", "bool": "boolean", "dict": "object"}
@@ -39,6 +40,8 @@ _CURRENT_FORMS: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(_MAPS, (dict,)),
 }
 
+_known_current: set[int] = set()  # The hashes of the lists of schemas that `are_current` has passed.
+
 
 def subschemas(schema: Any) -> Iterator[Json]:
     """Yields a schema and all those inside it, but not values of `default` or `enum`, which may look like schemas."""
@@ -54,6 +57,21 @@ def subschemas(schema: Any) -> Iterator[Json]:
                     waiting.append(inner)
                 elif name in _MAPS and isinstance(inner, dict):
                     waiting += inner.values()
+
+
+def are_current(schemas: list[Json]) -> bool:
+    """Whether `is_current` holds for each of a request's schemas.
+
+    An agent sends the same tools with every turn, and hashing their schemas takes a fifth as long as checking them.
+    """
+    digest = hash(dumps(schemas))
+    if digest not in _known_current:
+        if not all(map(is_current, schemas)):
+            return False
+        if len(_known_current) >= MAX_KNOWN_TOOL_SETS:
+            _known_current.clear()
+        _known_current.add(digest)
+    return True
 
 
 def is_current(root: Json) -> bool:

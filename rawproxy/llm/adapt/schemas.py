@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from rawproxy.llm.adapt.draft import Draft, Slot, slots
-from rawproxy.llm.adapt.portable import described, is_current, portable, subschemas
+from rawproxy.llm.adapt.portable import are_current, described, is_current, portable, subschemas
 from rawproxy.llm.adapt.turns import instruct
 from rawproxy.llm.jsonio import dig, dumps
 from rawproxy.llm.request import Json
@@ -53,7 +53,7 @@ def _wrap_earlier_calls(draft: Draft) -> None:
 def make_portable(draft: Draft) -> None:
     """Rewrites all tools' schemas for a vendor that needs that. A translation also rewrites any that is not valid."""
     rewrites_all = "portable" in draft.traits.schemas
-    if not rewrites_all and (draft.request is None or all(is_current(tool.schema) for tool in draft.request.tools)):
+    if not rewrites_all and (draft.request is None or are_current([tool.schema for tool in draft.request.tools])):
         return
     for tool, (holder, key) in _tools_and_schemas(draft):
         if (rewrites_all or not is_current(holder[key])) and (made := portable(holder[key])) != holder[key]:

@@ -30,9 +30,7 @@ def return_reasoning(draft: Draft) -> None:
     # In a request with tools, DeepSeek also wants reasoning on the assistant's turns that have no calls. Other vendors
     # need it only on turns with calls.
     is_needed_on_all = rule == "require" and draft.is_translation and bool(draft.tools())
-    for turn in draft.turns():
-        if member not in turn and rule != "require":
-            continue
+    for turn in draft.turns() if rule == "require" else [turn for turn in draft.turns() if member in turn]:
         is_wanted = rule != "omit" and turn.get("role") == "assistant" and (turn.get("tool_calls") or is_needed_on_all)
         if is_wanted and rule == "require" and not turn.get(member):
             turn[member] = turn.pop("reasoning", None) or LOST_REASONING

@@ -47,7 +47,7 @@ def _is_plainly_sound(messages: list[Message]) -> bool:
                 if is_reply and waiting:
                     return False
             elif isinstance(part, ToolUse):
-                if part.id in used_ids or not part.name or not is_object(part.arguments):
+                if part.id in used_ids or not part.name or not (part.has_object or is_object(part.arguments)):
                     return False
                 used_ids.add(part.id)
                 waiting.add(part.id)

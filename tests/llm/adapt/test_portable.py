@@ -14,7 +14,7 @@ import pytest
 from jsonschema import Draft202012Validator
 from pydantic import BaseModel, Field, TypeAdapter, create_model
 
-from rawproxy.llm.adapt.portable import MAX_GROWTH, is_current, portable
+from rawproxy.llm.adapt.portable import MAX_GROWTH, MAX_KNOWN_TOOL_SETS, are_current, is_current, portable
 from tests.llm.adapt.worn import TARGETS, WAYS_IN, from_letters, request_in, tries
 from tests.support.strict.rules.common import is_valid_schema
 
@@ -149,3 +149,14 @@ def test_references_that_double_at_each_step_cannot_blow_a_schema_up():
     }
     schema = {"$ref": "#/$defs/d0", "$defs": definitions}
     assert len(json.dumps(portable(schema))) < 4 * MAX_GROWTH * len(json.dumps(schema))
+
+
+def test_a_list_of_schemas_that_has_passed_does_not_vouch_for_another(monkeypatch):
+    known = set()
+    monkeypatch.setattr("rawproxy.llm.adapt.portable._known_current", known)
+    for size in range(MAX_KNOWN_TOOL_SETS + 2):
+        good = {"type": "string", "maxLength": size}
+        for _ in range(2):
+            assert are_current([good])
+            assert not are_current([good, {"type": "str"}])
+    assert 0 < len(known) <= MAX_KNOWN_TOOL_SETS

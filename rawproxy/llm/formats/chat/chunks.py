@@ -32,6 +32,7 @@ TEXTS = {
     "content": Channel.TEXT,
     "refusal": Channel.REFUSAL,
 }
+_WATCHED_IN_ARGUMENTS = (OBJECT_START,)
 
 
 class ChoiceState:
@@ -78,7 +79,7 @@ class ChunkDecoder(RelayDecoder):
         return chunks or ([inner] if inner else None)
 
     def watched(self, delta: Delta) -> tuple[bytes, ...]:
-        return (OBJECT_START,) if delta.channel is Channel.ARGUMENTS else ()
+        return _WATCHED_IN_ARGUMENTS if delta.channel is Channel.ARGUMENTS else ()
 
     def catch_up(self, delta: Delta) -> None:
         if delta.channel is Channel.ARGUMENTS and self._latest_calls is not None:

@@ -182,7 +182,7 @@ def _plain_turn(message: Any) -> Message | None:
                     return None
                 if type(arguments) is not dict or len(name) > MAX_NAME_CHARS:
                     return None
-                parts.append(ToolUse(unescape_id(call_id), name, dumps(arguments).decode()))
+                parts.append(ToolUse(unescape_id(call_id), name, dumps(arguments).decode(), has_object=True))
             elif kind == "text" and len(block) == 2 and type(text := block["text"]) is str and text:
                 parts.append(text)
             elif kind == "thinking" and len(block) == 3 and role == "assistant":
