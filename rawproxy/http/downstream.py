@@ -181,7 +181,6 @@ class Downstream(ConnectionProtocol):
             self.connection.write(head + (chunk(payload) if payload else b"") + last_chunk(trailers or []))
         else:
             self.send(payload, head)
-        self.connection.write_held()  # We must know whether this write blocks before we start the next request.
         self.handler = _NO_HANDLER
         if not self._keep_alive:
             self.close(linger=True)

@@ -6,6 +6,7 @@ exchange need know that the other has ended. TLS can be half-closed. And a proto
 
 import asyncio
 import contextlib
+import select
 import socket
 import ssl
 import time
@@ -177,11 +178,10 @@ class Connection(asyncio.Transport, Timed):
 
     def is_quiet(self) -> bool:
         """Returns whether the socket has nothing to read: no data, close or error that the loop has yet to report."""
-        try:
-            self._socket.recv(1, socket.MSG_PEEK)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
-        return False
+        # A `recv` that peeks would tell us the same, but raising its BlockingIOError takes longer than the whole poll.
+        poll = select.poll()
+        poll.register(self._socket, READABLE)
+        return not poll.poll(0)
 
     # Writing.
 
@@ -201,12 +201,17 @@ class Connection(asyncio.Transport, Timed):
         self._write_limits = (high // 4 if low is None else low, high)
 
     def write(self, data: bytes) -> None:  # type: ignore[override]  # What is queued is not copied, so it must be bytes.
-        """Writes at once, unless writes are being held until the end of a batch of reads."""
+        """Writes at once, unless writes are being held until the end of a batch of reads.
+
+        A write that could block the connection is never held, so `blocked` is up to date when this returns.
+        """
         held = self._timers.held_writes
         if held.depth:
-            held.pending[self] = held.pending.get(self, b"") + data
-        else:
-            self.write_now(data)
+            data = held.pending.pop(self, b"") + data
+            if self._queue is None and len(data) < self._write_limits[0]:
+                held.pending[self] = data
+                return
+        self.write_now(data)
 
     def write_now(self, data: bytes) -> None:
         """Makes one system call, and queues whatever the socket does not take."""

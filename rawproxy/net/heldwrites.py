@@ -1,6 +1,6 @@
-"""Holds writes back while Python works through a batch of reads, and then makes them all in a row.
+"""Holds small writes back while Python works through a batch of reads, and then makes them all in a row.
 
-A client that is written to between two pieces of work has time to fall asleep, and waking it again is charged to the
+A peer that is written to between two pieces of work has time to fall asleep, and waking it again is charged to the
 next write. With 500 streams in the flush mode `smooth`, a token takes 11.1 µs with writes held and 13.6 µs without.
 Holding also joins an answer's last text and its ending into one packet.
 """
@@ -23,9 +23,15 @@ class HeldWrites:
         self.pending: dict[Writer, bytes] = {}
 
     def __enter__(self) -> None:
-        self.depth += 1
+        self.hold()
 
     def __exit__(self, *exception: object) -> None:
+        self.release()
+
+    def hold(self) -> None:
+        self.depth += 1
+
+    def release(self) -> None:
         self.depth -= 1
         if self.depth or not self.pending:
             return

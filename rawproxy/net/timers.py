@@ -47,8 +47,8 @@ class Timers:
         self.turns = Turns()
         self.held_writes = HeldWrites()
         self.lanes = Lanes(self.held_writes)
-        self.reactor = Reactor(self.lanes, clock)
-        self._loop = asyncio.get_running_loop()
+        self.reactor = Reactor(self.lanes, self.held_writes, clock)
+        self.loop = asyncio.get_running_loop()  # Asking asyncio for the loop can cost a system call.
         self._steps: dict[int, Group] = {}
         self._order: list[int] = []  # A heap of the keys of `_steps`.
         self._alarms: dict[Timed, Group] = {}
@@ -109,7 +109,7 @@ class Timers:
         if self._order:
             # The delay is at least a millisecond, since the loop rounds to milliseconds and would spin on less.
             delay = max(self._order[0] * ALARM_STEP_S - self.now() + 0.0005, 0.001)
-            self._timer = self._loop.call_later(delay, self._on_timer, time.monotonic() + delay)
+            self._timer = self.loop.call_later(delay, self._on_timer, time.monotonic() + delay)
 
     def _on_timer(self, due: float) -> None:
         if (late := time.monotonic() - due) > STALL_S:

@@ -86,3 +86,55 @@ def test_a_response_that_ends_on_the_tick_and_blocks_its_client_admits_no_next_r
 
     heard_after_one_tick(act)
     assert server.seen == (True, [])
+
+
+def test_small_writes_that_add_up_block_the_connection_before_the_batch_ends():
+    seen = []
+
+    def act(connection, _):
+        while not connection.blocked and len(seen) < 4096:
+            connection.write(b"a" * 1024)
+            seen.append(connection.blocked)
+
+    assert heard_after_one_tick(act) == b"a" * 1024 * len(seen) + b"!"
+    assert seen[-1]
+
+
+@pytest.mark.parametrize("in_a_task", [False, True])
+@pytest.mark.parametrize(("clients", "order"), [(1, "wa"), (3, "wwwaaa")])
+def test_sockets_that_are_ready_together_are_answered_together(clients, order, in_a_task):
+    steps, tasks = [], []
+
+    class Socket(socket.socket):
+        def send(self, data):
+            steps.append("a")
+            return super().send(data)
+
+    class Echo(asyncio.Protocol):
+        def connection_made(self, transport):
+            self.transport = transport
+
+        def data_received(self, data):
+            async def later():
+                self.work(data)
+
+            tasks.append(asyncio.create_task(later())) if in_a_task else self.work(data)
+
+        def work(self, data):
+            steps.append("w")
+            self.transport.write(data)
+
+    async def run(pairs):
+        timers = Timers()
+        for ours, peer in pairs:
+            Connection(timers, ours, Echo()).start()
+            peer.send(b"x")
+        heard = [await asyncio.get_running_loop().sock_recv(peer, 1) for _, peer in pairs]
+        return heard, timers.held_writes.depth
+
+    with contextlib.ExitStack() as stack:
+        pairs = [[Socket(fileno=ours.detach()), peer] for ours, peer in (socket.socketpair() for _ in range(clients))]
+        for sock in [sock for pair in pairs for sock in pair]:
+            stack.enter_context(sock).setblocking(False)
+        assert uvloop.run(asyncio.wait_for(run(pairs), PATIENCE_S)) == ([b"x"] * clients, 0)
+    assert "".join(steps) == order
