@@ -18,7 +18,7 @@ from rawproxy.llm.endpoints.table import ENDPOINTS, Endpoint
 from rawproxy.llm.errors.failure import Code, Failure, Refused
 from rawproxy.llm.stream.codec import Encoder
 from rawproxy.net.connection import Connection
-from rawproxy.observe.record import CANCELLED, MAX_LOGGED_CHARS, MAX_REASON_CHARS, OK, Record
+from rawproxy.observe.record import CANCELLED, MAX_LOGGED_CHARS, MAX_REASON_CHARS, OK, Record, rounded
 from rawproxy.observe.trace import Trace, parent_of
 from rawproxy.quota.admission import Admission
 from rawproxy.quota.store.base import WINDOW_S
@@ -135,7 +135,7 @@ class Exchange(Handler):
         The task is cancelled if the exchange ends while it waits, as when the client leaves. So it must shield any
         future that it shares with others.
         """
-        self._task = asyncio.get_running_loop().create_task(self._run(serve, request))
+        self._task = self.gateway.timers.loop.create_task(self._run(serve, request))
 
     async def _run(self, serve: Callable[[Self, Request], Awaitable[None]], request: Request) -> None:
         self._started = True
@@ -160,7 +160,7 @@ class Exchange(Handler):
             return
         self.share.mark_needed()
         now = self.gateway.timers.now()
-        self.record.queued_s = round((self.record.queued_s or 0) + now - self.queued_at, 4)
+        self.record.queued_s = rounded((self.record.queued_s or 0) + now - self.queued_at)
         if self.trace is not None:
             self.trace.queued.append((self.queued_at, now))
         self.queued_at = None
@@ -276,7 +276,7 @@ class Exchange(Handler):
         record = self.record
         record.code = str(code)
         record.status = status or record.status
-        record.duration_s = round(gateway.timers.now() - self.started_at, 4)
+        record.duration_s = rounded(gateway.timers.now() - self.started_at)
         try:
             self._cancel_task()
             self.end_queueing()
@@ -292,7 +292,7 @@ class Exchange(Handler):
         """Cancels the request's task, unless that is the caller. Its `finally` blocks run on the loop's next turn."""
         task = self._task
         self._task = None
-        if task is not None and task is not asyncio.current_task():
+        if task is not None and task is not asyncio.current_task(task.get_loop()):
             task.cancel()
 
     def on_finish(self) -> None:

@@ -10,6 +10,8 @@ Room is made in this order:
 
 from collections.abc import Callable, Iterator, Mapping
 
+from msgspec import Struct
+
 from rawproxy.config.schema import Client
 from rawproxy.gateway.heap import return_free_memory
 from rawproxy.llm.errors.failure import Code, Failure, Refused
@@ -270,19 +272,16 @@ class Share:
             self.give_back(self.size)
 
     def for_answer(self) -> "AnswerShare":
-        return AnswerShare(self._memory, self.holder)
+        return AnswerShare(self._memory, self.holder, self._memory.ready)
 
 
-class AnswerShare:
+class AnswerShare(Struct, eq=False, gc=False):
     """One answer's part of the memory."""
 
-    __slots__ = ("_kind", "_memory", "holder", "size")
-
-    def __init__(self, memory: Memory, holder: _Holder) -> None:
-        self.size = 0
-        self.holder = holder
-        self._memory = memory
-        self._kind = memory.ready
+    _memory: Memory
+    holder: _Holder
+    _kind: _Answers
+    size: int = 0
 
     def add(self, size: int) -> None:
         """Counts bytes without checking for room, because they are in memory already."""

@@ -1,5 +1,6 @@
 """Reads a client's JSON with its path at hand, so that a refusal names the field and quotes none of the prompt."""
 
+import re
 from collections.abc import Collection, Mapping
 from itertools import count, repeat
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ T = TypeVar("T")
 
 MAX_NAME_CHARS = 256
 
+_ARRAY_WITH_AN_ITEM = re.compile(rb"\[\s*+[^\]]")
 _KINDS = {
     str: "a string",
     int: "an integer",
@@ -100,13 +102,12 @@ def peek(fields: Mapping[str, Any], name: str) -> JsonNode:
     """Parses one member of a request's top level, and leaves the others unparsed."""
     value = fields.get(name)
     try:
-        return JsonNode(loads(bytes(value)) if isinstance(value, Raw) else value, name)
+        return JsonNode(loads(bytes(value)) if type(value) is Raw else value, name)
     except ValueError:
         raise JsonNode(None, name).bad("is nested too deep") from None
 
 
 def need_array(fields: Members, name: str) -> None:
     """Raises Refused unless the member is an array that is not empty. The array is not parsed."""
-    start = bytes(memoryview(fields.get(name, b""))[:256])
-    if not start.startswith(b"[") or start[1:].lstrip().startswith(b"]"):
+    if not _ARRAY_WITH_AN_ITEM.match(fields.get(name, b"")):
         raise JsonNode(None, name).bad("must be an array that is not empty")

@@ -1,5 +1,6 @@
 """Prometheus metrics. They are updated when an exchange ends, and no label holds text that a client chose."""
 
+import functools
 from collections import Counter as Tally
 from collections.abc import Iterable, Sequence
 
@@ -99,9 +100,11 @@ class Metrics:
         self.resumes: Tally[str] = Tally()
         self._config_ok = True
         self._servers: dict[str, VendorServer] = {}  # The key is the provider's name.
+        self._known_labels = functools.lru_cache(maxsize=256)(self._gen_ai_labels)
 
     def configure(self, config: Config) -> None:
         self._servers = {name: server_of(provider) for name, provider in config.providers.items()}
+        self._known_labels.cache_clear()
 
     def add(self, record: Record) -> None:
         route = record.route or ""
@@ -113,20 +116,21 @@ class Metrics:
         if record.queued_s is not None:
             self._queue_wait.observe((route,), record.queued_s)
         if record.attempts:
-            operation = operation_of(record.path)
             for attempt in record.attempts:
-                labels = self._add_attempt(attempt, record, operation)
+                labels = self._known_labels(record.path, attempt.target, attempt.response_model)
+                self._add_attempt(attempt, record, labels)
             self._add_model_exchange(record, labels)
 
-    def _add_attempt(self, attempt: AttemptRecord, record: Record, operation: str) -> Labels:
-        """Counts one attempt, and returns its values for the `_GEN_AI` labels."""
-        target = attempt.target
+    def _gen_ai_labels(self, path: str, target: str, response_model: str | None) -> Labels:
+        """Returns an attempt's values for the `_GEN_AI` labels."""
         provider, _, model = target.partition("/")
         # Behind a wildcard, the vendor may echo any model name that the client sent, so that name must not become a
         # label.
-        answered_by = "" if model.endswith("*") else attempt.response_model or ""
-        labels = operation, provider, model, answered_by, *self._servers.get(provider, _UNKNOWN_SERVER)
+        answered_by = "" if model.endswith("*") else response_model or ""
+        return operation_of(path), provider, model, answered_by, *self._servers.get(provider, _UNKNOWN_SERVER)
 
+    def _add_attempt(self, attempt: AttemptRecord, record: Record, labels: Labels) -> None:
+        target = attempt.target
         code = attempt.code or record.code  # An attempt with no code of its own ended as the exchange did.
         self._attempts.add((target, code))
         if attempt.replica:
@@ -147,7 +151,6 @@ class Metrics:
                 self._first_token.observe(labels, attempt.first_token_s)
         if attempt.lump:
             self._lumps.add((target,))
-        return labels
 
     def _add_model_exchange(self, record: Record, labels: Labels) -> None:
         """Counts the exchange as a whole, under the labels of its last attempt."""

@@ -12,6 +12,11 @@ MAX_LOGGED_CHARS = 256  # Names and ids that a client or a vendor wrote are cut 
 MAX_REASON_CHARS = 4096  # Error messages are cut to this length.
 
 
+def rounded(seconds: float) -> float:
+    """Rounds a time for the log, to a tenth of a millisecond. `round(seconds, 4)` takes five times as long."""
+    return round(seconds * 10_000) / 10_000
+
+
 class AttemptRecord(Struct, omit_defaults=True, gc=False):
     """One try at one target."""
 

@@ -7,11 +7,12 @@ Text is Latin-1, so that every byte survives. Heads are always rebuilt, never re
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from http import HTTPStatus
+from typing import TypeVar
 
 import h11
-from msgspec import Struct, field
+from msgspec import Struct
 
 from rawproxy.wire.body import LAST_CHUNK, Body, ChunkedBody, Fields, SizedBody
 
@@ -31,10 +32,11 @@ _ABSOLUTE_TARGET = re.compile(r"https?://([^/?]*)/?(.*)", re.IGNORECASE)
 _ORDINARY_REQUEST = re.compile(r"(GET|POST) (/[!-\"$-~]*+) HTTP/1\.1")
 _ORDINARY_RESPONSE = re.compile(r"HTTP/1\.1 ([2-5][0-9][0-9]) ([ -~]*+)")
 _ORDINARY_FIELD = re.compile(r"([-!#$%&'*+.^_`|~0-9A-Za-z]++): ([!-~][ -~]*+)(?<! )")
-_END_OF_HEAD = ["", ""]
 _REASONS = {status.value: status.phrase for status in HTTPStatus}
 _ANY_REQUEST = h11.Request(method="GET", target="/", headers=[("Host", "-")])
 _UPGRADE_OFFER = h11.Request(method="GET", target="/", headers=[("Host", "-"), ("Upgrade", "-")])
+
+T = TypeVar("T")
 
 
 class BadHead(Exception):
@@ -100,22 +102,22 @@ class HeadSplitter(Struct, eq=False, gc=False):
     """Collects bytes until a head is whole. It enforces the size limit, which h11 skips for a head in one read."""
 
     _max_bytes: int
-    _buffer: bytearray = field(default_factory=bytearray)
+    _buffer: bytearray | None = None  # Most heads come in one piece, and need none.
 
     @property
     def started(self) -> bool:
         # Some clients send an empty line after a body, so that line does not count as the start of a head.
-        return bytes(self._buffer) not in (b"", b"\r\n")
+        return bytes(self._buffer or b"") not in (b"", b"\r\n")
 
     def feed(self, data: bytes) -> tuple[bytes, bytes] | None:
         """Returns the head and the bytes after it, or None if the head is not whole yet.
 
         After returning a head, the splitter is ready for the next one.
         """
-        buffer = self._buffer
-        if not buffer and data[:1] > b" " and (blank := _BLANK_LINE.search(data, 0, self._max_bytes)):
-            end = blank.end()  # The head came in one piece.
+        if not self._buffer and data[:1] > b" " and (blank := _BLANK_LINE.search(data, 0, self._max_bytes)):
+            end = blank.end()
             return data[:end], data[end:]
+        buffer = self._buffer = self._buffer or bytearray()
         searched = max(len(buffer) - 2, 0)
         buffer += data
         if buffer and buffer[0] <= 0x20 and buffer[0] not in b"\r\n":
@@ -125,65 +127,86 @@ class HeadSplitter(Struct, eq=False, gc=False):
             raise BadHead(431, f"the head is over {self._max_bytes} bytes (limits.head)")
         if blank is None:
             return None
-        self._buffer = bytearray()
+        self._buffer = None
         return bytes(buffer[: blank.end()]), bytes(buffer[blank.end() :])
 
 
-class _KnownLines(dict[str, tuple[str, str]]):
-    """Maps a field's line to its lower-case name and its value. Raises KeyError for a line that is not ordinary.
+class _Unusual(Exception):
+    """The head is not plainly valid, so h11 must judge it."""
+
+
+class _KnownLines(dict[str, T]):
+    """Maps a line to what `read` makes of the pattern's match. Raises _Unusual for a line that does not match.
 
     A peer sends nearly the same lines in every head, so each is checked once and then remembered.
     """
 
-    def __missing__(self, line: str) -> tuple[str, str]:
-        found = _ORDINARY_FIELD.fullmatch(line)
+    def __init__(self, pattern: re.Pattern[str], read: Callable[[re.Match[str]], T]) -> None:
+        self._pattern = pattern
+        self._read = read
+
+    def __missing__(self, line: str) -> T:
+        found = self._pattern.fullmatch(line)
         if found is None:
-            raise KeyError
-        name_and_value = found[1].lower(), found[2]
+            raise _Unusual
+        meaning = self._read(found)
         if len(line) <= MAX_KNOWN_LINE_CHARS:
             if len(self) >= MAX_KNOWN_LINES:
                 self.clear()
-            self[line] = name_and_value
-        return name_and_value
+            self[line] = meaning
+        return meaning
 
 
-_read_line = _KnownLines().__getitem__
+_read_request_line = _KnownLines(_ORDINARY_REQUEST, lambda found: (found[1], found[2])).__getitem__
+_read_status_line = _KnownLines(_ORDINARY_RESPONSE, lambda found: (int(found[1]), found[2])).__getitem__
+_read_field = _KnownLines(_ORDINARY_FIELD, lambda found: (found[1].lower(), found[2])).__getitem__
+_check_host = _KnownLines(_HOST, bool).__getitem__
 
 
 def parse_request(raw: bytes) -> Request:
     lines = raw.decode("latin-1").split("\r\n")
-    found = _ORDINARY_REQUEST.fullmatch(lines[0])
-    if found and (parts := _ordinary_parts(lines)) and _HOST.fullmatch(parts[1].get("host", " ")):
-        return Request("1.1", *parts, found[1], found[2])
+    try:
+        method, target = _read_request_line(lines.pop(0))
+        headers, chunked, length = _read_fields(lines)
+        _check_host(headers.get("host", " "))
+        return Request("1.1", lines, headers, chunked, length, method, target)
+    except _Unusual:
+        pass
     return _parse_any_request(raw)
 
 
 def parse_response(raw: bytes, *, upgrade_offered: bool = False) -> Response:
     lines = raw.decode("latin-1").split("\r\n")
-    found = _ORDINARY_RESPONSE.fullmatch(lines[0])
-    if found and (parts := _ordinary_parts(lines)):
-        return Response("1.1", *parts, int(found[1]), found[2])
+    try:
+        status, reason = _read_status_line(lines.pop(0))
+        headers, chunked, length = _read_fields(lines)
+        return Response("1.1", lines, headers, chunked, length, status, reason)
+    except _Unusual:
+        pass
     return _parse_any_response(raw, upgrade_offered)
 
 
-def _ordinary_parts(head_lines: list[str]) -> tuple[list[str], dict[str, str], bool, int | None] | None:
-    """Returns a head's `lines`, `headers`, `chunked` and `length`, or None if any is unusual and needs h11."""
-    lines = head_lines[1:-2]
-    if head_lines[-2:] != _END_OF_HEAD or len(lines) > MAX_FIELDS:
-        return None
-    try:
-        headers = dict(map(_read_line, lines))
-    except KeyError:
-        return None
+def _read_fields(lines: list[str]) -> tuple[dict[str, str], bool, int | None]:
+    """Returns a head's `headers`, `chunked` and `length`, or raises _Unusual.
+
+    It removes the two empty items that the head's blank line has left at the end of `lines`.
+    """
+    if not 2 <= len(lines) <= MAX_FIELDS + 2 or lines.pop() or lines.pop():
+        raise _Unusual
+    headers = dict(map(_read_field, lines))
     if len(headers) < len(lines):
         # Some field is repeated. If it is a framing field, the comma that joins its values fails the checks below.
-        headers = _by_name(map(_read_line, lines))
+        headers = _by_name(map(_read_field, lines))
     length = headers.get("content-length")
     if "transfer-encoding" in headers:
-        return (lines, headers, True, None) if headers["transfer-encoding"] == "chunked" and length is None else None
+        if headers["transfer-encoding"] != "chunked" or length is not None:
+            raise _Unusual
+        return headers, True, None
     if length is None:
-        return lines, headers, False, None
-    return (lines, headers, False, int(length)) if length.isdigit() and len(length) < _MAX_LENGTH_DIGITS else None
+        return headers, False, None
+    if not length.isdigit() or len(length) >= _MAX_LENGTH_DIGITS:
+        raise _Unusual
+    return headers, False, int(length)
 
 
 def _by_name(fields: Iterable[tuple[str, str]]) -> dict[str, str]:

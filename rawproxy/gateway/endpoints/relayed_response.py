@@ -9,7 +9,7 @@ from rawproxy.credentials.redactor import without_key
 from rawproxy.gateway.exchange import Exchange
 from rawproxy.gateway.model.answer import STREAM_FIELDS
 from rawproxy.gateway.model.reading import ErrorBody
-from rawproxy.gateway.model.recorder import Recorder
+from rawproxy.gateway.model.recorder import recorder_for
 from rawproxy.gateway.model.stored_state import find_origins_for
 from rawproxy.gateway.model.vendor_http import signer_for, trace_fields, vendor_head
 from rawproxy.gateway.state.charges import correct_charge
@@ -78,7 +78,7 @@ async def _ask(
     gateway = exchange.gateway
     timeouts = selection.target.settings.timeouts
     dialect = selection.dialect(DIALECT)
-    recorder = Recorder(selection, gateway.redactor)
+    recorder = recorder_for(selection, gateway.redactor)
     signer = await signer_for(selection.target, gateway.credentials, b"")
     if isinstance(signer, Failure):
         raise Refused.of(recorder.blame(signer))

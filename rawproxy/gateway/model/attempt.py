@@ -15,6 +15,7 @@ from rawproxy.llm.errors.failure import Code, Failure, Repair
 from rawproxy.llm.events import Event
 from rawproxy.llm.outbound import Outbound
 from rawproxy.net.connection import Connection
+from rawproxy.observe.record import rounded
 from rawproxy.routing.lease import Lease
 from rawproxy.wire.body import Body
 from rawproxy.wire.heads import Response
@@ -128,7 +129,7 @@ class Attempt(Receiver):
         # attempt has answered.
         self.lease = lease
         self.repairs = repairs  # The repairs that earlier refusals of this request had led to when it was sent.
-        self.outcome: asyncio.Future[Failure | None] = asyncio.get_running_loop().create_future()
+        self.outcome: asyncio.Future[Failure | None] = network.timers.loop.create_future()
         self.secret = secret  # The key or token that the vendor is sent, and might echo.
         self.phase = Phase.CONNECTING
         self.billable = False  # True once the vendor has been sent the request.
@@ -201,7 +202,7 @@ class Attempt(Receiver):
         reading = self.reading
         self.recorder.note_end(self._ended_at - self.started_at, reading.usage)
         if streamed and record.first_token_s is not None and isinstance(reading, EventReading):
-            record.longest_gap_s = round(max(self.longest_gap, self.silence(self._ended_at)), 4)
+            record.longest_gap_s = rounded(max(self.longest_gap, self.silence(self._ended_at)))
             record.lump = reading.came_in_a_lump(self.started_at + record.first_token_s)
 
     def close(self, *, reuse: bool = False) -> None:

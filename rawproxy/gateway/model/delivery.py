@@ -22,7 +22,7 @@ from rawproxy.gateway.model.attempt import Attempt, Listener, Pause
 from rawproxy.gateway.model.reading import DocumentReading, EventReading
 from rawproxy.gateway.model.response_keeper import ResponseKeeper
 from rawproxy.gateway.model.resume import Resume
-from rawproxy.gateway.model.retry_advice import with_rate_limits
+from rawproxy.gateway.model.retry_advice import pass_rate_limits
 from rawproxy.gateway.model.usage import Meter
 from rawproxy.llm.call import Call
 from rawproxy.llm.endpoints.answers import usage_of
@@ -36,7 +36,7 @@ from rawproxy.llm.stream import empty
 from rawproxy.llm.stream.codec import Encoder
 from rawproxy.llm.stream.document import read_document
 from rawproxy.llm.text_calls.decoders import TEXT_TOOL_CALLS, completion_with_calls
-from rawproxy.observe.record import CANCELLED
+from rawproxy.observe.record import CANCELLED, rounded
 from rawproxy.routing.repairs import subject_of
 from rawproxy.wire.heads import Response
 
@@ -120,8 +120,8 @@ class Delivery(Listener):
             record.longest_gap_s = max(record.longest_gap_s or 0.0, attempt.record.longest_gap_s or 0.0)
         record.events_in += attempt.reading.frames
         attempt.share.close()
-        # This call does nothing if the lease has already succeeded or failed.
-        attempt.lease.abandoned(self._timers.now())
+        if attempt.lease.is_open:  # It has neither succeeded nor failed.
+            attempt.lease.abandoned(self._timers.now())
         self.meter.settle(attempt)
 
     def cost(self) -> str | None:
@@ -134,8 +134,8 @@ class Delivery(Listener):
         self._held_back = None
         if self.response_keeper is not None:
             self.response_keeper.close()
-        for attempt in list(self.open_attempts):
-            self.end_attempt(attempt)
+        while self.open_attempts:
+            self.end_attempt(self.open_attempts[0])
 
     # What an attempt reports.
 
@@ -144,8 +144,7 @@ class Delivery(Listener):
 
     def on_head(self, attempt: Attempt, response: Response) -> None:
         if self._passes_rate_limits:
-            fields = self.exchange.fields
-            fields[:] = with_rate_limits(fields, response.headers, attempt.recorder.redactor.hide)
+            pass_rate_limits(self.exchange.fields, response.headers, attempt.recorder.redactor)
 
     def crash(self, error: Exception) -> None:
         self.exchange.crash(error)
@@ -155,7 +154,7 @@ class Delivery(Listener):
             attempt.outcome.set_result(outcome)
 
     def _note_first_output(self, attempt: Attempt, now: float) -> None:
-        attempt.record.first_token_s = round(now - attempt.started_at, 4)
+        attempt.record.first_token_s = rounded(now - attempt.started_at)
         attempt.lease.answered(now)
         if attempt.repairs:
             subject = subject_of(self.exchange.record.client, attempt.selection)
@@ -184,9 +183,10 @@ class Delivery(Listener):
         """Makes this attempt the one that the response's headers and the log describe."""
         exchange = self.exchange
         self._note_adapted(attempt)
-        exchange.fields.append(("X-Rawproxy-Target", _as_header_value(attempt.selection.name)))
+        selection = attempt.selection
+        exchange.fields.append(_target_field(selection.target.provider.name, selection.model))
         if (waited_s := attempt.record.first_token_s) is not None:
-            exchange.record.first_token_s = round(attempt.started_at - exchange.started_at + waited_s, 4)
+            exchange.record.first_token_s = rounded(attempt.started_at - exchange.started_at + waited_s)
 
     def _note_adapted(self, attempt: Attempt) -> None:
         record = self.exchange.record
@@ -199,8 +199,8 @@ class Delivery(Listener):
 
 
 @lru_cache(maxsize=256)
-def _as_header_value(target: str) -> str:
-    return quote(target, safe="/:@")
+def _target_field(provider: str, model: str) -> tuple[str, str]:
+    return "X-Rawproxy-Target", quote(f"{provider}/{model}", safe="/:@")
 
 
 class StreamDelivery(Delivery):
@@ -331,7 +331,8 @@ class DocumentDelivery(Delivery):
         super().end_attempt(attempt)
 
     def kept_bytes(self) -> int:
-        return self._encoder.kept_bytes if isinstance(self._encoder, BlockEncoder) else 0
+        encoder = self._encoder
+        return encoder.kept_bytes if encoder is not None and isinstance(encoder, BlockEncoder) else 0
 
     def on_output(self, attempt: Attempt, events: list[Event], now: float) -> None:
         if self._encoder is None:

@@ -28,7 +28,7 @@ from rawproxy.gateway.model.attempt import Attempt
 from rawproxy.gateway.model.delivery import Delivery, StreamDelivery
 from rawproxy.gateway.model.hedge import has_server_tools, may_hedge
 from rawproxy.gateway.model.queue import wait_for_budget, wait_for_slot
-from rawproxy.gateway.model.recorder import Recorder
+from rawproxy.gateway.model.recorder import recorder_for
 from rawproxy.gateway.model.repair import RequestWriter
 from rawproxy.gateway.model.resume import Resume, may_resume
 from rawproxy.gateway.model.retry_advice import failure_to_report
@@ -164,7 +164,7 @@ class Forwarder(Struct, eq=False):
         if not isinstance(signer, Failure):
             exchange.share.take(len(outbound.body))  # These bytes are given back when the attempt drops the body.
         secret = signer.secret if isinstance(signer, Signer) else selection.key
-        recorder = Recorder(selection, gateway.redactor, exchange.config.log_vendor_errors)
+        recorder = recorder_for(selection, gateway.redactor, exchange.config.log_vendor_errors)
         attempt = Attempt(
             delivery,
             lease,

@@ -1,5 +1,6 @@
 """Fills an attempt's part of the log's record. Whatever it takes from the vendor's words is redacted and bounded."""
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from rawproxy.credentials.redactor import Redactor
@@ -7,20 +8,24 @@ from rawproxy.gateway.model.vendor_http import retry_after_s, vendor_request_id
 from rawproxy.llm.errors.failure import Failure
 from rawproxy.llm.events import Usage
 from rawproxy.observe.reason import safe_summary
-from rawproxy.observe.record import MAX_LOGGED_CHARS, MAX_REASON_CHARS, AttemptRecord
+from rawproxy.observe.record import MAX_LOGGED_CHARS, MAX_REASON_CHARS, AttemptRecord, rounded
 from rawproxy.routing.lease import Selection
 from rawproxy.wire.heads import Response
 
 
-class Recorder:
-    __slots__ = ("_retry_after_s", "_selection", "log_vendor_errors", "record", "redactor")
+def recorder_for(selection: Selection, redactor: Redactor, log_vendor_errors: bool = False) -> "Recorder":
+    record = AttemptRecord(selection.target.label)
+    if selection.replica:
+        record.replica = selection.replica
+    return Recorder(record, selection, redactor, log_vendor_errors)
 
-    def __init__(self, selection: Selection, redactor: Redactor, log_vendor_errors: bool = False) -> None:
-        self.record = AttemptRecord(selection.target.label, replica=selection.replica or None)
-        self.redactor = redactor
-        self.log_vendor_errors = log_vendor_errors  # The config's setting of the same name.
-        self._selection = selection
-        self._retry_after_s: float | None = None
+
+class Recorder(Struct, eq=False, gc=False):
+    record: AttemptRecord
+    _selection: Selection
+    redactor: Redactor
+    log_vendor_errors: bool  # The config's setting of the same name.
+    _retry_after_s: float | None = None
 
     def note_head(self, response: Response) -> None:
         self.record.status = response.status
@@ -29,7 +34,7 @@ class Recorder:
         self._retry_after_s = retry_after_s(response.headers)
 
     def note_end(self, duration_s: float, usage: Usage | None) -> None:
-        self.record.duration_s = round(duration_s, 4)
+        self.record.duration_s = rounded(duration_s)
         self.record.response_model = self._loggable(usage.model if usage else None)
 
     def blame(self, failure: Failure) -> Failure:

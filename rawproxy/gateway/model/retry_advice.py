@@ -1,10 +1,11 @@
 """Decides what a client is told about retrying. A client sees a route as one vendor, so advice covers all targets."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
+from rawproxy.credentials.redactor import Redactor
 from rawproxy.llm.errors.failure import Code, Failure
 from rawproxy.routing.failover import CLIENTS_FAULT, PASSING
 from rawproxy.wire.body import Fields
@@ -40,9 +41,10 @@ def _may_pass(failure: Failure) -> bool:
     return failure.code in PASSING or (failure.code is Code.QUOTA_EXCEEDED and failure.retry_after_s is not None)
 
 
-def with_rate_limits(fields: Fields, headers: Mapping[str, str], hide: Callable[[str], str]) -> Fields:
-    """Returns `fields` with the rate-limit headers of a vendor's response in place of any earlier ones."""
+def pass_rate_limits(fields: Fields, headers: Mapping[str, str], redactor: Redactor) -> None:
+    """Puts the rate-limit headers of a vendor's response in `fields`, in place of any earlier ones."""
     if len(fields) == 1 and "ratelimit" not in "".join(headers):
-        return fields  # A shortcut: the vendor sent no such headers, and `fields` holds only the request's id.
-    latest = [(name, hide(value)) for name, value in headers.items() if name.startswith(RATE_LIMIT_HEADERS)]
-    return [field for field in fields if not field[0].startswith(RATE_LIMIT_HEADERS)] + latest[:MAX_RATE_LIMIT_HEADERS]
+        return  # The vendor sent no such headers, and `fields` holds only the request's id.
+    latest = [(name, redactor.hide(value)) for name, value in headers.items() if name.startswith(RATE_LIMIT_HEADERS)]
+    fields[:] = [field for field in fields if not field[0].startswith(RATE_LIMIT_HEADERS)]
+    fields += latest[:MAX_RATE_LIMIT_HEADERS]
