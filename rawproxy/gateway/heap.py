@@ -1,16 +1,43 @@
-"""Gives freed memory back to the system.
+"""Tunes glibc's allocator, and gives freed memory back to the system. With another libc, nothing here has any effect.
 
 glibc returns only the top of its heap by itself. After many buffers of some kilobytes have been freed, a few small
 objects above them would keep the process at its largest size for good.
 """
 
+import functools
+from collections.abc import Callable
+
+MIB = 1024 * 1024
+# A block of this size gets its own mapping, which grows without being copied. In the heap, each growth of a large
+# upload or event may copy all of it to new pages, and that holds up every stream for up to 5 ms a MiB.
+OWN_MAPPING_BYTES = 2 * MIB
+# This much may stay free at the top of the heap. With less, requests would have to fault their buffers in again.
+WARM_BYTES = 8 * MIB
+
+_M_TRIM_THRESHOLD = -1  # These two are from glibc's malloc.h.
+_M_MMAP_THRESHOLD = -3
+
+
+@functools.cache
+def _glibc_function(name: str) -> Callable[..., object]:
+    """Returns a function of glibc, or one that does nothing."""
+    try:
+        import ctypes  # Some builds of Python lack it.
+
+        libc = ctypes.CDLL(None)
+        if hasattr(libc, "gnu_get_libc_version"):
+            return libc[name]
+    except (ImportError, OSError):
+        pass
+    return lambda *arguments: None
+
+
+def tune_allocator() -> None:
+    """Fixes two thresholds. Left alone, glibc would raise both to suit the largest block that was ever freed."""
+    _glibc_function("mallopt")(_M_MMAP_THRESHOLD, OWN_MAPPING_BYTES)
+    _glibc_function("mallopt")(_M_TRIM_THRESHOLD, WARM_BYTES)
+
 
 def return_free_memory() -> None:
-    """Calls glibc's `malloc_trim`, which takes a few milliseconds for each 32 MiB.
-
-    With another libc it does nothing.
-    """
-    import ctypes  # It is imported here, since most processes never need it.
-
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    """Calls `malloc_trim`, which takes a few milliseconds for each 32 MiB."""
+    _glibc_function("malloc_trim")(0)

@@ -14,7 +14,7 @@ from rawproxy.llm.errors.classify import ErrorTable
 from rawproxy.llm.errors.failure import Code, Failure
 from rawproxy.llm.events import Delta, End, Frame, ToolCall, Usage
 from rawproxy.llm.profile import Profile
-from rawproxy.llm.stream import shape
+from rawproxy.llm.stream import framing, shape
 from rawproxy.llm.stream.framing import LooseEventParser
 from rawproxy.llm.stream.reader import Reader
 from tests.llm.random_streams import in_reads, random_frame
@@ -161,7 +161,9 @@ def test_nothing_follows_the_end(last, kind):
     assert [type(event) for event in events] == [Delta, Delta, kind]
 
 
-def test_an_event_that_comes_whole_reads_the_same_as_one_that_comes_by_the_byte():
+@pytest.mark.parametrize("long_line", [0, 9, framing.LONG_LINE_BYTES])
+def test_an_event_that_comes_whole_reads_the_same_as_one_that_comes_by_the_byte(monkeypatch, long_line):
+    monkeypatch.setattr(framing, "LONG_LINE_BYTES", long_line)
     lines = [b"event: a", b"event: a b", b"event:", b'data: {"a":1}', b'data: {"a":', b"data: [DONE]", b"data: 1", b"}"]
     lines += [b": note", b"id: 1", b"\xef\xbb\xbfdata: {}", b'data: {"a":"%b"}' % (b"a" * 40)]
     rng = random.Random(0)

@@ -4,6 +4,7 @@ Servers and relays leave out blank lines and `data:` prefixes, double them, put 
 `stream` altogether. A frame is nearly always a JSON object, and its braces show where it ends.
 """
 
+import io
 import re
 
 from rawproxy.wire import sse
@@ -11,6 +12,7 @@ from rawproxy.wire import sse
 # The name given to JSON that came with no `data:` before it. No real event can have this name.
 BARE = "\r"
 DONE = b"[DONE]"
+LONG_LINE_BYTES = 64 * 1024
 
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"', re.DOTALL)
 _TOKEN = re.compile(rb"%b|[{}]" % _STRING.pattern, re.DOTALL)
@@ -27,18 +29,30 @@ _PLAIN_EVENT = re.compile(rb"(?:event: ([!-~]++)\r?\n)?data: (\{[^\r\n]{0,1024}+
 class LooseEventParser(sse.EventParser):
     """An SSE parser that also accepts missing blank lines, missing `data:` prefixes and indented fields."""
 
-    __slots__ = ("_depth", "_lacks_blank_lines")
+    __slots__ = ("_depth", "_lacks_blank_lines", "_prefix_is_cut")
 
     def __init__(self, max_bytes: int) -> None:
         super().__init__(max_bytes)
         self._depth = 0  # This many braces are open in JSON whose lines have no `data:` before them.
         self._lacks_blank_lines = False
+        self._prefix_is_cut = False  # Whether the unfinished line has lost its `data: `, and so is only the value.
 
     def feed(self, data: bytes) -> list[sse.RawEvent]:
         if self.between_events and len(data) <= self._max_bytes and (plain := _PLAIN_EVENT.fullmatch(data)):
             self._at_start = False
             return [(plain[1].decode() if plain[1] else "", plain[2])]
-        return super().feed(data)
+        events = super().feed(data)
+        if self._partial is not None and not self._prefix_is_cut and self._partial.tell() > LONG_LINE_BYTES:
+            self._cut_prefix(self._partial)
+        return events
+
+    def _cut_prefix(self, line: io.BytesIO) -> None:
+        """Cuts `data: ` from a long line before the rest comes. To cut it from a whole image would copy the image."""
+        if self._data is None and not self._lacks_blank_lines and line.getbuffer()[:7] == b"data: {":
+            self._partial = io.BytesIO()
+            self._partial.write(line.getbuffer()[6:])
+            self._held_bytes += 6
+            self._prefix_is_cut = True
 
     def close(self) -> list[sse.RawEvent]:
         """Returns what is left at the end of the input, including a complete event that lacks its blank line."""
@@ -48,6 +62,10 @@ class LooseEventParser(sse.EventParser):
         return events
 
     def _read_line(self, line: bytes, events: list[sse.RawEvent]) -> None:
+        if self._prefix_is_cut:
+            self._prefix_is_cut = False
+            self._data = line
+            return
         if self._data is None and not self._lacks_blank_lines and line.startswith(b"data: {"):
             self._data = line[6:]  # Nearly every line is of this kind, so it skips the checks below.
             return

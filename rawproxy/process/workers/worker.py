@@ -11,6 +11,7 @@ from rawproxy.config.schema import Config, Listener, Tunnel
 from rawproxy.credentials.redactor import Redactor
 from rawproxy.gateway.dispatch import Dispatch
 from rawproxy.gateway.gateway import Gateway
+from rawproxy.gateway.heap import tune_allocator
 from rawproxy.gateway.relay.tunnel import listen_tunnel
 from rawproxy.http.downstream import Downstream
 from rawproxy.net.connection import Connection
@@ -32,7 +33,6 @@ FORKED_BEAT = (0.1, 5)
 LONE_BEAT = (0.5, 2)
 POLL_S = 0.01
 GRACE_S = 1.0  # A drain waits this long for a new client's request, and again for our last bytes to be read.
-WARM_HEAP_BYTES = 2 * 1024 * 1024
 LOAD_SLACK = 1 / 16  # Workers' loads may differ by this much, so that busy ones can still accept in batches.
 CONNECTIONS = ("connections",)  # The name of each worker's load in the shared table.
 
@@ -47,19 +47,10 @@ class Setup:
     instance: Instance
 
 
-def _keep_a_warm_heap() -> None:
-    """Allocates and frees one large block, which makes glibc keep more free memory at hand.
-
-    glibc keeps up to twice the largest block that has ever been freed, and returns the rest to the kernel. If that
-    were only one prompt's size, each request would have to fault its buffers in again, at an eighth of its whole cost.
-    """
-    bytes(WARM_HEAP_BYTES // 2)
-
-
 class Worker:
     def __init__(self, setup: Setup, config: Config, store: Store, deliver: Callable[[Report], None]) -> None:
         grow_descriptor_table()
-        _keep_a_warm_heap()
+        tune_allocator()
         self._reporter = Reporter(deliver)
         self._table = setup.instance.table
         self._beat_s, self._beats_per_snapshot = FORKED_BEAT if self._table.workers > 1 else LONE_BEAT
