@@ -143,5 +143,6 @@ def test_the_shortcuts_for_plain_turns_and_sound_histories_change_nothing(api, m
     quick = list(map(outcome, bodies))
     monkeypatch.setattr("rawproxy.llm.adapt.sound_history._is_plainly_sound", lambda messages: False)
     monkeypatch.setattr("rawproxy.llm.formats.messages.read_request._plain_turn", lambda message: None)
+    monkeypatch.setattr("rawproxy.llm.formats.chat.read_request._plain_turn", lambda message: None)
     monkeypatch.setattr("rawproxy.llm.request._plain_tool", lambda spec, schema: None)
     assert quick == list(map(outcome, bodies))

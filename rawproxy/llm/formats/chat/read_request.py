@@ -1,6 +1,7 @@
 """Reads a chat completions request into the common one."""
 
 import re
+from typing import Any
 
 from rawproxy.llm.formats.common.openai import read_audio, read_output
 from rawproxy.llm.formats.common.read_request import (
@@ -17,8 +18,17 @@ from rawproxy.llm.formats.common.read_request import (
 )
 from rawproxy.llm.jsonio import dig
 from rawproxy.llm.media import Media
-from rawproxy.llm.node import JsonNode, Members, need_array, peek
-from rawproxy.llm.request import ModelRequest, Part, Reasoning, ServerTool, ToolUse, free_text_arguments
+from rawproxy.llm.node import MAX_NAME_CHARS, JsonNode, Members, need_array, peek
+from rawproxy.llm.request import (
+    ModelRequest,
+    Part,
+    Reasoning,
+    ServerTool,
+    ToolResult,
+    ToolUse,
+    add_turn,
+    free_text_arguments,
+)
 from rawproxy.llm.tags import is_ours, tag_signature
 
 _NAMES = {"output": "response_format"}
@@ -75,7 +85,10 @@ def read(body: JsonNode) -> ModelRequest:
         request.logprobs = body["top_logprobs"].get(int) or 0
     _read_reasoning_settings(request, body)
     for message in body["messages"].each():
-        _read_message(request, message)
+        if plain := _plain_turn(message.value):
+            add_turn(request.messages, *plain)
+        else:
+            _read_message(request, message)
     request.add("user", marked([], body))
     _read_tools(request, body)
     _read_tool_choice(request, body["tool_choice"])
@@ -112,6 +125,36 @@ def _read_reasoning_settings(request: ModelRequest, body: JsonNode) -> None:
     if request.think is not False:
         nested = JsonNode(dig(body["reasoning"].value, ("effort",)), "reasoning.effort")
         request.set_effort(body["reasoning_effort"] if nested.value is None else nested)
+
+
+def _plain_turn(message: Any) -> tuple[str, list[Part]] | None:
+    """Reads a result in text, or bare calls with a text before them, which is most of an agent's history.
+
+    It reads the same role and parts as `_read_message` in a third of the time. For any other message it returns None,
+    and never raises.
+    """
+    if type(message) is not dict or len(message) != 3 or "content" not in message:
+        return None
+    role = message.get("role")
+    text = message["content"]
+    if role == "tool" and type(text) is type(call_id := message.get("tool_call_id")) is str:
+        return "user", [ToolResult(call_id, [text])]
+    calls = message.get("tool_calls")
+    if role != "assistant" or type(calls) is not list or not (text is None or type(text) is str):
+        return None
+    parts: list[Part] = [text] if text else []
+    for call in calls:
+        if type(call) is not dict or len(call) != 3 or "type" not in call:
+            return None
+        if type(function := call.get("function")) is not dict:
+            return None
+        call_id = call.get("id")
+        name = function.get("name")
+        arguments = function.get("arguments")
+        if not (type(call_id) is type(name) is type(arguments) is str and len(name) <= MAX_NAME_CHARS):
+            return None
+        parts.append(ToolUse(call_id, name, arguments))
+    return "assistant", parts
 
 
 def _read_message(request: ModelRequest, message: JsonNode) -> None:

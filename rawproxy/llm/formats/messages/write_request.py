@@ -73,10 +73,12 @@ def _blocks(parts: list[Part], vendor: str) -> list[Json]:
         elif isinstance(part, ToolUse):
             blocks.append({"type": "tool_use", "id": part.id, "name": part.name, "input": part.arguments_json()})
         elif isinstance(part, ToolResult):
-            content = _blocks(part.parts, vendor) or None
-            blocks.append(
-                present(type="tool_result", tool_use_id=part.id, content=content, is_error=part.is_error or None)
-            )
+            block: Json = {"type": "tool_result", "tool_use_id": part.id}
+            if content := _blocks(part.parts, vendor):
+                block["content"] = content
+            if part.is_error:
+                block["is_error"] = True
+            blocks.append(block)
         elif isinstance(part, Reasoning):
             blocks += _signed_blocks(part, vendor)
         elif isinstance(part, Media):
