@@ -65,8 +65,8 @@ class Prices:
         """Returns the cost of a call that asked for `model`, or None if it is unpriced."""
         if not self.own and self.seller is None and usage.reported_cost is None and not usage.waived:
             return None
-        is_ordinary = usage == Usage(usage.input, usage.output, usage.cached, usage.reasoning, model=usage.model)
-        if is_ordinary and usage.cached <= usage.input and usage.reasoning <= usage.output:
+        ordinary = Usage(usage.input, usage.output, usage.cached, usage.reasoning, usage.cache_write, model=usage.model)
+        if usage == ordinary and usage.cached + usage.cache_write <= usage.input and usage.reasoning <= usage.output:
             key = model, usage.model, now // 60
             found = self._remembered[key] if key in self._remembered else self._remember(key, usage)
             if found is not None:

@@ -3,7 +3,7 @@
 import ssl
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from datetime import UTC, date, datetime
+from datetime import date
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,8 @@ from rawproxy.net.address import Address, Origin
 
 KIB = 1024
 MIB = 1024 * KIB
+_DAY_S = 86400
+_FIRST_UNIX_DAY = date(1970, 1, 1).toordinal()
 MAX_PRIORITY = 1000
 
 FileContents = Mapping[Path, bytes]
@@ -272,7 +274,7 @@ class Client:
 
     def has_expired(self, now: float) -> bool:
         """Whether the client's last day has passed. `now` is in seconds since the epoch."""
-        return self.expires is not None and datetime.fromtimestamp(now, UTC).date() > self.expires
+        return self.expires is not None and now // _DAY_S > self.expires.toordinal() - _FIRST_UNIX_DAY
 
     def has_access(self, now: float) -> bool:
         """Says whether any of its tokens still works."""

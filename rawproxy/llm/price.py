@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from rawproxy.llm.events import Usage
 
@@ -38,10 +39,12 @@ _OUTPUT_PARTS = frozenset(("output", "reasoning", "output_audio", "output_image"
 # Maps a number of input tokens to the rates that apply above it. Each rate is in dollars, keyed by a name in
 # QUOTED_PER. The rates under 0 are the basic ones.
 Quotes = Mapping[int, Mapping[str, Decimal]]
+# The picodollars for one unit of each part. Nearly all are whole, and are kept as ints, which are quicker to multiply.
+_Each = Mapping[str, int | Decimal]
 FREE: Quotes = {0: dict.fromkeys(QUOTED_PER, Decimal(0))}
 
 
-class Cost(NamedTuple):
+class Cost(Struct, frozen=True, gc=False):
     amount: int  # The cost in picodollars.
     exact: bool  # False if the vendor bills for something whose rate we lack or had to guess.
 
@@ -50,9 +53,9 @@ def dollars(amount: int) -> Decimal:
     return Decimal(amount) / DOLLAR
 
 
-class _Rates(NamedTuple):
+class _Rates(Struct, frozen=True):
     above: int  # These rates apply to the whole of a request that has more input tokens than this.
-    each: Mapping[str, Decimal]  # The picodollars for one unit of each part.
+    each: _Each
     stated: frozenset[str]  # The parts whose rate was quoted, and not borrowed from another part.
 
 
@@ -64,11 +67,12 @@ class Price:
     @classmethod
     def quoted(cls, quotes: Quotes) -> "Price":
         """Makes a price from rates in dollars. A rate that is not restated for longer prompts carries over to them."""
-        stated: dict[str, Decimal] = {}
+        stated: dict[str, int | Decimal] = {}
         by_length = []
         for above, changes in sorted(quotes.items()):
             for part, quote in changes.items():
-                stated[part] = quote * DOLLAR / QUOTED_PER[part]
+                rate = quote * DOLLAR / QUOTED_PER[part]
+                stated[part] = int(rate) if rate == int(rate) else rate
             by_length.append(_Rates(above, _borrowed_rates(stated) | stated, frozenset(stated)))
         return cls(tuple(by_length), is_free=quotes == FREE)
 
@@ -76,7 +80,7 @@ class Price:
         return part in self.by_length[0].each
 
     def is_by_the_token(self) -> bool:
-        """Whether a text call with no media, cache writes or tools is priced by `text_cost`."""
+        """Whether a text call with no media, long-lived cache writes or tools is priced by `text_cost`."""
         return all("output" in rates.each and "input" in rates.each for rates in self.by_length) and not any(
             "request" in rates.each for rates in self.by_length
         )
@@ -87,9 +91,12 @@ class Price:
         for longer in self.by_length[1:]:
             if usage.input > longer.above:
                 each = longer.each
-        amount = each["input"] * (usage.input - usage.cached) + each["output"] * (usage.output - usage.reasoning)
-        if usage.cached or usage.reasoning:
-            amount += each["cache_read"] * usage.cached + each["reasoning"] * usage.reasoning
+        amount = each["input"] * usage.input + each["output"] * usage.output
+        if usage.cached or usage.reasoning or usage.cache_write:
+            # These tokens were just priced as plain input and output, so only the difference is added.
+            amount += (each["cache_read"] - each["input"]) * usage.cached
+            amount += (each["cache_write"] - each["input"]) * usage.cache_write
+            amount += (each["reasoning"] - each["output"]) * usage.reasoning
         return round(amount)
 
     def cost(self, usage: Usage) -> Cost | None:
@@ -105,7 +112,7 @@ class Price:
         return Cost(round(amount), exact)
 
 
-def _borrowed_rates(stated: Mapping[str, Decimal]) -> dict[str, Decimal]:
+def _borrowed_rates(stated: _Each) -> dict[str, int | Decimal]:
     borrowed = {}
     for part, lenders in TOKEN_PARTS.items():
         if lender := next((each for each in lenders if each in stated), None):
@@ -113,7 +120,7 @@ def _borrowed_rates(stated: Mapping[str, Decimal]) -> dict[str, Decimal]:
     return borrowed
 
 
-def _billed_parts(usage: Usage, rates: Mapping[str, Decimal]) -> dict[str, int] | None:
+def _billed_parts(usage: Usage, rates: _Each) -> dict[str, int] | None:
     """Counts what a call is billed for. Returns None if these rates cannot price it.
 
     A text model is always billed by the token. Other calls, such as for speech or images, are billed by the token, by

@@ -5,6 +5,7 @@ import json
 import random
 import re
 from datetime import UTC, datetime
+from decimal import Decimal
 from urllib.parse import unquote
 
 import genai_prices
@@ -16,7 +17,7 @@ from rawproxy.config.costs import Prices
 from rawproxy.llm.endpoints.answers import usage_of
 from rawproxy.llm.events import Usage
 from rawproxy.llm.formats.bedrock import decode as bedrock_decoder
-from rawproxy.llm.price import dollars
+from rawproxy.llm.price import Price, dollars
 from tests.llm.drive import CHAT, MESSAGES, RESPONSES, UNIFIED, answer, call_to, decoded, documents, named, outbound
 from tests.support import captures, recorded
 from tests.support.vendor import sse
@@ -196,3 +197,15 @@ def test_an_ordinary_calls_quick_price_equals_the_full_reckoning(seller):
             usage = Usage(tokens, chance.randrange(900), chance.randrange(tokens + 2), chance.choice([0, 300]))
             in_full = replace(usage, other_model=True)  # With no `model` this changes nothing, but it is not ordinary.
             assert prices.cost(model.id, usage, WHEN.timestamp()) == prices.cost(model.id, in_full, WHEN.timestamp())
+
+
+def test_the_short_way_to_price_text_gives_the_same_as_the_long_way():
+    chance = random.Random(1)
+    parts = ("cache_read", "cache_write", "reasoning")
+    for _ in range(300):
+        stated = ("input", "output", *chance.sample(parts, chance.randrange(4)))
+        quotes = {part: Decimal(chance.randrange(1, 999)).scaleb(-chance.choice([2, 8])) for part in stated}
+        price = Price.quoted({0: quotes, 3000: {"input": Decimal(7)}})
+        cached, reasoning, cache_write = (chance.choice([0, chance.randrange(1000)]) for _ in parts)
+        usage = Usage(chance.randrange(2000, 4000), 1000, cached, reasoning, cache_write)
+        assert price.text_cost(usage) == price.cost(usage).amount
