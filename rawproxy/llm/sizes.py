@@ -9,6 +9,7 @@ from rawproxy.llm.events import Delta, Event
 from rawproxy.llm.jsonio import has_more_values
 
 CHARS_PER_TOKEN = 4  # We estimate with this where a vendor has not counted the tokens.
+MEDIA_BYTES_PER_TOKEN = 512  # Vendors count a photograph by its size in pixels, at a few thousand tokens at most.
 MIN_SAMPLE_STEP = 4096
 MAX_SAMPLES = 512
 SCAN_BYTES = 64 * 1024

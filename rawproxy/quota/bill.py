@@ -48,6 +48,21 @@ def spent_on(usage: Usage, cost: int | None) -> Spent:
     return Spent(0, min(usage.input, MAX_TOKENS), min(usage.output, MAX_TOKENS), 0, 0, min(cost, MAX_COST))
 
 
+def request_billed(bills: Sequence[Bill]) -> Spent:
+    """Returns the counts of one request that had these bills, without its tokens and cost."""
+    priced = [bill for bill in bills if bill.cost is not None]
+    is_estimated = bool(priced) and not all(bill.exact for bill in bills)
+    return Spent(1, unpriced_requests=int(len(priced) < len(bills)), estimated_requests=int(is_estimated))
+
+
+def with_request(bill: Bill) -> Spent:
+    """Returns the same as `bill.spent + request_billed([bill])`, but more quickly."""
+    spent = bill.spent
+    if bill.cost is None:
+        return Spent(1, spent.input_tokens, spent.output_tokens, 1, 0, spent.cost)
+    return Spent(1, spent.input_tokens, spent.output_tokens, 0, 0 if bill.exact else 1, spent.cost)
+
+
 def note_bills(record: Record, bills: Sequence[Bill]) -> None:
     input_tokens = output_tokens = 0
     cost = None

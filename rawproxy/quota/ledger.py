@@ -14,18 +14,28 @@ from rawproxy.llm.errors.failure import Code, Refused
 from rawproxy.llm.events import Usage
 from rawproxy.net.timers import Timers
 from rawproxy.observe.record import Record
-from rawproxy.quota import rates
 from rawproxy.quota.accounts import LATE_DAYS
-from rawproxy.quota.activity import COST, REQUESTS, TOKENS
-from rawproxy.quota.admission import Admission, Reservation, TokenCount
-from rawproxy.quota.bill import MAX_COST, MAX_TOKENS, Bill, Provisional, TargetNames, note_bills, spent_on
-from rawproxy.quota.budgets import Payers
+from rawproxy.quota.admission import Admission, Reservation
+from rawproxy.quota.bill import (
+    MAX_COST,
+    MAX_TOKENS,
+    Bill,
+    Provisional,
+    TargetNames,
+    note_bills,
+    request_billed,
+    spent_on,
+    with_request,
+)
 from rawproxy.quota.instance import Instance
+from rawproxy.quota.names import COST, REQUESTS, TOKENS
+from rawproxy.quota.payers import Payers, Paying
 from rawproxy.quota.progress import Progress
 from rawproxy.quota.quotas import Quotas
-from rawproxy.quota.spent import NO_TARGET, Spent, day_of, days_before
+from rawproxy.quota.rates import Rates
+from rawproxy.quota.spent import NO_TARGET, NOTHING, Spent, day_of, days_before
 from rawproxy.quota.status import Spending, take_spending
-from rawproxy.quota.store.base import NOBODY, WINDOW_S, Store
+from rawproxy.quota.store.base import NOBODY, Store
 from rawproxy.quota.tally import Tally
 from rawproxy.quota.users import clean_name
 
@@ -34,6 +44,7 @@ from rawproxy.quota.users import clean_name
 OUTPUT_STEP = 16_384
 ANONYMOUS = Client("", ())
 
+_UNLIMITED = Paying(ANONYMOUS)
 _ONE_REQUEST = Spent(requests=1)
 _ONE_REQUEST_LESS = Spent(requests=-1)
 
@@ -55,9 +66,10 @@ class Ledger:
         self.progress = Progress(timers)
         self._activities = self.tally.activities
         self._users = self.tally.users
-        self._payers = Payers()
+        self._windows = self._activities.windows
+        self._payers = Payers(self._windows)
         self._quotas = Quotas(self.tally)
-        self._rates = rates.Rates(self._activities)
+        self._rates = Rates(self._activities)
         self._table = instance.table
         self._hide = redactor.hide
         self._names = TargetNames(redactor.hide)
@@ -69,6 +81,7 @@ class Ledger:
     def configure(self, config: Config) -> None:
         self._config = config
         self._rates.configure(config)
+        self._payers.configure(config)
         self._users.is_in_use = any(client.users for client in config.clients.values())
 
     @property
@@ -95,7 +108,8 @@ class Ledger:
     def check(self, client: Client | None) -> None:
         """Raises Refused if the client's own quota would keep `admit` from taking a request."""
         if client is not None:
-            self._quotas.check(self._payers.of(client, None).payers, self.now(), counts_request=True)
+            now = self.now()
+            self._quotas.check(self._payers.of(client, None).payers, now, day_of(now), counts_request=True)
 
     def admit(
         self, client: Client | None, user: str | None = None, *, request: bool = True, stream: bool = True
@@ -107,50 +121,50 @@ class Ledger:
         `user_name`.
         """
         if client is None:
-            return Admission(ANONYMOUS)
+            return Admission(ANONYMOUS, _UNLIMITED)
         now = self.now()
+        day = day_of(now)
         is_new_user = False
         if client.users is None:
             user = None
         else:
             user = user or NOBODY
-            day = day_of(now)
             if is_new_user := not self._users.is_known(day, client.name, user):
                 user = self._users.name_to_charge(day, client.name, user)
         paying = self._payers.of(client, user)
-        admission = Admission(client, user, None, stream, paying.with_budgets, paying.units)
-        for name, most in paying.per_minute:
-            admission.counts += ((TokenCount(self._activities, name, WINDOW_S), most),)
-        if admission.counts:
+        if paying.token_limits:
             self.progress.catch_up()
         if paying.payers:
-            self._quotas.check(paying.payers, now, request)
+            self._quotas.check(paying.payers, now, day, request)
         if is_new_user and user is not None:
             # The user is added only after the quota check, so that a refused request does not count towards the day's
             # limit on users.
             self._users.add_user(day, client.name, user)
         if stream:
             self._activities.own_streams[client.name] += 1
-        if request:
-            admission.second = int(now)
-            self._count_request(client, admission.second, _ONE_REQUEST)
-        return admission
+        if not request:
+            return Admission(client, paying, user, stream)
+        second = int(now)
+        self._count_request(client, day, second, _ONE_REQUEST)
+        return Admission(client, paying, user, stream, day, second)
 
-    def _count_request(self, client: Client, second: int, change: Spent) -> None:
+    def _count_request(self, client: Client, day: str, second: int, change: Spent) -> None:
         is_limited = client.quota.requests_per_minute is not None
-        self._activities.window(client.name, REQUESTS).add(second, change.requests, shared=is_limited)
-        self.tally.count(day_of(second), client.name, NO_TARGET, change)
+        self._windows[client.name, REQUESTS].add(second, change.requests, is_limited)
+        self.tally.count(day, client.name, NO_TARGET, change)
 
     def count_input(self, admission: Admission, tokens: int) -> None:
         """Counts a request's estimated input against `tokens_per_minute`. Call this right after `admit`."""
-        for count, _ in admission.counts:
-            count.set(max(tokens, count.total), self.now())
+        if not admission.counts:  # The parts of a split batch share an admission, and the first counts them all.
+            second = int(self.now())
+            for limit in admission.paying.token_limits:
+                admission.counts += (limit.begin(tokens, second),)
 
     def refund(self, admission: Admission | None) -> None:
         """Takes back the request of an exchange that was admitted, and then refused with no upstream called."""
-        if admission is not None and admission.second is not None:
-            self._count_request(admission.client, admission.second, _ONE_REQUEST_LESS)
-            admission.second = None
+        if admission is not None and admission.day is not None:
+            self._count_request(admission.client, admission.day, admission.second, _ONE_REQUEST_LESS)
+            admission.day = None
 
     def release(self, admission: Admission, record: Record) -> None:
         """Frees all that an exchange holds, and writes in the record what it was billed."""
@@ -161,34 +175,42 @@ class Ledger:
         while admission.reservations:
             self.free(admission, admission.reservations[-1])
         if admission.counts:
-            self._correct_counts(admission)
+            self._end_counts(admission)
         if not bills:
-            if admission.user is not None and admission.second is not None:
-                self._users.charge(day_of(admission.second), client.name, admission.user, NO_TARGET, _ONE_REQUEST)
+            if admission.user is not None and admission.day is not None:
+                self._users.charge(admission.day, client.name, admission.user, NO_TARGET, _ONE_REQUEST)
             return
         note_bills(record, bills)
-        # The request was counted under NO_TARGET when it was admitted. It now moves to the last target that billed for
-        # it, and stays on the day of its admission.
-        day = day_of(admission.second or self.now())
-        is_unpriced = record.cost is None or None in [bill.cost for bill in bills]
-        request = Spent(1, 0, 0, int(is_unpriced), int(record.cost_estimated))
-        self.tally.count(day, client.name, bills[-1].target, request)
-        if client is not ANONYMOUS:
-            self.tally.count(day, client.name, NO_TARGET, _ONE_REQUEST_LESS)
-        if admission.user is not None:
-            self._users.charge(day, client.name, admission.user, bills[-1].target, request)
-            # An admission that counted no request is a ticket's GET. The user's request was already counted when the
-            # POST ended, so that count is taken back.
-            if admission.second is None:
-                self._users.charge(day, client.name, admission.user, NO_TARGET, _ONE_REQUEST_LESS)
+        if len(bills) > 1 or not admission.is_under_first_bill:
+            self._move_request(admission)
 
-    def _correct_counts(self, admission: Admission) -> None:
-        now = self.now()
+    def _move_request(self, admission: Admission) -> None:
+        """Moves a request's count to the last target that billed for it. It stays on the day of its admission."""
+        client = admission.client.name
+        user = admission.user
+        bills = admission.bills
+        day = admission.day or day_of(self.now())
+        changes = [(bills[-1].target, request_billed(bills))]
+        if admission.is_under_first_bill:
+            changes.append((bills[0].target, NOTHING - request_billed(bills[:1])))
+        elif admission.client is not ANONYMOUS:
+            self.tally.count(day, client, NO_TARGET, _ONE_REQUEST_LESS)
+            if user is not None and admission.day is None:
+                # An admission that counted no request is a ticket's GET. Its user's was counted when the POST ended.
+                self._users.charge(day, client, user, NO_TARGET, _ONE_REQUEST_LESS)
+        for target, change in changes:
+            self.tally.count(day, client, target, change)
+            if user is not None:
+                self._users.charge(day, client, user, target, change)
+
+    def _end_counts(self, admission: Admission) -> None:
+        second = int(self.now())
         tokens = _billed_tokens(admission)
-        for count, most in admission.counts:
-            count.set(tokens, now)
+        for count in admission.counts:
+            count.end(tokens, second)
             if tokens:
-                self._activities.window(count.name, TOKENS).carry_excess(most, tokens, now)
+                self._windows[count.limit.key].carry_excess(count.limit.most, tokens, second)
+        admission.counts = ()
 
     # Attempts.
 
@@ -196,13 +218,13 @@ class Ledger:
         """Returns whether a call with this key would stay under the vendor's limit."""
         if rate.tokens_per_minute:
             self.progress.catch_up()
-        name = rates.name_of(provider, key, rate.name)
-        return self._rates.has_room(name, rate, input_tokens, client.priority, self.now())
+        return self._rates.has_room(self._rates.of(provider, key, rate), input_tokens, client.priority, int(self.now()))
 
     def check_room(self, admission: Admission) -> None:
         """Raises Refused or Crowded if `reserve` would, for lack of room in a budget."""
         self.progress.catch_up()
-        self._quotas.check_room(admission.payers, self.now())
+        now = self.now()
+        self._quotas.check_room(admission.paying.with_budgets, now, day_of(now))
 
     def reserve(self, admission: Admission, reservation: Reservation, key: str, is_provided_for: bool = False) -> None:
         """Reserves what an attempt may spend. Call this before sending the attempt, and `charge` or `free` after.
@@ -210,51 +232,46 @@ class Ledger:
         Raises Refused if this target must be skipped, and Crowded if the request must wait. `is_provided_for` says that
         another of the exchange's reservations already covers this attempt, so we only check that it has a price.
         """
-        provider = reservation.target.provider
-        if admission.units:
-            tokens, cost = self._amounts(admission, reservation)
+        now = self.now()
+        paying = admission.paying
+        if paying.with_budgets:
+            expected = reservation.expected
+            tokens = min(expected.input + expected.output, MAX_TOKENS)
+            cost = self._cost_to_reserve(admission, reservation, now) if paying.cost_keys else 0
             if not is_provided_for:
                 # A second attempt beside a running one is a hedge, which is not worth overrunning a budget for.
                 must_fit = {TOKENS: tokens, COST: cost} if admission.reservations else None
                 self.progress.catch_up()
                 with self._table.locked():  # Two workers must not both take the last room.
-                    self._quotas.check_room(admission.payers, self.now(), must_fit)
-                    self._hold(admission, reservation, tokens, cost)
+                    self._quotas.check_room(paying.with_budgets, now, day_of(now), must_fit)
+                    self._hold(paying, reservation, tokens, cost)
+        provider = reservation.target.provider
         if provider.rates and (rate := provider.rate_for(reservation.model)):
-            name = rates.name_of(provider.name, key, rate.name)
-            reservation.rate = self._rates.count(name, rate, reservation.expected.input, self.now())
+            key_rate = self._rates.of(provider.name, key, rate)
+            reservation.rate = self._rates.count(key_rate, reservation.expected.input, int(now))
         admission.reservations.append(reservation)
 
-    def _amounts(self, admission: Admission, reservation: Reservation) -> tuple[int, int]:
-        """Returns the tokens and the cost to reserve. Raises Refused if a cost quota meets an unpriced model."""
-        expected = reservation.expected
-        tokens = min(expected.input + expected.output, MAX_TOKENS)
-        if COST not in admission.units:
-            return tokens, 0
+    def _cost_to_reserve(self, admission: Admission, reservation: Reservation, now: float) -> int:
+        """Raises Refused if the model is unpriced, since a quota of cost could not count it."""
         target = reservation.target
-        price = target.provider.prices.cost(reservation.model, expected, self.now())
+        price = target.provider.prices.cost(reservation.model, reservation.expected, now)
         if price is None:
             problem = f"this model has no price, and client {admission.client.name!r} has a quota of cost"
             fix = "set its `price` under the provider's `models`, with both `input` and `output` if it writes text"
-            if expected.unreported:
+            if reservation.expected.unreported:
                 fix = "such a call reports no usage, so set `price.request` for it under the provider's `models`"
             raise Refused(Code.FORBIDDEN, f"{target.label}: {problem}; {fix}")
-        return tokens, min(price.amount, MAX_COST)
+        return min(price.amount, MAX_COST)
 
-    def _hold(
-        self, admission: Admission, reservation: Reservation, tokens: int, cost: int, spent: Spent | None = None
-    ) -> None:
+    def _hold(self, paying: Paying, reservation: Reservation, tokens: int, cost: int, spent: Spent = NOTHING) -> None:
         """Sets the tokens and cost that a reservation holds in its payers' budgets.
 
         `spent` is what the attempt was charged, and is given when the reservation ends.
         """
-        for payer in admission.payers:
-            for unit in payer.limits.units:
-                if unit == COST:
-                    self._activities.reserve(payer.name, COST, cost - reservation.cost, spent.cost if spent else 0)
-                else:
-                    change = tokens - reservation.tokens
-                    self._activities.reserve(payer.name, TOKENS, change, spent.tokens if spent else 0)
+        for key in paying.token_keys:
+            self._activities.reserve(key, tokens - reservation.tokens, spent.tokens)
+        for key in paying.cost_keys:
+            self._activities.reserve(key, cost - reservation.cost, spent.cost)
         reservation.tokens = tokens
         reservation.cost = cost
 
@@ -269,13 +286,13 @@ class Ledger:
             reservation.expected = replace(expected, output=(output // OUTPUT_STEP + 1) * OUTPUT_STEP)
             price = reservation.target.provider.prices.cost(reservation.model, reservation.expected, now)
             cost = min(price.amount, MAX_COST) if price else reservation.cost
-            self._hold(admission, reservation, expected.input + reservation.expected.output, cost)
+            self._hold(admission.paying, reservation, expected.input + reservation.expected.output, cost)
         if reservation.rate is not None and (rate_count := reservation.rate.tokens) is not None:
-            rate_count.set(max(expected.input + output, rate_count.total), now)
+            rate_count.raise_to(expected.input + output, int(now))
         if admission.counts:
             running = sum([each.expected.input + each.output_seen for each in admission.reservations])
-            for count, _ in admission.counts:
-                count.set(_billed_tokens(admission) + running, now)
+            for count in admission.counts:
+                count.raise_to(_billed_tokens(admission) + running, int(now))
 
     def charge(
         self, admission: Admission, reservation: Reservation, usage: Usage, estimated: bool, is_cost_exact: bool = False
@@ -298,31 +315,41 @@ class Ledger:
         name = self._names.of(target, reservation.model, confirmed=not estimated)
         bill = Bill(name, usage, estimated, cost, exact, spent)
         admission.bills.append(bill)
-        self.tally.charge(day, admission.client.name, name, spent)
+        client = admission.client
+        if len(admission.bills) == 1 and (admission.day == day or client is ANONYMOUS):
+            # A request is counted under NO_TARGET at first, and in the end under the last target that billed for it.
+            # Its first bill is nearly always its last, so it moves along with that, and `release` has nothing to do.
+            spent = with_request(bill)
+            admission.is_under_first_bill = True
+            if client is ANONYMOUS:
+                admission.day = day  # Such a request is not counted until it is billed.
+            else:
+                self.tally.count(day, client.name, NO_TARGET, _ONE_REQUEST_LESS)
+        self.tally.charge(day, client.name, name, spent)
         if admission.user is not None:
-            self._users.charge(day, admission.client.name, admission.user, name, spent)
-        if reservation.rate is not None:
-            self._rates.correct(reservation.rate, reservation.expected.input, spent.tokens, now)
-        self._end(admission, reservation, spent)
+            self._users.charge(day, client.name, admission.user, name, spent)
+        self._end(admission, reservation, spent, now)
         return bill
 
     def free(self, admission: Admission, reservation: Reservation, was_sent: bool = True) -> None:
         """Ends the reservation of an attempt that the vendor will not bill."""
         if reservation not in admission.reservations:
             return
-        if reservation.rate is not None:
-            if was_sent:
-                self._rates.correct(reservation.rate, reservation.expected.input, 0, self.now())
-            else:
-                self._rates.take_back(reservation.rate, self.now())
-        self._end(admission, reservation, None)
+        now = self.now()
+        if reservation.rate is not None and not was_sent:
+            self._rates.take_back_request(reservation.rate, int(now))
+        self._end(admission, reservation, NOTHING, now)
 
-    def _end(self, admission: Admission, reservation: Reservation, spent: Spent | None) -> None:
+    def _end(self, admission: Admission, reservation: Reservation, spent: Spent, now: float) -> None:
         if reservation in admission.reservations:
             admission.reservations.remove(reservation)
-        if admission.units:
-            self._hold(admission, reservation, 0, 0, spent)
-            for payer in admission.payers:
+        if reservation.rate is not None and (rate_count := reservation.rate.tokens) is not None:
+            rate_count.end(spent.tokens, int(now))
+            reservation.rate = None
+        paying = admission.paying
+        if paying.with_budgets:
+            self._hold(paying, reservation, 0, 0, spent)
+            for payer in paying.with_budgets:
                 self._wake_line(payer.name)
 
     # Background responses, which are charged their reservation until their usage is seen.

@@ -17,6 +17,7 @@ class Progress(Timed):
         self._timers = timers
         self._streams: dict[object, Callable[[], None]] = {}
         self._looked_at = -math.inf
+        self._due_at = -math.inf
         self._is_alarmed = False
 
     def watch(self, stream: object, look: Callable[[], None]) -> None:
@@ -29,13 +30,12 @@ class Progress(Timed):
 
     def catch_up(self) -> None:
         """Counts the running streams' output so far, unless that was done lately. Call this before checking a quota."""
-        if self._streams:
-            now = self._timers.now()
-            if now - self._looked_at >= min(len(self._streams) * LEAST_S_PER_STREAM, LONGEST_S):
-                self._look(now)
+        if self._timers.now() >= self._due_at:
+            self._look()
 
     def on_alarm(self, now: float) -> None:
         self._is_alarmed = False
+        self._plan_next_look()  # Streams may have ended since the last look, which brings the next one closer.
         if self._streams:
             self._set_alarm(now)
             self.catch_up()
@@ -44,10 +44,14 @@ class Progress(Timed):
         self._is_alarmed = True
         self._timers.set_alarm(self, now + ALARM_S)
 
-    def _look(self, now: float) -> None:
-        self._looked_at = now
+    def _look(self) -> None:
+        self._looked_at = self._timers.now()
+        self._plan_next_look()
         for look in list(self._streams.values()):
             look()
+
+    def _plan_next_look(self) -> None:
+        self._due_at = self._looked_at + min(max(len(self._streams), 1) * LEAST_S_PER_STREAM, LONGEST_S)
 
     def close(self) -> None:
         self._timers.clear_alarm(self)

@@ -10,8 +10,8 @@ from msgspec import Struct, field
 
 from rawproxy.config.schema import Client, Quota
 from rawproxy.llm.price import DOLLAR
-from rawproxy.quota.activity import COST, REQUESTS, TOKENS, user_name
-from rawproxy.quota.budgets import limits_of
+from rawproxy.quota.budgets import budgets_of
+from rawproxy.quota.names import COST, REQUESTS, TOKENS, user_name
 from rawproxy.quota.spent import NO_TARGET, NOTHING, Spent, day_of, end_of, month_of
 from rawproxy.quota.tally import Tally
 
@@ -76,8 +76,7 @@ class Spending(Struct):
             if most := getattr(quota, setting):
                 used = getattr(busy, setting)
                 yield setting, {"limit": most, "used": used, "share": used / most}
-        limits = limits_of(quota)
-        for budget in limits.budgets if limits else ():
+        for budget in budgets_of(quota):
             used = budget.used(this_month if budget.is_monthly else today)
             shown: Document = {"limit": _shown(budget.most, budget.unit), "used": None, "share": None}
             if self.known:

@@ -10,8 +10,8 @@ from msgspec import Struct
 
 from rawproxy.quota import history
 from rawproxy.quota.accounts import EMPTY, Account, AccountKey
-from rawproxy.quota.activity import Others, sort_presences
 from rawproxy.quota.migration import Migration
+from rawproxy.quota.others import Others, sort_presences
 from rawproxy.quota.spent import Spent, day_of, month_of
 from rawproxy.quota.store.base import PROCESS_SUFFIX_CHARS, Counts, Presence
 from rawproxy.quota.users import UserChanges, UserRound

@@ -77,7 +77,8 @@ class UserTally:
     def __init__(self, has_store: bool) -> None:
         self.is_in_use = False  # Whether any client has `users` in the config.
         self._has_store = has_store
-        self._totals: _Totals = {}  # The totals of all processes: what the store last gave, plus our own charges since.
+        # The totals of all processes: what the store last gave, plus our own charges since.
+        self._totals: _Totals = defaultdict(dict)
         self._unsent: _Charges = {}  # The charges that are in no batch yet.
         self._batches: dict[int, _Charges] = {}  # A batch is sent again until a round succeeds, and never changes.
         self._last_batch = 0
@@ -103,13 +104,14 @@ class UserTally:
 
     def add_user(self, day: str, client: str, user: str) -> None:
         """Counts a new user towards the client's limit for the day."""
-        self._totals.setdefault((day, client), {}).setdefault(user, NOTHING)
+        self._totals[day, client].setdefault(user, NOTHING)
 
     def charge(self, day: str, client: str, user: str, target: str, spent: Spent) -> None:
         month = month_of(day)
-        for period in day, month:
-            users = self._totals.get((period, client)) or self._totals.setdefault((period, client), {})
-            users[user] = users[user] + spent if user in users else spent
+        of_day = self._totals[day, client]
+        of_day[user] = of_day.get(user, NOTHING) + spent
+        of_month = self._totals[month, client]
+        of_month[user] = of_month.get(user, NOTHING) + spent
         self._contenders[month, client].add(user)
         if self._has_store:
             key = day, client, user, target
@@ -136,7 +138,8 @@ class UserTally:
         `is_last` says that the process is about to end.
         """
         for period in periods_to_forget({period for period, _ in self._totals}, today):
-            self._totals = {key: users for key, users in self._totals.items() if key[0] != period}
+            for key in [key for key in self._totals if key[0] == period]:
+                del self._totals[key]
             self._versions.pop(period, None)
         for key in self._contenders.keys() - self._totals.keys():
             del self._contenders[key]
@@ -172,7 +175,7 @@ class UserTally:
                 if user in changed.get((period, client), _NO_USERS):
                     changed[period, client][user] += spent
         for key, users in changed.items():
-            held = self._totals.setdefault(key, {})
+            held = self._totals[key]
             for user, spent in users.items():
                 # A total with fewer requests than we know of means that the store has lost data. We keep our own total
                 # then, so that a spent quota does not reopen.

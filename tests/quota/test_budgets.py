@@ -55,7 +55,7 @@ def test_a_rush_overruns_a_budget_by_one_request_at_most(start, vendor, quota, f
 
 
 def said(*parts):
-    return {"messages": [{"role": "user", "content": list(parts)}], "max_tokens": 1}
+    return {"messages": [{"role": "user", "content": list(parts)}], "max_tokens": 10}
 
 
 def file(size, start=b""):

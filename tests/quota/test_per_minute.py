@@ -1,13 +1,19 @@
 """A client's `tokens_per_minute`, and a vendor's `rate`."""
 
+import contextlib
 import itertools
 import random
 
 import pytest
+from msgspec import Raw
 
 from rawproxy.llm.errors.failure import Refused
-from rawproxy.quota.activity import IDLE_WINDOWS_PER_ROUND, TOKENS, Activities, user_name
+from rawproxy.quota.activity import Activities
+from rawproxy.quota.names import TOKENS, user_name
+from rawproxy.quota.others import Peer, counts_at
+from rawproxy.quota.store.base import Presence
 from rawproxy.quota.window import Window
+from rawproxy.quota.windows import IDLE_WINDOWS_PER_ROUND
 from rawproxy.shared_table import SharedTable
 from tests.quota.parts import ANSWER, APP, ENDLESS, NOON, WEB, Simulated, ask, config
 from tests.support.harness import HELLO, events
@@ -62,14 +68,71 @@ def test_a_steady_flood_gets_its_limit_and_a_true_retry_after(start, clock, call
     assert served == pytest.approx(limit * minutes, rel=0.1)
 
 
+@pytest.mark.parametrize(
+    ("instances", "callers", "output", "answer_s", "limit"),
+    [(1, 20, 400, 2, 30_000), (1, 50, 1000, 10, 100_000), (1, 30, 1000, 20, 60_000), (2, 30, 1000, 20, 60_000)],
+)
+def test_a_flood_is_held_to_the_limit_from_its_first_minute(
+    start, clock, tmp_path, instances, callers, output, answer_s, limit
+):
+    chance, by_minute = random.Random(1), [0, 0, 0]
+    store = tmp_path / "usage.db" if instances > 1 else "off"
+    proxies = {Simulated(start(f"{{tokens_per_minute: {limit}}}", store)): [] for _ in range(instances)}
+    for step in range(round(len(by_minute) * 60 / STEP_S)):
+        now_s = step * STEP_S
+        clock.now = NOON + now_s
+        for proxy, running in proxies.items():
+            for call in list(running):
+                began_s, tokens, each = call
+                written = round(output * (now_s - began_s) / answer_s)
+                proxy.write(each, min(written, tokens))
+                if written >= tokens:
+                    proxy.end(each, 100, tokens)
+                    running.remove(call)
+            with contextlib.suppress(Refused):
+                while len(running) < callers // instances:
+                    tokens = round(output * chance.uniform(0.5, 1.5))
+                    running.append((now_s, tokens, proxy.begin(input_tokens=100)))
+                    by_minute[int(now_s // 60)] += 100 + tokens
+            if step % 2 == 0:
+                proxy.sync()
+    assert by_minute[0] == pytest.approx(limit, rel=0.05)
+    assert by_minute == pytest.approx([limit] * len(by_minute), rel=0.1)
+    assert sum(by_minute) == pytest.approx(limit * len(by_minute), rel=0.03)
+
+
+def test_one_huge_answer_does_not_make_the_next_request_shut_out_others(start, clock):
+    proxy = Simulated(start("{tokens_per_minute: 10000}"))
+    proxy.end(proxy.begin(), output=50_000)
+    clock.now += 120
+    running = [proxy.begin() for _ in range(4)]
+    with pytest.raises(Refused):
+        proxy.begin()
+    proxy.end(running[0])
+    proxy.begin()
+
+
+def test_what_is_typical_is_learned_for_each_user_and_outlasts_a_reload(start, vendor, clock):
+    clients = "{web: {token: web-token, users: {quota: {tokens_per_minute: 10000}}}}"
+    proxy = Simulated(start(clients=clients))
+    proxy.end(proxy.begin(user="ann"), output=2000)
+    proxy.proxy.reload(config(vendor, clients=clients.replace("10000", "12000")))
+    assert [proxy.begin(user=user)[0].counts[0].total for user in ("ann", "bob")] == [2010, 10]
+
+
+def test_a_damaged_entry_in_another_process_s_presence_counts_as_nothing():
+    peer = Peer(Presence(NOON, {"web": Raw(b'{"tokens": 7}'), "app": Raw(b'{"tokens": {"5": 7}}')}))
+    assert [counts_at([peer], (name, TOKENS)) for name in ("web", "app")] == [{}, {5: 7}]
+
+
 def test_workers_see_each_others_counts_at_once():
     table = SharedTable(2)
     one, two = (Window(("web", "tokens"), 60, table) for _ in range(2))
-    assert two.used(NOON) == 0
+    assert two.used(int(NOON)) == 0
     one.add(int(NOON), 7)
     table.worker = 1
     two.add(int(NOON), 1)
-    assert [two.used(NOON + later) for later in (0, 59, 60)] == [8, 8, 0]
+    assert [two.used(int(NOON) + later) for later in (0, 59, 60)] == [8, 8, 0]
 
 
 def with_rate(vendor, rate, keys="[]", **options):
@@ -132,22 +195,21 @@ def test_each_worker_sees_all_that_is_counted_in_a_sparse_window():
         assert [window.used(second) for window in windows] == [expected] * 2
 
 
-def test_a_round_tidies_only_some_idle_users_but_publishes_them_all(monkeypatch):
+def test_a_round_tidies_some_idle_users_and_encodes_only_changed_ones_but_publishes_them_all(monkeypatch):
     activities = Activities(SharedTable())
     names = [user_name("web", str(number)) for number in range(4 * IDLE_WINDOWS_PER_ROUND)]
     for name in names:
-        activities.window(name, TOKENS).add(int(NOON), 30)
+        activities.windows[name, TOKENS].add(int(NOON), 30)
     first = activities.begin_round(NOON)
     tidied = []
     forget_old = Window.forget_old
-    monkeypatch.setattr(Window, "forget_old", lambda window, now: tidied.append(forget_old(window, now)))
-    activities.window(names[-1], TOKENS).add(int(NOON), 5)
+    monkeypatch.setattr(Window, "forget_old", lambda window, now: tidied.append(window) or forget_old(window, now))
+    activities.windows[names[-1], TOKENS].add(int(NOON), 5)
     second = activities.begin_round(NOON + 1)
     assert len(tidied) == IDLE_WINDOWS_PER_ROUND + 1
-    assert [sum(sum(each.tokens.values()) for each in it.clients.values()) for it in (first, second)] == [
-        30_000,
-        30_005,
-    ]
+    for presence, total in (first, 30_000), (second, 30_005):
+        assert sum(counts_at([Peer(presence)], (name, TOKENS))[NOON] for name in names) == total
+    assert [name for name in names if second.clients[name] is not first.clients[name]] == names[-1:]
     assert [len(activities.begin_round(NOON + 61).clients) for _ in range(4)] == [750, 500, 250, 0]
 
 

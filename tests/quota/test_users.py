@@ -7,7 +7,9 @@ import json
 import pytest
 
 from rawproxy.llm.errors.failure import Refused
-from rawproxy.quota.spent import NOTHING
+from rawproxy.llm.events import Usage
+from rawproxy.quota.admission import Reservation
+from rawproxy.quota.spent import DAY_S, NOTHING
 from rawproxy.quota.store import open_store
 from rawproxy.quota.store.base import MAX_USERS, UserBatch
 from tests.quota.parts import ANSWER, ENDLESS, NOON, WEB, Simulated, ask, config, stored, ticket_url
@@ -82,6 +84,24 @@ def test_a_ticket_carries_its_posts_user(start, tmp_path, users):
     proxy.close()
     report = stored(tmp_path / "usage.db", DAY, ["user", "target"])
     assert {names: (spent.requests, spent.tokens) for names, spent in report.items()} == {("ann", "mock/chat"): (1, 30)}
+
+
+@pytest.mark.parametrize("seconds_to_first_bill", [0, DAY_S])
+def test_a_request_with_two_bills_counts_once_on_its_day_and_under_its_last_target(
+    start, tmp_path, clock, seconds_to_first_bill
+):
+    price = "{chat: {price: {input: 1, output: 1}}}"
+    proxy = Simulated(start(store=tmp_path / "usage.db", clients=by_header(), models=price))
+    admission, first = proxy.begin(user="ann")
+    clock.now += seconds_to_first_bill
+    proxy.ledger.charge(admission, first, Usage(1, 2), estimated=False)
+    proxy.sync()
+    proxy.end((admission, Reservation(proxy.target, "unpriced", Usage(10, 0))))
+    proxy.sync()
+    for who in "user", "client":
+        report = stored(tmp_path / "usage.db", DAY, [who, "target"])
+        counted = {target: (each.requests, each.unpriced_requests) for (_, target), each in report.items()}
+        assert {target: counts for target, counts in counted.items() if any(counts)} == {"mock/unpriced": (1, 1)}
 
 
 @shared_stores

@@ -27,9 +27,9 @@ class CallMeter(Meter):
         self.estimate = estimate
         # The usage to reserve. Under a budget it errs high, or a rush of calls could overrun the budget.
         self._most = estimate
-        if admission.units and estimate.audio_seconds:
+        if admission.paying.with_budgets and estimate.audio_seconds:
             self._most = at_low_bit_rate(estimate)
-        elif admission.units:
+        elif admission.paying.with_budgets:
             self._most = replace(estimate, input=max(estimate.input, most_input(json_body)))
 
     def _expected(self, selection: Selection) -> Usage:

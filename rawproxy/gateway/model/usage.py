@@ -15,7 +15,7 @@ from rawproxy.llm.errors.failure import Code
 from rawproxy.llm.events import End, Usage
 from rawproxy.llm.most_usage import most_usage
 from rawproxy.llm.price import DOLLAR
-from rawproxy.llm.sizes import CHARS_PER_TOKEN, MIN_SAMPLE_STEP, attached_bytes
+from rawproxy.llm.sizes import CHARS_PER_TOKEN, MEDIA_BYTES_PER_TOKEN, MIN_SAMPLE_STEP, attached_bytes
 from rawproxy.llm.traits import Traits
 from rawproxy.observe.record import CANCELLED
 from rawproxy.quota.admission import Admission, Reservation
@@ -23,7 +23,6 @@ from rawproxy.quota.bill import Bill, Provisional
 from rawproxy.quota.ledger import OUTPUT_STEP, Ledger
 from rawproxy.routing.lease import Lease, Selection
 
-MEDIA_BYTES_PER_TOKEN = 512  # Vendors count a photograph by its size in pixels, at a few thousand tokens at most.
 UNSEEN_TOKENS_PER_S = 50  # A model is taken to write this fast while we cannot see its output.
 MIN_THINKING_S = 1  # A shorter silence in a stream that has output is ordinary delay, and not hidden reasoning.
 MAX_EMPTY_ANSWER_BYTES = 64 * 1024
@@ -49,7 +48,7 @@ class Meter(ABC):
         self._admission = admission
         self._input = input_tokens  # An estimate of the request's input tokens.
         self._reservations: dict[Lease, Reservation] = {}
-        if admission.counts:
+        if admission.paying.token_limits:
             ledger.count_input(admission, input_tokens)
 
     @abstractmethod
@@ -72,11 +71,12 @@ class Meter(ABC):
     def reserve(self, lease: Lease) -> None:
         """Raises Refused if a quota rules this target out, and Crowded if the request must wait."""
         selection = lease.selection
-        if not (self._admission.units or self._admission.counts or selection.target.provider.rates):
+        admission = self._admission
+        if not (admission.paying.with_budgets or admission.counts or selection.target.provider.rates):
             # Nothing is reserved, since no limit would look at the reservation, and a stream would keep it in memory.
             return
         reservation = Reservation(selection.target, selection.model, self._expected(selection))
-        self._ledger.reserve(self._admission, reservation, selection.key)
+        self._ledger.reserve(admission, reservation, selection.key)
         self._reservations[lease] = reservation
 
     def free(self, lease: Lease) -> None:
@@ -166,39 +166,34 @@ class TextMeter(Meter):
     def __init__(self, ledger: Ledger, admission: Admission, endpoint: Endpoint, call: Call, body: bytes) -> None:
         super().__init__(ledger, admission, estimate_input(body))
         self._demand = call.demand
-        self._most = most_usage(call.fields, body) if admission.units else None
+        self._most = most_usage(call.fields, body) if admission.paying.with_budgets else None
         # A completion may only echo its prompt, so text there does not prove output.
         self._may_echo = endpoint.path == "/completions"
         # The charge to correct later, if a background response was charged its reservation.
         self.provisional: Provisional | None = None
 
     def _expected(self, selection: Selection) -> Usage:
-        return Usage(self._input, 0) if self._most is None else self._most_at(selection, self._most)
-
-    def _most_at(self, selection: Selection, most: Usage) -> Usage:
-        """Returns `most`, the result of `most_usage`, with the output and cache writes that this target could bill."""
-        output = self._reserved_output(selection)
-        # Output is reserved at the price of audio or images only if the request states a limit. Otherwise `output` is a
-        # guess, and reserving it at that price would shut other requests out.
-        media = output if self._demand.output_limit else 0
+        """Adds to the result of `most_usage` the output and the cache writes that this target could bill."""
+        if self._most is None:
+            return Usage(self._input, 0)
         traits = _traits_of(selection)
-        # For a model with a prompt cache, all the input is reserved as a cache write. We may add cache marks of our
-        # own, and some models write to their cache without any.
-        cache_write = most.input if traits.cache_marks or traits.cache_breakpoints else most.cache_write
-        return replace(
-            most,
-            output=output,
-            output_audio=most.output_audio * media,
-            output_image=most.output_image * media,
-            cache_write=cache_write,
-        )
+        limit = self._demand.output_limit
+        expected = replace(self._most, output=self._most_output(traits, limit or OUTPUT_STEP))
+        if expected.output_audio or expected.output_image:
+            # Output is reserved at the price of audio or images only if the request states a limit. Otherwise it is a
+            # guess, and reserving it at that price would shut other requests out.
+            media = expected.output if limit else 0
+            expected.output_audio *= media
+            expected.output_image *= media
+        if traits.cache_marks or traits.cache_breakpoints:
+            # All the input is reserved as a cache write. We may add cache marks of our own, and some models write to
+            # their cache without any.
+            expected.cache_write = expected.input
+        return expected
 
-    def _reserved_output(self, selection: Selection) -> int:
-        return self._most_output(selection, self._demand.output_limit or OUTPUT_STEP)
-
-    def _most_output(self, selection: Selection, limit: int) -> int:
+    def _most_output(self, traits: Traits, limit: int) -> int:
         """Returns the most that all the choices together can have, if each has this limit or else the model's own."""
-        return min(limit, _traits_of(selection).max_output or limit) * self._demand.choices
+        return min(limit, traits.max_output or limit) * self._demand.choices
 
     def _is_billed(self, attempt: Attempt) -> bool:
         if super()._is_billed(attempt):
@@ -242,16 +237,15 @@ class TextMeter(Meter):
         record = attempt.record
         reading = attempt.reading
         seen = reading.estimate_output()
+        traits = _traits_of(attempt.selection)
         if self._goes_on(attempt):
-            return max(seen, self._reserved_output(attempt.selection))
+            return max(seen, self._most_output(traits, self._demand.output_limit or OUTPUT_STEP))
         if record.timeout is not None and record.first_token_s is None:
             return 0
         if record.code not in (None, CANCELLED) or reading.ending is not None or reading.finished:
             return seen
         with_unseen = seen + round(_seconds_unseen(attempt)) * UNSEEN_TOKENS_PER_S
-        return max(
-            seen, min(with_unseen, self._most_output(attempt.selection, self._demand.output_limit or with_unseen))
-        )
+        return max(seen, min(with_unseen, self._most_output(traits, self._demand.output_limit or with_unseen)))
 
 
 def meter_for(ledger: Ledger, admission: Admission, endpoint: Endpoint, call: Call, body: bytes) -> Meter:

@@ -22,7 +22,7 @@ from rawproxy.llm.jsonio import dig, dumps
 from rawproxy.llm.node import Members, bad_field, peek
 from rawproxy.llm.outbound import Outbound
 from rawproxy.llm.profile import Profile
-from rawproxy.llm.sizes import CHARS_PER_TOKEN, attached_bytes
+from rawproxy.llm.sizes import CHARS_PER_TOKEN, MEDIA_BYTES_PER_TOKEN, attached_bytes
 
 OPENAI_DIALECTS = ("openai", "responses")
 MAX_IMAGES = 1000
@@ -35,7 +35,6 @@ HEARD_TOKENS_PER_SECOND = 10
 WRITTEN_TOKENS_PER_SECOND = 4
 SPOKEN_TOKENS_PER_CHAR = 2
 TOKENS_PER_IMAGE = 6500  # A large image of high quality takes about this many output tokens.
-IMAGE_BYTES_PER_TOKEN = 512
 
 _DECIMAL = re.compile(r"[0-9]{1,9}(?:\.[0-9]+)?")
 _TEXT_FORMATS = ("text", "srt", "vtt")
@@ -124,7 +123,7 @@ def _response_format(fields: Members) -> Any:
 
 
 def estimate_input(fields: Members, size: Size) -> Usage:
-    return Usage(max(size.text // CHARS_PER_TOKEN + size.media // IMAGE_BYTES_PER_TOKEN, 1), 0, requests=1)
+    return Usage(max(size.text // CHARS_PER_TOKEN + size.media // MEDIA_BYTES_PER_TOKEN, 1), 0, requests=1)
 
 
 def estimate_speech(fields: Members, size: Size) -> Usage:

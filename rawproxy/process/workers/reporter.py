@@ -12,7 +12,7 @@ from rawproxy.observe.record import Record
 from rawproxy.observe.report import Report, Snapshot
 from rawproxy.process.workers import fleet_report
 from rawproxy.process.workers.stream_sample import StreamSample
-from rawproxy.quota.activity import SEPARATOR
+from rawproxy.quota.names import SEPARATOR
 
 MAX_BATCH = 64  # Logging and counting this many records takes the loop about a millisecond.
 MAX_WAIT_S = 0.1  # A record waits at most this long for others to join its batch.

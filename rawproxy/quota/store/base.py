@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 from enum import Enum
 from typing import Any, Protocol
 
-from msgspec import Struct, field
+from msgspec import Raw, Struct, field
 
 from rawproxy.quota.accounts import Account, AccountKey
 from rawproxy.quota.spent import Spent
@@ -49,7 +49,8 @@ class Presence(Struct):
     """What one process's clients were doing at a moment."""
 
     at: float
-    clients: dict[str, Activity]
+    # Each name's Activity, as JSON. Encoding or decoding those of 10,000 users in every round would hold up the loop.
+    clients: dict[str, Raw]
 
     @staticmethod
     def is_recent(at: float, now: float) -> bool:

@@ -10,7 +10,6 @@ from rawproxy.quota.spent import Spent, days_before, end_of, month_of, trusted_d
 from rawproxy.quota.store.base import (
     KEEP_DAYS,
     PRESENCE_LIFETIME_S,
-    Activity,
     Presence,
     Row,
     Write,
@@ -28,7 +27,7 @@ _ADD_TO_HISTORY = f"""INSERT INTO history_v2 VALUES (?, ?, ?, ?, {", ".join("?" 
 _V1_SPENDING = """SELECT process, client, requests, input_tokens, output_tokens FROM spending
     WHERE day = ? AND process NOT IN (SELECT value FROM json_each(?))"""
 
-_read_activity = msgspec.json.Decoder(dict[str, Activity]).decode
+_split_by_name = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class SqliteCounts:
@@ -86,7 +85,7 @@ class SqliteCounts:
                 self._present = bool(presence.clients)
             delete(db, "presence", "at < ?", presence.at - PRESENCE_LIFETIME_S)
             rows = db.execute("SELECT process, at, clients FROM presence WHERE process != ?", (process,))
-            return {other: Presence(at, _read_activity(clients)) for other, at, clients in rows.fetchall()}
+            return {other: Presence(at, _split_by_name(clients)) for other, at, clients in rows.fetchall()}
 
     def prune(self, today: str) -> None:
         day = trusted_day([day for (day,) in self._select("SELECT DISTINCT day FROM accounts_v2")], today)

@@ -1,0 +1,78 @@
+"""How calls are counted against a limit of tokens a minute, whether it is a payer's quota or a vendor's `rate`.
+
+A call's tokens are known only at its end. If calls were admitted on their input alone, the output of a flood of them
+would pass the limit. So from its start a call counts what a typical recent one used, and is corrected later.
+"""
+
+from msgspec import Struct
+
+from rawproxy.quota.names import Key
+from rawproxy.quota.windows import Windows
+
+AVERAGED_CALLS = 8  # About this many of the latest calls say what is typical.
+# A rise is followed sooner than a fall. A flood's short answers end first, and would make the rest seem short too.
+AVERAGED_IN_A_RISE = 4
+
+
+class TokenLimit(Struct, gc=False):
+    windows: Windows
+    key: Key
+    most: int
+    most_extra: int  # The most that `typical_extra` may be.
+    typical_extra: int = 0  # A moving average of the tokens that calls used beyond our estimate of their input.
+    averaged: int = 0  # How many calls are in that average.
+
+    def learn_from(self, earlier: "TokenLimit | None") -> None:
+        """Takes over what is typical from the limit that this one replaces at a reload."""
+        if earlier is not None:
+            self.typical_extra = min(earlier.typical_extra, self.most_extra)
+            self.averaged = earlier.averaged
+
+    def expected(self, input_tokens: int) -> int:
+        """Returns what a call is likely to use. One with no input, such as a count of tokens, will use nothing."""
+        return input_tokens + self.typical_extra if self.typical_extra > 0 and input_tokens else input_tokens
+
+    def begin(self, input_tokens: int, second: int) -> "TokenCount":
+        total = self.expected(input_tokens)
+        self.windows[self.key].add(second, total)
+        return TokenCount(self, input_tokens, total, {second: total})
+
+
+class TokenCount(Struct, gc=False):
+    """The tokens that one call has put in a limit's window."""
+
+    limit: TokenLimit
+    input: int  # Our estimate of the call's input.
+    total: int
+    by_second: dict[int, int]
+
+    def raise_to(self, tokens: int, second: int) -> None:
+        """Notes what the call has used so far. One that began before anything was typical also catches up with that."""
+        limit = self.limit
+        more = max(tokens, limit.expected(self.input)) - self.total
+        if more > 0:
+            self.total += more
+            self.by_second[second] = self.by_second.get(second, 0) + more
+            limit.windows[limit.key].add(second, more)
+
+    def end(self, tokens: int, second: int) -> None:
+        """Replaces the count with the tokens that the call was billed for, which are 0 if it failed. Call this once."""
+        limit = self.limit
+        if tokens > self.total:
+            limit.windows[limit.key].add(second, tokens - self.total)
+        elif tokens < self.total:
+            self._take_off(self.total - tokens, second)
+        if tokens:
+            if limit.averaged < AVERAGED_CALLS:
+                limit.averaged += 1
+            error = min(tokens - self.input, limit.most_extra) - limit.typical_extra
+            limit.typical_extra += error // (min(limit.averaged, AVERAGED_IN_A_RISE) if error > 0 else limit.averaged)
+
+    def _take_off(self, surplus: int, second: int) -> None:
+        """Takes tokens off the earliest seconds, since that is where the estimate was counted."""
+        window = self.limit.windows[self.limit.key]
+        for counted_in, count in self.by_second.items():
+            taken = min(count, surplus)
+            if taken and abs(second - counted_in) < window.span:
+                window.add(counted_in, -taken)
+            surplus -= taken
