@@ -103,7 +103,7 @@ def _parser() -> argparse.ArgumentParser:
     checks["soak"].add_argument("--exchanges", type=_count, default=100_000)
     checks["soak"].add_argument("--seed", type=int, default=1)
     checks["bounds"].add_argument("cases", nargs="*", help="only those whose name holds one of these")
-    checks["people"].add_argument("parts", nargs="*", help="only these, of sums, names and cost")
+    checks["people"].add_argument("parts", nargs="*", help="only these, of sums, names, active and cost")
     checks["people"].add_argument("--names", type=_count, default=1_000_000)
     checks["rates"].add_argument("--minutes", type=_count, default=4)
     checks["transfer"].add_argument("--mib", type=_count, default=1024)

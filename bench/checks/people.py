@@ -30,7 +30,7 @@ from bench.peers import Site, rawproxy_config
 from bench.processes import Command, Meter, free_ports, serving
 from bench.results import Finding
 from bench.run import scratch_site
-from bench.tools import program
+from bench.tools import BenchError, program
 
 USERS = 10_000
 TOKENS = 30
@@ -41,12 +41,14 @@ COST_ROUNDS = 7
 REQUESTS_A_ROUND = 3000
 MOST_ADDED = 1.10
 MOST_GROWTH_MIB = 8
+MOST_DELAY_MS = 10  # The most that a flood's many names may add to the p99 of another client's waits.
 
 _USAGE = {"prompt_tokens": 10, "completion_tokens": TOKENS - 10}
 _ANSWER = (
     OPENING + chunk(frame({"content": "Hello"}) + frame({}, "stop", usage=_USAGE) + b"data: [DONE]\n\n") + LAST_CHUNK
 )
 _NEVER = 10**14  # A limit that is counted against, and never reached.
+_USER_QUOTA = {"tokens_per_day": _NEVER, "tokens_per_minute": _NEVER}
 
 
 @contextlib.contextmanager
@@ -156,14 +158,10 @@ def _sums(on_redis: bool) -> Iterator[str]:
             yield f"{where}, {len(by_user)} users spent {_totals(by_user)}, in {served} requests"
 
 
-def _names(count: int) -> tuple[str, list[str]]:
-    """Floods a gateway with requests that each name a new user, and returns a summary and any faults.
+def _wait_beside(site: Site, users: Iterable[str]) -> float:
+    """Sends a request for each user, and returns the p99 of another client's waits meanwhile, in ms."""
 
-    Neither memory nor the store may keep growing. A flood from a single user is run first, for comparison.
-    """
-
-    async def flood(site: Site, users: Iterable[str]) -> float:
-        """Sends a request for each user, and returns the p99 of another client's waits meanwhile, in ms."""
+    async def load() -> list[float]:
         async with upstream(site, _answer):
             flooding = asyncio.create_task(_send_all([site], users))
             connection = await connect(site)
@@ -174,29 +172,56 @@ def _names(count: int) -> tuple[str, list[str]]:
                 waits.append(time.monotonic() - began)
                 await asyncio.sleep(0.005)
             connection.abort()
-        return statistics.quantiles(waits, n=100)[-1] * 1000
+        if (statuses := flooding.result()).keys() != {200}:
+            raise BenchError(f"the flood's statuses were {dict(statuses)}")
+        return waits
+
+    return statistics.quantiles(run_load(load()), n=100)[-1] * 1000
+
+
+def _delay(beside_many: float, beside_one: float) -> tuple[str, list[str]]:
+    summary = f"another client's p99 {beside_many:.1f} ms, against {beside_one:.1f} beside one name"
+    return summary, ["many names slow another client"] if beside_many > beside_one + MOST_DELAY_MS else []
+
+
+def _names(count: int) -> tuple[str, list[str]]:
+    """Floods a gateway with requests that each name a new user, and returns a summary and any faults.
+
+    Neither memory nor the store may keep growing. A flood from a single user is run first, for comparison.
+    """
 
     def sizes_mib() -> tuple[float, float]:
         time.sleep(SHARED_S)
-        return proxy.resident_kib() / 1024, (site.folder / "usage.db").stat().st_size / 2**20
+        return proxy.resident_kib() / 1024, sum(file.stat().st_size for file in site.folder.glob("usage.db*")) / 2**20
 
     warm = 2 * USERS
-    clients = {"ui": {"users": {"header": "X-User", "quota": {"tokens_per_day": _NEVER}}}, "other": {}}
+    clients = {"ui": {"users": {"header": "X-User", "quota": _USER_QUOTA}}, "other": {}}
     with scratch_site() as site, rawproxy_at(site, config_for(site, site, clients, {}, store="usage.db")) as proxy:
-        beside_one = run_load(flood(site, ["one"] * warm))
-        run_load(flood(site, (f"name-{number}" for number in range(warm))))
+        beside_one = _wait_beside(site, ["one"] * warm)
+        _wait_beside(site, (f"name-{number}" for number in range(warm)))
         before = sizes_mib()
-        beside_many = run_load(flood(site, (f"name-{number}" for number in range(warm, count))))
+        beside_many = _wait_beside(site, (f"name-{number}" for number in range(warm, count)))
         after = sizes_mib()
         rows = len(_report(site, "client,user"))
+    delay, faults = _delay(beside_many, beside_one)
     summary = (
         f"from {warm:,} names to {count:,}, memory {before[0]:.1f} to {after[0]:.1f} MiB and the store"
-        f" {before[1]:.1f} to {after[1]:.1f} MiB, with {rows:,} rows;"
-        f" another client's p99 {beside_many:.1f} ms, against"
-        f" {beside_one:.1f} beside one name"
+        f" {before[1]:.1f} to {after[1]:.1f} MiB, with {rows:,} rows; {delay}"
     )
-    grew = any(now > then + MOST_GROWTH_MIB for then, now in zip(before, after, strict=True))
-    return summary, ["memory or the store grew with the names"] if grew or rows > USERS + 2 else []
+    if rows > USERS + 2 or any(now > then + MOST_GROWTH_MIB for then, now in zip(before, after, strict=True)):
+        faults.append("memory or the store grew with the names")
+    return summary, faults
+
+
+def _active_users() -> tuple[str, list[str]]:
+    """Measures how much another client is slowed while two workers share the last minute's counts of every user."""
+    clients = {"ui": {"users": {"header": "X-User", "quota": _USER_QUOTA}}, "other": {}}
+    everyone = [f"user-{number}" for number in range(USERS)]
+    with scratch_site() as site, rawproxy_at(site, config_for(site, site, clients, {}, store="usage.db", workers=2)):
+        beside_one = _wait_beside(site, ["one"] * USERS)
+        _wait_beside(site, everyone)
+        delay, faults = _delay(_wait_beside(site, everyone), beside_one)
+    return f"with {USERS:,} users active on two workers, {delay}", faults
 
 
 def _added_cost() -> tuple[str, list[str]]:
@@ -245,6 +270,7 @@ def check(names: int, parts: Sequence[str] = ()) -> Finding:
         summaries.append(f"{USERS:,} users with two workers and on Redis, through a restart: {len(faults)} faults")
     measures: dict[str, Callable[[], tuple[str, list[str]]]] = {
         "names": lambda: _names(max(names, 3 * USERS)),
+        "active": _active_users,
         "cost": _added_cost,
     }
     for name, part in measures.items():
