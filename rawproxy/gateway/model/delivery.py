@@ -249,7 +249,11 @@ class StreamDelivery(Delivery):
     def on_output(self, attempt: Attempt, events: list[Event], now: float) -> None:
         if attempt.record.first_token_s is None:
             self._note_first_output(attempt, now)
-            self._begin_answer(attempt)
+            self._begin_answer(attempt, events, now)
+        else:
+            self._add_to_answer(events, now)
+
+    def _add_to_answer(self, events: list[Event], now: float) -> None:
         if self.response_keeper is not None:
             self.response_keeper.watch(events)
         self.answer.add(events, now)
@@ -264,8 +268,7 @@ class StreamDelivery(Delivery):
         self.on_output(attempt, [*preamble, End()], now)
 
     async def _send_empty(self, attempt: Attempt, events: list[Event]) -> None:
-        self._begin_answer(attempt)
-        self.on_output(attempt, [*events, End()], self._timers.now())
+        self._begin_answer(attempt, [*events, End()], self._timers.now())
 
     def on_failure(self, attempt: Attempt, failure: Failure) -> None:
         if attempt.record.first_token_s is None:
@@ -277,7 +280,7 @@ class StreamDelivery(Delivery):
         if not resumed and not self.exchange.finished:
             self.answer.add([replace(failure, advice_ignored=self.exchange.ignores_retry_advice)], now)
 
-    def _begin_answer(self, attempt: Attempt) -> None:
+    def _begin_answer(self, attempt: Attempt, events: list[Event], now: float) -> None:
         selection = attempt.selection
         self.answering = attempt
         if len(self.exchange.record.attempts) > 1:
@@ -292,6 +295,8 @@ class StreamDelivery(Delivery):
         if self.answer.is_blocked:
             attempt.pause(Pause.CLIENT, True)
         self.answer.begin(selection.name, attempt.same_dialect, selection.target.settings.flush)
+        # The first token is written before anything is made ready for the later ones.
+        self._add_to_answer(events, now)
         attempt.stream_to(self.answer)
         self._set_outcome(attempt, None)
 
