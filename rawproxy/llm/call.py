@@ -15,7 +15,7 @@ from rawproxy.llm.adapt.fit import fit
 from rawproxy.llm.adapt.provider_body import patched
 from rawproxy.llm.adapt.rules import repaired
 from rawproxy.llm.adapt.server_tools import served_by, without_tools
-from rawproxy.llm.adapt.target import Target
+from rawproxy.llm.adapt.target import TargetFacts
 from rawproxy.llm.adapt.undo import Undo
 from rawproxy.llm.demand import read_demand
 from rawproxy.llm.errors.failure import Code, Refused, Repair
@@ -168,7 +168,7 @@ class Call:
                     outbound = self._relay(dialect, profile, model, drop, smooth, repairs, adapts)
                 if outbound is None:
                     traits = repaired(profile.models.traits(model), repairs)
-                    target = Target(dialect, traits, served | served_by([(profiles, model)], form), cache)
+                    target = TargetFacts(dialect, traits, served | served_by([(profiles, model)], form), cache)
                     outbound = self._translate(target, replace(profile, traits=traits), model, drop)
             except Refused as refusal:
                 refusals.append(refusal.failure)
@@ -180,7 +180,7 @@ class Call:
             return outbound if outbound.expected is None else self.expect(outbound)
         raise Refused.of(refusals[0])
 
-    def _translate(self, target: Target, profile: Profile, model: str, drop: frozenset[str]) -> Outbound:
+    def _translate(self, target: TargetFacts, profile: Profile, model: str, drop: frozenset[str]) -> Outbound:
         dialect = target.dialect
         body = _parsed(without_tools(self._fields, drop))
         if self._operation.compacts:
@@ -222,7 +222,7 @@ class Call:
         traits = repaired(profile.models.traits(model), repairs)
         if not basic_form.is_needed(self._fields, dialect.form, traits):
             return None
-        target = Target(dialect, traits, may_add_cache_marks=cache)
+        target = TargetFacts(dialect, traits, may_add_cache_marks=cache)
         try:
             outbound = self._translate(target, replace(profile, traits=traits), model, drop)
         except Refused:

@@ -2,13 +2,13 @@
 
 from msgspec.structs import replace
 
-from rawproxy.llm.adapt.target import Target
+from rawproxy.llm.adapt.target import TargetFacts
 from rawproxy.llm.request import CacheMark, ModelRequest, parts_of
 
 MAX_MARKS = 4  # Anthropic, Bedrock and OpenAI each allow this many cache marks in a request.
 
 
-def set_cache_marks(request: ModelRequest, target: Target) -> None:
+def set_cache_marks(request: ModelRequest, target: TargetFacts) -> None:
     traits = target.traits
     marks = [tool.cache for tool in request.tools if tool.cache]
     if request.has_marks():

@@ -1,13 +1,13 @@
 """Adapts a request to the rules that only Bedrock's Converse API has."""
 
 from rawproxy.llm.adapt.effort import DEFAULT_MAX_TOKENS
-from rawproxy.llm.adapt.target import Target
+from rawproxy.llm.adapt.target import TargetFacts
 from rawproxy.llm.request import ModelRequest, Tool
 
 NO_TOOLS = "Answer without calling a tool."
 
 
-def declare_tools(request: ModelRequest, target: Target) -> None:
+def declare_tools(request: ModelRequest, target: TargetFacts) -> None:
     """Declares tools as Converse needs: it cannot forbid calls, and refuses past calls unless a tool is declared."""
     if target.form != "bedrock":
         return
@@ -30,7 +30,7 @@ def declare_tools(request: ModelRequest, target: Target) -> None:
         request.note("whole_answer")
 
 
-def drop_settings_at_high_effort(request: ModelRequest, target: Target) -> None:
+def drop_settings_at_high_effort(request: ModelRequest, target: TargetFacts) -> None:
     """Drops the output limit and the sampling settings, which Nova refuses at its highest effort."""
     if target.traits.maker != "amazon" or request.effort != "high":
         return

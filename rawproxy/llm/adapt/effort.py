@@ -1,6 +1,6 @@
 """Chooses how much a translated request asks its model to reason, and the output limit that reasoning shares."""
 
-from rawproxy.llm.adapt.target import Target
+from rawproxy.llm.adapt.target import TargetFacts
 from rawproxy.llm.request import BUDGETS, ModelRequest
 from rawproxy.llm.traits import Traits
 
@@ -9,7 +9,7 @@ DEFAULT_MAX_TOKENS = 32000
 UNKNOWN_MAX_TOKENS = 8192  # The output limit to send when the model's own maximum is unknown.
 
 
-def choose_reasoning(request: ModelRequest, target: Target) -> None:
+def choose_reasoning(request: ModelRequest, target: TargetFacts) -> None:
     """Sets `effort` and `budget` to exactly what the writer is to ask for. None lets the model decide."""
     effort = _effort(request, target)
     budget = None if effort in (None, "none") else _budget(request, target, effort)
@@ -23,7 +23,7 @@ def choose_reasoning(request: ModelRequest, target: Target) -> None:
     request.budget = budget
 
 
-def _effort(request: ModelRequest, target: Target) -> str | None:
+def _effort(request: ModelRequest, target: TargetFacts) -> str | None:
     traits = target.traits
     # Converse has no common field for the effort, so there a model is asked to reason only if its `reasoning` trait
     # says how.
@@ -37,7 +37,7 @@ def _effort(request: ModelRequest, target: Target) -> str | None:
     return "none" if request.think is False and traits.reasoning_switch and target.form == "openai" else None
 
 
-def _budget(request: ModelRequest, target: Target, effort: str) -> int | None:
+def _budget(request: ModelRequest, target: TargetFacts, effort: str) -> int | None:
     traits = target.traits
     if request.think is False and traits.min_budget:  # A model that cannot stop thinking gets its smallest budget.
         return traits.min_budget
@@ -48,7 +48,7 @@ def _budget(request: ModelRequest, target: Target, effort: str) -> int | None:
     return budget_within(min(limit, traits.max_output or limit), wanted, traits)
 
 
-def _shares_limit(target: Target) -> bool:
+def _shares_limit(target: TargetFacts) -> bool:
     """Whether the model is asked to think with a budget that comes out of its output limit, as Claude's does."""
     style = target.traits.reasoning
     return style == "budget" if target.form == "bedrock" else target.form == "anthropic" and style != "adaptive"
@@ -63,7 +63,7 @@ def budget_within(limit: int, wanted: int, traits: Traits) -> int | None:
     return budget if budget < limit else None
 
 
-def add_output_limit(request: ModelRequest, target: Target) -> None:
+def add_output_limit(request: ModelRequest, target: TargetFacts) -> None:
     """Adds an output limit if the client gave none.
 
     Anthropic's API requires one, and without one Converse stops some models after a few hundred tokens.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from rawproxy.llm.adapt.target import Target
+from rawproxy.llm.adapt.target import TargetFacts
 from rawproxy.llm.formats.common.description import Dialect
 from rawproxy.llm.formats.gemini.proto import camel_case
 from rawproxy.llm.formats.gemini.read_request import SERVER_TOOLS as GOOGLE_TOOLS
@@ -41,7 +41,7 @@ def _kinds(dialect: Dialect, traits: Traits, beside_own: bool) -> list[str]:
     return [kind for kind in dialect.server_tools if traits.server_tools is None or kind in traits.server_tools]
 
 
-def force_lone_server_tool(request: ModelRequest, target: Target) -> None:
+def force_lone_server_tool(request: ModelRequest, target: TargetFacts) -> None:
     """Turns `tool_choice: required` into a demand for the first server tool, if the client has no tools of its own."""
     if request.tool_choice != "required" or request.tools:
         return
@@ -51,7 +51,7 @@ def force_lone_server_tool(request: ModelRequest, target: Target) -> None:
     request.forced_server_tool = request.server_tools[0].kind
 
 
-def keep_server_tools(request: ModelRequest, target: Target) -> None:
+def keep_server_tools(request: ModelRequest, target: TargetFacts) -> None:
     """Keeps the server tools that the target has, and tells the model in words what the dialect has no field for."""
     if any(tool.deferred for tool in request.tools):
         # Deferred tools are offered to the model like any other, so no tool search is needed.
@@ -73,7 +73,7 @@ def keep_server_tools(request: ModelRequest, target: Target) -> None:
             request.instruct(words.format(", ".join(domains)), "search_domains_by_instruction")
 
 
-def _runnable(request: ModelRequest, target: Target) -> dict[str, ServerTool]:
+def _runnable(request: ModelRequest, target: TargetFacts) -> dict[str, ServerTool]:
     """Returns the requested server tools that the target can run, by kind.
 
     A tool that the target lacks is left out if it is merely offered beside the client's own tools, and no target of the

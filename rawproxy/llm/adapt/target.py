@@ -6,7 +6,7 @@ from rawproxy.llm.formats.common.description import Dialect
 from rawproxy.llm.traits import Traits
 
 
-class Target(Struct, frozen=True):
+class TargetFacts(Struct, frozen=True):
     dialect: Dialect
     traits: Traits
     served: frozenset[str] = frozenset()  # The server tools that some target of the route has.
