@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from msgspec import Struct
 
 from rawproxy.config.schema import Client
-from rawproxy.gateway.heap import return_free_memory
+from rawproxy.gateway.heap import Trimmer
 from rawproxy.llm.errors.failure import Code, Failure, Refused
 from rawproxy.net.connection import Connection
 from rawproxy.net.timers import Timed, Timers
@@ -78,8 +78,7 @@ class Memory(Timed):
         self._holders: dict[str, _Holder] = {}
         self._timers = timers
         self._send_buffers: dict[Connection, int] = {}
-        # Whether answers have held much memory, which the process has yet to give back to the system.
-        self._has_swollen = False
+        self.trimmer = Trimmer(timers, lambda: self.used)
 
     def configure(self, limit: int, clients: Mapping[str, Client]) -> None:
         self.limit = limit
@@ -129,9 +128,6 @@ class Memory(Timed):
         small_part = self.limit * SMALL_PART
         if kind.size <= small_part or kind.overdraft_covers(answer, small_part):
             return True
-        if not self._has_swollen:
-            self._has_swollen = True
-            self._timers.set_alarm(self, self._timers.now() + DRAIN_CHECK_S)
         if self.used <= self.limit and (
             self.used - self.droppable <= self.limit * ANSWERS_PAUSE_AT or answer.holder.size <= small_part
         ):
@@ -145,6 +141,8 @@ class Memory(Timed):
         return kind.overdraft_covers(answer, small_part)
 
     def free(self, size: int) -> None:
+        if self.used > self.trimmer.peak:
+            self.trimmer.note_peak(self.used)
         self.used -= size
         if self.ready.paused or self.generating.paused:
             self._resume(self.ready)
@@ -181,10 +179,7 @@ class Memory(Timed):
             size = self._send_buffers.pop(connection)
             self.ready.size -= size
             self.free(size)
-        if self._has_swollen and self.ready.size + self.generating.size < self.limit * SMALL_PART / 8:
-            self._has_swollen = False
-            return_free_memory()
-        if self._send_buffers or self._has_swollen:
+        if self._send_buffers:
             self._timers.set_alarm(self, now + DRAIN_CHECK_S)
 
 

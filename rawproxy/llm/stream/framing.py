@@ -48,7 +48,7 @@ class LooseEventParser(sse.EventParser):
 
     def _cut_prefix(self, line: io.BytesIO) -> None:
         """Cuts `data: ` from a long line before the rest comes. To cut it from a whole image would copy the image."""
-        if self._data is None and not self._lacks_blank_lines and line.getbuffer()[:7] == b"data: {":
+        if self._data is None and not self._lacks_blank_lines and bytes(line.getbuffer()[:7]) == b"data: {":
             self._partial = io.BytesIO()
             self._partial.write(line.getbuffer()[6:])
             self._held_bytes += 6
