@@ -125,7 +125,7 @@ class Downstream(ConnectionProtocol):
         self._app = app
         self._surplus = surplus  # Whether this client is past the connection limit, and will be refused.
         self._splitter: HeadSplitter | None = None
-        self._pipelined = bytearray()
+        self._pipelined = b""
         self._busy = False  # True from when a request's head is parsed until the next request may be read.
         self._body: Body = _NO_BODY
         self._due = math.inf  # The deadline for what we are waiting for: a request, its head or its body.
@@ -234,7 +234,7 @@ class Downstream(ConnectionProtocol):
         """Gives up the connection after an upgrade. Returns it, and what the client has sent since its request."""
         self._forget()
         self.connection.set_paused(BACKPRESSURE | PIPELINE, False)
-        return self.connection, bytes(self._pipelined)
+        return self.connection, self._pipelined
 
     def close(self, *, linger: bool = False) -> None:
         self.connection.close(linger=linger)
@@ -258,8 +258,8 @@ class Downstream(ConnectionProtocol):
         self._set_deadline(IDLE_S)
         self.connection.set_paused(BACKPRESSURE | PIPELINE, False)
         if self._pipelined:
-            data = bytes(self._pipelined)
-            self._pipelined = bytearray()
+            data = self._pipelined
+            self._pipelined = b""
             self.connection.deliver(data)
 
     def handshake_started(self, transport: asyncio.BaseTransport) -> None:
@@ -354,6 +354,7 @@ class Downstream(ConnectionProtocol):
         if body.error:
             self._reject_body(400, body.error)
         elif body.ended:
+            self._body = _NO_BODY
             self.handler.on_body_end(body.trailers)
 
     def _reject_body(self, status: int, message: str) -> None:

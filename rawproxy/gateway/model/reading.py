@@ -68,7 +68,7 @@ class EventReading:
         self.stats = self.reader.stats
         self._held_at = -math.inf  # When the decoder last took output that it is holding back.
         self._streamed = streamed
-        self._preamble: list[Event] = []
+        self._preamble: tuple[Event, ...] = ()  # Unlike an empty list, an empty tuple costs a running stream nothing.
         self._preamble_bytes = 0
         self._partial_bytes = 0  # The number of bytes that have come since the last whole frame.
 
@@ -142,8 +142,8 @@ class EventReading:
         return self._take(events, now)
 
     def take_preamble(self) -> list[Event]:
-        events = self._preamble
-        self._preamble = []
+        events = list(self._preamble)
+        self._preamble = ()
         self._preamble_bytes = 0
         return events
 
@@ -162,7 +162,7 @@ class EventReading:
                 stats.chars = max(stats.chars, _text_chars(event))
         has_output = any(map(is_output, events))
         if stats.output_at == -math.inf:
-            self._preamble += events
+            self._preamble += tuple(events)
             if not has_output:
                 self._preamble_bytes += sum(map(_size, events))
                 if self._preamble_bytes <= MAX_PREAMBLE_BYTES:

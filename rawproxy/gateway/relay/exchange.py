@@ -96,7 +96,7 @@ class PathRelay(Receiver):
         self._settings = route.settings
         self._deadlines = Deadlines(gateway.timers, self)
         self._active_at = 0.0  # When we last made progress, other than by reading the response's body.
-        self._unsent = bytearray(head)  # The request waits here until there is a connection.
+        self._unsent = head  # The request waits here until there is a connection.
         # The head is kept to send again if a pooled connection proves dead. The upstream may have acted before it died,
         # so this is done only for an idempotent request with no body (RFC 9110 §9.2.2).
         self._replay = head if request.method in IDEMPOTENT and not has_body(request) else b""
@@ -127,8 +127,8 @@ class PathRelay(Receiver):
             self._exchange.downstream.pause_body(True)
 
     def on_connected(self, connection: Connection) -> None:
-        unsent = bytes(self._unsent)
-        self._unsent = bytearray()
+        unsent = self._unsent
+        self._unsent = b""
         if len(unsent) > WRITE_HIGH_BYTES:
             self._exchange.downstream.pause_body(False)
         self.send(unsent)
@@ -198,7 +198,7 @@ class PathRelay(Receiver):
 
     def on_broken(self, fault: Fault, message: str) -> None:
         if self.upstream.stale and self._replay:
-            self._unsent = bytearray(self._replay)
+            self._unsent = self._replay
             self.start(fresh=True)
         else:
             self._fail(Failure(FAULT_CODES[fault], message))

@@ -1,6 +1,7 @@
 """Routes a request by its path, and refuses spellings that an upstream might read as another path."""
 
 import re
+import sys
 from collections.abc import Sequence
 from urllib.parse import unquote
 
@@ -26,7 +27,7 @@ def serve_path(gateway: Gateway, downstream: Downstream, request: Request) -> No
     exchange = PathExchange(gateway, downstream, request)
     try:
         route = find_route(gateway.config.path_routes, request.path)
-        exchange.record.route = f"{route.prefix}/"
+        exchange.record.route = sys.intern(f"{route.prefix}/")  # A route's streams share one copy.
         client = _admit(gateway.access, request, route)
         if client is not None:
             exchange.read_user_header(client, request)

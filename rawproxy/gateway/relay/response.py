@@ -37,7 +37,7 @@ class ResponseWriter(Timed):
         self._response: Response | None = response  # The response is kept only until its head has been sent.
         self.lines_per_event = 2 if media_type(response) == EVENT_STREAM else 1
         self._boundary = BoundaryBuffer()
-        self._held = bytearray()  # Whole characters that will be written when the alarm rings.
+        self._held = b""  # Whole characters that will be written when the alarm rings.
 
     def write_head(self) -> None:
         """Sends the head by itself, unless it has already gone in one write with the start of the body."""
@@ -88,8 +88,8 @@ class ResponseWriter(Timed):
         if not self._held:
             return b""
         self._exchange.gateway.timers.clear_alarm(self)
-        held = bytes(self._held)
-        self._held.clear()
+        held = self._held
+        self._held = b""
         return held
 
     def _head(self) -> bytes:
@@ -98,6 +98,8 @@ class ResponseWriter(Timed):
             return b""
         self._exchange.record.status = response.status
         fields = client_fields(response) + self._exchange.fields
+        # The fields are in the head now, and clearing them saves memory for as long as the stream runs.
+        self._exchange.fields.clear()
         return self._downstream.head(response.status, fields, response.length, response.reason)
 
     def crash(self, error: Exception) -> None:

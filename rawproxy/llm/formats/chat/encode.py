@@ -28,7 +28,7 @@ class ChatEncoder(BlockEncoder):
         self._before = self._after = b""  # Each delta of the open block goes between these.
         self._tool_index = -1
         self._details = 0
-        self._vendors_head: Json = {}
+        self._vendors_head: Json | None = None
 
     def _signs_calls(self) -> bool:
         return True
@@ -38,7 +38,7 @@ class ChatEncoder(BlockEncoder):
 
     def _head(self, kind: str) -> Json:
         head = {"id": f"chatcmpl-{self._id}", "object": kind, "created": self._now, "model": self._asked.model}
-        return head | self._vendors_head
+        return head | self._vendors_head if self._vendors_head else head
 
     def _adopt(self, frames: Sequence[Json]) -> bool:
         self._vendors_head = {

@@ -3,6 +3,8 @@
 from abc import abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Sequence
+from types import MappingProxyType
+from typing import cast
 
 from msgspec import Raw, Struct
 from msgspec.structs import replace
@@ -118,6 +120,12 @@ class Block:
         return text if isinstance(text, str) else self.text()
 
 
+# A relayed stream has no blocks. So encoders share these read-only stand-ins until `_add` makes the first block.
+_NO_BLOCKS = cast(list[Block], ())
+_NO_TEXTS = cast(list[tuple[int, Block]], ())
+_NO_CALLS = cast(dict[Hashable, Block], MappingProxyType({}))
+
+
 class BlockEncoder(Encoder):
     """Relays frames of the client's own dialect. All other events reach a subclass as blocks that never overlap.
 
@@ -152,11 +160,11 @@ class BlockEncoder(Encoder):
         self._now = now
         self._target = ""
         self._relaying = False
-        self._blocks: list[Block] = []
-        self._texts: list[tuple[int, Block]] = []  # The text blocks, each with its offset in the whole text.
+        self._blocks = _NO_BLOCKS
+        self._texts = _NO_TEXTS  # The text blocks, each with its offset in the whole text.
         self._started = 0  # The number of blocks that have been started for the client. The rest wait.
         self._open: Block | None = None
-        self._calls: dict[Hashable, Block] = {}
+        self._calls = _NO_CALLS
         self._kept = Counter()  # It counts the bytes kept in memory, including those that the pump keeps.
         self._next_growth = GROWTH_STEP_BYTES
         self.on_growth: Callable[[], None] | None = None  # It is called each time that `kept_bytes` grows by a step.
@@ -330,6 +338,8 @@ class BlockEncoder(Encoder):
         """Returns a new block, and the events that start it, which are empty if it must wait for an open call."""
         if len(self._blocks) >= 4 * MAX_BLOCKS:
             raise Refused(Code.UPSTREAM_ERROR, "the answer has too many parts")
+        if self._blocks is _NO_BLOCKS:
+            self._blocks, self._texts, self._calls = [], [], {}
         block = Block(channel, len(self._blocks), call, channel in self.kept_channels)
         block.signature = signature
         block.record = record or {}
