@@ -17,7 +17,7 @@ There are two kinds of number, and a name always has the same kind:
 import fcntl
 import mmap
 import os
-import sys
+import struct
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -37,9 +37,12 @@ SILENT_S = 0.25  # A worker that has shown no sign of life for this long is stuc
 SHARED_MEMORY = "/dev/shm"
 
 _NUMBER_BYTES = 8
+_BUCKET_BYTES = ROWS_PER_BUCKET * _NUMBER_BYTES  # The size of one bucket's hashes.
 _MAX_NUMBER = 2**63 - 1
 _HELD = 0.0  # The expiry time of a row that holds a held number.
 _NOBODY = -1
+
+_as_bytes = struct.Struct("q").pack
 
 
 class SharedTable:
@@ -89,10 +92,16 @@ class SharedTable:
         Returns False, and changes nothing, if the table has no room for the name.
         """
         row = self._find(name)
-        if keep_s is None and row is not None and self._cells_of(row)[self.worker]:
-            # No other worker can claim a row in which we hold something, so we can change our cell without the lock.
-            self._add_to_cell(row, amount)
-            return True
+        # No other worker can claim a row in which we have something, unless it expires. So we can change our cell
+        # without the lock, which takes two system calls. The expiry is read first: if it is already that of another
+        # name, our cell has been emptied.
+        if row is not None and (keep_s is None or self._expires_at[row] > self._now() + keep_s / 2):
+            cell = row * self.workers + self.worker
+            if own := self._cells[cell]:
+                self._set_cell(cell, own + amount)
+                if keep_s is not None:
+                    self._expires_at[row] = self._now() + keep_s
+                return True
         with self._lock:
             row = self._find(name)
             if row is None:
@@ -103,15 +112,18 @@ class SharedTable:
                 return False
             if keep_s is not None:
                 self._expires_at[row] = self._now() + keep_s
-            self._add_to_cell(row, amount)
+            cell = row * self.workers + self.worker
+            self._set_cell(cell, self._cells[cell] + amount)
             return True
 
     def put(self, name: Name, value: int) -> None:
         """Replaces this worker's held number."""
         row = self._find(name)
-        own = 0 if row is None else self._cells_of(row)[self.worker]
-        if value != own:
-            self.add(name, value - own)
+        if row is not None and self._cells[cell := row * self.workers + self.worker]:
+            # No other worker can claim a row in which we hold something, so we can change our cell without the lock.
+            self._set_cell(cell, value)
+        elif value:
+            self.add(name, value)
 
     def take(self, name: Name, most: int) -> bool:
         """Adds one to a held number unless its total has reached `most`, and returns whether it did.
@@ -146,29 +158,43 @@ class SharedTable:
     # Finding and claiming rows.
 
     def _find(self, name: Name) -> int | None:
-        name_hash, first = _hash_and_bucket(name)
-        offset = self._hashes.find(name_hash, first * _NUMBER_BYTES, (first + ROWS_PER_BUCKET) * _NUMBER_BYTES)
-        return None if offset < 0 else _row_at(offset // _NUMBER_BYTES)
+        """Returns the name's row, if it has one.
+
+        Python's own hash will do, because forked processes share its seed. That seed is random, so a client cannot
+        choose user names that collide.
+        """
+        number = hash(name)
+        bucket = number % BUCKETS
+        start = bucket * _BUCKET_BYTES
+        offset = self._hashes.find(_as_bytes(number), start, start + _BUCKET_BYTES)
+        return None if offset < 0 else (offset - start) // _NUMBER_BYTES * BUCKETS + bucket
 
     def _claim_row(self, name: Name, is_kept: bool) -> int | None:
         """Gives the name the first free row of its bucket, or returns None if it is full. The caller holds the lock."""
-        name_hash, first = _hash_and_bucket(name)
-        for position in range(first, first + (KEPT_ROWS_PER_BUCKET if is_kept else ROWS_PER_BUCKET)):
-            row = _row_at(position)
-            if self._has_expired(row) or not any(self._cells_of(row)):
+        number = hash(name)
+        bucket = number % BUCKETS
+        now = self._now()
+        places = KEPT_ROWS_PER_BUCKET if is_kept else ROWS_PER_BUCKET
+        for place, expires_at in enumerate(self._expires_at[bucket : places * BUCKETS : BUCKETS]):
+            if expires_at > now:
+                continue
+            row = place * BUCKETS + bucket
+            if expires_at != _HELD or not any(self._cells_of(row)):
                 # The name's hash is written after the row is emptied, so that nobody reads the old numbers under the
                 # new name, even if we are killed in between.
                 self._empty(row)
-                self._hashes[position * _NUMBER_BYTES : (position + 1) * _NUMBER_BYTES] = name_hash
+                at = bucket * _BUCKET_BYTES + place * _NUMBER_BYTES
+                self._hashes[at : at + _NUMBER_BYTES] = _as_bytes(number)
                 return row
         return None
 
     def _cells_of(self, row: int) -> "memoryview[int]":
         return self._cells[row * self.workers : (row + 1) * self.workers]
 
-    def _add_to_cell(self, row: int, amount: int) -> None:
-        cell = row * self.workers + self.worker
-        self._cells[cell] = max(-_MAX_NUMBER, min(self._cells[cell] + amount, _MAX_NUMBER))
+    def _set_cell(self, cell: int, value: int) -> None:
+        if abs(value) > _MAX_NUMBER:
+            value = _MAX_NUMBER if value > 0 else -_MAX_NUMBER
+        self._cells[cell] = value
 
     def _has_expired(self, row: int) -> bool:
         expires_at = self._expires_at[row]
@@ -207,16 +233,6 @@ class _Lock:
         if self._file is not None and not self._depth:
             self.holder[0] = _NOBODY
             fcntl.lockf(self._file, fcntl.LOCK_UN)
-
-
-def _hash_and_bucket(name: Name) -> tuple[bytes, int]:
-    """Returns the name's hash, and the position of its bucket's first hash.
-
-    Python's own hash will do, because forked processes share its seed. That seed is random, so a client cannot choose
-    user names that collide.
-    """
-    number = hash(name)
-    return number.to_bytes(_NUMBER_BYTES, sys.byteorder, signed=True), number % BUCKETS * ROWS_PER_BUCKET
 
 
 def _row_at(position: int) -> int:
