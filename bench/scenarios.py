@@ -132,7 +132,7 @@ _FEATURED = [
         "tls", "300 × 80, TLS on both legs", 300, peers=(*NGINX_AND_US, "smg"), tls=True, ramp=100, most_joining=0
     ),
     Scenario("flush-off", "300 × 80, `flush.mode: off`", 300, peers=(*NGINX_AND_US, *ROUTERS), flush_off=True),
-    Scenario("dialects", "500 × 80", 500, peers=("rawproxy", ON_A_PATH, *(way.through() for way in WAYS)), seconds=1),
+    Scenario("dialects", "500 × 80", 500, peers=("rawproxy", ON_A_PATH, *(way.through() for way in WAYS))),
     Scenario("browsers-80", "500 browsers × 80", 500, 80, (BY_TICKET, WITH_RECONNECT)),
     Scenario("browsers-20", "500 browsers × 20", 500, 20, (BY_TICKET, WITH_RECONNECT)),
     Scenario("path", "500 × 80, path route", 500, path_route=True),
