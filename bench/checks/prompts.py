@@ -25,9 +25,7 @@ def check() -> Finding:
         figures.append(f"{short:.1f}, {middling:.1f} and {long:.1f} ({name})")
         if not all(run.sound for run in runs):
             faults.append(f"{name}: not every stream was whole")
-        # OpenSSL keeps a buffer for a whole TLS record, and only a prompt that fills the buffer makes it resident. So
-        # over TLS we compare with the middling prompt.
-        growth = long - (middling if scenario.tls else short)
+        growth = long - short
         if growth > ALLOWED_KIB:
             faults.append(f"{name}: a long prompt costs its stream {growth:.1f} KiB more")
     return Finding(f"KiB per stream with a prompt of one line, 50 KB and 200 KB: {'; '.join(figures)}", faults)

@@ -154,3 +154,18 @@ def test_the_compiled_pump_refuses_a_lane_of_the_wrong_types():
     for options in {}, {"lines_per_event": -1}, {"template": 1}, *wrong:
         with socket.socket() as sock, pytest.raises((TypeError, ValueError, AttributeError)):
             compiled.Lane(None, (sock, None), (sock, None), compiled.StreamStats(), 1, **options)
+
+
+@pytest.mark.parametrize("secure", [True])
+def test_the_pump_sends_a_waiting_tls_reply_before_its_own_record(pumped):
+    stream = pumped("/v1/stream")
+    tls = only_exchange(stream.proxy).downstream.connection.socket_and_tls[1]
+
+    def leave_a_reply():
+        tls.engine.write(chunk(b": first\n\n"))  # This stands for an alert that OpenSSL writes while it reads.
+        tls.empty_buffers()
+
+    stream.proxy.call(leave_a_reply)
+    stream.vendor.send(chunk(text("second")))
+    assert stream.client.chunk() == b": first\n\n"
+    assert b"second" in stream.client.chunk()
