@@ -92,9 +92,9 @@ class SharedTable:
         Returns False, and changes nothing, if the table has no room for the name.
         """
         row = self._find(name)
-        # No other worker can claim a row in which we have something, unless it expires. So we can change our cell
-        # without the lock, which takes two system calls. The expiry is read first: if it is already that of another
-        # name, our cell has been emptied.
+        # The lock takes two system calls, and is needed only if another worker might give the row to a new name. That
+        # cannot happen while our cell has something in it and the row is far from expiring. The expiry is read before
+        # the cell, so that if the row was given away just after `_find`, we see our cell empty and take the lock.
         if row is not None and (keep_s is None or self._expires_at[row] > self._now() + keep_s / 2):
             cell = row * self.workers + self.worker
             if own := self._cells[cell]:

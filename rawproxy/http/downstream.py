@@ -354,7 +354,7 @@ class Downstream(ConnectionProtocol):
         if body.error:
             self._reject_body(400, body.error)
         elif body.ended:
-            self._body = _NO_BODY
+            self._body = _NO_BODY  # A long response need not keep its request's decoder in memory.
             self.handler.on_body_end(body.trailers)
 
     def _reject_body(self, status: int, message: str) -> None:

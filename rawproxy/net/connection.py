@@ -201,7 +201,7 @@ class Connection(asyncio.Transport, Timed):
         self._write_limits = (high // 4 if low is None else low, high)
 
     def write(self, data: bytes) -> None:  # type: ignore[override]  # What is queued is not copied, so it must be bytes.
-        """Writes at once, unless writes are being held until the end of a batch of reads.
+        """Writes at once, unless small writes are being held (`heldwrites.py`).
 
         A write that could block the connection is never held, so `blocked` is up to date when this returns.
         """

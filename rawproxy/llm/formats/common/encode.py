@@ -339,7 +339,9 @@ class BlockEncoder(Encoder):
         if len(self._blocks) >= 4 * MAX_BLOCKS:
             raise Refused(Code.UPSTREAM_ERROR, "the answer has too many parts")
         if self._blocks is _NO_BLOCKS:
-            self._blocks, self._texts, self._calls = [], [], {}
+            self._blocks = []
+            self._texts = []
+            self._calls = {}
         block = Block(channel, len(self._blocks), call, channel in self.kept_channels)
         block.signature = signature
         block.record = record or {}
@@ -360,7 +362,8 @@ class BlockEncoder(Encoder):
         taken = self._asked.expects().call_ids
         call_id = new_id("call") if call.id in taken else call.id
         taken.add(call_id)
-        self._calls[call.block], start = self._add(_ARGUMENTS, replace(call, id=self._fit_id(call_id)))
+        block, start = self._add(_ARGUMENTS, replace(call, id=self._fit_id(call_id)))
+        self._calls[call.block] = block
         return out + start
 
     def _add_record(self, record: Json) -> bytes:
