@@ -21,6 +21,7 @@ from rawproxy.llm.formats.bedrock.unwrapper import Unwrapper
 from rawproxy.llm.jsonio import dumps, loads, loads_clean
 from rawproxy.llm.stream import framing, shape
 from rawproxy.llm.stream.codec import Decoder
+from rawproxy.llm.stream.media import parse_around_media
 from rawproxy.llm.stream.shape import Shape
 from rawproxy.llm.stream.surrogates import SurrogateJoiner
 from rawproxy.pump import StreamStats
@@ -312,8 +313,9 @@ class Reader:
         """Parses a frame. The quick parser refuses half a surrogate pair, so such a frame is parsed twice."""
         if data == b"[DONE]":  # Most streams end with this frame, so it is spared the two failed parses below.
             return Frame(name, data, None)
+        parse = parse_around_media if len(data) > sizes.LARGE_EVENT_BYTES and self._same_dialect else loads_clean
         try:
-            return Frame(name, data, loads_clean(data))
+            return Frame(name, data, parse(data))
         except ValueError:
             pass
         try:
