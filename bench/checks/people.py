@@ -6,13 +6,14 @@ Real gateways are sent real requests, and a mock vendor bills 30 tokens for each
 import asyncio
 import contextlib
 import json
+import random
 import statistics
 import subprocess
 import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from bench.checks.wire import (
     LAST_CHUNK,
@@ -41,6 +42,7 @@ COST_ROUNDS = 7
 REQUESTS_A_ROUND = 3000
 MOST_ADDED = 1.10
 MOST_GROWTH_MIB = 8
+PROBE_EVERY_S = 0.015  # With more probes, too few of them would meet a stall for it to show in their p99.
 MOST_DELAY_MS = 10  # The most that a flood's many names may add to the p99 of another client's waits.
 
 _USAGE = {"prompt_tokens": 10, "completion_tokens": TOKENS - 10}
@@ -72,7 +74,11 @@ async def call(connection: Connection, client: str, user: str = "", prompt: str 
     headers = f"Authorization: Bearer {client}-token\r\nX-User: {user}\r\n"
     await connection.send(chat_request("/v1/chat/completions", prompt, headers))
     head = await connection.read_head()
-    await connection.read_whole_body(head)
+    if status_of(head) == 200:
+        # Reading chunk by chunk would make this process slower than the gateway, and a million requests take too long.
+        await connection.reader.readuntil(b"\r\n" + LAST_CHUNK)
+    else:
+        await connection.read_whole_body(head)
     return head
 
 
@@ -85,8 +91,11 @@ async def _answer(connection: Connection, head: bytes) -> None:
     await connection.send(_ANSWER)
 
 
-async def _send_all(sites: Sequence[Site], users: Iterable[str]) -> Counter[int]:
-    """Sends one request for each user, over all the gateways, and counts the statuses."""
+async def _send_all(sites: Sequence[Site], users: Iterable[str], pause_s: float = 0) -> Counter[int]:
+    """Sends one request for each user, over all the gateways, and counts the statuses.
+
+    After each request, its caller waits for a random time that averages `pause_s`.
+    """
     statuses: Counter[int] = Counter()
     waiting = iter(users)
 
@@ -98,6 +107,8 @@ async def _send_all(sites: Sequence[Site], users: Iterable[str]) -> Counter[int]
             if status != 200:  # A refusal may close the connection.
                 connection.abort()
                 connection = await connect(site)
+            if pause_s:
+                await asyncio.sleep(random.uniform(0, 2 * pause_s))
         connection.abort()
 
     await asyncio.gather(*(caller(sites[number % len(sites)]) for number in range(CALLERS)))
@@ -158,30 +169,39 @@ def _sums(on_redis: bool) -> Iterator[str]:
             yield f"{where}, {len(by_user)} users spent {_totals(by_user)}, in {served} requests"
 
 
-def _wait_beside(site: Site, users: Iterable[str]) -> float:
-    """Sends a request for each user, and returns the p99 of another client's waits meanwhile, in ms."""
+class Waits(NamedTuple):
+    p99_ms: float
+    longest_ms: float
+
+
+def _wait_beside(site: Site, users: Iterable[str], pause_s: float = 0) -> Waits:
+    """Sends a request for each user, and returns how long another client waited meanwhile."""
 
     async def load() -> list[float]:
         async with upstream(site, _answer):
-            flooding = asyncio.create_task(_send_all([site], users))
+            flooding = asyncio.create_task(_send_all([site], users, pause_s))
             connection = await connect(site)
             waits = []
             while not flooding.done():
                 began = time.monotonic()
                 await call(connection, "other")
                 waits.append(time.monotonic() - began)
-                await asyncio.sleep(0.005)
+                await asyncio.sleep(PROBE_EVERY_S)
             connection.abort()
         if (statuses := flooding.result()).keys() != {200}:
             raise BenchError(f"the flood's statuses were {dict(statuses)}")
         return waits
 
-    return statistics.quantiles(run_load(load()), n=100)[-1] * 1000
+    waits = run_load(load())
+    return Waits(statistics.quantiles(waits, n=100)[-1] * 1000, max(waits) * 1000)
 
 
-def _delay(beside_many: float, beside_one: float) -> tuple[str, list[str]]:
-    summary = f"another client's p99 {beside_many:.1f} ms, against {beside_one:.1f} beside one name"
-    return summary, ["many names slow another client"] if beside_many > beside_one + MOST_DELAY_MS else []
+def _delay(many: Waits, one: Waits) -> tuple[str, list[str]]:
+    summary = (
+        f"another client's p99 {many.p99_ms:.1f} ms and longest wait {many.longest_ms:.0f},"
+        f" against {one.p99_ms:.1f} and {one.longest_ms:.0f} beside one name"
+    )
+    return summary, ["many names slow another client"] if many.p99_ms > one.p99_ms + MOST_DELAY_MS else []
 
 
 def _names(count: int) -> tuple[str, list[str]]:
@@ -214,13 +234,17 @@ def _names(count: int) -> tuple[str, list[str]]:
 
 
 def _active_users() -> tuple[str, list[str]]:
-    """Measures how much another client is slowed while two workers share the last minute's counts of every user."""
+    """Measures how much another client is slowed while two workers share the last minute's counts of every user.
+
+    Meanwhile the users ask about once a minute each. A flood would measure only the queue that it makes.
+    """
+    pause_s = CALLERS * 60 / USERS
     clients = {"ui": {"users": {"header": "X-User", "quota": _USER_QUOTA}}, "other": {}}
     everyone = [f"user-{number}" for number in range(USERS)]
     with scratch_site() as site, rawproxy_at(site, config_for(site, site, clients, {}, store="usage.db", workers=2)):
-        beside_one = _wait_beside(site, ["one"] * USERS)
+        beside_one = _wait_beside(site, ["one"] * (USERS // 6), pause_s)
         _wait_beside(site, everyone)
-        delay, faults = _delay(_wait_beside(site, everyone), beside_one)
+        delay, faults = _delay(_wait_beside(site, everyone[::6], pause_s), beside_one)
     return f"with {USERS:,} users active on two workers, {delay}", faults
 
 
