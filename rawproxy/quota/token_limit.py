@@ -12,6 +12,7 @@ from rawproxy.quota.windows import Windows
 AVERAGED_CALLS = 8  # About this many of the latest calls say what is typical.
 # A rise is followed sooner than a fall. A flood's short answers end first, and would make the rest seem short too.
 AVERAGED_IN_A_RISE = 4
+CONFIRMS_UP_TO = 2  # Answers vary, so a call confirms an average of up to this many times what it used itself.
 
 
 class TokenLimit(Struct, gc=False):
@@ -21,6 +22,8 @@ class TokenLimit(Struct, gc=False):
     most_extra: int  # The most that `typical_extra` may be.
     typical_extra: int = 0  # A moving average of the tokens that calls used beyond our estimate of their input.
     averaged: int = 0  # How many calls are in that average.
+    latest_extra: int = 0  # What the latest call to end used beyond its input.
+    confirmed_extra: int = 0  # As much of `typical_extra` as both of the two latest calls confirm.
 
     def learn_from(self, earlier: "TokenLimit | None") -> None:
         """Takes over what is typical from the limit that this one replaces at a reload."""
@@ -31,6 +34,15 @@ class TokenLimit(Struct, gc=False):
     def expected(self, input_tokens: int) -> int:
         """Returns what a call is likely to use. One with no input, such as a count of tokens, will use nothing."""
         return input_tokens + self.typical_extra if self.typical_extra > 0 and input_tokens else input_tokens
+
+    def learn(self, extra: int) -> None:
+        """Takes in a call that has ended, and used this many tokens beyond our estimate of its input."""
+        if self.averaged < AVERAGED_CALLS:
+            self.averaged += 1
+        error = min(extra, self.most_extra) - self.typical_extra
+        self.typical_extra += error // (min(self.averaged, AVERAGED_IN_A_RISE) if error > 0 else self.averaged)
+        self.confirmed_extra = min(self.typical_extra, CONFIRMS_UP_TO * min(self.latest_extra, extra))
+        self.latest_extra = extra
 
     def begin(self, input_tokens: int, second: int) -> "TokenCount":
         total = self.expected(input_tokens)
@@ -47,9 +59,12 @@ class TokenCount(Struct, gc=False):
     by_second: dict[int, int]
 
     def raise_to(self, tokens: int, second: int) -> None:
-        """Notes what the call has used so far. One that began before anything was typical also catches up with that."""
+        """Notes what the call has used so far, or what is typical if that has risen since the call began.
+
+        Only a confirmed rise counts here, or one huge answer would be counted again for every running call.
+        """
         limit = self.limit
-        more = max(tokens, limit.expected(self.input)) - self.total
+        more = max(tokens, self.input + limit.confirmed_extra) - self.total
         if more > 0:
             self.total += more
             self.by_second[second] = self.by_second.get(second, 0) + more
@@ -63,10 +78,7 @@ class TokenCount(Struct, gc=False):
         elif tokens < self.total:
             self._take_off(self.total - tokens, second)
         if tokens:
-            if limit.averaged < AVERAGED_CALLS:
-                limit.averaged += 1
-            error = min(tokens - self.input, limit.most_extra) - limit.typical_extra
-            limit.typical_extra += error // (min(limit.averaged, AVERAGED_IN_A_RISE) if error > 0 else limit.averaged)
+            limit.learn(tokens - self.input)
 
     def _take_off(self, surplus: int, second: int) -> None:
         """Takes tokens off the earliest seconds, since that is where the estimate was counted."""

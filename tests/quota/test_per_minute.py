@@ -12,12 +12,13 @@ from rawproxy.quota.activity import Activities
 from rawproxy.quota.names import TOKENS, user_name
 from rawproxy.quota.others import Peer, counts_at
 from rawproxy.quota.store.base import Presence
+from rawproxy.quota.token_limit import AVERAGED_CALLS
 from rawproxy.quota.window import Window
 from rawproxy.quota.windows import IDLE_WINDOWS_PER_ROUND
 from rawproxy.shared_table import SharedTable
 from tests.quota.parts import ANSWER, APP, ENDLESS, NOON, WEB, Simulated, ask, config
 from tests.support.harness import HELLO, events
-from tests.support.vendor import DONE, error, finish, hang, stream, text, usage, wait_until
+from tests.support.vendor import DONE, Gate, error, finish, hang, stream, text, usage, wait_until
 
 PRIORITIES = "{web: {token: web-token}, app: {token: app-token, priority: -1}}"
 STEP_S = 0.2
@@ -110,6 +111,23 @@ def test_one_huge_answer_does_not_make_the_next_request_shut_out_others(start, c
         proxy.begin()
     proxy.end(running[0])
     proxy.begin()
+
+
+def test_one_huge_answer_does_not_raise_the_count_of_streams_that_are_running(start, vendor):
+    gate = Gate()
+    short = stream(text("Hello"), gate, text(", and a few more words"), hang)
+    huge = stream(text("Hello"), finish(), usage(10, 2500), DONE)
+    vendor.plays(*[ANSWER] * AVERAGED_CALLS, *[short] * 20, huge, ANSWER)
+    proxy = start("{tokens_per_minute: 10000}")
+    assert [ask(proxy)[0] for _ in range(AVERAGED_CALLS)] == [200] * AVERAGED_CALLS
+    running = [events(proxy.stream(headers=WEB)) for _ in range(20)]
+    assert ask(proxy)[0] == 200
+    gate.set()
+    for each in running:
+        next(event for event in each if "words" in event["content"])
+    proxy.skip(5)
+    assert ask(proxy)[0] == 200
+    assert proxy.spending("web")["quotas"]["tokens_per_minute"]["used"] < 4000
 
 
 def test_what_is_typical_is_learned_for_each_user_and_outlasts_a_reload(start, vendor, clock):
