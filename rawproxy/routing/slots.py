@@ -1,6 +1,7 @@
 """The lines in which requests wait, and each replica's slots under `max_streams`."""
 
 import bisect
+import functools
 import itertools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -64,7 +65,12 @@ def line_for(provider: str, replica: str = "") -> str:
 
 def rate_line_for(provider: Provider, key: str, rate: Rate) -> str:
     """Returns the name of the line for one key's `rate`. The key is a secret, so only a short hash of it is used."""
-    return f"{provider.name}/rate {digest(key.encode()) % 2**32:x} {rate.name}"
+    return f"{provider.name}/rate {_short_hash(key)} {rate.name}"
+
+
+@functools.lru_cache(maxsize=256)
+def _short_hash(key: str) -> str:
+    return f"{digest(key.encode()) % 2**32:x}"
 
 
 def provider_of(line: str) -> str:
