@@ -47,7 +47,7 @@ routes:
 #     token: "${WEB_TOKEN}"
 #     quota: {requests_per_minute: 600}
 
-# These are the built-in values. Set here, they would also replace the longer timeouts that most providers have.
+# These are the built-in values. Set here, they would also replace the longer timeouts of the presets.
 # defaults:
 #   timeouts: {connect: 5s, first_byte: 10s, first_token: 10m, idle: 60s, stall: 10m, response: 10m}
 #   flush: {mode: coalesce, max_chars: 4, max_wait: 50ms, max_lag: 1s, tick: auto}

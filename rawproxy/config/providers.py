@@ -50,16 +50,14 @@ _ENDPOINT = re.compile("|".join(f"{dialect.endpoint}$" for dialect in DIALECTS.v
 class Presets:
     dialects: dict[str, Fields]
     vendors: dict[str, Fields]
-    no_vendor: Fields  # The settings of a provider that names no vendor.
 
     @classmethod
     def read(cls, source: Source) -> "Presets":
-        sections = shipped_file("vendors.yaml", source).entries()
         dialects, vendors = (
-            {name: entry.fields(_PRESET_KEYS) for name, entry in sections[section].entries().items()}
-            for section in ("dialects", "vendors")
+            {name: entry.fields(_PRESET_KEYS) for name, entry in section.entries().items()}
+            for section in shipped_file("vendors.yaml", source).entries().values()
         )
-        return cls(dialects, vendors, sections["no_vendor"].fields(SETTING_KEYS))
+        return cls(dialects, vendors)
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,7 +90,7 @@ def read_provider(name: str, node: Node, presets: Presets, origins: Origins) -> 
     if "stream" in own and "custom" not in urls:
         raise own["stream"].error("`stream` describes the custom dialect; add `dialect: custom`, or remove it")
     headers = {header: text for header, text in values.headers(*_each("headers", [preset, own])).items() if text}
-    overrides = read_overrides(preset if vendor else presets.no_vendor), read_overrides(own)
+    overrides = read_overrides(preset), read_overrides(own)
 
     listed = own["keys"].items() if "keys" in own else []
     written = [(item, values.secret(item)) for item in listed]

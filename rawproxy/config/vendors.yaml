@@ -295,7 +295,3 @@ vendors:
       openai: http://127.0.0.1:11434/v1
     timeouts: *loads_in_silence
     note: "Chat goes to its own API, which refuses a prompt over `num_ctx`. Raise that with `body: {options: {num_ctx: N}}`."
-
-# A provider that names no vendor is most often a server of one's own, which is silent while it loads a model or reads a prompt.
-no_vendor:
-  timeouts: *loads_in_silence

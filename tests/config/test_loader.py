@@ -15,11 +15,11 @@ LOCAL = "providers: {local: {base_url: 'http://127.0.0.1:8000/v1'}}\n"
 MODEL_ROUTE = LOCAL + "routes: [{model: chat, to: local}]\n"
 
 
-def test_a_route_alone_gets_the_built_in_values_with_time_for_a_slow_server(load):
+def test_a_route_alone_gets_the_built_in_values(load):
     config = load(MODEL_ROUTE)
     assert config.listeners == Config().listeners
     assert (config.admin, config.workers, config.drain, config.store, config.limits) == (None, 1, 25, None, Limits())
-    assert config.model_routes[0].targets[0][0].settings == Settings(Timeouts(first_byte=600, idle=300))
+    assert config.model_routes[0].targets[0][0].settings == Settings()
     assert config.warnings == ()
 
 

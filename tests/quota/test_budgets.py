@@ -282,7 +282,7 @@ def test_an_attempt_that_we_time_out_is_charged_its_input_once_the_vendor_has_sa
     start, vendor, script, is_charged
 ):
     vendor.plays(script)
-    proxy = start(models=PRICE, more="defaults: {timeouts: {first_byte: 10s}}")
+    proxy = start(models=PRICE)
     connection = proxy.send("POST", "/v1/stream", {"model": "chat", "messages": HELLO}, WEB)
     vendor.wait_for_request()
     wait_until(lambda: not is_charged or proxy.open_attempts()[0].record.status)

@@ -64,7 +64,7 @@ def test_audio_that_is_cut_looks_cut_and_is_not_repeated(proxy, down, vendor, fr
 def test_audio_that_stalls_is_cut(proxy, down):
     down.plays([head(content_type="audio/wav"), chunk(b"RIFF"), hang])
     response = speak(proxy)
-    proxy.skip(301)
+    proxy.skip(61)
     with pytest.raises(http.client.IncompleteRead):
         response.read()
     assert proxy.record().attempts[0].timeout == "idle"

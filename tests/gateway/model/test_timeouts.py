@@ -28,28 +28,13 @@ def feed(proxy, peer, data):
 
 
 @pytest.mark.parametrize("script", [[hang], [head(), hang]], ids=["nothing", "only-a-head"])
-def test_the_next_target_answers_after_first_byte(start, vendor, backup, script):
-    proxy = start("{timeouts: {first_byte: 10s}}")
+def test_the_next_target_answers_after_first_byte(proxy, vendor, backup, script):
     vendor.plays(script)
     client = ask(proxy, "pair")
     vendor.wait_for_request()
     proxy.skip(10.1)
     assert text_of(events(client.getresponse())) == "Hello"
     assert [attempt.code for attempt in proxy.record().attempts] == ["TIMEOUT", None]
-
-
-def test_a_server_with_no_preset_may_take_minutes_over_a_prompt(start, vendor):
-    proxy = start("{heartbeat: off}")
-    vendor.plays([head(), hang])
-    client = ask(proxy)
-    peer = vendor.wait_for_request().peer
-    wait_until(lambda: attempt_of(proxy).upstream.body)
-    proxy.skip(240)
-    assert not proxy.records
-    feed(proxy, peer, role())
-    proxy.skip(240)
-    peer.send(chunk(text("Hello") + finish() + DONE))
-    assert text_of(events(client.getresponse())) == "Hello"
 
 
 def test_a_healthy_stream_may_pause_and_run_for_an_hour(proxy, vendor):
@@ -69,9 +54,9 @@ def test_a_healthy_stream_may_pause_and_run_for_an_hour(proxy, vendor):
 @pytest.mark.parametrize(
     ("first", "then", "setting", "seconds"),
     [
-        (None, None, "first_byte", 600),
-        (role(), None, "idle", 300),
-        (text("a"), None, "idle", 300),
+        (None, None, "first_byte", 10),
+        (role(), None, "idle", 60),
+        (text("a"), None, "idle", 60),
         (role(), PING, "first_token", 600),
         (text("a"), PING, "stall", 600),
         (text("a"), text(""), "stall", 600),

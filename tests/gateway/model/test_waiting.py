@@ -63,7 +63,7 @@ def test_first_byte_does_not_run_while_the_vendor_takes_a_large_request(start_pr
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
         proxy = start_proxy(f"""
             providers: {{p: {{dialect: openai, base_url: "http://127.0.0.1:{listener.getsockname()[1]}"}}}}
-            routes: [{{model: chat, to: p, heartbeat: "off", timeouts: {{first_byte: 10s}}}}]
+            routes: [{{model: chat, to: p, heartbeat: "off"}}]
         """)
         body = {"model": "chat", "messages": [{"role": "user", "content": "x" * 24_000_000}]}
         with contextlib.closing(proxy.send("POST", "/v1/stream", body)) as client, listener.accept()[0] as peer:
