@@ -36,9 +36,10 @@ class StreamSample:
             for attempt in exchange.delivery.open_attempts:
                 label = attempt.record.target
                 pace = self._pace_of(attempt, exchange.record.request_id, now)
-                for measure in ("silence_s", "overdue_s", "gap_max"):
-                    if getattr(pace, measure) > max(getattr(paces[label], measure), STUTTER_S):
-                        worst[label, measure] = exchange
+                if pace.gap_max > STUTTER_S or pace.overdue_s:  # A stream's longest gap includes its present silence.
+                    for measure in ("silence_s", "overdue_s", "gap_max"):
+                        if getattr(pace, measure) > max(getattr(paces[label], measure), STUTTER_S):
+                            worst[label, measure] = exchange
                 paces[label].add(pace)
         self._worst = set(worst.values())
         return paces
@@ -59,8 +60,9 @@ class StreamSample:
                 return Pace(streams=1, waiting_s=waiting_s)
             return Pace(streams=1, silent=1, waiting_s=waiting_s, overdue_s=waiting_s)
         silence_s = attempt.silence(now)
-        is_silent = silence_s >= max(MIN_SILENT_S, 2 * attempt.longest_gap)
-        gap_s = max(attempt.longest_gap, silence_s)
+        longest_gap_s = attempt.longest_gap
+        is_silent = silence_s >= MIN_SILENT_S and silence_s >= 2 * longest_gap_s
+        gap_s = max(longest_gap_s, silence_s)
         return Pace(
             streams=1,
             silent=int(is_silent),
