@@ -10,8 +10,7 @@ class Budget:
     most: float  # The most extra calls that can be saved up in quiet times.
 
     def earn(self) -> None:
-        if self.left < self.most:
-            self.left = min(self.left + self.share, self.most)
+        self.left = min(self.left + self.share, self.most)
 
     def spend(self) -> bool:
         if self.left < 1:

@@ -36,7 +36,7 @@ class Lease:
     It must be closed. Closing it twice does no harm.
     """
 
-    __slots__ = ("_conversation", "_fleet", "_opened_at", "_slot", "is_open", "replica", "selection")
+    __slots__ = ("_conversation", "_fleet", "_open", "_opened_at", "_slot", "replica", "selection")
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class Lease:
         self._slot = slot
         self._conversation = conversation
         self._opened_at = now
-        self.is_open = True
+        self._open = True
         replica.last_selection = next(fleet.selections)
         replica.opened(self, conversation, now)
         if slot is None:
@@ -90,15 +90,15 @@ class Lease:
 
         After a long silence, that counts against a replica. A target with no replicas is judged by our timeouts alone.
         """
-        if not self.is_open:
+        if not self._open:
             return
         if self.selection.replica:
             self.replica.abandoned(self, now)
         self.close()
 
     def close(self) -> None:
-        if self.is_open:
-            self.is_open = False
+        if self._open:
+            self._open = False
             self.replica.closed(self, self._conversation)
             if self._slot is None:
                 self._fleet.without_slots.remove(self)

@@ -120,8 +120,8 @@ class Delivery(Listener):
             record.longest_gap_s = max(record.longest_gap_s or 0.0, attempt.record.longest_gap_s or 0.0)
         record.events_in += attempt.reading.frames
         attempt.share.close()
-        if attempt.lease.is_open:  # It has neither succeeded nor failed.
-            attempt.lease.abandoned(self._timers.now())
+        # This call does nothing if the lease has already succeeded or failed.
+        attempt.lease.abandoned(self._timers.now())
         self.meter.settle(attempt)
 
     def cost(self) -> str | None:
@@ -336,8 +336,7 @@ class DocumentDelivery(Delivery):
         super().end_attempt(attempt)
 
     def kept_bytes(self) -> int:
-        encoder = self._encoder
-        return encoder.kept_bytes if encoder is not None and isinstance(encoder, BlockEncoder) else 0
+        return self._encoder.kept_bytes if isinstance(self._encoder, BlockEncoder) else 0
 
     def on_output(self, attempt: Attempt, events: list[Event], now: float) -> None:
         if self._encoder is None:

@@ -14,9 +14,7 @@ from rawproxy.wire.heads import Response
 
 
 def recorder_for(selection: Selection, redactor: Redactor, log_vendor_errors: bool = False) -> "Recorder":
-    record = AttemptRecord(selection.target.label)
-    if selection.replica:
-        record.replica = selection.replica
+    record = AttemptRecord(selection.target.label, replica=selection.replica or None)
     return Recorder(record, selection, redactor, log_vendor_errors)
 
 
