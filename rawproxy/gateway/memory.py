@@ -56,7 +56,7 @@ class _Answers:
     def overdraft_covers(self, answer: "AnswerShare", most: float) -> bool:
         """Returns whether an answer has an overdraft that lets it grow.
 
-        The first overdrawn answer may always grow. The others may while all of them together are within `most`.
+        The first overdrawn answer may grow to any size. The others may grow while all together are within `most`.
         """
         if answer not in self.overdrawn:
             return False
@@ -70,6 +70,7 @@ class Memory(Timed):
         # The part of `used` that can be dropped: bytes that are only nice to have, and those of queued requests.
         self.droppable = 0
         self.spare: set[Share] = set()
+        self.unsent = 0  # The part of `used` that waits in large send buffers.
         self.anonymous = _Holder()
         # Large answers are of two kinds: those that the vendor has finished writing, and those that the model is still
         # generating. Each has its own overdrafts, so that a finished answer never waits for a slow model.
@@ -126,17 +127,17 @@ class Memory(Timed):
     def may_grow(self, answer: "AnswerShare", kind: _Answers) -> bool:
         """Returns whether more of an answer may be read. If there is no room, it may get its kind's overdraft."""
         small_part = self.limit * SMALL_PART
-        if kind.size <= small_part or kind.overdraft_covers(answer, small_part):
+        if kind.size <= small_part:
             return True
         if self.used <= self.limit and (
             self.used - self.droppable <= self.limit * ANSWERS_PAUSE_AT or answer.holder.size <= small_part
         ):
             return True
-        # No new overdraft is given while memory is over the limit and finished answers wait to be sent, since each
-        # overdraft would end as one more of those.
-        unsent = self._send_buffers if kind is self.ready else self.ready.size
-        waits_for_clients = unsent and self.used > self.limit
-        if len(kind.overdrawn) < MAX_OVERDRAWN and answer not in kind.overdrawn and not waits_for_clients:
+        # An overdrawn answer ends in a send buffer. If clients do not empty those, each overdraft in turn would add
+        # its whole size, so overdrafts wait while the send buffers help to keep the rest over the limit.
+        if self.unsent > small_part and self.used - answer.size > self.limit:
+            return False
+        if len(kind.overdrawn) < MAX_OVERDRAWN and answer not in kind.overdrawn:
             kind.overdrawn.append(answer)
         return kind.overdraft_covers(answer, small_part)
 
@@ -171,12 +172,14 @@ class Memory(Timed):
             self._timers.set_alarm(self, self._timers.now() + DRAIN_CHECK_S)
         added = size - self._send_buffers.get(connection, 0)
         self._send_buffers[connection] = size
+        self.unsent += added
         self.ready.size += added
         self.used += added
 
     def on_alarm(self, now: float) -> None:
         for connection in [each for each in self._send_buffers if not each.unsent_bytes]:
             size = self._send_buffers.pop(connection)
+            self.unsent -= size
             self.ready.size -= size
             self.free(size)
         if self._send_buffers:

@@ -133,7 +133,7 @@ class Proxy:
 
     @property
     def memory_in_send_buffers(self):
-        return sum(self.gateway.memory._send_buffers.values())
+        return self.gateway.memory.unsent
 
     @property
     def open_streams(self):

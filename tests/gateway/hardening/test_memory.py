@@ -10,6 +10,7 @@ from rawproxy.gateway import work
 from rawproxy.llm.errors.failure import Refused
 from rawproxy.llm.jsonio import outline
 from rawproxy.llm.sizes import check_large_event
+from rawproxy.net.connection import BULK_BYTES
 from tests.support.harness import HELLO, events, text_of
 from tests.support.vendor import DONE, Gate, finish, frame, hang, stream, text, wait_until
 
@@ -58,7 +59,7 @@ def test_whole_answers_wait_for_room_and_none_is_lost(start, vendor, dial):
     clients = [ask_for_embeddings(dial, proxy) for _ in range(3)]
     memory = proxy.memory
     wait_until(lambda: memory.ready.paused and not all(client.is_quiet() for client in clients))
-    assert memory.used < 13 * MIB + len(body)
+    assert memory.used < 13 * MIB + len(body) + len(clients) * BULK_BYTES  # Each is paused only after a read.
     proxy.skip(30)
     while clients:
         ready = wait_until(lambda: [client for client in clients if not client.is_quiet()])[0]
