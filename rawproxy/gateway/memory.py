@@ -29,6 +29,7 @@ ANSWERS_PAUSE_AT = 3 / 4  # Answers pause early, so that they cannot keep out ev
 SMALL_PART = 1 / 8  # Requests, and each kind of answer, can always have this much, whatever the others hold.
 
 NO_ROOM = Failure(Code.OVERLOADED, "too many large requests at once (limits.bodies)", retry_after_s=1)
+UNREAD = Failure(Code.OVERLOADED, "too many large answers wait to be read (limits.bodies)", retry_after_s=1)
 
 
 class _Holder:
@@ -134,12 +135,24 @@ class Memory(Timed):
         ):
             return True
         # An overdrawn answer ends in a send buffer. If clients do not empty those, each overdraft in turn would add
-        # its whole size, so overdrafts wait while the send buffers help to keep the rest over the limit.
-        if self.unsent > small_part and self.used - answer.size > self.limit:
+        # its whole size.
+        if self._waits_for_clients(self.used - answer.size):
             return False
         if len(kind.overdrawn) < MAX_OVERDRAWN and answer not in kind.overdrawn:
             kind.overdrawn.append(answer)
         return kind.overdraft_covers(answer, small_part)
+
+    def check_room_for_answer(self, size: int) -> None:
+        """Raises Refused if a large answer would only join others that clients have not read.
+
+        This is for an answer that cannot be paused, and that the client can ask for again at little or no cost.
+        """
+        if size > LARGE_SEND_BUFFER_BYTES and self._waits_for_clients(self.used):
+            raise Refused.of(UNREAD)
+
+    def _waits_for_clients(self, used: int) -> bool:
+        """Returns whether `used` is over the limit, and unread answers are a real part of the cause."""
+        return used > self.limit and self.unsent > self.limit * SMALL_PART
 
     def free(self, size: int) -> None:
         if self.used > self.trimmer.peak:

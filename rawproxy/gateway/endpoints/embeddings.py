@@ -221,6 +221,7 @@ class Batch(Part):
         if size > self.exchange.config.limits.bodies:
             message = f"these vectors would take about {size} bytes (limits.bodies); send fewer inputs at once"
             raise Refused(Code.TOO_LARGE, message)
+        self._gateway.memory.check_room_for_answer(size)
         self.exchange.share.take(size)
 
     async def _embed_the_rest(self) -> None:

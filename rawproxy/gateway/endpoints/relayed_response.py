@@ -103,6 +103,7 @@ async def _ask(
             else:
                 document = without_key(secret, await _read_whole(exchange, pulled, timeouts.idle))
                 await correct_charge(gateway, response_id, document)
+                gateway.memory.check_room_for_answer(len(document))
                 exchange.respond(response.status, [("Content-Type", "application/json")], document)
                 return True
     except TimeoutError:

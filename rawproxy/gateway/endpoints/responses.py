@@ -46,6 +46,7 @@ async def serve(exchange: Exchange, request: Request) -> None:
         document = dumps({"id": response_id, "object": "response", "deleted": True})
     else:
         document = await _document(exchange, responses, response, response_id)
+    exchange.gateway.memory.check_room_for_answer(len(document))
     exchange.respond(200, [("Content-Type", "application/json")], document)
 
 

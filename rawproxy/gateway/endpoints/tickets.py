@@ -241,6 +241,7 @@ async def transcript(exchange: Exchange, request: Request) -> None:
             "there is no such answer: it is kept only on a route with `reconnect`, and for that long after its end"
         )
         raise Refused(Code.NOT_FOUND, message)
+    exchange.gateway.memory.check_room_for_answer(len(document))
     exchange.respond(200, [_JSON, NO_STORE], document)
 
 

@@ -68,6 +68,28 @@ def test_whole_answers_wait_for_room_and_none_is_lost(start, vendor, dial):
     wait_until(lambda: memory.used == 0)
 
 
+def test_unread_copies_of_a_stored_response_do_not_pile_up(start_proxy, vendor, dial):
+    proxy = start_proxy(f"""
+        providers: {{one: {{base_url: '{vendor.url}/v1'}}}}
+        routes: [{{model: chat, to: one}}]
+        limits: {{bodies: 48MiB}}
+    """)
+    long_answer = stream(*[text("word " * 2000)] * 600, finish(), DONE)
+    vendor.plays(long_answer, stream(text("Hi"), finish(), DONE))
+    stored = json.load(proxy.request("POST", "/v1/responses", {"model": "chat", "input": "Hi"}))
+    path, clients = f"/v1/responses/{stored['id']}", []
+    # The kernel takes some of each answer, so the number of clients that it takes to fill the limit varies.
+    while proxy.record(len(clients) + 1).status == 200:
+        assert len(clients) < 60
+        clients.append(dial(proxy, small=True).ask("GET", path))
+    assert b"limits.bodies" in clients.pop().message()[1]
+    assert proxy.memory_used < 54 * MIB
+    assert text_of(events(proxy.stream())) == "Hi"
+    assert all(json.loads(client.message()[1]) == stored for client in clients)
+    wait_until(lambda: proxy.memory_used == 0)
+    assert json.load(proxy.request("GET", path)) == stored
+
+
 def test_a_large_event_counts_until_its_client_has_taken_it(proxy, vendor, dial):
     vendor.plays(stream(text("Hi"), frame({"images": ["a" * 12 * MIB]}), finish(), DONE))
     body = json.dumps(message(HELLO, stream=True))
