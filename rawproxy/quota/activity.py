@@ -11,11 +11,11 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from rawproxy.quota.names import COST, REQUESTS, TOKENS, Key
+from rawproxy.quota.instance import Instance
+from rawproxy.quota.names import COST, REQUESTS, TOKENS, Key, is_user
 from rawproxy.quota.others import KEEPS_RATES, Others, counts_at
 from rawproxy.quota.store.base import WINDOW_S, Activity, Presence
 from rawproxy.quota.windows import Windows
-from rawproxy.shared_table import SharedTable
 
 _IDLE = Raw(msgspec.json.encode(Activity()))
 # The key in the shared table for the time when each worker began its last successful round with the store.
@@ -25,12 +25,12 @@ Amounts = dict[Key, int]  # The unit is TOKENS or COST.
 
 
 class Activities:
-    def __init__(self, table: SharedTable) -> None:
+    def __init__(self, instance: Instance) -> None:
         self.others = Others()
         self.own_streams: defaultdict[str, int] = defaultdict(int)
         self.keeps_rates = False
-        self._table = table if table.workers > 1 else None
-        self.windows = Windows(self._table)
+        self._table = instance.table if instance.table.workers > 1 else None
+        self.windows = Windows(instance.windows)
         # Our presence. Each name's activity is kept encoded, so that a round encodes only what has changed.
         self._published: dict[str, Raw] = {}
         self._were_running: set[str] = set()  # The names that were published with streams or reservations.
@@ -91,7 +91,7 @@ class Activities:
 
     def _show_reserved(self, key: Key) -> None:
         assert self._table is not None
-        self._table.put(key, self._reserved.get(key, 0) + self._unseen.get(key, 0))
+        self._table.put(key, self._reserved.get(key, 0) + self._unseen.get(key, 0), is_user(key[0]))
 
     # Rounds with the store.
 
@@ -132,7 +132,7 @@ class Activities:
         stop being shown to those workers as reserved.
         """
         self.others = others
-        self.windows.set_instances(others.instances)
+        self.windows.set_others(others)
         if self._table is None:
             return
         self._table.put(_READ_AT, self._round_began_ms)

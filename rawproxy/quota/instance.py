@@ -1,17 +1,15 @@
 """What the workers of one instance have in common, besides the store. They inherit it from the main process."""
 
-import math
 import os
 import time
 
 import msgspec
 
 from rawproxy.quota.accounts import Account, AccountKey, Accounts
+from rawproxy.quota.shared_windows import SharedWindows
 from rawproxy.quota.spent import day_of
 from rawproxy.quota.store.base import PROCESS_PREFIX
-from rawproxy.shared_table import SharedTable
-
-_HAS_READ_STORE = ("has read the store",)
+from rawproxy.shared_table import SharedTable, shared_memory
 
 
 class Instance:
@@ -21,16 +19,18 @@ class Instance:
         # is down or has lost its data.
         self.accounts = Accounts()
         # A rush of requests can overrun a quota before the store tells the other workers of it. So the workers share
-        # their reservations in memory.
+        # their reservations and their windows in memory.
         self.table = SharedTable(workers)
+        self.windows = SharedWindows(self.table) if workers > 1 else None
+        self._has_read_store = shared_memory(1)
 
     @property
     def has_read_store(self) -> bool:
         """Whether any worker has ever read the store. Until one has, spending from before the start is unknown."""
-        return self.table.total(_HAS_READ_STORE) > 0
+        return bool(self._has_read_store[0])
 
     def note_store_read(self) -> None:
-        self.table.add(_HAS_READ_STORE, 1, keep_s=math.inf)
+        self._has_read_store[0] = True
 
     def keep(self, backup: bytes) -> None:
         """Merges the accounts from a worker's `Tally.backup` into the main process's copy."""

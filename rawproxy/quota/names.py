@@ -28,3 +28,7 @@ def is_rate(name: str) -> bool:
 
 def is_client(name: str) -> bool:
     return SEPARATOR not in name
+
+
+def is_user(name: str) -> bool:
+    return name.find(SEPARATOR) > 0

@@ -88,13 +88,13 @@ class Rates:
         if outranked:
             pace = max(limit * PACE_S / WINDOW_S, LEAST_PACE)
             pace_s = min(round(pace * WINDOW_S / limit), LONGEST_PACE_S)
-            if used >= pace and window.latest(pace_s) >= pace:
+            if used >= pace and window.total_in(_latest(pace_s, second)) >= pace:
                 return False
             limit -= int(limit * KEPT_FREE)
         if instances := self._activities.others.instances_with_rates:
             # The other instances may be using the same room right now, unseen. So we assume that each has just sent as
             # much as we have.
-            used += instances * window.latest(UNSEEN_S, only_here=True)
+            used += instances * window.total_in(_latest(UNSEEN_S, second), only_here=True)
         return used + amount <= limit
 
     def count(self, key_rate: KeyRate, input_tokens: int, second: int) -> RateUse:
@@ -107,3 +107,7 @@ class Rates:
         """Stops counting a call that was never sent as a request. Its tokens are left to `TokenCount.end`."""
         if use.key_rate.rate.requests_per_minute and abs(second - use.second) < RATE_WINDOW_S:
             self._windows[use.key_rate.requests].add(use.second, -1)
+
+
+def _latest(seconds: int, present: int) -> range:
+    return range(present - seconds + 1, present + 1)

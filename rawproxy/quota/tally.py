@@ -31,7 +31,7 @@ class Tally(Timed):
         self.store_up = True
         self.restores = 0  # How often lost counts were written back to the store since the last report.
         self.mishaps = 0  # How often the store has gone down or lost its data, since the start.
-        self.activities = Activities(instance.table)
+        self.activities = Activities(instance)
         self.users = UserTally(has_store=store.counts is not None)
         self._now = wall_clock
         self._timers = timers

@@ -1,80 +1,106 @@
 """Sliding windows, which count the requests or the tokens of the last minute over all processes.
 
 A window keeps one count for each second of Unix time. The workers of an instance see each other's counts at once,
-through the shared table. Other instances' counts come through the store, and so are up to a second late.
+through shared memory. Other instances' counts come through the store, and so are up to a second late.
 """
 
 from collections.abc import Mapping
+from itertools import repeat
 
-from rawproxy.shared_table import Name, SharedTable
+from msgspec import Struct, field
+
+from rawproxy.quota.names import Key
+from rawproxy.quota.shared_windows import SharedWindows
 
 # A request's excess over a limit is carried into the next minute, but only up to this share of the limit, so that the
 # next minute still admits something.
 MOST_CARRIED = 0.9
-# Most users' windows are nearly empty, and looking up each of their seconds in the table would slow every request. So a
-# window marks each block of this many seconds in which it counts, and reads only the blocks that others have marked.
-BLOCK_S = 16
-
-_NO_COUNTS: Mapping[int, int] = {}
 
 
-class Window:
-    __slots__ = ("_elsewhere", "_marked", "_name", "_second", "_table", "_total", "_workers", "own", "span")
-
-    def __init__(self, name: Name, span: int, table: SharedTable | None) -> None:
-        """`table` is None where the instance has only one worker."""
-        self.span = span  # The window's length in seconds.
-        self.own: dict[int, int] = {}  # This process's counts.
-        self._workers: dict[int, int] = {}  # The counts of this instance's other workers.
-        self._elsewhere: Mapping[int, int] = _NO_COUNTS  # The other instances' counts.
-        # The numbers of the blocks of BLOCK_S seconds that we have marked in the shared table.
-        self._marked: tuple[int, ...] = ()
-        self._name = name
-        self._table = table
-        self._second = 0  # The second in which `_workers` and `_total` were worked out.
-        self._total = 0
+class Window(Struct, gc=False):
+    key: Key
+    span: int  # The window's length in seconds.
+    _shared: SharedWindows | None  # It is None where the instance has only one worker.
+    own: dict[int, int] = field(default_factory=dict)  # This process's counts.
+    # Whether the shared memory has had no room for one of our counts. The other workers' counts must then come through
+    # the store, like those of other instances.
+    is_crowded_out: bool = False
+    _elsewhere: Mapping[int, int] | None = None  # The counts that came through the store.
+    _second: int = 0  # The second in which `_total` was added up.
+    _total: int = 0
+    _place: int | None = None  # That second's place in the shared memory, once we have found it.
+    _at_place: int = 0  # How much of the count at that place is in `_total`.
 
     def add(self, second: int, amount: int, shared: bool = True) -> None:
-        """Counts an amount in the given second.
+        """Counts an amount in the present second, or corrects an earlier one.
 
         Pass `shared=False` for a count that no limit applies to, since the other workers need not see it at once.
         """
         self.own[second] = self.own.get(second, 0) + amount
-        if second == self._second or self._second - self.span < second < self._second:
+        if 0 <= self._second - second < self.span:
             self._total += amount
-        if self._table is not None and shared:
-            self._share(self._table, second, amount)
+        if self._shared is None or not shared:
+            return
+        if second == self._second:
+            self._at_place += amount
+            if self._place is not None:
+                self._shared.add(self._place, amount)
+                return
+        self._share(self._shared, second, amount, present=second)
 
-    def _share(self, table: SharedTable, second: int, amount: int) -> None:
-        table.add((*self._name, second), amount, keep_s=2 * self.span)
-        block = second // BLOCK_S
-        if block not in self._marked and table.add((*self._name, "block", block), 1, keep_s=3 * self.span):
-            # Only the latest marks are remembered. Forgetting one is harmless: at worst we mark its block again, or
-            # take the mark for another worker's and read the block needlessly.
-            self._marked = (*self._marked[-2 * self.span // BLOCK_S :], block)
+    def _share(self, shared: SharedWindows, second: int, amount: int, present: int) -> None:
+        if (place := shared.make(self.key, second, present)) is None:
+            self.is_crowded_out = True
+        else:
+            shared.add(place, amount)
 
     def used(self, second: int) -> int:
         """Returns the total in the present second. Earlier seconds hardly change, so they are added up only once."""
         if second != self._second:
-            self._read(second)
-        elif self._table is not None:
-            before = self._workers.get(second, 0)
-            self._workers[second] = max(self._table.total((*self._name, second)) - self.own.get(second, 0), 0)
-            self._total += self._workers[second] - before
+            self._add_up(second)
+        if self._shared is not None and not self.is_crowded_out:
+            if self._place is None:
+                self._place = self._shared.find(self.key, second)
+            if self._place is not None:
+                count = self._shared.at(self._place)
+                self._total += count - self._at_place
+                self._at_place = count
         return self._total
 
-    def latest(self, seconds: int, only_here: bool = False) -> int:
-        """Returns the count of the last few seconds. Call `used` first, which brings the window up to date."""
-        counts = (self.own, self._workers) if only_here else (self.own, self._workers, self._elsewhere)
-        return sum(each.get(self._second - age, 0) for each in counts for age in range(seconds))
+    def _add_up(self, second: int) -> None:
+        """Adds up the window, except for what the other workers have counted in the present second."""
+        self._second = second
+        self._place = None
+        self._at_place = self.own.get(second, 0)
+        self._total = self._here(range(second - self.span + 1, second)) + self._at_place
+        if self._elsewhere:
+            self._total += _sum_in(self._elsewhere, range(second - self.span + 1, second + 1))
+
+    def total_in(self, seconds: range, only_here: bool = False) -> int:
+        """Returns the count of these seconds. With `only_here`, the other instances' counts are left out."""
+        return self._here(seconds) + (0 if only_here else _sum_in(self._elsewhere, seconds))
+
+    def _here(self, seconds: range) -> int:
+        own = _sum_in(self.own, seconds)
+        if self._shared is None or self.is_crowded_out:
+            return own
+        # Our own counts are among the shared ones, unless no limit applied when we made them.
+        return max(own, self._shared.total(self.key, seconds))
 
     def wait_until_under(self, most: int, now: float) -> float:
         """Returns the seconds until the total falls under `most`, if nothing more is counted. The wait may be 0."""
-        second = int(now)
-        total = self.used(second)
-        while total >= most and second < self._second + 2 * self.span:
+        present = int(now)
+        seconds = range(present - self.span + 1, present + self.span + 1)
+        counts = {} if self._shared is None or self.is_crowded_out else self._shared.by_second(self.key, seconds)
+        for at, count in self.own.items():
+            counts[at] = max(counts.get(at, 0), count)
+        for at, count in (self._elsewhere or {}).items():
+            counts[at] = counts.get(at, 0) + count
+        total = _sum_in(counts, range(seconds.start, present + 1))
+        second = present
+        while total >= most and second < present + 2 * self.span:
             second += 1
-            total += self._count_in(second) - self._count_in(second - self.span)
+            total += counts.get(second, 0) - counts.get(second - self.span, 0)
         return max(second - now, 0)
 
     def carry_excess(self, most: int, amount: int, second: int) -> None:
@@ -85,50 +111,30 @@ class Window:
         """
         if self.used(second) <= most:
             return
-        self._read(second)  # Another worker may have carried the same excess a moment ago.
-        carried = sum(self._count_in(second + ahead) for ahead in range(1, self.span + 1))
-        excess = min(self._total - most, int(most * MOST_CARRIED)) - carried
+        self._add_up(second)  # Another worker may have corrected an earlier second a moment ago.
+        then = second + self.span
+        carried = self.total_in(range(second + 1, then + 1))
+        excess = min(min(self.used(second) - most, int(most * MOST_CARRIED)) - carried, amount)
         if excess > 0:
-            self.add(second + self.span, min(excess, amount))
+            self.own[then] = self.own.get(then, 0) + excess
+            if self._shared is not None:
+                self._share(self._shared, then, excess, present=second)
 
     def set_elsewhere(self, counts: Mapping[int, int]) -> None:
         if counts or self._elsewhere:
             self._elsewhere = counts
-            self._add_up()
+            self._second = 0
 
     def forget_old(self, now: float) -> bool:
         """Drops our counts that have left the window, and any that a clock which was set back has left far ahead.
 
         Returns whether there were any.
         """
-        second = int(now)
+        kept = range(int(now) - self.span + 1, int(now) + self.span + 1)
         before = len(self.own)
-        self.own = {at: count for at, count in self.own.items() if count and -self.span < at - second <= self.span}
-        if self._second != second:
-            # The other workers' counts are dropped to save memory. `used` reads them again in each new second.
-            self._workers.clear()
-            self._second = 0
+        self.own = {at: count for at, count in self.own.items() if count and at in kept}
         return len(self.own) < before
 
-    def _count_in(self, second: int) -> int:
-        return self.own.get(second, 0) + self._workers.get(second, 0) + self._elsewhere.get(second, 0)
 
-    def _read(self, second: int) -> None:
-        self._second = second
-        if self._table is not None:
-            self._workers.clear()
-            for block in range((second - self.span + 1) // BLOCK_S, (second + self.span) // BLOCK_S + 1):
-                self._read_block(self._table, block)
-        self._add_up()
-
-    def _read_block(self, table: SharedTable, block: int) -> None:
-        own_marks = int(block in self._marked)
-        if table.total((*self._name, "block", block)) > own_marks:
-            for at in range(block * BLOCK_S, (block + 1) * BLOCK_S):
-                if (count := table.total((*self._name, at)) - self.own.get(at, 0)) > 0:
-                    self._workers[at] = count
-
-    def _add_up(self) -> None:
-        first = self._second - self.span + 1
-        counts = (*self.own.items(), *self._workers.items(), *self._elsewhere.items())
-        self._total = sum([count for at, count in counts if first <= at <= self._second])
+def _sum_in(counts: Mapping[int, int] | None, seconds: range) -> int:
+    return sum(map(counts.get, seconds, repeat(0))) if counts else 0

@@ -4,10 +4,10 @@ import itertools
 from collections import OrderedDict
 
 from rawproxy.quota.names import Key, is_client, is_rate
-from rawproxy.quota.others import Peer, counts_at
+from rawproxy.quota.others import Others, counts_at
+from rawproxy.quota.shared_windows import SharedWindows
 from rawproxy.quota.store.base import WINDOW_S
 from rawproxy.quota.window import Window
-from rawproxy.shared_table import SharedTable
 
 # A request reaches the vendor a little after we count it, and we count in whole seconds. So the window of a `rate` is
 # longer than the vendor's, or we would send a request just before the vendor had forgotten an earlier one.
@@ -23,22 +23,26 @@ class Windows(dict[Key, Window]):
     The dict itself holds only the windows that were used since the last round began.
     """
 
-    def __init__(self, table: SharedTable | None) -> None:
-        self._table = table
+    def __init__(self, shared: SharedWindows | None) -> None:
+        self._shared = shared
         self._all: OrderedDict[Key, Window] = OrderedDict()  # The window that was tidied longest ago is first.
         self._of_clients: set[Key] = set()
-        self._instances: list[Peer] = []
+        self._others = Others()
 
     def __missing__(self, key: Key) -> Window:
         window = self._all.get(key)
         if window is None:
             name, _ = key
-            window = self._all[key] = Window(key, RATE_WINDOW_S if is_rate(name) else WINDOW_S, self._table)
+            window = self._all[key] = Window(key, RATE_WINDOW_S if is_rate(name) else WINDOW_S, self._shared)
             if is_client(name):
                 self._of_clients.add(key)
-        window.set_elsewhere(counts_at(self._instances, key))
+        self._tell_of_others(window)
         self[key] = window
         return window
+
+    def _tell_of_others(self, window: Window) -> None:
+        peers = self._others.everyone if window.is_crowded_out else self._others.instances
+        window.set_elsewhere(counts_at(peers, window.key))
 
     def own_counts(self, key: Key) -> dict[int, int]:
         """Returns this process's count for each second, without making a window."""
@@ -47,11 +51,11 @@ class Windows(dict[Key, Window]):
     def clients(self) -> set[str]:
         return {name for name, _ in self._of_clients}
 
-    def set_instances(self, instances: list[Peer]) -> None:
-        """Takes in the other instances' latest counts. An idle window gets them when it is next used."""
-        self._instances = instances
-        for key, window in self.items():
-            window.set_elsewhere(counts_at(instances, key))
+    def set_others(self, others: Others) -> None:
+        """Takes in the other processes' latest counts. An idle window gets them when it is next used."""
+        self._others = others
+        for window in self.values():
+            self._tell_of_others(window)
 
     def tidy(self, now: float) -> set[str]:
         """Drops expired counts and empty windows, and returns the names whose counts changed since the last call.

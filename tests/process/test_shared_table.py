@@ -11,7 +11,7 @@ from rawproxy.shared_table import SharedTable
 from tests.support.vendor import wait_until
 
 SLOT = ("slots", "gpus")
-WINDOW = ("tokens", "app", 1234)
+RESERVED = ("app", "tokens")
 
 
 @contextlib.contextmanager
@@ -31,29 +31,13 @@ def fork(table, number, work):
         os._exit(0)
 
 
-def test_a_limit_holds_across_workers_and_a_dead_one_gives_back_only_what_it_held():
+def test_a_limit_holds_across_workers_and_a_dead_one_gives_back_what_it_held():
     table = SharedTable(2)
     assert table.take(SLOT, 2)
-    table.add(WINDOW, 5, keep_s=60)
     with as_worker(table, 1):
         assert [table.take(SLOT, 2), table.take(SLOT, 2)] == [True, False]
-        table.add(WINDOW, 7, keep_s=60)
     table.release_worker(1)
-    assert (table.total(SLOT), table.total(WINDOW)) == (1, 12)
-
-
-def test_a_kept_number_is_forgotten_after_its_last_change():
-    now = [100.0]
-    table = SharedTable(2, lambda: now[0])
-    for now[0] in 100, 150:
-        table.add(WINDOW, 1, keep_s=60)
-    now[0] = 209
-    assert table.total(WINDOW) == 2
-    now[0] = 210
-    assert table.total(WINDOW) == 0
-    with as_worker(table, 1):
-        table.add(WINDOW, 4, keep_s=60)
-    assert table.total(WINDOW) == 4
+    assert table.total(SLOT) == 1
 
 
 def test_only_workers_that_are_alive_are_waited_for():
@@ -64,31 +48,30 @@ def test_only_workers_that_are_alive_are_waited_for():
             table.put(SLOT, 99)
             table.put(SLOT, value)
             table.show_life()
-    assert list(table.others(SLOT)) == [6, 0]
+    assert table.others(SLOT) == [6, 0]
     now[0] += 1
-    assert list(table.others(SLOT)) == []
+    assert table.others(SLOT) == []
     assert table.total(SLOT) == 11
 
 
-def test_rows_are_reused_and_a_flood_of_kept_names_blocks_no_slot(monkeypatch):
+def test_rows_are_reused_and_a_flood_of_users_blocks_no_slot(monkeypatch):
     monkeypatch.setattr(shared_table, "BUCKETS", 1)
-    now = [100.0]
-    table = SharedTable(2, lambda: now[0])
-    accepted = [table.add(("user", str(number)), 1, keep_s=60) for number in range(1000)]
-    assert sum(accepted) == shared_table.KEPT_ROWS_PER_BUCKET
+    table = SharedTable(2)
+    accepted = [table.put(("user", str(number)), 1, of_user=True) for number in range(1000)]
+    assert sum(accepted) == shared_table.USERS_ROWS_PER_BUCKET
     assert table.total(("user", "999")) == 0
     for number in range(1000):
         assert table.take(("slots", str(number)), 1)
         table.add(("slots", str(number)), -1)
-    now[0] += 60
-    assert table.add(("user", "999"), 3, keep_s=60)
+    table.put(("user", "0"), 0)
+    assert table.put(("user", "999"), 3, of_user=True)
     assert (table.total(("user", "999")), table.total(("user", "0"))) == (3, 0)
 
 
 def test_a_number_too_large_for_its_cell_stays_at_the_largest():
     table = SharedTable()
-    table.add(WINDOW, 10**30, keep_s=60)
-    assert table.total(WINDOW) == 2**63 - 1
+    table.add(RESERVED, 10**30)
+    assert table.total(RESERVED) == 2**63 - 1
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -98,13 +81,13 @@ def test_a_check_and_a_change_are_one_step_across_processes():
     def spend():
         for _ in range(2000):
             with table.locked():
-                if table.total(WINDOW) < 3000:
+                if table.total(RESERVED) < 3000:
                     os.sched_yield()
-                    table.add(WINDOW, 1, keep_s=600)
+                    table.add(RESERVED, 1)
 
     for pid in [fork(table, number, spend) for number in range(3)]:
         os.waitpid(pid, 0)
-    assert table.total(WINDOW) == 3000
+    assert table.total(RESERVED) == 3000
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

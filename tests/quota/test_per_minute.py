@@ -9,13 +9,13 @@ from msgspec import Raw
 
 from rawproxy.llm.errors.failure import Refused
 from rawproxy.quota.activity import Activities
+from rawproxy.quota.instance import Instance
 from rawproxy.quota.names import TOKENS, user_name
 from rawproxy.quota.others import Peer, counts_at
 from rawproxy.quota.store.base import Presence
 from rawproxy.quota.token_limit import AVERAGED_CALLS
 from rawproxy.quota.window import Window
 from rawproxy.quota.windows import IDLE_WINDOWS_PER_ROUND
-from rawproxy.shared_table import SharedTable
 from tests.quota.parts import ANSWER, APP, ENDLESS, NOON, WEB, Simulated, ask, config
 from tests.support.harness import HELLO, events
 from tests.support.vendor import DONE, Gate, error, finish, hang, stream, text, usage, wait_until
@@ -143,16 +143,6 @@ def test_a_damaged_entry_in_another_process_s_presence_counts_as_nothing():
     assert [counts_at([peer], (name, TOKENS)) for name in ("web", "app")] == [{}, {5: 7}]
 
 
-def test_workers_see_each_others_counts_at_once():
-    table = SharedTable(2)
-    one, two = (Window(("web", "tokens"), 60, table) for _ in range(2))
-    assert two.used(int(NOON)) == 0
-    one.add(int(NOON), 7)
-    table.worker = 1
-    two.add(int(NOON), 1)
-    assert [two.used(int(NOON) + later) for later in (0, 59, 60)] == [8, 8, 0]
-
-
 def with_rate(vendor, rate, keys="[]", **options):
     text = config(vendor, models=f"{{'chat*': {{rate: {rate}}}}}", **options)
     return text.replace("dialect:", f"keys: {keys}, dialect:")
@@ -199,22 +189,8 @@ def test_a_prompt_that_seems_larger_than_the_whole_rate_holds_up_nobody(start, v
     assert [ask(proxy, messages=messages)[0] for messages in (HELLO, long_prompt, HELLO)] == [200] * 3
 
 
-def test_each_worker_sees_all_that_is_counted_in_a_sparse_window():
-    chance, table = random.Random(2), SharedTable(2)
-    windows = [Window(("ann", TOKENS), 60, table) for _ in range(2)]
-    counted = []
-    second = int(NOON)
-    for _ in range(300):
-        second += chance.choice([1, 1, 7, 40, 130])
-        table.worker = chance.randrange(2)
-        counted.append((second + chance.choice([0, 0, -30, 60]), chance.randrange(1, 100)))
-        windows[table.worker].add(*counted[-1])
-        expected = sum(count for at, count in counted if second - 60 < at <= second)
-        assert [window.used(second) for window in windows] == [expected] * 2
-
-
 def test_a_round_tidies_some_idle_users_and_encodes_only_changed_ones_but_publishes_them_all(monkeypatch):
-    activities = Activities(SharedTable())
+    activities = Activities(Instance())
     names = [user_name("web", str(number)) for number in range(4 * IDLE_WINDOWS_PER_ROUND)]
     for name in names:
         activities.windows[name, TOKENS].add(int(NOON), 30)
