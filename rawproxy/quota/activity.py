@@ -46,6 +46,11 @@ class Activities:
         if self._table is not None:
             self._table.put(_READ_AT, self._round_began_ms)
 
+    @property
+    def processes(self) -> int:
+        """How many processes serve requests: this instance's workers, and those that other instances have shown."""
+        return (self._table.workers if self._table else 1) + len(self.others.instances)
+
     def streams(self, client: str, now: float) -> int:
         streams = self.own_streams.get(client, 0)
         for activity in self.others.recent(self.others.everyone, client, now):

@@ -3,7 +3,7 @@
 from msgspec import Struct, field
 
 from rawproxy.config.schema import Client, Target
-from rawproxy.llm.errors.failure import Code, Failure
+from rawproxy.llm.errors.failure import Code, Failure, Refused
 from rawproxy.llm.events import Usage
 from rawproxy.quota.bill import Bill
 from rawproxy.quota.budgets import Budget
@@ -57,3 +57,14 @@ class Crowded(Exception):
         who, setting = self._payer.describe(self._budget)
         message = f"{who} has running requests that may use up its {setting}; retry in a second"
         return Failure(Code.CLIENT_LIMIT, message, retry_after_s=RETRY_S)
+
+
+class Unsettled(Refused):
+    """A payer's `tokens_per_minute` is reached, but only if running requests use all that we guess they will.
+
+    The request may wait to see whether they do. One that cannot wait is refused.
+    """
+
+    def __init__(self, payer: Payer, message: str, retry_after_s: float) -> None:
+        super().__init__(Code.CLIENT_LIMIT, message, retry_after_s=retry_after_s)
+        self.line = f"{payer.name} (tokens a minute)"

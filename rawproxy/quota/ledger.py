@@ -106,7 +106,7 @@ class Ledger:
         return clean_name(written, self._hide) or None
 
     def check(self, client: Client | None) -> None:
-        """Raises Refused if the client's own quota would keep `admit` from taking a request."""
+        """Raises Refused if the client's own quota would surely keep `admit` from taking a request."""
         if client is not None:
             now = self.now()
             self._quotas.check(self._payers.of(client, None).payers, now, day_of(now), counts_request=True)
@@ -118,7 +118,7 @@ class Ledger:
 
         Call this just before the upstream is called, and call `release` however the exchange ends. A ticket is admitted
         in two halves: its POST counts only as a `request`, and its GET only as a `stream`. `user` comes from
-        `user_name`.
+        `user_name`. If the refusal is Unsettled, the request may wait and try again.
         """
         if client is None:
             return Admission(ANONYMOUS, _UNLIMITED)
@@ -134,8 +134,9 @@ class Ledger:
         paying = self._payers.of(client, user)
         if paying.token_limits:
             self.progress.catch_up()
-        if paying.payers:
-            self._quotas.check(paying.payers, now, day, request)
+        # A ticket's POST need not wait for running requests, since its GET will.
+        if paying.payers and (unsettled := self._quotas.check(paying.payers, now, day, request)) and stream:
+            raise unsettled
         if is_new_user and user is not None:
             # The user is added only after the quota check, so that a refused request does not count towards the day's
             # limit on users.
@@ -209,7 +210,9 @@ class Ledger:
         for count in admission.counts:
             count.end(tokens, second)
             if tokens:
-                self._windows[count.limit.key].carry_excess(count.limit.most, tokens, second)
+                limit = count.limit
+                guessed = limit.guessed * self._activities.processes
+                self._windows[limit.key].carry_excess(limit.most, tokens, second, guessed)
         admission.counts = ()
 
     # Attempts.

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from rawproxy.llm.errors.failure import Code, Refused
-from rawproxy.quota.admission import RETRY_S, Crowded
+from rawproxy.quota.admission import RETRY_S, Crowded, Unsettled
 from rawproxy.quota.budgets import Budget
 from rawproxy.quota.names import REQUESTS, Key
 from rawproxy.quota.payers import Payer
@@ -21,9 +21,13 @@ class Quotas:
         self._activities = tally.activities
         self._windows = tally.activities.windows
 
-    def check(self, payers: Iterable[Payer], now: float, today: str, counts_request: bool) -> None:
-        """Raises Refused if any quota has been reached. Of several, it names the one that lifts last."""
+    def check(self, payers: Iterable[Payer], now: float, today: str, counts_request: bool) -> Unsettled | None:
+        """Raises Refused if any quota has been reached. Of several, it names the one that lifts last.
+
+        If only our guesses at running requests' output reach them, the refusal is returned and not raised.
+        """
         reached: list[_Reached] = []
+        unsettled = 0  # How many of those only guesses have reached.
         for payer in payers:
             if payer.streams and self._activities.streams(payer.name, now) >= payer.streams:
                 reached.append((RETRY_S, payer, f"streams of {payer.streams}"))
@@ -31,10 +35,25 @@ class Quotas:
                 if self._left(payer, budget, today) <= 0:
                     reached.append(_spent(payer, budget, now, today))
             for key, most in payer.per_minute:
-                if self._windows[key].used(int(now)) >= most and (counts_request or key[1] != REQUESTS):
+                used = self._windows[key].used(int(now))
+                if used >= most and (counts_request or key[1] != REQUESTS):
                     reached.append(self._full(payer, key, most, now))
-        if reached:
-            raise _refusal(*max(reached, key=lambda each: each[0]))
+                    unsettled += used - self._guessed(payer, key) < most
+        if not reached:
+            return None
+        wait_s, payer, limit = max(reached, key=lambda each: each[0])
+        if unsettled < len(reached):
+            raise _refusal(wait_s, payer, limit)
+        # A user comes after its client, so a request waits in its user's line if both limits are in its way.
+        return Unsettled(reached[-1][1], _message(payer, limit), wait_s)
+
+    def _guessed(self, payer: Payer, key: Key) -> int:
+        """Returns about how much of a window's total is guesses. Each other process is taken to have as many as ours.
+
+        Sharing the true figure would slow every request, and an error only changes whether a request waits.
+        """
+        limit = payer.token_limit
+        return limit.guessed * self._activities.processes if limit is not None and limit.key == key else 0
 
     def check_room(
         self, payers: Iterable[Payer], now: float, today: str, must_fit: Mapping[str, int] | None = None
@@ -75,5 +94,9 @@ def _spent(payer: Payer, budget: Budget, now: float, today: str) -> _Reached:
 
 
 def _refusal(wait_s: float, payer: Payer, limit: str) -> Refused:
+    return Refused(Code.CLIENT_LIMIT, _message(payer, limit), retry_after_s=wait_s)
+
+
+def _message(payer: Payer, limit: str) -> str:
     who, setting = payer.describe(limit)
-    return Refused(Code.CLIENT_LIMIT, f"{who} has reached its {setting}", retry_after_s=wait_s)
+    return f"{who} has reached its {setting}"

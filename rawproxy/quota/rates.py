@@ -74,7 +74,9 @@ class Rates:
         if most_requests and not self._fits(key_rate.requests, 1, most_requests, outranked, second):
             return False
         tokens = key_rate.tokens
-        return tokens is None or self._fits(tokens.key, tokens.expected(input_tokens), tokens.most, outranked, second)
+        if tokens is None:
+            return True
+        return self._fits(tokens.key, tokens.expected(input_tokens, second), tokens.most, outranked, second)
 
     def _fits(self, key: Key, amount: int, limit: int, outranked: bool, second: int) -> bool:
         window = self._windows[key]

@@ -1,18 +1,24 @@
 """How calls are counted against a limit of tokens a minute, whether it is a payer's quota or a vendor's `rate`.
 
 A call's tokens are known only at its end. If calls were admitted on their input alone, the output of a flood of them
-would pass the limit. So from its start a call counts what a typical recent one used, and is corrected later.
+would pass the limit. So from its start a call counts what a typical recent one used, and is corrected later. The part
+of a count that we have not seen the call use is its *guess*.
 """
 
 from msgspec import Struct
 
 from rawproxy.quota.names import Key
+from rawproxy.quota.store.base import WINDOW_S
 from rawproxy.quota.windows import Windows
 
 AVERAGED_CALLS = 8  # About this many of the latest calls say what is typical.
 # A rise is followed sooner than a fall. A flood's short answers end first, and would make the rest seem short too.
 AVERAGED_IN_A_RISE = 4
 CONFIRMS_UP_TO = 2  # Answers vary, so a call confirms an average of up to this many times what it used itself.
+# If no call has ended in the last minute, nothing says what a rush of new ones will use. Each is then taken to write at
+# least this many tokens, or this share of the limit if that is less, which leaves room for a few dozen streams.
+OPENING_GUESS = 1000
+OPENING_SHARE = 1 / 32
 
 
 class TokenLimit(Struct, gc=False):
@@ -24,19 +30,29 @@ class TokenLimit(Struct, gc=False):
     averaged: int = 0  # How many calls are in that average.
     latest_extra: int = 0  # What the latest call to end used beyond its input.
     confirmed_extra: int = 0  # As much of `typical_extra` as both of the two latest calls confirm.
+    learned_at: int = 0  # The second in which the latest call ended.
+    guessed: int = 0  # The sum of the guesses of this process's running calls.
 
     def learn_from(self, earlier: "TokenLimit | None") -> None:
         """Takes over what is typical from the limit that this one replaces at a reload."""
         if earlier is not None:
             self.typical_extra = min(earlier.typical_extra, self.most_extra)
             self.averaged = earlier.averaged
+            self.learned_at = earlier.learned_at
 
-    def expected(self, input_tokens: int) -> int:
+    def expected(self, input_tokens: int, second: int) -> int:
         """Returns what a call is likely to use. One with no input, such as a count of tokens, will use nothing."""
-        return input_tokens + self.typical_extra if self.typical_extra > 0 and input_tokens else input_tokens
+        extra = self.typical_extra if second - self.learned_at <= WINDOW_S else self._opening_extra()
+        return input_tokens + extra if extra > 0 and input_tokens else input_tokens
 
-    def learn(self, extra: int) -> None:
+    def _opening_extra(self) -> int:
+        return max(self.typical_extra, min(OPENING_GUESS, int(self.most * OPENING_SHARE)))
+
+    def learn(self, extra: int, second: int) -> None:
         """Takes in a call that has ended, and used this many tokens beyond our estimate of its input."""
+        if second - self.learned_at > WINDOW_S:
+            self.typical_extra = self._opening_extra()
+        self.learned_at = second
         if self.averaged < AVERAGED_CALLS:
             self.averaged += 1
         error = min(extra, self.most_extra) - self.typical_extra
@@ -45,9 +61,11 @@ class TokenLimit(Struct, gc=False):
         self.latest_extra = extra
 
     def begin(self, input_tokens: int, second: int) -> "TokenCount":
-        total = self.expected(input_tokens)
+        total = self.expected(input_tokens, second)
+        guess = total - input_tokens
+        self.guessed += guess
         self.windows[self.key].add(second, total)
-        return TokenCount(self, input_tokens, total, {second: total})
+        return TokenCount(self, input_tokens, total, guess, {second: total})
 
 
 class TokenCount(Struct, gc=False):
@@ -56,6 +74,7 @@ class TokenCount(Struct, gc=False):
     limit: TokenLimit
     input: int  # Our estimate of the call's input.
     total: int
+    guess: int
     by_second: dict[int, int]
 
     def raise_to(self, tokens: int, second: int) -> None:
@@ -69,16 +88,20 @@ class TokenCount(Struct, gc=False):
             self.total += more
             self.by_second[second] = self.by_second.get(second, 0) + more
             limit.windows[limit.key].add(second, more)
+        guess = self.total - tokens
+        limit.guessed += guess - self.guess
+        self.guess = guess
 
     def end(self, tokens: int, second: int) -> None:
         """Replaces the count with the tokens that the call was billed for, which are 0 if it failed. Call this once."""
         limit = self.limit
+        limit.guessed -= self.guess
         if tokens > self.total:
             limit.windows[limit.key].add(second, tokens - self.total)
         elif tokens < self.total:
             self._take_off(self.total - tokens, second)
         if tokens:
-            limit.learn(tokens - self.input)
+            limit.learn(tokens - self.input, second)
 
     def _take_off(self, surplus: int, second: int) -> None:
         """Takes tokens off the earliest seconds, since that is where the estimate was counted."""

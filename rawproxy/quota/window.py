@@ -103,18 +103,19 @@ class Window(Struct, gc=False):
             total += counts.get(second, 0) - counts.get(second - self.span, 0)
         return max(second - now, 0)
 
-    def carry_excess(self, most: int, amount: int, second: int) -> None:
+    def carry_excess(self, most: int, amount: int, second: int, guessed: int) -> None:
         """If the total is over `most`, counts the excess again in the next minute, but no more than `amount`.
 
         Requests are admitted before their output is known, so a flood overshoots the limit. If the excess were not
-        carried over, the flood would overshoot again in every minute.
+        carried over, the flood would overshoot again in every minute. The `guessed` part of the total may never be
+        used, and so is no excess yet.
         """
-        if self.used(second) <= most:
+        if self.used(second) - guessed <= most:
             return
         self._add_up(second)  # Another worker may have corrected an earlier second a moment ago.
         then = second + self.span
         carried = self.total_in(range(second + 1, then + 1))
-        excess = min(min(self.used(second) - most, int(most * MOST_CARRIED)) - carried, amount)
+        excess = min(min(self.used(second) - guessed - most, int(most * MOST_CARRIED)) - carried, amount)
         if excess > 0:
             self.own[then] = self.own.get(then, 0) + excess
             if self._shared is not None:

@@ -9,6 +9,7 @@ from msgspec import Raw
 
 from rawproxy.llm.errors.failure import Refused
 from rawproxy.quota.activity import Activities
+from rawproxy.quota.admission import Unsettled
 from rawproxy.quota.instance import Instance
 from rawproxy.quota.names import TOKENS, user_name
 from rawproxy.quota.others import Peer, counts_at
@@ -16,7 +17,7 @@ from rawproxy.quota.store.base import Presence
 from rawproxy.quota.token_limit import AVERAGED_CALLS
 from rawproxy.quota.window import Window
 from rawproxy.quota.windows import IDLE_WINDOWS_PER_ROUND
-from tests.quota.parts import ANSWER, APP, ENDLESS, NOON, WEB, Simulated, ask, config
+from tests.quota.parts import ANSWER, APP, ENDLESS, NOON, WEB, Simulated, ask, config, post_ticket
 from tests.support.harness import HELLO, events
 from tests.support.vendor import DONE, Gate, error, finish, hang, stream, text, usage, wait_until
 
@@ -102,6 +103,50 @@ def test_a_flood_is_held_to_the_limit_from_its_first_minute(
     assert sum(by_minute) == pytest.approx(limit * len(by_minute), rel=0.03)
 
 
+@pytest.mark.parametrize("earlier_output", [None, 20])
+def test_a_rush_is_held_to_the_limit_though_no_recent_call_says_what_is_typical(start, clock, earlier_output):
+    proxy = Simulated(start("{tokens_per_minute: 200000}"))
+    if earlier_output:
+        proxy.end(proxy.begin(), output=earlier_output)
+        clock.now += 600
+    running = []
+    with pytest.raises(Unsettled):
+        for _ in range(1000):
+            running.append(proxy.begin(input_tokens=100))
+    assert len(running) * 1100 == pytest.approx(200_000, rel=0.01)
+
+
+@pytest.mark.parametrize(("output", "answer"), [(20, (200, None)), (2500, (429, "60"))])
+def test_a_request_that_only_guesses_keep_out_waits_to_see_what_is_really_used(start, vendor, clock, output, answer):
+    gate = Gate()
+    slow = stream(text("Hi"), gate, finish(), usage(10, output), DONE)
+    vendor.plays(stream(text("Hi"), finish(), usage(10, 4000), DONE), *[slow] * 4, ANSWER)
+    proxy = start("{tokens_per_minute: 10000}")
+    ask(proxy)
+    clock.now += 600
+    running = [proxy.stream(headers=WEB) for _ in range(4)]
+    assert post_ticket(proxy).status == 201
+    waiting = proxy.send("POST", "/v1/stream", {"model": "chat", "messages": HELLO}, WEB)
+    wait_until(lambda: proxy.waiting_for_budget)
+    gate.set()
+    response = waiting.getresponse()
+    assert [each.status for each in running] == [200] * 4
+    assert (response.status, response.getheader("Retry-After")) == answer
+
+
+def test_that_wait_ends_in_429_and_costs_nothing(start, vendor):
+    vendor.plays(stream(text("Hi"), finish(), usage(10, 2500), DONE), ENDLESS)
+    proxy = start("{tokens_per_minute: 10000}")
+    ask(proxy)
+    running = [proxy.stream(headers=WEB) for _ in range(3)]
+    waiting = proxy.send("POST", "/v1/embeddings", {"model": "chat", "input": "Hi"}, WEB)
+    wait_until(lambda: proxy.waiting_for_budget)
+    proxy.skip(30)
+    response = waiting.getresponse()
+    assert (response.status, response.getheader("Retry-After")) == (429, "60")
+    assert proxy.spending("web")["requests_today"] == 1 + len(running)
+
+
 def test_one_huge_answer_does_not_make_the_next_request_shut_out_others(start, clock):
     proxy = Simulated(start("{tokens_per_minute: 10000}"))
     proxy.end(proxy.begin(), output=50_000)
@@ -135,7 +180,7 @@ def test_what_is_typical_is_learned_for_each_user_and_outlasts_a_reload(start, v
     proxy = Simulated(start(clients=clients))
     proxy.end(proxy.begin(user="ann"), output=2000)
     proxy.proxy.reload(config(vendor, clients=clients.replace("10000", "12000")))
-    assert [proxy.begin(user=user)[0].counts[0].total for user in ("ann", "bob")] == [2010, 10]
+    assert [proxy.begin(user=user)[0].counts[0].total for user in ("ann", "bob")] == [2010, 10 + 12000 // 32]
 
 
 def test_a_damaged_entry_in_another_process_s_presence_counts_as_nothing():

@@ -78,7 +78,7 @@ def test_an_excess_is_carried_once_and_every_worker_sees_it():
     for number in range(2):
         workers[number].windows[WEB].add(SECOND, 70)
     for number in range(2):
-        workers[number].windows[WEB].carry_excess(100, 70, SECOND)
+        workers[number].windows[WEB].carry_excess(100, 70, SECOND, guessed=0)
     assert [workers.used(WEB, SECOND + later) for later in (59, 60, 119, 120)] == [
         [140] * 2,
         [40] * 2,

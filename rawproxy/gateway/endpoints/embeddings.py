@@ -22,7 +22,7 @@ from rawproxy.gateway.gateway import Gateway
 from rawproxy.gateway.model.attempt import Attempt
 from rawproxy.gateway.model.exchange import ModelExchange
 from rawproxy.gateway.model.reading import DocumentReading
-from rawproxy.gateway.model.serve import admit, find_answer, parse_call
+from rawproxy.gateway.model.serve import admit_or_wait, find_answer, parse_call
 from rawproxy.gateway.waiting import sleep
 from rawproxy.gateway.work import MAX_INLINE_BYTES
 from rawproxy.llm.endpoints.batch_size import smaller_batch
@@ -53,7 +53,7 @@ async def serve(exchange: ModelExchange, request: Request) -> None:
     body = await exchange.read_body(request)
     call, route = await parse_call(gateway, exchange, body, request.headers)
     assert isinstance(call, EmbeddingCall)
-    meter = FirstPartMeter(gateway.ledger, admit(gateway, exchange), call.estimate, body)
+    meter = FirstPartMeter(gateway.ledger, await admit_or_wait(gateway, exchange, route), call.estimate, body)
     exchange.delivery = batch = Batch(gateway, exchange, call, route, meter, request.headers)
     await batch.run(len(body))
 

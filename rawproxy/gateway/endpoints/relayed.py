@@ -14,7 +14,7 @@ from rawproxy.gateway.model.answer import UNBUFFERED
 from rawproxy.gateway.model.attempt import Attempt, Pause
 from rawproxy.gateway.model.exchange import ModelExchange
 from rawproxy.gateway.model.reading import DocumentReading
-from rawproxy.gateway.model.serve import admit, find_answer, parse_call
+from rawproxy.gateway.model.serve import admit_or_wait, find_answer, parse_call
 from rawproxy.gateway.relay.heads import EVENT_STREAM, media_type
 from rawproxy.llm.endpoints.relayed import RelayedCall, reported_usage
 from rawproxy.llm.errors.classify import ErrorTable
@@ -41,7 +41,7 @@ async def serve(exchange: ModelExchange, request: Request) -> None:
     call, route = await parse_call(gateway, exchange, body, headers)
     assert isinstance(call, RelayedCall)
     json_body = body if call.multipart is None else b""
-    meter = CallMeter(gateway.ledger, admit(gateway, exchange), call.estimate, json_body)
+    meter = CallMeter(gateway.ledger, await admit_or_wait(gateway, exchange, route), call.estimate, json_body)
     exchange.delivery = RelayedDelivery(exchange, call, route, meter)
     await find_answer(gateway, exchange.delivery, route, call, body, headers, len(json_body))
     exchange.share.close()

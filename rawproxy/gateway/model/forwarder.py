@@ -27,7 +27,7 @@ from rawproxy.gateway.gateway import Gateway
 from rawproxy.gateway.model.attempt import Attempt
 from rawproxy.gateway.model.delivery import Delivery, StreamDelivery
 from rawproxy.gateway.model.hedge import has_server_tools, may_hedge
-from rawproxy.gateway.model.queue import wait_for_budget, wait_for_slot
+from rawproxy.gateway.model.queue import wait_for_quota, wait_for_slot
 from rawproxy.gateway.model.recorder import recorder_for
 from rawproxy.gateway.model.repair import RequestWriter
 from rawproxy.gateway.model.resume import Resume, may_resume
@@ -115,11 +115,11 @@ class Forwarder(Struct, eq=False):
         self._delivery.hold_head()
         timeout_s = unused.selection.target.settings.timeouts.queue
         lines = self._gateway.budget_lines
-        await wait_for_budget(
+        await wait_for_quota(
             self._exchange,
             self._gateway.timers,
             lines,
-            self._delivery.meter,
+            self._delivery.meter.check_room,
             self._failover.position,
             crowded,
             timeout_s,

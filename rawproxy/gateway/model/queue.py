@@ -1,13 +1,14 @@
-"""A request's waits: for a slot under `max_streams` or room under a `rate`, and for room in a budget."""
+"""A request's waits: for a slot under `max_streams` or room under a `rate`, and for room in a quota."""
 
 import asyncio
+from collections.abc import Callable
+from typing import TypeVar
 
 from rawproxy.gateway.exchange import Exchange
-from rawproxy.gateway.model.usage import Meter
 from rawproxy.gateway.waiting import wait_for
 from rawproxy.llm.errors.failure import Code, Refused
 from rawproxy.net.timers import Timers
-from rawproxy.quota.admission import Crowded
+from rawproxy.quota.admission import Crowded, Unsettled
 from rawproxy.routing.failover import Backoff, Failover, Full
 from rawproxy.routing.lease import Lease
 from rawproxy.routing.slots import MAX_QUEUED, Lines, QueuePosition, Slots, provider_of
@@ -17,6 +18,8 @@ from rawproxy.routing.slots import MAX_QUEUED, Lines, QueuePosition, Slots, prov
 POLL_S = 0.01
 POLL_S_PER_LINE = 0.001  # Each user may have a line for their budget. If there are many, each polls less often.
 RETRY_AFTER_S = 1
+
+T = TypeVar("T")
 
 
 async def wait_for_slot(
@@ -49,16 +52,16 @@ async def wait_for_slot(
         exchange.end_queueing()
 
 
-async def wait_for_budget(
+async def wait_for_quota(
     exchange: Exchange,
     timers: Timers,
     lines: Lines,
-    meter: Meter,
+    try_again: Callable[[], T],
     position: QueuePosition,
-    crowded: Crowded,
+    crowded: Crowded | Unsettled,
     timeout_s: float,
-) -> None:
-    """Waits until running requests no longer reserve all that is left of a budget. Raises Refused.
+) -> T:
+    """Waits while running requests hold all that is left of a quota, until `try_again` succeeds. Raises Refused.
 
     The request holds no slot meanwhile, so other clients lose nothing by its wait.
     """
@@ -78,9 +81,8 @@ async def wait_for_budget(
             if not lines.is_waiting(position):
                 break
             try:
-                meter.check_room()
-                return
-            except Crowded as still_crowded:
+                return try_again()
+            except (Crowded, Unsettled) as still_crowded:
                 crowded = still_crowded
         raise Refused.of(crowded.failure)
     finally:

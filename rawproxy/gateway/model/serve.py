@@ -1,6 +1,7 @@
 """The steps of a model request before its first send: read the body, find the route, admit, and start a Forwarder."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from rawproxy.config.schema import ModelRoute
 from rawproxy.gateway.exchange import Exchange
@@ -9,6 +10,7 @@ from rawproxy.gateway.model.delivery import Delivery, DocumentDelivery, StreamDe
 from rawproxy.gateway.model.exchange import ModelExchange
 from rawproxy.gateway.model.forwarder import Forwarder
 from rawproxy.gateway.model.plan import find_route, for_embeddings
+from rawproxy.gateway.model.queue import wait_for_quota
 from rawproxy.gateway.model.repair import RequestWriter
 from rawproxy.gateway.model.response_keeper import keeper_for
 from rawproxy.gateway.model.stored_state import NOTHING_STORED, Resolved, resolve
@@ -16,7 +18,7 @@ from rawproxy.gateway.model.usage import meter_for
 from rawproxy.gateway.work import MAX_INLINE_BYTES
 from rawproxy.llm.call import Call
 from rawproxy.llm.demand import user_in
-from rawproxy.quota.admission import Admission
+from rawproxy.quota.admission import Admission, Unsettled
 from rawproxy.routing.conversation import conversation_of
 from rawproxy.routing.failover import Failover
 from rawproxy.routing.repairs import Repairs
@@ -41,7 +43,7 @@ async def forward(gateway: Gateway, exchange: ModelExchange, body: bytes, header
         # The request named responses that we store, so we go on with a body that has them filled in.
         body = stored.body
         call, route = await parse_call(gateway, exchange, body, headers)
-    meter = meter_for(gateway.ledger, admit(gateway, exchange), exchange.endpoint, call, body)
+    meter = meter_for(gateway.ledger, await admit_or_wait(gateway, exchange, route), exchange.endpoint, call, body)
     kind = StreamDelivery if call.stream else DocumentDelivery
     exchange.delivery = kind(gateway, exchange, call, route, meter)
     if is_responses:
@@ -52,8 +54,21 @@ async def forward(gateway: Gateway, exchange: ModelExchange, body: bytes, header
     exchange.share.close()
 
 
+async def admit_or_wait(gateway: Gateway, exchange: ModelExchange, route: ModelRoute) -> Admission:
+    """Counts the request against its quotas, after any wait to see what running requests use. Raises Refused."""
+    try:
+        return admit(gateway, exchange)
+    except Unsettled as refusal:
+        unsettled = refusal
+    timeout_s = route.targets[0][0].settings.timeouts.queue
+    position = QueuePosition.of(exchange.client.priority if exchange.client else 0, exchange.started_at)
+    try_again = partial(admit, gateway, exchange)
+    return await wait_for_quota(
+        exchange, gateway.timers, gateway.budget_lines, try_again, position, unsettled, timeout_s
+    )
+
+
 def admit(gateway: Gateway, exchange: ModelExchange) -> Admission:
-    """Counts the request against its client's quota. Raises Refused."""
     # A ticket's request was counted when the ticket was issued.
     exchange.admission = gateway.ledger.admit(
         exchange.client, exchange.record.user, request=not exchange.for_event_source
