@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from bench.processes import Command, free_ports
+from bench.ports import free_port
+from bench.processes import Command
 from bench.scenarios import BY_TICKET, ON_A_PATH, WITH_RECONNECT, Scenario
 from bench.tools import RELEASE, BenchError, compiled, make_certificate, output_of, program, release_folder, venv_of
 
@@ -31,7 +32,7 @@ class Site:
 
     @classmethod
     def prepare(cls, folder: Path, tls: bool, plain_clients: bool = False) -> "Site":
-        port, upstream_port, admin_port = free_ports(3)
+        port, upstream_port, admin_port = free_port(), free_port(), free_port()
         pem = make_certificate(folder) if tls else None
         return cls(folder, port, upstream_port, admin_port, pem, None if plain_clients else pem)
 

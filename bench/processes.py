@@ -86,11 +86,6 @@ def socket_buffer_kib(port: int, upstream_port: int) -> float:
     return sum(int(size) for charge in charges for size in charge) / 1024
 
 
-def free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
-
-
 def raise_descriptor_limit() -> int:
     """Raises this process's limit on open files. The servers that it starts inherit the limit."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -28,7 +28,8 @@ from bench.checks.wire import (
     upstream,
 )
 from bench.peers import Site, rawproxy_config
-from bench.processes import Command, Meter, free_ports, serving
+from bench.ports import free_port
+from bench.processes import Command, Meter, serving
 from bench.results import Finding
 from bench.run import scratch_site
 from bench.tools import BenchError, program
@@ -55,7 +56,7 @@ _USER_QUOTA = {"tokens_per_day": _NEVER, "tokens_per_minute": _NEVER}
 
 @contextlib.contextmanager
 def redis_server(site: Site) -> Iterator[str]:
-    (port,) = free_ports(1)
+    port = free_port()
     command = Command([program("redis-server"), "--port", str(port), "--bind", "127.0.0.1", "--save", ""])
     with serving(command, port, site.folder / "redis.log"):
         yield f"redis://127.0.0.1:{port}/0"

@@ -3,11 +3,11 @@
 import contextlib
 import http.client
 import json
-import socket
 import subprocess
 import time
 from urllib.parse import urlencode
 
+from bench.ports import free_port
 from tests.support import needs
 from tests.support.vendor import wait_until
 
@@ -17,8 +17,7 @@ class Prometheus:
         program = needs.program("prometheus")
         job = {"job_name": "rawproxy", "static_configs": [{"targets": [proxy.admin_url.removeprefix("http://")]}]}
         (folder / "prom.yml").write_text(json.dumps({"global": {"scrape_interval": "1s"}, "scrape_configs": [job]}))
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self._address = f"127.0.0.1:{free.getsockname()[1]}"
+        self._address = f"127.0.0.1:{free_port()}"
         options = ["--config.file=prom.yml", "--storage.tsdb.path=tsdb", f"--web.listen-address={self._address}"]
         cleanup.callback(cleanup.enter_context(subprocess.Popen([program, *options], cwd=folder)).kill)
 

@@ -3,6 +3,7 @@
 import socket
 import subprocess
 
+from bench.ports import free_port
 from tests.support import needs
 from tests.support.vendor import wait_until
 
@@ -13,8 +14,7 @@ class RedisServer:
     def __init__(self, folder):
         self._program = needs.program("redis-server")
         self._folder = folder
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        self.port = free_port()
         self.url = f"redis://:{PASSWORD}@127.0.0.1:{self.port}/0"
         self.start()
 

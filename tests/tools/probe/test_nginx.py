@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from bench.ports import free_port
 from tests.support import needs
 from tests.support.vendor import DONE, finish, head, stream, text, wait_until
 
@@ -38,8 +39,7 @@ def nginx(cleanup, tmp_path):
     program = needs.program("nginx")
 
     def start(upstream, location, site=""):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
+        port = free_port()
         folder = tmp_path / str(port)
         folder.mkdir()
         scratch = "".join(f"{kind}_temp_path {kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
