@@ -1,6 +1,7 @@
 """The real gateway on real sockets, in a thread of the test's process, with a clock that the test can move on."""
 
 import asyncio
+import functools
 import http.client
 import json
 import ssl
@@ -22,12 +23,27 @@ from tests.support.vendor import PATIENCE_S, wait_until
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
+def _between_callbacks(method):
+    """Has a method run on the gateway's loop, so that it never sees a callback half done.
+
+    A client may have its answer, and the test go on, while the callback that wrote it is still clearing up.
+    """
+
+    @functools.wraps(method)
+    def run(proxy, *args):
+        if threading.current_thread() is proxy._thread or not proxy._thread.is_alive():
+            return method(proxy, *args)
+        return proxy.call(lambda: method(proxy, *args))
+
+    return run
+
+
 class Proxy:
     def __init__(self, folder, config, environ=None, wall_clock=time.time):
         """`config` is YAML text. Unless it says where to listen, a free port is taken."""
         self._load = lambda text: load(write_config(folder, text), environ or {})
         self.config = self._load(config)
-        self.records = []
+        self._records = []
         self._skipped_s = 0.0
         self._loop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
@@ -38,7 +54,7 @@ class Proxy:
 
     def _start(self, wall_clock):
         timers = Timers(lambda: time.monotonic() + self._skipped_s)
-        self.gateway = Gateway(timers, self.config, self.records.append, open_store(self.config.store), wall_clock)
+        self.gateway = Gateway(timers, self.config, self._records.append, open_store(self.config.store), wall_clock)
         self.addresses = []
         for listener in self.config.listeners:
             sock = bind(listener.address)
@@ -71,10 +87,15 @@ class Proxy:
 
         return self.call(jump)
 
+    @property
+    @_between_callbacks
+    def records(self):
+        return list(self._records)
+
     def record(self, count=1):
         """The access log's record of the nth exchange to end."""
         wait_until(lambda: len(self.records) >= count, f"exchange {count} to end")
-        return self.records[count - 1]
+        return self._records[count - 1]
 
     def reload(self, config):
         self.config = self._load(config)
@@ -106,18 +127,22 @@ class Proxy:
     # What tests may see of the gateway's inside. They ask here, so that a change of structure touches only this file.
 
     @property
+    @_between_callbacks
     def connections(self):
         return list(self.gateway.connections)
 
     @property
+    @_between_callbacks
     def exchanges(self):
         return list(self.gateway.exchanges)
 
     @property
+    @_between_callbacks
     def tunnels(self):
         return list(self.gateway.tunnels)
 
     @property
+    @_between_callbacks
     def running(self):
         """The number of exchanges and tunnels that a drain would wait for."""
         return self.gateway.running
@@ -127,31 +152,37 @@ class Proxy:
         return self.gateway.memory
 
     @property
+    @_between_callbacks
     def memory_used(self):
         """The bytes that count against `limits.bodies`."""
         return self.gateway.memory.used
 
     @property
+    @_between_callbacks
     def memory_in_send_buffers(self):
         return self.gateway.memory.unsent
 
     @property
+    @_between_callbacks
     def open_streams(self):
         """The number of open attempts at each target, by its label."""
-        return {label: target.open_streams for label, target in list(self.gateway.fleet.targets.items())}
+        return {label: target.open_streams for label, target in self.gateway.fleet.targets.items()}
 
+    @_between_callbacks
     def queued(self, provider=None):
         """The number of requests that wait for a slot, at one provider or at all."""
-        lines = dict(self.gateway.fleet.slots.lines)
+        lines = self.gateway.fleet.slots.lines
         return len(lines.get(provider, ())) if provider else sum(map(len, lines.values()))
 
     @property
+    @_between_callbacks
     def waiting_for_budget(self):
-        return sum(map(len, list(self.gateway.budget_lines.lines.values())))
+        return sum(map(len, self.gateway.budget_lines.lines.values()))
 
+    @_between_callbacks
     def open_attempts(self):
         deliveries = [exchange.delivery for exchange in self.exchanges]
-        return [attempt for delivery in deliveries if delivery for attempt in list(delivery.open_attempts)]
+        return [attempt for delivery in deliveries if delivery for attempt in delivery.open_attempts]
 
     @property
     def child_process(self):
@@ -188,11 +219,13 @@ class Proxy:
         self.gateway.pages = pages
 
     @property
+    @_between_callbacks
     def shelved_bytes(self):
         """The size of the notes and stored responses in this instance's memory."""
-        return self.call(lambda: self.gateway.state.in_instance.keeper.shelves.size)
+        return self.gateway.state.in_instance.keeper.shelves.size
 
     @property
+    @_between_callbacks
     def pumped_streams(self):
         """The number of answers that the pump is writing now."""
         flows = [attempt.upstream.batching for attempt in self.open_attempts()]
