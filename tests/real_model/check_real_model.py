@@ -11,6 +11,7 @@ import types
 import openai
 import pytest
 
+from bench.ports import free_port
 from tests.gateway.dialects.clients import CLIENTS
 from tests.support import needs
 from tests.support.vendor import chunk, hang_up, head, text
@@ -33,20 +34,21 @@ OPEN_ENDED_TEMPLATE = (
     "{% if messages[-1].role != 'assistant' %}<|im_start|>assistant\n{% endif %}"
 )
 
+# This is taken before a fixture replaces the system's authorities, which the model's download needs. It has one thread,
+# since on a busy machine threads that wait for each other make it many times slower.
+SERVER_ENVIRON = {"OMP_NUM_THREADS": "1", **os.environ}
+
 pytestmark = pytest.mark.timeout(2 * STARTUP_S)
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     program = os.environ.get("RAWPROXY_TRANSFORMERS") or needs.missing("set RAWPROXY_TRANSFORMERS to the program")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     log = tmp_path_factory.mktemp("model") / "server.log"
     with log.open("wb") as output:
         command = [program, "serve", MODEL, "--host", "127.0.0.1", "--port", str(port)]
-        # On a busy machine, threads that wait for each other make it many times slower.
-        environ = {"OMP_NUM_THREADS": "1", **os.environ}
-        process = subprocess.Popen(command, stdout=output, stderr=output, env=environ)
+        process = subprocess.Popen(command, stdout=output, stderr=output, env=SERVER_ENVIRON)
     try:
         deadline = time.monotonic() + STARTUP_S
         while not is_listening(port):

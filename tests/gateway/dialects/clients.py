@@ -1,7 +1,6 @@
 """Each endpoint as an application sees it: through the official SDK and its stream accumulator, into one `Seen`."""
 
 import json
-import ssl
 from dataclasses import dataclass, field
 
 import anthropic
@@ -12,7 +11,6 @@ from openai.types.responses import Response
 
 from tests.support.harness import HELLO, events
 
-TLS = ssl.create_default_context()  # unused, but each new client would spend 30 ms on loading its own
 TIMEOUT_S = 150  # a real model on a busy machine
 FINISHES = {"end_turn": "stop", "stop_sequence": "stop", "max_tokens": "length", "tool_use": "tool_calls"}
 
@@ -58,7 +56,7 @@ def unified(proxy, model, stream=True, **fields):
 
 def chat(proxy, model, stream=True, **fields):
     fields = {"model": model, "messages": HELLO, **fields}
-    with proxy.openai(http_client=openai.DefaultHttpxClient(verify=TLS), timeout=TIMEOUT_S) as client:
+    with proxy.openai(timeout=TIMEOUT_S) as client:
         try:
             if stream:
                 with client.chat.completions.stream(stream_options={"include_usage": True}, **fields) as answer:
@@ -86,7 +84,7 @@ def chat(proxy, model, stream=True, **fields):
 
 def messages(proxy, model, stream=True, **fields):
     fields = {"model": model, "max_tokens": 4000, "messages": HELLO, **fields}
-    with proxy.anthropic(http_client=anthropic.DefaultHttpxClient(verify=TLS), timeout=TIMEOUT_S) as client:
+    with proxy.anthropic(timeout=TIMEOUT_S) as client:
         try:
             if stream:
                 with client.messages.stream(**fields) as answer:
@@ -113,7 +111,7 @@ def messages(proxy, model, stream=True, **fields):
 
 def responses(proxy, model, stream=True, **fields):
     fields = {"model": model, "input": "Hello", **fields}
-    with proxy.openai(http_client=openai.DefaultHttpxClient(verify=TLS), timeout=TIMEOUT_S) as client:
+    with proxy.openai(timeout=TIMEOUT_S) as client:
         try:
             if stream:
                 with client.responses.stream(**fields) as answer:
@@ -144,7 +142,7 @@ def responses(proxy, model, stream=True, **fields):
 
 def gemini(proxy, model, stream=True, contents="Hello", **config):
     fields = {"model": model, "contents": contents, "config": {"thinking_config": {"include_thoughts": True}, **config}}
-    with proxy.gemini(client_args={"verify": TLS}, async_client_args={"verify": TLS, "ssl": TLS}) as client:
+    with proxy.gemini() as client:
         try:
             models = client.models
             chunks = list(models.generate_content_stream(**fields)) if stream else [models.generate_content(**fields)]

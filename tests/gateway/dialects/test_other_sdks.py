@@ -8,7 +8,7 @@ import openai
 import pytest
 import yaml
 
-from tests.gateway.dialects.clients import TLS, gemini
+from tests.gateway.dialects.clients import gemini
 from tests.support.harness import Proxy
 from tests.support.strict import Answer, Call, Search, ServerError, StrictVendor, Thought
 
@@ -77,7 +77,7 @@ def vendors(strict):
 
 @pytest.fixture
 def google(proxy):
-    with proxy.gemini(client_args={"verify": TLS}, async_client_args={"verify": TLS, "ssl": TLS}) as client:
+    with proxy.gemini() as client:
         yield client
 
 
@@ -131,7 +131,7 @@ def test_azures_client_runs_a_tool_loop(proxy, vendors, target):
     schema = {"type": "object", "properties": {"path": {"type": "string"}}}
     tools = [{"type": "function", "function": {"name": "read", "parameters": schema}}]
     messages = [{"role": "user", "content": "Read the files."}]
-    options = {"api_key": TOKEN, "api_version": "2024-10-21", "http_client": openai.DefaultHttpxClient(verify=TLS)}
+    options = {"api_key": TOKEN, "api_version": "2024-10-21"}
     with openai.AzureOpenAI(azure_endpoint=proxy.url, max_retries=0, **options) as azure:
         for _ in range(3):
             message = azure.chat.completions.create(model=target, messages=messages, tools=tools).choices[0].message

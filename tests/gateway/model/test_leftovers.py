@@ -48,9 +48,8 @@ def alive():
     """Which objects of some kinds have been made since, and not freed without the collector's help."""
     gc.collect()
     gc.disable()
-    gc.freeze()
+    gc.freeze()  # This is not undone, since that would also thaw what the session has frozen.
     yield lambda *kinds: [type(each).__name__ for each in gc.get_objects() if isinstance(each, kinds)]
-    gc.unfreeze()
     gc.enable()
 
 
