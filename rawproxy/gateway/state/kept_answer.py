@@ -231,11 +231,14 @@ class KeptAnswer(Timed):
             self._reader.give_way()
 
     def _on_reader_gone(self) -> None:
+        """Notes that the reader has left, or is being replaced.
+
+        It must not count memory, which could drop the log after the next reader's id has been checked against it.
+        """
         if self._call is not None:
             self._reader = None
             self._call.on_reader_gone()
             self._set_deadline()
-            self.count_memory()
 
     # Expiry.
 
@@ -267,8 +270,9 @@ class KeptAnswer(Timed):
         A reader that is keeping up loses nothing, but can no longer start again from the beginning. Without such a
         reader nobody can ever get the answer, so the vendor's call is closed too.
         """
-        unread = self.log.end - self._remote_position
-        has_remote_reader = self._remote_id is not None and unread <= SMALL_BYTES
+        # A remote reader is not keeping up if it is far behind, or needs what has been forgotten already.
+        earliest_kept = max(self.log.start, self.log.end - SMALL_BYTES)
+        has_remote_reader = self._remote_id is not None and self._remote_position >= earliest_kept
         self.log.forget_until(self._remote_position if has_remote_reader else self.log.end)
         self._counted_to = self.log.end
         self._table.on_log_forgotten(self)
