@@ -43,6 +43,7 @@ class Offload(Timed):
         self._child: subprocess.Popen[bytes] | None = None  # Only `_thread` starts, uses and ends the child.
         self._jobs: dict[asyncio.Future[Any], _Job] = {}
         self._busy = False
+        self._overtaking_bytes = 0  # The size of the jobs that have gone ahead of the oldest waiting one.
 
     async def run(self, size: int, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         """Returns `function(*args)`. Raises Refused if the function does, or if the child runs out of memory."""
@@ -73,10 +74,23 @@ class Offload(Timed):
             return
         self._busy = True
         self._timers.clear_alarm(self)
-        # The smallest job goes first, so that an ordinary request does not wait behind a flood of huge ones.
-        done = min(self._jobs, key=lambda each: self._jobs[each].size)
+        done = self._choose_job()
         running = self._loop.run_in_executor(self._thread, self._ask_child, self._jobs.pop(done))
         running.add_done_callback(lambda running: self._on_done(done, running))
+
+    def _choose_job(self) -> asyncio.Future[Any]:
+        """Chooses the smallest job, so that an ordinary request does not wait behind a flood of huge ones.
+
+        The oldest job lets only its own size of others go ahead, or a steady flow of small ones would starve it.
+        """
+        jobs = self._jobs
+        oldest = next(iter(jobs))
+        smallest = min(jobs, key=lambda each: jobs[each].size)
+        if smallest is oldest or self._overtaking_bytes >= jobs[oldest].size:
+            self._overtaking_bytes = 0
+            return oldest
+        self._overtaking_bytes += jobs[smallest].size
+        return smallest
 
     def _on_done(self, done: asyncio.Future[Any], running: asyncio.Future[Any]) -> None:
         error = running.exception()
