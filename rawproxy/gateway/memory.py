@@ -145,7 +145,7 @@ class Memory(Timed):
     def check_room_for_answer(self, size: int) -> None:
         """Raises Refused if a large answer would only join others that clients have not read.
 
-        This is for an answer that cannot be paused, and that the client can ask for again at little or no cost.
+        This is for an answer that cannot be paused.
         """
         if size > LARGE_SEND_BUFFER_BYTES and self._waits_for_clients(self.used):
             raise Refused.of(UNREAD)
@@ -240,6 +240,19 @@ class Share:
             raise Refused.of(NO_ROOM)
         self.take(size)
 
+    def hold_unfinished(self, size: int) -> None:
+        """Makes the share count `size` bytes of unfinished messages, unless they are small. Raises Refused.
+
+        This is for a stream that passes on whole messages and cannot be paused. Each ends up in a send buffer, so it is
+        refused while those are not being emptied.
+        """
+        counted = max(size - SMALL_BYTES, 0)
+        if counted > self.size:
+            self._memory.check_room_for_answer(size)
+            self.take(counted - self.size)
+        elif counted < self.size:
+            self.give_back(self.size - counted)
+
     def give_back(self, size: int) -> None:
         if size > self.size:
             size = self.size
@@ -281,6 +294,15 @@ class Share:
             self.mark_needed()
         if self.size:
             self.give_back(self.size)
+
+    def outlasting(self, size: int) -> "Share":
+        """Returns a new share for bytes that are held after the request's end. They are in memory already, so fit."""
+        share = Share(self._memory)
+        share.holder = self.holder
+        share.size = size
+        self.holder.size += size
+        self._memory.used += size
+        return share
 
     def for_answer(self) -> "AnswerShare":
         return AnswerShare(self._memory, self.holder, self._memory.ready)

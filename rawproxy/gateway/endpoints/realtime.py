@@ -12,7 +12,6 @@ from rawproxy.gateway.access import may_use
 from rawproxy.gateway.endpoints.call_delivery import CallDelivery
 from rawproxy.gateway.endpoints.metering import CallMeter
 from rawproxy.gateway.exchange import Exchange
-from rawproxy.gateway.memory import SMALL_BYTES
 from rawproxy.gateway.model.attempt import Attempt
 from rawproxy.gateway.model.exchange import ModelExchange
 from rawproxy.gateway.model.plan import find_route
@@ -131,7 +130,7 @@ class Session:
             return b""
         try:
             messages = reader.feed(data)
-            self._count_memory()
+            self._exchange.share.hold_unfinished(self._client_reader.held_bytes + self._vendor_reader.held_bytes)
             return b"".join(map(change, messages))
         except ValueError as error:
             sender = "the client" if reader is self._client_reader else self._attempt.selection.name
@@ -139,15 +138,6 @@ class Session:
         except Refused as refusal:
             self._end_with(refusal.failure)
         return b""
-
-    def _count_memory(self) -> None:
-        """Counts the unfinished messages in limits.bodies, unless they are small. Raises Refused."""
-        share = self._exchange.share
-        held = max(self._client_reader.held_bytes + self._vendor_reader.held_bytes - SMALL_BYTES, 0)
-        if held > share.size:
-            share.take(held - share.size)
-        elif held < share.size:
-            share.give_back(share.size - held)
 
     def _for_client(self, message: Message) -> bytes:
         if message.opcode == CLOSE and self._code is None:
@@ -188,13 +178,15 @@ class Session:
         self._note_failure(self._blame_vendor(Failure(code, f"closed the session with the status {status}")))
 
     def _on_left_alone(self, connection: Connection) -> None:
-        """Handles a side that has gone. That is a proper end only after a closing frame."""
-        if self._code is not None:
-            return
-        if connection is self._vendor:
-            self._code = CANCELLED
-        else:
+        """Ends the session when a side has gone. That is a proper end only after a closing frame.
+
+        We do not wait for the other side to close too, since one that is idle would hold the session's slots for ever.
+        """
+        if self._code is None and connection is self._client:
             self._end_with(self._blame_vendor(_DROPPED), _SERVER_ERROR)
+        else:
+            self._code = self._code or CANCELLED
+            self._pipe.drop()
 
     def _blame_vendor(self, failure: Failure) -> Failure:
         """Counts a failure against the target's health, and returns it with the target's name."""

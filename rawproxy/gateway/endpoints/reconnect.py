@@ -80,6 +80,7 @@ def _read_here(exchange: TicketExchange, answer: KeptAnswer, after: int) -> None
     if answer.is_acknowledged_by(after):
         nothing_to_read(exchange, OK)
     else:
+        exchange.gateway.memory.check_room_for_answer(answer.log.end - after)
         answer.attach(_open_reader(exchange, answer.note), after)
 
 
@@ -99,6 +100,7 @@ async def _read_from_owner(exchange: TicketExchange, digest: str, note: TicketNo
         if portion.is_last and not portion.events:
             nothing_to_read(exchange, OK)
             return
+        exchange.gateway.memory.check_room_for_answer(len(portion.events))
         exchange.owner_outlives_us = not state.peers.is_in_this_instance(note.owner)
         reader = _open_reader(exchange, note)
         while not portion.is_last:

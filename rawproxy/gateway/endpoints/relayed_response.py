@@ -142,6 +142,7 @@ async def _relay_events(
         unfinished += rest
         if len(unfinished) > exchange.config.limits.event:
             raise Refused(Code.UPSTREAM_ERROR, "the vendor sent an event that is larger than limits.event")
+        exchange.share.hold_unfinished(len(unfinished))
         while downstream.connection.blocked:
             await asyncio.sleep(BLOCKED_CHECK_S)
     downstream.end(without_key(secret, bytes(unfinished)))

@@ -123,7 +123,6 @@ async def serve_holder(exchange: TicketExchange, request: Request) -> None:
 
 async def _read_kept(exchange: TicketExchange, request: Request, digest: str) -> None:
     """Redeems a ticket that has `reconnect`, or else takes up its answer again."""
-    answers = exchange.gateway.kept_answers
     after = reconnect.last_id_of(request)
     if after is None:
         nothing_to_read(exchange)
@@ -134,7 +133,7 @@ async def _read_kept(exchange: TicketExchange, request: Request, digest: str) ->
             exchange.kept.attach(exchange.open_reader(exchange.kept.note.heartbeat_s), 0)
         await _call_vendor(exchange, ticket)
         return
-    note = await reconnect.find_owner(answers, digest)
+    note = await _find_owner(exchange, digest)
     if note is None:
         nothing_to_read(exchange)
         return
@@ -159,12 +158,22 @@ async def _stop(exchange: TicketExchange, ticket_id: str) -> None:
             exchange.finish(CANCELLED)
         else:
             nothing_to_read(exchange, CANCELLED)
-    elif exchange.has_ids and (note := await reconnect.find_owner(answers, digest)):
+    elif exchange.has_ids and (note := await _find_owner(exchange, digest)):
         _act_for(exchange, note.client, note.request_id)
         await reconnect.stop(answers, digest, note)
         nothing_to_read(exchange, OK)
     else:
         nothing_to_read(exchange)
+
+
+async def _find_owner(exchange: TicketExchange, digest: str) -> TicketNote | None:
+    """Returns the note of a ticket that has been redeemed, or None if there is no such ticket. Raises Refused."""
+    answers = exchange.gateway.kept_answers
+    note = await answers.find(digest)
+    if note is None or note.owner:
+        return note
+    # Another process may be redeeming the ticket just now, unless it is void because its client has lost access.
+    return await reconnect.find_owner(answers, digest) if _has_access(exchange, note.client) else None
 
 
 async def _take_and_own(exchange: TicketExchange, digest: str) -> Ticket | None:

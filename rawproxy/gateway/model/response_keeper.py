@@ -9,7 +9,7 @@ from typing import Any
 
 from rawproxy.gateway.exchange import Exchange
 from rawproxy.gateway.gateway import Gateway
-from rawproxy.gateway.memory import AnswerShare
+from rawproxy.gateway.memory import AnswerShare, Share
 from rawproxy.gateway.model.stored_state import Resolved
 from rawproxy.gateway.state.origins import ResponseOrigin, note_origin
 from rawproxy.gateway.state.responses import StoredResponses
@@ -38,6 +38,7 @@ _ID_PATHS = {
 }
 
 BeforeEnd = Callable[[bytes], asyncio.Future[None]]
+Storing = Coroutine[Any, Any, None]
 
 
 def keeper_for(
@@ -79,9 +80,9 @@ class ResponseKeeper:
         if ids and not is_ours(ids[0]):
             self.vendor_id = ids[0]
             origin = ResponseOrigin(self._client, Account.of(selection))
-            await self._wait_for(note_origin(self._gateway.state, ids[:MAX_ITEM_IDS], origin))
+            await _wait_briefly(self._gateway.state.start(note_origin(self._gateway.state, ids[:MAX_ITEM_IDS], origin)))
         elif ids and self._start_storing_input():
-            await self._wait_for(self._store_response(document))
+            await _wait_briefly(self._start_storing_answer(self._store_response, document))
 
     # A stream.
 
@@ -128,16 +129,12 @@ class ResponseKeeper:
 
     def _keep_end(self, last_events: bytes) -> asyncio.Future[None]:
         """Stores a translated stream's response. The future is done once its last events may be sent."""
-        share = self._exchange.share.for_answer()
-        # The last events count against limits.bodies, since they repeat the whole text several times and may have to
-        # wait to be parsed.
-        share.add(len(last_events))
-        self._end_stream(self._store_streamed(last_events, share))
+        self._end_stream(self._start_storing_answer(self._store_streamed, last_events))
         return self._gateway.state.start(_wait_briefly(self._storing))
 
-    def _end_stream(self, storing: Coroutine[Any, Any, None]) -> None:
+    def _end_stream(self, storing: asyncio.Task[None]) -> None:
         assert self._encoder is not None
-        self._storing = self._gateway.state.start(storing)
+        self._storing = storing
         self._gateway.state.start(self._withdraw(self._encoder.response_id))
         self._encoder = None
 
@@ -147,11 +144,8 @@ class ResponseKeeper:
         await asyncio.wait([self._announcing, self._storing])
         await self._gateway.running_responses.remove(self._responses, response_id)
 
-    async def _store_streamed(self, last_events: bytes, share: AnswerShare) -> None:
-        try:
-            await self._store_response(await self._gateway.work.run(len(last_events), stored.response_in, last_events))
-        finally:
-            share.close()
+    async def _store_streamed(self, last_events: bytes) -> None:
+        await self._store_response(await self._gateway.work.run(len(last_events), stored.response_in, last_events))
 
     # What another request can do with a translated stream.
 
@@ -176,13 +170,24 @@ class ResponseKeeper:
         self._body = None
         if self._encoder is not None:
             document = self._encoder.so_far("cancelled" if self._was_cancelled else "incomplete")
-            self._end_stream(self._store_response(document))
+            self._end_stream(self._start_storing_answer(self._store_response, document))
 
     def _start_storing_input(self) -> bool:
         body, self._body = self._body, None
         if body is not None:
-            self._task = self._gateway.state.start(self._store_input(body))
+            self._task = self._start_holding(self._exchange.share.outlasting(len(body)), self._store_input(body))
         return body is not None
+
+    def _start_storing_answer(self, store: Callable[[bytes], Storing], answer: bytes) -> asyncio.Task[None]:
+        share = self._exchange.share.for_answer()
+        share.add(len(answer))
+        return self._start_holding(share, store(answer))
+
+    def _start_holding(self, share: Share | AnswerShare, storing: Storing) -> asyncio.Task[None]:
+        """Starts to store what `share` counts. It may wait for the child process or the store, after the request."""
+        task = self._gateway.state.start(storing)
+        task.add_done_callback(lambda _: share.close())
+        return task
 
     async def _store_input(self, body: bytes) -> None:
         keys, entries = await self._gateway.work.run(len(body), stored.input_entries, body)
@@ -200,14 +205,8 @@ class ResponseKeeper:
             await work.run(len(document), stored.response_entries, document, input_keys, self._earlier_keys)
         )
 
-    async def _wait_for(self, work: Coroutine[Any, Any, None]) -> None:
-        """Starts `work`, and waits for it for up to MAX_WAIT_S.
-
-        The work goes on after that, or if the client leaves.
-        """
-        await _wait_briefly(self._gateway.state.start(work))
-
 
 async def _wait_briefly(task: asyncio.Task[None] | None) -> None:
+    """Waits for a task for up to MAX_WAIT_S. The task goes on after that, or if the client leaves."""
     if task is not None and not task.done():
         await asyncio.wait([task], timeout=MAX_WAIT_S)

@@ -55,13 +55,17 @@ class Pipe:
     ) -> None:
         """Takes over both connections, and sends each the bytes that were waiting for it, unfiltered."""
         self.connections = [client, upstream]
-        client.set_protocol(_PipeEnd(self, upstream, from_client))
-        upstream.set_protocol(_PipeEnd(self, client, from_upstream))
+        client.set_protocol(_PipeEnd(self, client, upstream, from_client))
+        upstream.set_protocol(_PipeEnd(self, upstream, client, from_upstream))
         for connection, other, waiting in ((client, upstream, to_client), (upstream, client, to_upstream)):
             connection.send_timeout = self._gateway.limits.send_timeout
             if waiting:
                 connection.write(waiting)
             other.set_paused(BACKPRESSURE, connection.blocked)
+
+    def note_blocked(self, connection: Connection) -> None:
+        """Counts what waits for a slow side, which can be much if a filter has gathered a whole message."""
+        self._gateway.memory.count_send_buffer(connection)
 
     def note_left_alone(self, connection: Connection) -> None:
         if self in self._gateway.tunnels:
@@ -92,10 +96,11 @@ class Pipe:
 class _PipeEnd(ConnectionProtocol):
     """The protocol of one of a pipe's two connections. It passes whatever happens there to the other."""
 
-    __slots__ = ("_filter", "_other", "_pipe")
+    __slots__ = ("_filter", "_other", "_own", "_pipe")
 
-    def __init__(self, pipe: Pipe, other: Connection, data_filter: Filter | None) -> None:
+    def __init__(self, pipe: Pipe, own: Connection, other: Connection, data_filter: Filter | None) -> None:
         self._pipe = pipe
+        self._own = own
         self._other = other
         self._filter = data_filter
 
@@ -105,6 +110,7 @@ class _PipeEnd(ConnectionProtocol):
 
     def pause_writing(self) -> None:
         self._other.pause_reading()
+        self._pipe.note_blocked(self._own)
 
     def resume_writing(self) -> None:
         self._other.resume_reading()

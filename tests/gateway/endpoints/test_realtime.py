@@ -11,10 +11,15 @@ from websockets.exceptions import ConnectionClosed, ConnectionClosedError, Inval
 from websockets.sync.client import connect
 from websockets.sync.server import serve
 
+from rawproxy.wire.websocket import CLOSE, TEXT, write_message
 from tests.gateway.endpoints.conftest import TOKEN
 from tests.gateway.endpoints.vendors import KEY
 from tests.support.process import serve as serve_process
+from tests.support.raw import backend, dial  # noqa: F401
 from tests.support.vendor import error, wait_until, whole
+
+MIB = 1024 * 1024
+UPGRADE = ("Connection: Upgrade", "Upgrade: websocket")
 
 
 @pytest.fixture
@@ -216,6 +221,61 @@ def test_a_clients_leaving_is_not_held_against_the_vendor(start, leave, code):
         socket.recv()
         leave(socket)
         assert (proxy.record().code, proxy.record().attempts[0].code) == (code, None)
+
+
+@pytest.fixture
+def bare(start_proxy, backend, dial):  # noqa: F811
+    """A gateway, and a function that opens a session and returns the bare sockets of its client and its vendor."""
+    proxy = start_proxy(f"""
+        providers: {{live: {{dialect: openai, base_url: "{backend.url}"}}}}
+        routes: [{{model: voice, to: live}}]
+        limits: {{bodies: 16MiB, body: 1MiB}}
+    """)
+
+    def open_session():
+        client = dial(proxy, small=True).ask("GET", "/v1/realtime?model=voice", "Sec-WebSocket-Key: a2V5", *UPGRADE)
+        vendor, _ = backend.request()
+        vendor.send_head("HTTP/1.1 101 Switching Protocols", *UPGRADE)
+        assert client.head().status == 101
+        return client, vendor
+
+    return proxy, open_session
+
+
+def test_a_session_ends_with_its_vendor_though_the_client_stays_connected(bare):
+    proxy, open_session = bare
+    client, vendor = open_session()
+    last_words = write_message(TEXT, b"Bye") + write_message(CLOSE, (1001).to_bytes(2))
+    vendor.send(last_words).close()
+    assert (proxy.record().code, sum(proxy.open_streams.values()), proxy.running) == ("OK", 0, 0)
+    assert client.rest() == last_words
+
+
+def test_a_session_ends_with_its_client_though_the_vendor_stays_connected(bare):
+    proxy, open_session = bare
+    client, vendor = open_session()
+    last_words = write_message(TEXT, b"Bye", b"mask")
+    client.send(last_words).close()
+    assert (proxy.record().code, sum(proxy.open_streams.values()), proxy.running) == ("CANCELLED", 0, 0)
+    assert vendor.rest() == last_words
+
+
+def test_large_messages_that_clients_do_not_read_do_not_pile_up(bare):
+    proxy, open_session = bare
+    message = write_message(TEXT, b"a" * 8 * MIB)
+    clients = []
+    # The kernel takes some of each message, so the number of sessions that it takes to fill the limit varies.
+    while not proxy.records:
+        assert len(clients) < 10
+        client, vendor = open_session()
+        clients.append(client)
+        with contextlib.suppress(ConnectionError):
+            vendor.send(message)
+        wait_until(lambda: not clients[-1].is_quiet())
+        proxy.skip(0)
+    assert b"limits.bodies" in clients.pop().rest()
+    assert all(client.read(len(message)) == message for client in clients)
+    wait_until(lambda: proxy.memory_used == 0)
 
 
 def test_a_session_is_counted_and_traced(tmp_path, config, new_vendor):

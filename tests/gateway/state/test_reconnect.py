@@ -11,6 +11,7 @@ from rawproxy.gateway.exchange import Exchange
 from rawproxy.gateway.state.kept_answer import KeptAnswer
 from tests.gateway.state.parts import APP, WEB, Reading, Writer, ask_for_transcript, config, ticket, transcript
 from tests.support.process import serve
+from tests.support.raw import dial  # noqa: F401
 from tests.support.vendor import DONE, error, finish, frame, hang, stream, text, wait_until
 
 
@@ -209,6 +210,13 @@ def test_a_reload_keeps_answers_but_not_for_a_removed_client(proxy, vendor, writ
     assert (Reading(proxy, url).rest(), len(vendor.requests)) == (("", "FORBIDDEN"), 1)
 
 
+@pytest.mark.parametrize("method", ["GET", "DELETE"])
+def test_an_unused_ticket_of_a_removed_client_is_unknown(proxy, vendor, method):
+    url = ticket(proxy)
+    proxy.reload(config(vendor, clients="{app: {token: app-token}}"))
+    assert (proxy.request(method, url).status, vendor.requests) == (204, [])
+
+
 def test_the_end_of_a_drain_is_one_error(pair, writer):
     owner, other = pair
     url = ticket(owner)
@@ -315,6 +323,28 @@ def test_a_reader_that_has_stopped_reading_holds_nothing_up(proxy, vendor):
     wait_until(lambda: any(each.downstream.connection.blocked for each in proxy.exchanges))
     assert Reading(proxy, url).rest() == (piece * 100, "done")
     stuck.drop()
+
+
+def test_unread_replays_of_an_answer_do_not_pile_up(pair, vendor, dial):  # noqa: F811
+    owner, other = pair
+    for proxy in pair:
+        proxy.reload(config(vendor, more="limits: {body: 1MiB, bodies: 16MiB}"))
+    piece = "x" * 100_000
+    vendor.plays(stream(*[text(piece)] * 60, finish(), DONE))
+    url = ticket(owner)
+    assert Reading(owner, url).rest() == (piece * 60, "done")
+    pages = []
+    # The kernel takes some of each replay, so the number of pages that it takes to fill the limit varies.
+    while not any(record.code == "OVERLOADED" for record in other.records):
+        assert len(pages) < 20
+        logged = len(other.records)
+        pages.append(dial(other, small=True).ask("GET", url))
+        other.record(logged + 1)
+    assert other.memory_used < 23 << 20
+    for page in pages:
+        page.close()
+    wait_until(lambda: not other.memory_in_send_buffers)
+    assert Reading(other, url).rest() == (piece * 60, "done")
 
 
 def test_a_kept_answer_is_pumped_and_its_reader_can_change(start_proxy, vendor, writer):

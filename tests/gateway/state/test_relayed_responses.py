@@ -7,9 +7,10 @@ import openai
 import pytest
 
 from tests.gateway.state.parts import CLIENTS, WEB, responses_of
+from tests.support.raw import backend, dial  # noqa: F401
 from tests.support.storing_vendor import StoringVendor
 from tests.support.strict import Answer, ServerError, Thought
-from tests.support.vendor import error, wait_until, whole
+from tests.support.vendor import chunk, error, head, wait_until, whole
 
 KEYS = [f"sk-the-key-of-account-{number}" for number in range(3)]
 
@@ -122,6 +123,31 @@ def test_retrieve_stream_list_cancel_and_delete(start_proxy, vendors):
         with pytest.raises(openai.NotFoundError):
             responses.retrieve(plain.id)
     assert sent(vendors) == 9
+    wait_until(lambda: proxy.memory_used == 0)
+
+
+def test_large_events_of_background_streams_count_in_memory_and_do_not_pile_up(start_proxy, backend, dial):  # noqa: F811
+    proxy = start_proxy(f"""
+        providers: {{a: {{dialect: responses, base_url: "{backend.url}"}}}}
+        routes: [{{model: chat, to: a}}]
+        limits: {{body: 1MiB, bodies: 16MiB}}
+    """)
+    event = b"data: " + b"a" * (8 << 20)
+    clients = []
+    # The kernel takes some of each event, so the number of clients that it takes to fill the limit varies.
+    while not proxy.records:
+        assert len(clients) < 10
+        unsent = proxy.memory_in_send_buffers
+        clients.append(dial(proxy, small=True).ask("GET", "/v1/responses/resp_1?stream=true"))
+        vendor, _ = backend.request()
+        with contextlib.suppress(ConnectionError):
+            vendor.send(head() + chunk(event))
+            wait_until(lambda: proxy.records or proxy.memory_used - proxy.memory_in_send_buffers > 7 << 20)
+            vendor.send(chunk(b"\n\n"))
+        wait_until(lambda unsent=unsent: proxy.records or proxy.memory_in_send_buffers > unsent)
+    assert "limits.bodies" in proxy.record().reason
+    for client in clients[:-1]:
+        assert (client.head().status, client.chunk()) == (200, event + b"\n\n")
     wait_until(lambda: proxy.memory_used == 0)
 
 

@@ -1,5 +1,6 @@
 """Responses that we translate and store, through the OpenAI SDK."""
 
+import asyncio
 import contextlib
 import json
 import re
@@ -8,6 +9,8 @@ import subprocess
 import openai
 import pytest
 
+from rawproxy.gateway.model import response_keeper
+from rawproxy.gateway.state.responses import StoredResponses
 from tests.gateway.state.parts import CLIENTS, WEB, responses_of
 from tests.quota.parts import Clock
 from tests.support.harness import Proxy
@@ -352,6 +355,31 @@ def test_a_shared_store_that_is_down_costs_no_answer(start, redis_server):
     first = say(proxy, "one")
     with pytest.raises(openai.InternalServerError, match="stored responses cannot be reached"):
         say(proxy, "two", first.id)
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_what_waits_for_a_slow_store_counts_in_memory(start_proxy, vendor, monkeypatch, is_streamed):
+    store_is_ready = asyncio.Event()
+    put = StoredResponses.put
+
+    async def slow_put(responses, entries):
+        await store_is_ready.wait()
+        await put(responses, entries)
+
+    monkeypatch.setattr(StoredResponses, "put", slow_put)
+    monkeypatch.setattr(response_keeper, "MAX_WAIT_S", 0)
+    vendor.plays(stream(text("a" * 100_000), finish(), DONE))
+    proxy = start_proxy(plain_config(vendor) + "\nlimits: {body: 1MiB, bodies: 4MiB}")
+    request = {"model": "chat", "input": "q" * 400_000, "stream": is_streamed}
+    answered = 0
+    while (response := proxy.request("POST", "/v1/responses", request)).status == 200:
+        response.read()
+        answered += 1
+        proxy.record(answered)
+        assert proxy.memory_used > answered * 500_000
+    assert (response.status, b"limits.bodies" in response.read()) == (503, True)
+    proxy.call(store_is_ready.set)
+    wait_until(lambda: proxy.memory_used == 0)
 
 
 def test_compact_gives_a_summary_that_stands_for_the_conversation(start, claude):
