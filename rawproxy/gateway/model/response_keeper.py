@@ -65,8 +65,8 @@ class ResponseKeeper:
         self._task: asyncio.Task[None] | None = None  # The task that stores the input.
         # The encoder of a stream that is to be stored, until that stream ends.
         self._encoder: ResponsesEncoder | None = None
-        self._announcing: asyncio.Task[None] | None = None  # The task that tells other processes where the stream runs.
-        self._storing: asyncio.Task[None] | None = None  # The task that stores the stream's response at its end.
+        self._announcing: asyncio.Task[None] | None = None  # The task that notes which process has the response.
+        self._storing: asyncio.Task[None] | None = None  # The task that stores the response at its end.
         self._was_cancelled = False
         self._origin: ResponseOrigin | None = None  # The origin of a relayed stream.
         self._ids: list[str] = []  # The ids in a relayed stream whose origin has yet to be noted.
@@ -82,7 +82,12 @@ class ResponseKeeper:
             origin = ResponseOrigin(self._client, Account.of(selection))
             await _wait_briefly(self._gateway.state.start(note_origin(self._gateway.state, ids[:MAX_ITEM_IDS], origin)))
         elif ids and self._start_storing_input():
-            await _wait_briefly(self._start_storing_answer(self._store_response, document))
+            self._storing = self._start_storing_answer(self._store_response, document)
+            await _wait_briefly(self._storing)
+            if not self._storing.done():
+                # The client gets the id before the response is stored, and must not be told that it is unknown.
+                self._announce(ids[0])
+                self._gateway.state.start(self._withdraw(ids[0]))
 
     # A stream.
 
@@ -97,8 +102,7 @@ class ResponseKeeper:
             return self._wait_for_origins
         if self._body is None:
             return None
-        running = self._gateway.running_responses
-        self._announcing = self._gateway.state.start(running.add(self._responses, encoder.response_id, self))
+        self._announce(encoder.response_id)
         self._start_storing_input()
         self._encoder = encoder
         return self._keep_end
@@ -138,6 +142,10 @@ class ResponseKeeper:
         self._gateway.state.start(self._withdraw(self._encoder.response_id))
         self._encoder = None
 
+    def _announce(self, response_id: str) -> None:
+        running = self._gateway.running_responses
+        self._announcing = self._gateway.state.start(running.add(self._responses, response_id, self))
+
     async def _withdraw(self, response_id: str) -> None:
         """Stops announcing the response as running, but only once it is stored, so that it can always be found."""
         assert self._announcing is not None and self._storing is not None
@@ -154,6 +162,8 @@ class ResponseKeeper:
         if self._encoder is not None:
             return Snapshot(self._encoder.so_far("in_progress"), self._input_keys or [])
         await _wait_briefly(self._storing)
+        if self._storing is not None and not self._storing.done():
+            raise TimeoutError
         return None
 
     def cancel(self) -> None:

@@ -1,6 +1,6 @@
 """Translated responses that are still being streamed, and how any process reaches one to look at it or cancel it.
 
-A response is stored only when it ends. Until then, a note under its key names the process that is writing it.
+A response is stored only when it ends. Until it has been, a note under its key names the process that is writing it.
 """
 
 from typing import Any, NamedTuple, Protocol
@@ -15,6 +15,7 @@ from rawproxy.quota.store.shelves import Shelf
 RUNNING = Shelf("running", 86_400, 16 * MIB)  # A writer releases its notes, so this lifetime only matters if it dies.
 TOPIC = "running response"
 REPLY_TIMEOUT_S = 3.0
+NOT_STORED_YET = False  # The reply about a response that has ended, but is slow to be stored.
 
 
 class Snapshot(NamedTuple):
@@ -24,7 +25,10 @@ class Snapshot(NamedTuple):
 
 class Writer(Protocol):
     async def snapshot(self) -> Snapshot | None:
-        """Returns the response so far. If the stream has ended, waits until it is stored and returns None."""
+        """Returns the response so far. If it has ended, waits until it is stored and returns None.
+
+        Raises TimeoutError if storing it takes too long.
+        """
 
     def cancel(self) -> None: ...
 
@@ -59,6 +63,8 @@ class RunningResponses:
             reply = await self._reply((key, cancel))
         else:
             reply = await self._ask_peer(responses, key, cancel)
+        if reply is NOT_STORED_YET:
+            raise Refused(Code.OVERLOADED, "this response has ended, and is still being stored", retry_after_s=1)
         return Snapshot(*reply) if reply else None
 
     async def _ask_peer(self, responses: StoredResponses, key: str, cancel: bool) -> Any:
@@ -74,12 +80,16 @@ class RunningResponses:
             message = "the process that is writing this response does not reply"
             raise Refused(Code.OVERLOADED, message, retry_after_s=1) from None
 
-    async def _reply(self, question: Any) -> tuple[Any, ...] | None:
+    async def _reply(self, question: Any) -> Any:
+        """Returns a snapshot as a plain tuple, NOT_STORED_YET, or None."""
         key, cancel = question
         writer = self._writers.get(key)
         if writer is None:
             return None
         if cancel:
             writer.cancel()
-        snapshot = await writer.snapshot()
+        try:
+            snapshot = await writer.snapshot()
+        except TimeoutError:
+            return NOT_STORED_YET
         return tuple(snapshot) if snapshot else None

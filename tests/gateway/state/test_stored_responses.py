@@ -357,17 +357,46 @@ def test_a_shared_store_that_is_down_costs_no_answer(start, redis_server):
         say(proxy, "two", first.id)
 
 
-@pytest.mark.parametrize("is_streamed", [False, True])
-def test_what_waits_for_a_slow_store_counts_in_memory(start_proxy, vendor, monkeypatch, is_streamed):
-    store_is_ready = asyncio.Event()
+@pytest.fixture
+def store_is_ready(monkeypatch):
+    """Nothing is stored until this event is set, and an answer's end does not wait for that."""
+    is_ready = asyncio.Event()
     put = StoredResponses.put
 
     async def slow_put(responses, entries):
-        await store_is_ready.wait()
+        await is_ready.wait()
         await put(responses, entries)
 
     monkeypatch.setattr(StoredResponses, "put", slow_put)
     monkeypatch.setattr(response_keeper, "MAX_WAIT_S", 0)
+    return is_ready
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_a_response_that_is_still_being_stored_is_not_called_unknown(pair, vendor, store_is_ready, is_streamed):
+    writer, other = pair
+    vendor.plays(stream(text("Hi"), finish(), DONE))
+    answer = say(writer, "one", stream=is_streamed)
+    first = list(answer)[-1].response if is_streamed else answer
+    responses = responses_of(other)
+
+    def status_of(ask):
+        try:
+            ask(first.id)
+        except openai.APIStatusError as error:
+            return error.status_code
+        return 200
+
+    # Another process learns of the response from a note, which is written in the background.
+    wait_until(lambda: status_of(responses.retrieve) == 503)
+    assert status_of(lambda previous: say(other, "two", previous)) == status_of(responses.delete) == 503
+    writer.call(store_is_ready.set)
+    wait_until(lambda: status_of(responses.retrieve) == 200)
+    assert (status_of(responses.delete), status_of(responses.retrieve)) == (200, 404)
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_what_waits_for_a_slow_store_counts_in_memory(start_proxy, vendor, store_is_ready, is_streamed):
     vendor.plays(stream(text("a" * 100_000), finish(), DONE))
     proxy = start_proxy(plain_config(vendor) + "\nlimits: {body: 1MiB, bodies: 4MiB}")
     request = {"model": "chat", "input": "q" * 400_000, "stream": is_streamed}
