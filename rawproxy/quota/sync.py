@@ -17,6 +17,9 @@ from rawproxy.quota.store.base import PROCESS_SUFFIX_CHARS, Counts, Presence
 from rawproxy.quota.users import UserChanges, UserRound
 
 MIGRATION_S = 0.2  # How long a round may spend on earlier months, so that a large old store does not slow a start.
+# While nothing changes, here or in the store, a round does nothing. But one is still run in full this often, since a
+# process whose presence grows old is taken for dead.
+LONGEST_QUIET_S = 2.0
 
 Totals = dict[tuple[str, str], dict[str, Spent]]  # The keys are a view and a period, and then a client or a target.
 
@@ -32,6 +35,14 @@ class Synced(Struct):
     users: UserChanges | None
 
 
+class _FullRound(Struct):
+    """What the last full round wrote and read."""
+
+    presence: Presence
+    others: Others
+    user_versions: dict[str, int] | None
+
+
 class Sync:
     def __init__(self, store: Counts, process: str) -> None:
         self._store = store
@@ -42,12 +53,17 @@ class Sync:
         self._totalled: tuple[str, dict[AccountKey, Account]] | None = None
         self._restored = False
         self._pruned_on = ""
+        self._last: _FullRound | None = None  # It is None if the last round failed.
 
     def run(self, accounts: Mapping[AccountKey, Account], presence: Presence, users: UserRound | None = None) -> Synced:
         """Runs one round: it writes our counts, exchanges presences, and reads the other processes' counts.
 
         In that order, a request that ends meanwhile is seen as a reservation or as a charge, and is never missed.
         """
+        last, self._last = self._last, None
+        if not self._store.has_changed() and last is not None and self._has_no_news(last, accounts, presence, users):
+            self._last = last
+            return Synced(last.others, accounts={}, totals={}, restored=False, users=None)
         today = day_of(presence.at)
         months = {month_of(today), *(month_of(day) for day, _ in accounts)}
         self._fetch(months)
@@ -65,7 +81,21 @@ class Sync:
         others = sort_presences(presences, presence.at, self._process[:-PROCESS_SUFFIX_CHARS])
         restored = self._restored
         self._restored = False
+        self._last = _FullRound(presence, others, user_changes.versions if user_changes else None)
         return Synced(others, dict(self._stored), totals, restored, user_changes)
+
+    def _has_no_news(
+        self, last: _FullRound, accounts: Mapping[AccountKey, Account], presence: Presence, users: UserRound | None
+    ) -> bool:
+        """Whether this process has nothing to write, and wants to read nothing that the last round did not."""
+        if users is not None and (users.batches or users.write_back or users.versions != last.user_versions):
+            return False
+        return (
+            0 <= presence.at - last.presence.at < LONGEST_QUIET_S
+            and presence.clients == last.presence.clients
+            and self._migration.is_done
+            and all(account.revision <= self._stored.get(key, EMPTY).revision for key, account in accounts.items())
+        )
 
     def _fetch(self, months: Collection[str]) -> None:
         """Reads those of these months' accounts that have changed since they were last read."""

@@ -137,6 +137,9 @@ class Counts(Protocol):
     @property
     def users(self) -> UserCounts: ...
 
+    def has_changed(self) -> bool:
+        """Returns whether another process may have changed the store since the last call."""
+
     def revisions(self, month: str) -> dict[AccountKey, int]:
         """Returns the revision of each account of this month."""
 

@@ -59,6 +59,10 @@ class RedisCounts:
         self.users = RedisUsers(client)
         self._redis = client
 
+    def has_changed(self) -> bool:
+        """Redis has no cheap way to tell."""
+        return True
+
     @errors()
     def revisions(self, month: str) -> dict[AccountKey, int]:
         stored = list(msgspec.json.decode(self._redis.eval(_PAIRS, 1, f"{V2}revisions:{month}")))

@@ -1,5 +1,6 @@
 """Counts in a SQLite file."""
 
+import sqlite3
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
@@ -19,6 +20,9 @@ from rawproxy.quota.store.sqlite_file import ADD_COUNTS, COUNT_COLUMNS, SUM_COUN
 from rawproxy.quota.store.sqlite_users import SqliteUsers
 
 ACCOUNT_DAYS = 91  # How long accounts are kept.
+# A presence that has not changed is not written again this soon. Each write makes every other process run a full round,
+# so they would keep each other from ever being quiet.
+SAME_PRESENCE_S = 1.0
 
 _HISTORY = f"""SELECT client, target, {SUM_COUNTS} FROM history_v2
     WHERE view = ? AND period IN (SELECT value FROM json_each(?)) GROUP BY client, target"""
@@ -34,7 +38,15 @@ class SqliteCounts:
     def __init__(self, file: SqliteFile) -> None:
         self.users = SqliteUsers(file)
         self._file = file
-        self._present = False  # Whether the last presence that we wrote had any activity in it.
+        self._written = Presence(0, {})  # The last presence that we wrote.
+        self._seen: tuple[sqlite3.Connection, int] | None = None  # A connection, and its version of the data.
+
+    def has_changed(self) -> bool:
+        before = self._seen
+        with self._file.connection() as db:
+            # The version changes when any other connection commits. A file that is replaced gets a new connection.
+            self._seen = db, db.execute("PRAGMA data_version").fetchall()[0][0]
+        return self._seen != before
 
     def _select(self, query: str, *values: str) -> list[Row]:
         with self._file.connection() as db:
@@ -79,13 +91,18 @@ class SqliteCounts:
 
     def exchange_presence(self, process: str, presence: Presence) -> dict[str, Presence]:
         with self._file.connection() as db:
-            if presence.clients or self._present:
+            if self._is_worth_writing(presence):
                 clients = msgspec.json.encode(presence.clients).decode()
                 db.execute("REPLACE INTO presence VALUES (?, ?, ?)", (process, presence.at, clients))
-                self._present = bool(presence.clients)
+                self._written = presence
             delete(db, "presence", "at < ?", presence.at - PRESENCE_LIFETIME_S)
             rows = db.execute("SELECT process, at, clients FROM presence WHERE process != ?", (process,))
             return {other: Presence(at, _split_by_name(clients)) for other, at, clients in rows.fetchall()}
+
+    def _is_worth_writing(self, presence: Presence) -> bool:
+        if presence.clients != self._written.clients:
+            return True
+        return bool(presence.clients) and abs(presence.at - self._written.at) >= SAME_PRESENCE_S
 
     def prune(self, today: str) -> None:
         day = trusted_day([day for (day,) in self._select("SELECT DISTINCT day FROM accounts_v2")], today)
