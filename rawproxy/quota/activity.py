@@ -38,10 +38,10 @@ class Activities:
         # Another worker learns of a charge through the store, up to a second after the reservation for it was freed.
         # A budget could be overrun in that gap, so we go on showing the charge to the other workers as reserved.
         self._unseen: Amounts = {}  # All the charges that some worker may not have read yet.
-        self._not_sent: list[tuple[Key, int]] = []
-        self._in_round = 0  # How many of the charges in `_not_sent` the present round is writing to the store.
-        # The lists of charges that have reached the store, each with the time when its round ended.
-        self._written: deque[tuple[int, list[tuple[Key, int]]]] = deque()
+        self._not_sent: Amounts = {}  # The charges made since the present round began.
+        self._in_round: Amounts = {}  # The charges that the present round is writing to the store.
+        # The charges that have reached the store, each with the time when their round ended.
+        self._written: deque[tuple[int, Amounts]] = deque()
         self._round_began_ms = _now_ms()
         if self._table is not None:
             self._table.put(_READ_AT, self._round_began_ms)
@@ -91,7 +91,7 @@ class Activities:
         if self._table is not None:
             if charged:
                 _add(self._unseen, key, charged)
-                self._not_sent.append((key, charged))
+                _add(self._not_sent, key, charged)
             self._show_reserved(key)
 
     def _show_reserved(self, key: Key) -> None:
@@ -103,10 +103,9 @@ class Activities:
     def begin_round(self, now: float) -> Presence:
         """Drops expired counts, and returns this process's presence as a copy that the store's thread can read."""
         self._round_began_ms = _now_ms()
-        # The last round failed. Its charges are merged, so that the list does not grow while the store is down.
-        if self._in_round:
-            self._not_sent = list(_merged(self._not_sent).items())
-        self._in_round = len(self._not_sent)
+        for key, amount in self._in_round.items():  # Any that are left are those of a round that failed.
+            _add(self._not_sent, key, amount)
+        self._in_round, self._not_sent = self._not_sent, {}
         _drop_zeros(self.own_streams)
         _drop_zeros(self._reserved)
         running = self.own_streams.keys() | {name for name, _ in self._reserved}
@@ -142,13 +141,12 @@ class Activities:
             return
         self._table.put(_READ_AT, self._round_began_ms)
         if self._in_round:
-            self._written.append((_now_ms(), self._not_sent[: self._in_round]))
-            del self._not_sent[: self._in_round]
-            self._in_round = 0
+            self._written.append((_now_ms(), self._in_round))
+            self._in_round = {}
         # A worker that has ended has a read time of 0. It is left out, since it will never read our charges.
         all_read_at = min(filter(None, self._table.of_other_workers(_READ_AT)), default=_now_ms() + 1)
         while self._written and self._written[0][0] < all_read_at:
-            for key, amount in _merged(self._written.popleft()[1]).items():
+            for key, amount in self._written.popleft()[1].items():
                 _add(self._unseen, key, -amount)
                 self._show_reserved(key)
 
@@ -164,13 +162,6 @@ def _add(amounts: Amounts, key: Key, amount: int) -> None:
 def _drop_zeros(numbers: dict[Any, int]) -> None:
     for key in [key for key, number in numbers.items() if not number]:
         del numbers[key]
-
-
-def _merged(charges: list[tuple[Key, int]]) -> Amounts:
-    merged: Amounts = {}
-    for key, amount in charges:
-        merged[key] = merged.get(key, 0) + amount
-    return merged
 
 
 def _now_ms() -> int:
