@@ -69,7 +69,8 @@ def _about_the_process(status: Mapping[str, Any], now: Overview) -> Iterator[Not
         count = plural(sum(each.count for each in deaths), "worker")
         yield Notice("error", f"{count} died in the last 5 minutes, losing open streams. The last: {deaths[-1].last}.")
     if not now.store_up:
-        yield Notice("error", "The store is down. Traffic goes on, but processes do not see each other's counts.")
+        effect = "Traffic goes on, but counts are not saved or shared, and tickets fail."
+        yield Notice("error", f"The store is down, and the log says why. {effect}")
     for snapshot in now.serving:
         lags = [step[snapshot.pid] for step in now.recent.loop_lags[-5:] if snapshot.pid in step]
         mean_lag_s = sum(lag.sum for lag in lags) / max(sum(lag.count for lag in lags), 1)
@@ -80,7 +81,7 @@ def _about_the_process(status: Mapping[str, Any], now: Overview) -> Iterator[Not
             held = f"Worker {snapshot.pid} was held up for {duration(held_s)} in the last minute"
             yield Notice("warning", f"{held}, which can make any target seem to stutter. Is the machine overloaded?")
     if dropped := status["log_lines_dropped"]:
-        yield Notice("warning", f"{plural(dropped, 'log line')} dropped: the log could not be written fast enough.")
+        yield Notice("warning", f"{plural(dropped, 'log line')} dropped: {now.why_dropped}.")
 
 
 def _longest_lag_s(recent: Recent, pid: int) -> float:

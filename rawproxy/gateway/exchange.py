@@ -34,6 +34,7 @@ TRANSCRIPT_PATH = TRANSCRIPT_PREFIX + "{id}"
 _SANE_ID = re.compile(r"[-A-Za-z0-9_.:=+/]{1,128}")
 _TICKET = re.compile(f"({REDEEM_PREFIX}|{TRANSCRIPT_PREFIX}).+")
 _DEFAULT_ENDPOINT = ENDPOINTS["/v1/chat/completions"]
+_STOPPED_READING = "the client stopped reading its answer, so we closed its connection (limits.send_timeout)"
 
 log = logging.getLogger("rawproxy")
 
@@ -319,6 +320,8 @@ class Exchange(Handler):
         return True
 
     def on_client_gone(self) -> None:
+        if isinstance(self.downstream.connection.error, TimeoutError) and not self.finished:
+            self.record.reason = self.record.reason or _STOPPED_READING
         self.finish(CANCELLED)
 
     def crash(self, error: Exception) -> None:

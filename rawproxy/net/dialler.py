@@ -19,12 +19,15 @@ from rawproxy.wire.heads import BadHead, HeadSplitter, parse_response, request_h
 NEXT_ADDRESS_S = 0.25
 MAX_PROXY_HEAD_BYTES = 16 * 1024
 _CERTIFICATE_ALERTS = ("CERTIFICATE_REQUIRED", "UNKNOWN_CA", "BAD_CERTIFICATE", "CERTIFICATE_EXPIRED")
+# These are OpenSSL's codes for a certificate whose authority is unknown. `ca_file` cures no other fault.
+_UNKNOWN_AUTHORITY = (2, 18, 19, 20, 21)
 
 
 def explain(error: Exception | None) -> str:
     """Says in a few words why a connection failed."""
     if isinstance(error, ssl.SSLCertVerificationError):
-        return f"its certificate was not trusted ({error.verify_message}); a private authority goes in ca_file"
+        advice = "; a private authority goes in ca_file" if error.verify_code in _UNKNOWN_AUTHORITY else ""
+        return f"its certificate was not trusted ({error.verify_message}){advice}"
     if isinstance(error, ssl.SSLError) and (error.reason or "").endswith(_CERTIFICATE_ALERTS):
         return f"it wants a certificate that it trusts from us ({error.reason}); one goes in client_cert"
     if isinstance(error, ssl.SSLError):

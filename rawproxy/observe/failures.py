@@ -6,7 +6,7 @@ from collections import deque
 from msgspec import Struct
 
 from rawproxy.observe.access import format_time
-from rawproxy.observe.record import CANCELLED, MAX_LOGGED_CHARS, OK, AttemptRecord, Record
+from rawproxy.observe.record import CANCELLED, MAX_LOGGED_CHARS, OK, OUTPUT_LIMIT, AttemptRecord, Record
 
 MAX_FAILURES = 1000
 MAX_ATTEMPTS = 8  # Only so many of a request's last attempts are kept.
@@ -15,6 +15,7 @@ LONG_PAUSE_S = 1.0  # A client that leaves a stream which has paused for this lo
 _WHY_EMPTY = {
     "EMPTY_ANSWER": "stopped with no output, so the client got an empty answer",
     "CONTENT_BLOCKED": "gave no output because of its content filter, so the client got an empty answer",
+    OUTPUT_LIMIT: "used up `max_tokens` before any output, as reasoning can, so the client got an empty answer",
 }
 
 
@@ -47,7 +48,7 @@ def why_it_failed(record: Record) -> str | None:
             return f"{last.target} {_WHY_EMPTY[last.empty]}"
         return None
     if record.code == CANCELLED:
-        return _why_the_client_left(record)
+        return record.reason or _why_the_client_left(record)
     return record.reason or "no reason was recorded"
 
 

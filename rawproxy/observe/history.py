@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 from msgspec import Struct, field
 
-from rawproxy.observe.record import CANCELLED, OK, AttemptRecord, Record
+from rawproxy.observe.record import CANCELLED, OK, OUTPUT_LIMIT, AttemptRecord, Record
 from rawproxy.observe.slowdown import Slowdown
 
 STEP_S = 2
@@ -52,6 +52,7 @@ class TargetStep(Struct, omit_defaults=True, gc=False):
     lumps: int = 0
     empty: int = 0  # Those of `attempts` that ended properly with no output.
     filtered: int = 0  # Those of `empty` that a content filter stopped.
+    out_of_tokens: int = 0  # Those of `empty` that ran into their output limit.
     last_error: str | None = None
 
 
@@ -62,7 +63,8 @@ class TargetTrend(Struct, gc=False):
     unanswered_in_a_row: int = 0
     trouble: str | None = None  # What went wrong with its latest attempt, if anything did.
     tried_at: float = 0  # When the attempt that caused `trouble` ended.
-    last_reason: str = ""  # Why its latest failed attempt failed.
+    last_failed: AttemptRecord | None = None  # Its latest attempt that counts among `errors`.
+    last_refused: AttemptRecord | None = None  # Its latest attempt that counts among `refused`.
     first_token: Slowdown = field(default_factory=lambda: Slowdown(margin_s=1))
     each_token: Slowdown = field(default_factory=lambda: Slowdown(margin_s=0.05))
 
@@ -209,16 +211,18 @@ class History:
         trend = self.trends[attempt.target]
         if _was_bad_request(attempt):
             step.refused += 1
+            trend.last_refused = attempt
         elif attempt.code not in (None, CANCELLED):
             step.attempts += 1
             step.errors += 1
             step.last_error = trend.trouble = attempt.code
-            trend.last_reason = attempt.reason or ""
+            trend.last_failed = attempt
             trend.tried_at = now
         elif attempt.first_token_s is not None or (attempt.code or record.code) == OK:
             step.attempts += 1
             step.empty += attempt.empty is not None
             step.filtered += attempt.empty == "CONTENT_BLOCKED"
+            step.out_of_tokens += attempt.empty == OUTPUT_LIMIT
             trend.trouble = None
         elif _kept_us_waiting(attempt, trend):
             step.unanswered += 1

@@ -12,6 +12,7 @@ import select
 import threading
 
 MAX_QUEUED_BYTES = 4 * 1024 * 1024
+TOO_SLOW = "the log could not be written fast enough"
 
 
 class LogWriter:
@@ -22,6 +23,7 @@ class LogWriter:
         self._lock = threading.RLock()
         self._queued = 0
         self.dropped = 0  # The number of lines that were lost.
+        self.why_dropped = ""  # Why the latest of them were lost.
         self._ends_mid_line = False
         self._thread = threading.Thread(target=self._run, name="log", daemon=True)
         self._thread.start()
@@ -31,6 +33,7 @@ class LogWriter:
         with self._lock:
             if self._queued + len(lines) > self._capacity:
                 self.dropped += lines.count(b"\n")
+                self.why_dropped = TOO_SLOW
                 return
             self._queued += len(lines)
         self._batches.put(lines)
@@ -64,7 +67,8 @@ class LogWriter:
                 written += os.write(self._descriptor, data[written:])
             except BlockingIOError:  # Whoever started us has made the descriptor non-blocking.
                 select.select([], [self._descriptor], [])
-            except OSError:
+            except OSError as error:
+                self.why_dropped = f"the log could not be written ({error.strerror})"
                 break
         return written
 

@@ -10,7 +10,7 @@ from collections import deque
 from rawproxy.observe.access import access_line
 from rawproxy.observe.failures import RecentFailures, why_it_failed
 from rawproxy.observe.history import History
-from rawproxy.observe.log_writer import LogWriter
+from rawproxy.observe.log_writer import TOO_SLOW, LogWriter
 from rawproxy.observe.logger import LogLine
 from rawproxy.observe.metrics import Metrics
 from rawproxy.observe.overview import Overview
@@ -91,7 +91,8 @@ class Monitor:
 
     def overview(self) -> Overview:
         recent = self.history.recent(time.monotonic())
-        return Overview(self.snapshots, frozenset(self.stuck), recent, list(self._recent_log))
+        why_dropped = self.stdout.why_dropped or self.stderr.why_dropped or TOO_SLOW
+        return Overview(self.snapshots, frozenset(self.stuck), recent, list(self._recent_log), why_dropped)
 
     def count_dropped_lines(self) -> None:
         """Brings the metric of dropped log lines up to date with the counts that the writers and workers keep."""

@@ -16,9 +16,15 @@ class Overview:
     """
 
     def __init__(
-        self, snapshots: Mapping[int, Snapshot], stuck: frozenset[int], recent: Recent, log: Sequence[LogLine] = ()
+        self,
+        snapshots: Mapping[int, Snapshot],
+        stuck: frozenset[int],
+        recent: Recent,
+        log: Sequence[LogLine] = (),
+        why_dropped: str = "",
     ) -> None:
         self.log = log  # The latest lines of the operator's log, oldest first.
+        self.why_dropped = why_dropped  # Why log lines were dropped, if any were.
         self.recent = recent
         self.snapshots = list(snapshots.values())
         self.stuck = stuck.intersection(snapshots)  # The pids of the workers that have stopped reporting.

@@ -6,6 +6,8 @@ up to the first word that is not in a list of words that are common in errors.
 """
 
 import re
+from collections.abc import Collection
+from http.client import responses
 
 MAX_WORDS = 24
 CUT = "…"
@@ -37,18 +39,20 @@ _QUOTE = re.compile(r"""["`]|(?<!\w)'""")  # An apostrophe inside a word does no
 
 def safe_summary(message: str, status: int | None) -> str:
     """Returns the part of a vendor's message that is safe to log, with a hint on how to get any that was cut."""
-    opening = opening_words(message)
+    # Our description of an error that has no message names its status, which tells nothing of the prompt.
+    opening = opening_words(message, also_known=_WORD.findall(f"{status} {responses.get(status or 0, '')}".lower()))
     if opening in ("", CUT):
         return f"answered {status} with an error {HINT}"
     return f"{opening} {HINT}" if opening.endswith(CUT) else opening
 
 
-def opening_words(message: str) -> str:
+def opening_words(message: str, also_known: Collection[str] = ()) -> str:
     """Returns the common words that a message starts with. Nothing in quotes is kept, whatever its words."""
     unquoted = _QUOTE.split(message, maxsplit=1)[0]
     end = 0
     for count, word in enumerate(_WORD.finditer(unquoted)):
-        if count == MAX_WORDS or word[0].lower() not in _KNOWN:
+        lowered = word[0].lower()
+        if count == MAX_WORDS or not (lowered in _KNOWN or lowered in also_known):
             break
         end = word.end()
     kept = " ".join(unquoted[:end].split())

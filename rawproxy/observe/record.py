@@ -8,6 +8,7 @@ from msgspec import Struct, field
 
 OK = "OK"
 CANCELLED = "CANCELLED"  # The client left, or another attempt won a hedge.
+OUTPUT_LIMIT = "OUTPUT_LIMIT"  # An answer is empty because it ran into its output limit.
 MAX_LOGGED_CHARS = 256  # Names and ids that a client or a vendor wrote are cut to this length.
 MAX_REASON_CHARS = 4096  # Error messages are cut to this length.
 
@@ -33,7 +34,7 @@ class AttemptRecord(Struct, omit_defaults=True, gc=False):
     first_token_s: float | None = None  # Counted from this attempt's start.
     longest_gap_s: float | None = None  # The vendor's longest silence after its first token.
     lump: bool = False  # The vendor was asked to stream, but sent its whole answer at once.
-    # If the attempt ended properly but with no output, the reason: EMPTY_ANSWER or CONTENT_BLOCKED.
+    # If the attempt ended properly but with no output, the reason: EMPTY_ANSWER, CONTENT_BLOCKED or OUTPUT_LIMIT.
     empty: str | None = None
     replica: str | None = None
     hedge: bool = False  # Whether the attempt was started beside a slow one.

@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from rawproxy.observe.history import STEPS_PER_MINUTE, Recent, TargetStep, TargetTrend
+from rawproxy.observe.record import AttemptRecord
 from rawproxy.observe.report import TargetNow
 
 FAILING_SHARE = 0.1  # A target is failing if this share of the last minute's attempts failed.
@@ -72,7 +73,7 @@ def _add(total: TargetStep, part: TargetStep) -> None:
     total.lumps += part.lumps
     total.empty += part.empty
     total.filtered += part.filtered
-    total.last_error = part.last_error or total.last_error
+    total.out_of_tokens += part.out_of_tokens
 
 
 def _words(target: TargetNow, minute: TargetStep, trend: TargetTrend) -> list[Word]:
@@ -113,8 +114,7 @@ def _remarks(target: TargetNow, minute: TargetStep, trend: TargetTrend) -> Itera
     elif target.rests_s:
         yield f"after {plural(target.failures, 'failure')} in a row"
     if minute.errors:
-        last = ": ".join(filter(None, (minute.last_error, shortened(trend.last_reason))))
-        yield f"{minute.errors:,} of {plural(minute.attempts, 'attempt')} failed, the last with {last}"
+        yield f"{minute.errors:,} of {plural(minute.attempts, 'attempt')} failed{_the_last(trend.last_failed)}"
     if minute.unanswered:
         tried = plural(minute.unanswered + minute.attempts, "attempt")
         yield f"{minute.unanswered:,} of {tried} gave no output before the client left or a hedge won"
@@ -127,13 +127,24 @@ def _remarks(target: TargetNow, minute: TargetStep, trend: TargetTrend) -> Itera
     if minute.lumps:
         yield f"{minute.lumps:,} of {plural(minute.lumps + minute.gaps, 'stream')} came whole"
     if minute.empty:
-        filtered = f", {minute.filtered:,} of them because of a content filter" if minute.filtered else ""
-        yield f"{minute.empty:,} of {plural(minute.attempts, 'attempt')} ended with no output{filtered}"
+        causes = {"of a content filter": minute.filtered, "`max_tokens` ran out": minute.out_of_tokens}
+        why = "".join(f", {count:,} of them because {cause}" for cause, count in causes.items() if count)
+        yield f"{minute.empty:,} of {plural(minute.attempts, 'attempt')} ended with no output{why}"
     for what, slowdown in ("its first token", trend.first_token), ("each token", trend.each_token):
         if minute.gaps and slowdown.is_slow:
             yield f"{what} takes {duration(slowdown.slow_s)}, and usually {duration(slowdown.usual_s)}"
     if minute.refused:
-        yield f"{plural(minute.refused, 'bad request')} from clients"
+        # The client is not blamed, since a wrong `base_url` or an account's restriction is refused in the same way.
+        yield f"it refused {plural(minute.refused, 'attempt')}{_the_last(trend.last_refused)}"
+
+
+def _the_last(attempt: AttemptRecord | None) -> str:
+    """Returns the end of a remark on failed attempts, which says where and why the last of them failed."""
+    if attempt is None:
+        return ""
+    where = f" at {attempt.replica}" if attempt.replica else ""
+    why = f": {shortened(attempt.reason)}" if attempt.reason else ""
+    return f", the last{where} with {attempt.code}{why}"
 
 
 def shortened(text: str) -> str:

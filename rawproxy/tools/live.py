@@ -23,6 +23,7 @@ import uvloop
 from rawproxy.config.schema import Client, Config, ModelRoute, Target
 from rawproxy.gateway.dispatch import Dispatch
 from rawproxy.gateway.gateway import Gateway
+from rawproxy.llm.errors.classify import CHECK_THE_WAY
 from rawproxy.llm.errors.failure import Code
 from rawproxy.net.address import Address
 from rawproxy.net.listener import bind, bound_address
@@ -220,6 +221,8 @@ def _judge(trial: Trial, error: str | None, attempt: AttemptRecord) -> tuple[str
 
 def _fix(trial: Trial, said: str, attempt: AttemptRecord) -> str:
     provider = trial.target.provider
+    if (attempt.reason or "").endswith(CHECK_THE_WAY):
+        return "check `base_url` and any `proxy`, and whether a firewall on the way lets this machine through"
     if attempt.code == Code.AUTH_FAILED and provider.identity:
         if attempt.status:
             return "let this identity call the model, in the cloud's access rules"

@@ -20,7 +20,8 @@ def run(name: str) -> int:
     token = TOKEN_PREFIX + secrets.token_hex(RANDOM_BYTES)
     print(token, flush=True)
     lines = (
-        "# Give the token to the client: it cannot be shown again. Add these lines to your config.",
+        "# Give the token to the client: it cannot be shown again.",
+        "# Add this entry to your config. If that has a `clients:` line already, do not repeat it.",
         "clients:",
         f"  {_as_yaml(name.strip())}:",
         f'    token: {{sha256: "{hash_of(token)}"}}',

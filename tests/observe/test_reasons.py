@@ -5,6 +5,7 @@ import ssl
 
 import pytest
 
+from rawproxy.llm.errors.classify import CHECK_THE_PATH, CHECK_THE_WAY
 from rawproxy.observe.failures import why_it_failed
 from tests.support.harness import HELLO
 from tests.support.raw import Authority
@@ -61,7 +62,67 @@ def test_a_models_refusal_is_an_answer_and_so_is_never_logged(start_proxy, vendo
     assert proxy.record().reason == "the model refused"
 
 
-@pytest.mark.parametrize(("reason", "code"), [("stop", "EMPTY_ANSWER"), ("content_filter", "CONTENT_BLOCKED")])
+@pytest.mark.parametrize(
+    ("script", "reason"),
+    [
+        (whole({"detail": "Not Found"}, 404), f"Not Found; {CHECK_THE_PATH}"),
+        (whole(b"404 page not found", 404), f"answered HTTP 404 Not Found: 404 page not found; {CHECK_THE_PATH}"),
+        (whole(b"<html>", 404), f"answered HTTP 404 Not Found with an HTML page; {CHECK_THE_PATH}"),
+        (whole(b"", 405), f"answered HTTP 405 Method Not Allowed with no message; {CHECK_THE_PATH}"),
+        (error(404, "The model was not found"), "The model was not found"),
+        (whole(b"<html>", 403), f"answered HTTP 403 Forbidden with an HTML page; {CHECK_THE_WAY}"),
+        (whole(b"", 522), "answered HTTP 522 with no message"),
+        (
+            whole(b"", 308, headers={"Location": "https://llm.test/sk-the-key/v1?state=secret"}),
+            "answered HTTP 308 Permanent Redirect with no message; "
+            "rawproxy does not follow its redirect to https://llm.test/[redacted]/v1, so check `base_url`",
+        ),
+    ],
+)
+def test_an_error_that_is_not_the_apis_own_says_what_to_check(start_proxy, vendor, script, reason):
+    vendor.plays(script)
+    proxy = start_proxy(config(vendor))
+    told = str(ask(proxy, headers=WEB))
+    assert proxy.record().reason == f"p/m: {reason}"
+    assert "base_url" not in told and "llm.test" not in told
+
+
+@pytest.mark.parametrize(
+    ("refusal", "next_key"), [(whole(b"<html>", 403), "first"), (whole(b"<html>", 401), "spare"), (error(403), "spare")]
+)
+def test_a_firewalls_page_does_not_take_a_key_out_of_use(start_proxy, vendor, refusal, next_key):
+    vendor.plays(refusal, stream(text("Hi"), finish(), DONE))
+    proxy = start_proxy(config(vendor).replace("[sk-the-key]", "[first, spare]"))
+    ask(proxy, headers=WEB)
+    ask(proxy, headers=WEB)
+    assert [each.headers["authorization"].split()[1] for each in vendor.requests] == ["first", "spare", next_key]
+
+
+@pytest.mark.parametrize("knows_authority", [False, True])
+def test_ca_file_is_advised_only_for_an_unknown_authority(start_proxy, new_vendor, tmp_path, knows_authority):
+    authority = Authority(tmp_path)
+    vendor = new_vendor(tls=authority.server("another.test"))
+    trust = f"ca_file: '{authority.file}', " if knows_authority else ""
+    proxy = start_proxy(config(vendor).replace("p: {", f"p: {{{trust}"))
+    ask(proxy, headers=WEB)
+    assert "its certificate was not trusted" in proxy.record().reason
+    assert ("ca_file" in proxy.record().reason) is not knows_authority
+
+
+def test_reasoning_that_uses_up_the_limit_is_explained_and_tries_no_other_target(start_proxy, vendor):
+    choice = {"index": 0, "message": {"role": "assistant", "content": ""}, "finish_reason": "length"}
+    usage = {"prompt_tokens": 5, "completion_tokens": 16, "completion_tokens_details": {"reasoning_tokens": 16}}
+    vendor.plays(whole({"choices": [choice], "usage": usage}))
+    for number, routing in enumerate(["to: p/m", "to: [p/m, p/other], failover_on: EMPTY_ANSWER"], 1):
+        proxy = start_proxy(config(vendor).replace("to: p/m", routing))
+        proxy.request("POST", "/v1/chat/completions", {"model": "quick", "messages": HELLO}, WEB).read()
+        assert "used up `max_tokens`" in why_it_failed(proxy.record())
+        assert len(vendor.requests) == number
+
+
+@pytest.mark.parametrize(
+    ("reason", "code"), [("stop", "EMPTY_ANSWER"), ("content_filter", "CONTENT_BLOCKED"), ("length", "OUTPUT_LIMIT")]
+)
 def test_an_empty_answer_is_explained_though_it_is_no_error(start_proxy, vendor, reason, code):
     choice = {"index": 0, "message": {"role": "assistant", "content": ""}, "finish_reason": reason}
     document = {"choices": [choice], "usage": {"prompt_tokens": 5, "completion_tokens": 0}}

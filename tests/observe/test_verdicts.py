@@ -158,6 +158,22 @@ def test_a_failure_that_failover_hides_is_still_explained():
     ]
 
 
+def test_a_remark_names_the_replica_that_failed_and_does_not_blame_clients_for_a_refusal():
+    failed = AttemptRecord("p/m", "MODEL_NOT_FOUND", "no such model", replica="gpu2:8000")
+    refused = AttemptRecord("p/m", "BAD_REQUEST", "not permitted")
+    history = history_of([request(failed, answered()), request(refused, code="BAD_REQUEST")])
+    assert verdicts({"p/m": TargetNow()}, history.recent(1))["p/m"].remarks == [
+        "1 of 2 attempts failed, the last at gpu2:8000 with MODEL_NOT_FOUND: no such model",
+        "it refused 1 attempt, the last with BAD_REQUEST: not permitted",
+    ]
+
+
+def test_answers_that_ran_out_of_tokens_say_so():
+    spent = request(AttemptRecord("p/m", first_token_s=0.2, longest_gap_s=0, empty="OUTPUT_LIMIT"))
+    [notice] = notices_of(history_of([spent] * 3), targets={"p/m": TargetNow()})
+    assert notice.endswith("ended with no output, 3 of them because `max_tokens` ran out.")
+
+
 def test_one_kind_of_notice_cannot_bury_the_others():
     history = history_of(request(code="TIMEOUT", route=f"route{number}") for number in range(500))
     replicas = {f"r{number}": ReplicaNow(state="resting") for number in range(500)} | {"good": ReplicaNow()}
@@ -186,6 +202,7 @@ def test_a_flood_of_one_failure_does_not_push_out_another():
         (request(answered(), code="CANCELLED", status=200, first_token_s=0.2, longest_gap_s=9), "paused for up to 9.0"),
         (given_up(2), "before any output from p/m"),
         (request(code="CANCELLED", queued_s=3), "while it waited in the queue"),
+        (request(answered(), code="CANCELLED", status=200, reason="it stopped reading"), "it stopped reading"),
         (request(status=404), None),
         (request(status=503), "the upstream answered 503"),
     ],

@@ -182,7 +182,7 @@ def test_it_tells_the_truth_and_can_be_read(troubled, page):  # noqa: F811
     page.goto(troubled.admin_url)
     shows(row(page, "targets", "frozen/m"), "silent for")
     shows(row(page, "targets", "free/m"), "answers in one lump")
-    shows(row(page, "targets", "picky/m"), "in use", "1 bad request from clients")
+    shows(row(page, "targets", "picky/m"), "in use", "it refused 1 attempt, the last with BAD_REQUEST")
     shows(row(page, "targets", "limited/m"), "resting for", "all its keys are rate-limited")
     shows(page.locator("#notices"), "Key #1 of dead is refused", "the model typo, which has no route")
     shows(row(page, "clients", "batch"), "$8.50 of $10.00 (85%)", "$8.50 of $300.00 (2%)")

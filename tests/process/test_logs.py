@@ -49,6 +49,7 @@ def test_streams_go_on_when_the_logs_reader_has_gone(site):
     os.close(unread)
     assert ask(proxy)["type"] == "done"
     wait_until(lambda: proxy.status()["log_lines_dropped"] == 1)
+    assert "1 log line dropped: the log could not be written (Broken pipe)." in str(proxy.status()["notices"])
     assert ask(proxy)["type"] == "done"
 
 

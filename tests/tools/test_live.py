@@ -51,6 +51,7 @@ def test_each_key_is_tried_at_each_replica_once_and_a_dead_one_is_named(check, c
     [
         (error(404, "The model does not exist\x1b[2J", "model_not_found"), "the model's name in `to`"),
         (error(401), "add `keys`"),
+        (whole(b"<html>", 403, "text/html"), "whether a firewall"),
         (error(429, "You exceeded your current quota", "insufficient_quota"), "add credit"),
         (whole(b"<html>", content_type="text/html"), "`base_url` and `dialect`"),
         ([hang], "raise that timeout"),

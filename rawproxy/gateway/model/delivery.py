@@ -36,7 +36,7 @@ from rawproxy.llm.stream import empty
 from rawproxy.llm.stream.codec import Encoder
 from rawproxy.llm.stream.document import read_document
 from rawproxy.llm.text_calls.decoders import TEXT_TOOL_CALLS, completion_with_calls
-from rawproxy.observe.record import CANCELLED, rounded
+from rawproxy.observe.record import CANCELLED, OUTPUT_LIMIT, rounded
 from rawproxy.routing.repairs import subject_of
 from rawproxy.wire.heads import Response
 
@@ -165,6 +165,9 @@ class Delivery(Listener):
     ) -> Failure | None:
         """Notes that an answer has no output, and turns it into a failure if the route's `failover_on` says so."""
         if why_empty is None:
+            return None
+        if why_empty == empty.OUT_OF_TOKENS:
+            attempt.record.empty = OUTPUT_LIMIT
             return None
         attempt.record.empty = why_empty.code.value
         if why_empty.code not in self._failover_on:
@@ -392,8 +395,8 @@ class DocumentDelivery(Delivery):
             if not document:
                 return attempt.recorder.blame(NOT_COUNTED)
         # Checking for an empty answer means parsing the document again. So we do that only if the vendor counts no
-        # output tokens, or if the route fails over on empty answers.
-        counts_no_output = reading.usage is not None and reading.usage.output == 0
+        # output but reasoning, or if the route fails over on empty answers.
+        counts_no_output = reading.usage is not None and reading.usage.output <= reading.usage.reasoning
         if counts_no_output or (self._failover_on and self._failover_on & empty.CODES):
             why = await self._work.run(
                 len(document), empty.why_document_is_empty, document, endpoint.path, attempt.errors

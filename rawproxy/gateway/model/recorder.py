@@ -24,12 +24,17 @@ class Recorder(Struct, eq=False, gc=False):
     redactor: Redactor
     log_vendor_errors: bool  # The config's setting of the same name.
     _retry_after_s: float | None = None
+    _redirect_hint: str | None = None
 
     def note_head(self, response: Response) -> None:
         self.record.status = response.status
         if request_id := vendor_request_id(response.headers):
             self.record.vendor_request_id = self._loggable(request_id)
         self._retry_after_s = retry_after_s(response.headers)
+        if 300 <= response.status < 400:
+            # The query is left off, since it may hold a key or a sign-in page's token.
+            place = self._loggable(response.headers.get("location", "").partition("?")[0]) or "another address"
+            self._redirect_hint = f"rawproxy does not follow its redirect to {place}, so check `base_url`"
 
     def note_end(self, duration_s: float, usage: Usage | None) -> None:
         self.record.duration_s = rounded(duration_s)
@@ -44,6 +49,8 @@ class Recorder(Struct, eq=False, gc=False):
             record.verbatim = self.log_vendor_errors
             if not record.verbatim:
                 reason = safe_summary(reason, record.status)
+        if hint := self._redirect_hint or failure.hint:
+            reason = f"{reason}; {hint}"
         record.reason = reason[:MAX_REASON_CHARS]
         record.code = failure.code.value
         record.vendor_code = self._loggable(failure.vendor_code)

@@ -91,6 +91,12 @@ _KEY_FAULTS = (Code.RATE_LIMIT, Code.QUOTA_EXCEEDED, Code.AUTH_FAILED)
 _REFUSALS = (Code.BAD_REQUEST, Code.CONTEXT_TOO_LONG)
 # Some servers and relays report a bad request under one of these statuses, with no code that we know.
 _VAGUE_STATUSES = (200, 403, 404, 500, 502)
+# These are the words in which web frameworks and vendors refuse a path, as opposed to a model.
+_NO_SUCH_PATH = re.compile(
+    r"(?:^|: )(?:404 )?(?:page |resource |file )?not found\.?$|\b(?:invalid|unknown)(?: request)? url\b", re.IGNORECASE
+)
+CHECK_THE_PATH = "the server seems to have no such path, so check `base_url` and `dialect`"
+CHECK_THE_WAY = "a firewall or proxy on the way may have blocked it, whatever the key"
 
 
 @dataclass(frozen=True, slots=True)
@@ -148,6 +154,8 @@ class ErrorTable:
             moves_on = moves_on or error.status != 200
         elif by_keywords is Code.CONTEXT_TOO_LONG and (repair.lasting if repair else moves_on):
             code = Code.BAD_REQUEST  # A rule has found that something other than the prompt is too long.
+        # A firewall may block a request for its text or its origin, which says nothing about the key.
+        is_blocked = error.status == 403 and error.is_web_page and not known
         return Failure(
             code,
             error.message,
@@ -156,8 +164,9 @@ class ErrorTable:
             field=error.param if code is Code.BAD_REQUEST else None,
             moves_on=moves_on,
             repair=repair,
-            cools_key=code not in _KEY_FAULTS or stated in _KEY_FAULTS,
+            cools_key=not is_blocked and (code not in _KEY_FAULTS or stated in _KEY_FAULTS),
             from_vendor=True,
+            hint=CHECK_THE_WAY if is_blocked else CHECK_THE_PATH if _refuses_the_path(error) else None,
         )
 
     def _read_refusal(self, error: ErrorBody, code: Code) -> tuple[Repair | None, bool]:
@@ -208,6 +217,13 @@ class ErrorTable:
     def _by_status(self, status: int) -> Code:
         other = Code.BAD_REQUEST if 400 <= status < 500 else Code.UPSTREAM_ERROR
         return self.statuses.get(status) or COMMON_STATUSES.get(status, other)
+
+
+def _refuses_the_path(error: ErrorBody) -> bool:
+    """Whether the server seems to lack the path that it was asked for, as when `base_url` lacks its `/v1`."""
+    if error.status == 404:
+        return error.is_wordless or _NO_SUCH_PATH.search(error.message) is not None
+    return error.status == 405
 
 
 def _by_keywords(error: ErrorBody, code: Code | None) -> Code | None:

@@ -39,6 +39,8 @@ class ErrorBody:
     cause: str  # The message without what relays and clouds have wrapped around the model server's own words.
     wait_s: float | None
     param: str | None
+    is_web_page: bool  # The body is HTML, so a web server or a firewall wrote it, and not an API.
+    is_wordless: bool  # The body has no words that we can read, so `message` is our own.
 
 
 def as_text(value: Any) -> str | None:
@@ -80,6 +82,8 @@ def read_error_body(status: int, document: Any, body: bytes, message_path: JsonP
         cause=_innermost(message),
         wait_s=_wait(error, message),
         param=param,
+        is_web_page=document is None and text.startswith("<"),
+        is_wordless=not words and (document is not None or not _is_plain_text(text)),
     )
 
 
@@ -150,9 +154,13 @@ def _describe(status: int, text: str) -> str:
     how = f"HTTP {status} {responses.get(status, '')}".strip() if status != 200 else "an error"
     if text.startswith("<"):
         return f"answered {how} with an HTML page"
-    if text and text[0] not in "{[" and "\ufffd" not in text:
+    if _is_plain_text(text):
         return f"answered {how}: {_shortened(' '.join(text.split()), MAX_MESSAGE_CHARS)}"
     return f"answered {how} with no message"
+
+
+def _is_plain_text(text: str) -> bool:
+    return bool(text) and text[0] not in "<{[" and "\ufffd" not in text
 
 
 def _shortened(text: str, limit: int) -> str:

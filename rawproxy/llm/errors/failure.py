@@ -81,6 +81,7 @@ class Failure(Struct, frozen=True):
     from_vendor: bool = False  # The vendor wrote the message, so it may quote the prompt.
     # What the log says in place of `message`, where that must differ because it holds a vendor's or a model's words.
     log_message: str | None = None
+    hint: str | None = None  # Our advice to the operator, which the log adds to the message. No client sees it.
 
     @property
     def status(self) -> int:

@@ -1,4 +1,4 @@
-"""Tells why an answer has no output, for routes whose `failover_on` has EMPTY_ANSWER or CONTENT_BLOCKED."""
+"""Tells why an answer has no output, for the log and for a route's `failover_on`."""
 
 from collections.abc import Sequence
 
@@ -13,18 +13,17 @@ from rawproxy.llm.stream.reader import Reader
 CODES = frozenset({Code.EMPTY_ANSWER, Code.CONTENT_BLOCKED})
 # A larger document is taken to have output. The limit is high since even an empty Response repeats the request's tools.
 MAX_EMPTY_BYTES = 1024 * 1024
+# No other target is tried after this one, since it would be given the same limit.
+OUT_OF_TOKENS = Failure(Code.EMPTY_ANSWER, "reached its output limit before any output")
 
 
-def why_empty(events: Sequence[Event]) -> Failure | None:
-    """Returns the failure for an answer whose events hold no output.
-
-    Returns None if the answer ran into its output limit, since another target would be given the same limit.
-    """
+def why_empty(events: Sequence[Event]) -> Failure:
+    """Returns the failure for an answer whose events hold no output."""
     reasons = {event.reason for event in events if isinstance(event, Finish)}
     if "content_filter" in reasons:
         return Failure(Code.CONTENT_BLOCKED, "a content filter stopped the answer before any output")
     if "length" in reasons:
-        return None
+        return OUT_OF_TOKENS
     return Failure(Code.EMPTY_ANSWER, "stopped with no output")
 
 

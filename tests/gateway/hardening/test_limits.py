@@ -154,6 +154,7 @@ def test_a_client_that_never_reads_costs_a_bounded_buffer_until_send_timeout(sta
     assert 0 < connection.unsent_bytes < 512 * 1024
     wait_until(lambda: proxy.skip(1001) and proxy.records)
     assert (proxy.record().code, proxy.connections) == ("CANCELLED", [])
+    assert "limits.send_timeout" in proxy.record().reason
 
 
 def test_past_connections_new_clients_get_a_503_and_service_returns_by_itself(start, vendor):
