@@ -92,6 +92,17 @@ def test_the_summary_names_what_came_and_went_and_stays_short(in_place):
     assert summarize(old, many).endswith("client c19 and 80 more; removed client gone")
 
 
+def test_the_summary_confirms_a_rotation_without_showing_a_secret(in_place):
+    config = """
+providers: {p: {base_url: 'http://127.0.0.1:1', keys: [KEY]}}
+routes: [{model: m, to: p}]
+clients: {web: {token: TOKEN}, other: {token: token-of-other}}
+"""
+    old = in_place(config)
+    new = in_place(config.replace("KEY", "new-key").replace("TOKEN", "new-token"))
+    assert summarize(old, new) == "changed the keys of provider p, the tokens of client web"
+
+
 def test_the_gateway_stays_closed_until_it_is_opened_on_purpose(site, workers):
     proxy = site.serve(workers + "clients: {web: {token: token-of-web}}")
     site.write(workers)

@@ -1,4 +1,4 @@
-"""Says what a reload added and removed, for the log."""
+"""Says what a reload added and removed, and whose secrets it changed, for the log."""
 
 from collections.abc import Iterator
 
@@ -14,9 +14,21 @@ def summarize(old: Config, new: Config) -> str:
     changes = {
         "added": [part for part in after if part not in before],
         "removed": [part for part in before if part not in after],
+        "changed": list(_changed_secrets(old, new)),
     }
     phrases = [f"{verb} {_listed(parts)}" for verb, parts in changes.items() if parts]
     return "; ".join(phrases) or "nothing added or removed"
+
+
+def _changed_secrets(old: Config, new: Config) -> Iterator[str]:
+    """Names whose keys or tokens differ, so that the operator can see that a rotation took effect."""
+    for name, provider in new.providers.items():
+        if name in old.providers and provider.keys != old.providers[name].keys:
+            yield f"the keys of provider {name}"
+    for name, client in new.clients.items():
+        before = old.clients.get(name, client)
+        if (client.tokens, client.token_hashes) != (before.tokens, before.token_hashes):
+            yield f"the tokens of client {name}"
 
 
 def _listed(parts: list[str]) -> str:
