@@ -155,6 +155,15 @@ def test_json_nested_too_deep_is_a_malformed_frame():
     assert failure.code is Code.UPSTREAM_ERROR
 
 
+@pytest.mark.parametrize("data", [b'{"a":}', b'{"choices":[]}{"a":}', b'[{"a":"\xff",}]'])
+def test_a_malformed_object_is_not_split_again_and_again(monkeypatch, data):
+    split, split_frames = [], framing.split_frames
+    monkeypatch.setattr(framing, "split_frames", lambda data: split.append(data) or split_frames(data))
+    (failure,) = read(new_reader(), "each", [b"data: %b\n\n" % data])
+    assert (failure.code, failure.message) == (Code.UPSTREAM_ERROR, "sent a malformed frame")
+    assert len(split) <= 2
+
+
 @pytest.mark.parametrize(("last", "kind"), [(DONE, End), (b'data: {"error": "no"}\n\n', Failure)])
 def test_nothing_follows_the_end(last, kind):
     events = read(new_reader(), "each", [text("a"), text("a"), last + text("b"), text("c"), DONE])

@@ -284,7 +284,10 @@ class Reader:
                 return []
             if framing.carries_nothing(frame.name, frame.data):
                 return []
-            if parts := framing.split_frames(frame.data):
+            parts = framing.split_frames(frame.data)
+            if parts == [frame.data]:
+                raise ValueError("the frame's braces match, but it is not JSON")
+            if parts:
                 return self._read_several(self._read_frame, (self._frame(frame.name, part) for part in parts))
         self._is_stream = True
         return self._decode(frame)
