@@ -42,6 +42,10 @@ def pipe(source, sink, meddle):
         sink.shutdown(socket.SHUT_RDWR)
 
 
+class Server(socketserver.ThreadingTCPServer):
+    allow_reuse_address = True  # The site's port is reserved for a server that sets this.
+
+
 def through(meddle):
     """A run in which `meddle` turns each read of stream 1's response into the pieces that its client gets."""
 
@@ -53,7 +57,7 @@ def through(meddle):
                 threading.Thread(target=pipe, args=(self.request, upstream, lambda data: [data]), daemon=True).start()
                 pipe(upstream, self.request, meddle if chosen else lambda data: [data])
 
-    with run.scratch_site() as site, socketserver.ThreadingTCPServer(("127.0.0.1", site.port), Relay) as server:
+    with run.scratch_site() as site, Server(("127.0.0.1", site.port), Relay) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             return run.drive(LOAD, site, Meter(os.getpid()))
