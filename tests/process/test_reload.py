@@ -53,7 +53,7 @@ def test_a_kubernetes_symlink_swap_is_seen(site):
     site.key_file.unlink()
     for name in ("key", "config.yaml"):
         (site.folder / name).symlink_to(f"..data/{name}")
-    proxy = site.start()
+    proxy = site.start(hurried=True)
     for count, version in enumerate(["..v2", "..v3"], 1):
         publish(version)
         proxy.reloaded(count)
@@ -72,7 +72,7 @@ def test_a_kubernetes_symlink_swap_is_seen(site):
     ids=["half written", "emptied", "removed", "key emptied", "key removed"],
 )
 def test_a_bad_reload_changes_nothing_and_shows_until_it_is_fixed(site, spoil, complaint):
-    proxy = site.serve()
+    proxy = site.serve(hurried=True)
     before = proxy.status()["config"]["hash"]
     spoil(site)
     assert complaint in proxy.said("reload refused.*")[0]
@@ -89,7 +89,7 @@ def test_a_bad_reload_changes_nothing_and_shows_until_it_is_fixed(site, spoil, c
 
 def test_a_file_that_a_bad_config_named_is_watched(site):
     (site.folder / "token").write_text("Bearer token-of-web")
-    proxy = site.serve()
+    proxy = site.serve(hurried=True)
     site.write("clients: {web: {token: {file: token}}}")
     proxy.said("reload refused")
     (site.folder / "token").write_text("token-of-web")
@@ -130,7 +130,7 @@ def test_a_certificate_rotates(site, workers):
         return context
 
     old = install()
-    proxy = site.serve(workers + "listen: {address: '127.0.0.1:0', tls: {cert: tls.pem, key: tls.pem}}")
+    proxy = site.serve(workers + "listen: {address: '127.0.0.1:0', tls: {cert: tls.pem, key: tls.pem}}", hurried=True)
     assert proxy.request("GET", "/v1/models", tls=old).status == 200
     new = install()
     proxy.reloaded(1)

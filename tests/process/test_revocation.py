@@ -17,7 +17,7 @@ def test_deleting_a_tokens_file_revokes_that_token_and_nothing_else(tmp_path, ve
         routes: {{model: chat, to: v}}
         clients: {{ann: {{token: {{file: ann}}}}, bob: {{token: {{file: bob}}}}}}
     """
-    with serve(tmp_path, config) as process:
+    with serve(tmp_path, config, hurried=True) as process:
 
         def status(name):
             return process.stream(headers={"Authorization": f"Bearer token-of-{name}"}).status
@@ -44,7 +44,7 @@ def test_a_token_is_revoked_even_while_reloads_are_refused(tmp_path, vendor, wor
         routes: {{model: chat, to: v}}
         clients: {{ann: {{token: {{file: ann}}}}, bob: {{token: {{file: bob}}}}}}
     """
-    with serve(tmp_path, config) as process:
+    with serve(tmp_path, config, hurried=True) as process:
 
         def statuses(name):
             return {process.stream(headers={"Authorization": f"Bearer token-of-{name}"}).status for _ in range(6)}

@@ -22,6 +22,7 @@ from tests.support.vendor import PATIENCE_S, wait_until
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "rawproxy"]
+HURRIED_COMMAND = [sys.executable, "-m", "tests.support.hurried"]
 
 
 def environment(extra=None):
@@ -49,11 +50,12 @@ def serve(folder, config, environ=None, **options):
 
 
 class Process:
-    """`out` and `err` are the lines so far. Other options go to Popen."""
+    """`out` and `err` are the lines so far. `hurried` runs hurried.py. Other options go to Popen."""
 
-    def __init__(self, *arguments, environ=None, **options):
+    def __init__(self, *arguments, environ=None, hurried=False, **options):
+        command = HURRIED_COMMAND if hurried else COMMAND
         options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
-        self.popen = subprocess.Popen([*COMMAND, *map(str, arguments)], env=environment(environ), **options)
+        self.popen = subprocess.Popen([*command, *map(str, arguments)], env=environment(environ), **options)
         self.pid = self.popen.pid
         self.out = []
         self.err = []

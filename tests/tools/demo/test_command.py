@@ -25,15 +25,15 @@ ANY_PORT = ("--listen", "127.0.0.1:0")
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
     """With no key and no file."""
-    with Process("demo", *ANY_PORT, cwd=tmp_path_factory.mktemp("empty")).ready() as process:
+    with Process("demo", *ANY_PORT, cwd=tmp_path_factory.mktemp("empty"), hurried=True).ready() as process:
         yield process
 
 
 @pytest.fixture
 def start_demo(cleanup, tmp_path):
-    def start(config, **options):
+    def start(config, hurried=True, **options):
         write_config(tmp_path, config)
-        return cleanup.enter_context(Process("demo", cwd=tmp_path, **options).ready())
+        return cleanup.enter_context(Process("demo", cwd=tmp_path, hurried=hurried, **options).ready())
 
     return start
 
@@ -107,7 +107,7 @@ def test_the_failover_really_asks_the_first_target_each_time(demo):
 
 
 def test_with_workers_the_vendors_outlast_a_drain_and_then_end(start_demo):
-    demo = start_demo("workers: 2", start_new_session=True)
+    demo = start_demo("workers: 2", hurried=False, start_new_session=True)
     answers = [events(demo.stream("demo-a")) for _ in range(4)]
     os.killpg(demo.pid, signal.SIGINT)  # as Ctrl-C does; the group is the demo's own
     assert [text_of(answer) for answer in answers] == [ENGLISH] * 4

@@ -9,6 +9,7 @@ from tests.support.vendor import DONE, Gate, finish, frame, hang, stream, text
 
 # ruff: noqa: F811
 
+ANY_PORT = ("--listen", "127.0.0.1:0")
 PANES = ("#off", "#smooth")
 NOTHING_IS_CLIPPED = """[...document.querySelectorAll('.plot text, dd')].every(part => {
     const inner = part.getBoundingClientRect(), outer = part.closest('.plot, .pane').getBoundingClientRect();
@@ -18,7 +19,13 @@ NOTHING_IS_CLIPPED = """[...document.querySelectorAll('.plot text, dd')].every(p
 
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
-    with Process("demo", "--listen", "127.0.0.1:0", cwd=tmp_path_factory.mktemp("empty")).ready() as process:
+    with Process("demo", *ANY_PORT, cwd=tmp_path_factory.mktemp("empty"), hurried=True).ready() as process:
+        yield process
+
+
+@pytest.fixture
+def demo_at_its_own_pace(tmp_path):
+    with Process("demo", *ANY_PORT, cwd=tmp_path).ready() as process:
         yield process
 
 
@@ -54,7 +61,8 @@ def models(page):
     return [option.get_attribute("value") for option in page.locator("#model optgroup option").all()]
 
 
-def test_the_first_minute(page, demo):
+def test_the_first_minute(page, demo_at_its_own_pace):
+    demo = demo_at_its_own_pace
     requests, complaints = [], []
     page.on("request", lambda request: requests.append(request))
     page.on("console", lambda message: complaints.append(message.text))
@@ -103,10 +111,10 @@ def test_a_fault_shows_the_failover_or_the_error(page, demo, fault, label, wordi
     assert lumpy[1] == label and wording in lumpy[2] and page.is_visible("#story")
 
 
-def test_a_dropped_connection_is_taken_up_again(page, demo):
+def test_a_dropped_connection_is_taken_up_again(page, demo_at_its_own_pace):
     reads = []
     page.on("request", lambda request: "/v1/stream/" in request.url and reads.append(request))
-    page.goto(demo.url)
+    page.goto(demo_at_its_own_pace.url)
     page.click("[data-fault=drop]")
     assert endings(page) == [(ENGLISH, "Done", "Answered by demo-d/demo-d")] * 2
     assert sorted(bool(request.headers.get("last-event-id")) for request in reads) == [False, False, True, True]
