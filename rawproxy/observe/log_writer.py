@@ -29,9 +29,13 @@ class LogWriter:
         self._thread.start()
 
     def write(self, lines: bytes) -> None:
-        """Queues whole lines. If the queue is full, all of them are dropped and counted."""
+        """Queues whole lines. If the queue is full, all of them are dropped and counted.
+
+        One batch may take the queue past its capacity. The end of a drain brings a line for every stream at once, and
+        a reader that is keeping up must get them.
+        """
         with self._lock:
-            if self._queued + len(lines) > self._capacity:
+            if self._queued >= self._capacity:
                 self.dropped += lines.count(b"\n")
                 self.why_dropped = TOO_SLOW
                 return

@@ -95,6 +95,16 @@ def test_each_line_is_written_whole_or_counted(blocking):
     assert 100 <= len(numbers) < 1000 and numbers == sorted(set(numbers))
 
 
+def test_a_batch_larger_than_the_queue_is_written_if_the_reader_keeps_up(tmp_path):
+    """The end of a drain ends every stream in one turn of the loop, so their lines come as one batch."""
+    lines = b"".join(b"%999d\n" % number for number in range(1000))
+    with open(tmp_path / "log", "wb") as file:
+        writer = LogWriter(file.fileno(), capacity=100_000)
+        writer.write(lines)
+        writer.close(30)
+    assert (writer.dropped, (tmp_path / "log").read_bytes()) == (0, lines)
+
+
 def test_a_failover_is_counted_against_the_right_targets():
     counted = metrics.Metrics()
     attempts = [AttemptRecord("a/m", "TIMEOUT"), AttemptRecord("b/org/m", first_token_s=0.5, longest_gap_s=0.25)]
