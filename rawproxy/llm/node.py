@@ -103,8 +103,8 @@ def peek(fields: Mapping[str, Any], name: str) -> JsonNode:
     value = fields.get(name)
     try:
         return JsonNode(loads(bytes(value)) if type(value) is Raw else value, name)
-    except ValueError:
-        raise JsonNode(None, name).bad("is nested too deep") from None
+    except ValueError:  # The JSON is known to be well-formed, so it has met one of Python's two limits.
+        raise JsonNode(None, name).bad("is nested too deep, or has a number with too many digits") from None
 
 
 def need_array(fields: Members, name: str) -> None:

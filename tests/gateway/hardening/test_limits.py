@@ -81,6 +81,13 @@ def test_json_nested_too_deep_in_a_request(proxy, vendor, path, opening):
     assert b"nested too deep" in response.read()
 
 
+def test_a_number_that_is_too_long_to_read_is_named(proxy, vendor):
+    body = f'{{"model":"chat","messages":{json.dumps(HELLO)},"max_tokens":{"9" * 5000}}}'
+    response = proxy.request("POST", "/v1/chat/completions", body)
+    message = json.load(response)["error"]["message"]
+    assert (response.status, "max_tokens" in message, "too many digits" in message) == (400, True, True)
+
+
 def test_json_nested_too_deep_from_a_vendor(proxy, vendor):
     vendor.plays(stream(text("fine"), b"data: " + b"[" * 100_000 + b"]" * 100_000 + b"\n\n", finish(), DONE))
     assert [event["code"] for event in events(proxy.stream())] == [None, "UPSTREAM_ERROR"]
