@@ -82,7 +82,7 @@ class Upstream(Struct, ConnectionProtocol, eq=False):
 
     network: Network
     receiver: Receiver
-    _origin: Origin
+    origin: Origin
     _method: str
     _max_head: int
     connection: Connection | None = None
@@ -99,7 +99,7 @@ class Upstream(Struct, ConnectionProtocol, eq=False):
 
     def connect(self, *, fresh: bool = False) -> None:
         self._splitter = HeadSplitter(self._max_head)
-        pooled = None if fresh else self.network.pool.take(self._origin)
+        pooled = None if fresh else self.network.pool.take(self.origin)
         self.stale = pooled is not None
         if pooled is None:
             self._dial = asyncio.create_task(self._dial_origin())
@@ -124,7 +124,7 @@ class Upstream(Struct, ConnectionProtocol, eq=False):
         if connection is None:
             return
         if reuse and self.body is not None and connection.reusable:
-            self.network.pool.give(self._origin, connection, self.body)
+            self.network.pool.give(self.origin, connection, self.body)
         else:
             # We detach first, or this connection's `connection_lost` could be mistaken for that of a retry's
             # connection.
@@ -134,13 +134,13 @@ class Upstream(Struct, ConnectionProtocol, eq=False):
     async def _dial_origin(self) -> None:
         try:
             try:
-                await self.network.dialler.dial(self._origin, self)
+                await self.network.dialler.dial(self.origin, self)
             except OSError as error:
                 if self._dial is asyncio.current_task():
                     self._dial = None
                     fault = Fault.OURS if error.errno in _OUR_OWN_SHORTAGE else Fault.THEIRS
-                    way = f" through the egress proxy {self._origin.proxy.address}" if self._origin.proxy else ""
-                    self._break(fault, f"could not connect to {self._origin.address}{way}: {explain(error)}")
+                    way = f" through the egress proxy {self.origin.proxy.address}" if self.origin.proxy else ""
+                    self._break(fault, f"could not connect to {self.origin.address}{way}: {explain(error)}")
         except Exception as error:
             self.crash(error)
 

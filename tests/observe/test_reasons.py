@@ -5,6 +5,7 @@ import ssl
 
 import pytest
 
+from rawproxy.gateway.model.attempt import CHECK_THE_DIALECT, CHECK_THE_SCHEME
 from rawproxy.llm.errors.classify import CHECK_THE_PATH, CHECK_THE_WAY
 from rawproxy.observe.failures import why_it_failed
 from tests.support.harness import HELLO
@@ -96,6 +97,20 @@ def test_a_firewalls_page_does_not_take_a_key_out_of_use(start_proxy, vendor, re
     ask(proxy, headers=WEB)
     ask(proxy, headers=WEB)
     assert [each.headers["authorization"].split()[1] for each in vendor.requests] == ["first", "spare", next_key]
+
+
+def test_a_server_that_speaks_another_dialect_or_tls_is_suspected_of_it(start_proxy, new_vendor, tmp_path):
+    chat = new_vendor().plays(stream(text("Hi"), finish(), DONE), stream(text("Hi")))
+    proxy = start_proxy(config(chat))
+    ask(proxy, "claude", headers=WEB)
+    assert proxy.record(1).reason.endswith(CHECK_THE_DIALECT)
+    ask(proxy, headers=WEB)
+    assert proxy.record(2).reason == "p/m: the stream stopped before the answer's end"
+
+    secure = new_vendor(tls=Authority(tmp_path).server())
+    proxy = start_proxy(config(secure).replace("https:", "http:"))
+    ask(proxy, headers=WEB)
+    assert proxy.record().reason.endswith(CHECK_THE_SCHEME)
 
 
 @pytest.mark.parametrize("knows_authority", [False, True])

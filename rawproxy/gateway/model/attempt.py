@@ -3,6 +3,8 @@
 import asyncio
 from enum import Enum, Flag, auto
 
+from msgspec.structs import replace
+
 from rawproxy.config.schema import Limits
 from rawproxy.gateway.deadlines import FAULT_CODES, Deadline, Deadlines, timed_out
 from rawproxy.gateway.memory import SMALL_BYTES, AnswerShare
@@ -22,6 +24,9 @@ from rawproxy.wire.heads import Response
 
 # We wait only this long for an error's body, since the status has already told us most of what went wrong.
 ERROR_BODY_S = 2.0
+
+CHECK_THE_DIALECT = "none of its events was output, so if it never answers, check `dialect`"
+CHECK_THE_SCHEME = "if it never answers, check whether `base_url` needs `https` or another port"
 
 _AWAITED = {
     "connect": "no connection",
@@ -332,6 +337,11 @@ class Attempt(Receiver):
         if ending is None or self.phase is Phase.OVER:
             return
         if isinstance(ending, Failure):
+            # A server that speaks another API seems to send a whole stream of events that mean nothing.
+            body = self.upstream.body
+            meant_nothing = self.phase is Phase.WAITING and self.reading.frames and body is not None and body.ended
+            if ending.code is Code.TRUNCATED and meant_nothing:
+                ending = replace(ending, hint=CHECK_THE_DIALECT)
             self.fail(ending)
         else:
             self.close(reuse=True)
@@ -359,7 +369,11 @@ class Attempt(Receiver):
         elif self.phase is Phase.REFUSED:
             self._fail_by_status()
         elif self.upstream.body is None:
-            self.fail(Failure(FAULT_CODES[fault], message))
+            # A server that expects TLS hangs up on plain HTTP, or answers with bytes that are no response.
+            hung_up_on_plain = (
+                fault is Fault.THEIRS and self.phase is Phase.WAITING and self.upstream.origin.tls is None
+            )
+            self.fail(Failure(FAULT_CODES[fault], message, hint=CHECK_THE_SCHEME if hung_up_on_plain else None))
         else:
             self._end_reading(Failure(FAULT_CODES[fault], message))
 
