@@ -70,6 +70,7 @@ class Exchange(Handler):
         "_started",
         "_task",
         "_upload",
+        "_waits",
         "admission",
         "client",
         "config",
@@ -100,6 +101,7 @@ class Exchange(Handler):
         self.client: Client | None = None
         self.admission: Admission | None = None
         self.queued_at: float | None = None  # When its present wait in a queue began.
+        self._waits = 0  # The number of its waits in a queue. The parts of a batch may wait at the same time.
         self.share = Share(gateway.memory)  # The request's part of limits.bodies.
         self._task: asyncio.Task[None] | None = None
         self._started = False  # Whether the task has begun to run.
@@ -150,20 +152,29 @@ class Exchange(Handler):
         finally:
             self._task = None
 
-    def begin_queueing(self) -> None:
-        """Notes that the request waits in a queue. If its memory is needed meanwhile, it is refused."""
-        self.queued_at = self.gateway.timers.now()
-        self.share.mark_waiting(lambda: self.fail(NO_ROOM))
+    def begin_queueing(self) -> float:
+        """Notes that the request waits in a queue. If its memory is needed meanwhile, it is refused.
+
+        Returns the time from which `timeouts.queue` runs, which is for all of the request's waits together.
+        """
+        self._waits += 1
+        if self.queued_at is None:
+            self.queued_at = self.gateway.timers.now()
+            self.share.mark_waiting(lambda: self.fail(NO_ROOM))
+        return self.queued_at - (self.record.queued_s or 0)
 
     def end_queueing(self) -> None:
-        """Adds the wait that began at `queued_at`, if there is one, to the log's record and the trace."""
-        if self.queued_at is None:
-            return
+        self._waits -= 1
+        if not self._waits and self.queued_at is not None:
+            self._leave_queue(self.queued_at)
+
+    def _leave_queue(self, queued_at: float) -> None:
+        """Adds the wait that began at `queued_at` to the log's record and the trace."""
         self.share.mark_needed()
         now = self.gateway.timers.now()
-        self.record.queued_s = rounded((self.record.queued_s or 0) + now - self.queued_at)
+        self.record.queued_s = rounded((self.record.queued_s or 0) + now - queued_at)
         if self.trace is not None:
-            self.trace.queued.append((self.queued_at, now))
+            self.trace.queued.append((queued_at, now))
         self.queued_at = None
 
     def authenticate(self, request: Request) -> None:
@@ -280,7 +291,8 @@ class Exchange(Handler):
         record.duration_s = rounded(gateway.timers.now() - self.started_at)
         try:
             self._cancel_task()
-            self.end_queueing()
+            if self.queued_at is not None:
+                self._leave_queue(self.queued_at)
             self.on_finish()
         finally:
             self.share.close()

@@ -206,11 +206,13 @@ def _standing(holder: _Holder) -> tuple[int, int]:
 class Share:
     """One request's part of the memory: its body, and each other form of it."""
 
-    __slots__ = ("_memory", "_on_drop", "holder", "size")
+    __slots__ = ("_memory", "_on_drop", "holder", "is_paid_for", "size")
 
     def __init__(self, memory: Memory) -> None:
         self.size = 0
         self.holder = memory.anonymous
+        # Set once a vendor has billed for part of the request, as for a batch. It is then never refused or dropped.
+        self.is_paid_for = False
         self._memory = memory
         # The callback that lets go of the bytes. It is set only while the share is spare or its request is queued.
         self._on_drop: Callable[[], None] | None = None
@@ -226,7 +228,7 @@ class Share:
         memory = self._memory
         if 2 * (memory.used + size) > memory.limit and not memory.fits(size, self.holder):
             made_room = self._on_drop is None and memory.make_room(size, self.holder)
-            if not made_room and memory.used > self.size:
+            if not made_room and memory.used > self.size and not self.is_paid_for:
                 raise Refused.of(NO_ROOM)
         self.size += size
         self.holder.size += size
@@ -269,8 +271,9 @@ class Share:
 
     def mark_waiting(self, on_drop: Callable[[], None]) -> None:
         """Says that the request is in a queue. If its bytes are needed, `on_drop` must refuse it."""
-        self._mark_droppable(on_drop)
-        self.holder.waiters[self] = None
+        if not self.is_paid_for:
+            self._mark_droppable(on_drop)
+            self.holder.waiters[self] = None
 
     def _mark_droppable(self, on_drop: Callable[[], None]) -> None:
         self.mark_needed()

@@ -223,6 +223,8 @@ class Batch(Part):
             raise Refused(Code.TOO_LARGE, message)
         self._gateway.memory.check_room_for_answer(size)
         self.exchange.share.take(size)
+        # From here on the batch adds only the bodies of the parts that it is sending, so it can always be finished.
+        self.exchange.share.is_paid_for = True
 
     async def _embed_the_rest(self) -> None:
         # No more parts are sent at once than the provider has slots, or they would use up `timeouts.queue` waiting for

@@ -27,14 +27,13 @@ async def wait_for_slot(
 ) -> Lease | Backoff | None:
     """Queues until `failover` gives any answer other than Full, and returns that answer. Raises Refused."""
     position = failover.position
-    began = timers.now() - (exchange.record.queued_s or 0)  # The timeout is for all of a request's waits together.
     step: Lease | Backoff | Full | None = full
 
     def wake() -> None:
         if not woken.done():
             woken.set_result(None)
 
-    exchange.begin_queueing()
+    began = exchange.begin_queueing()
     try:
         while isinstance(step, Full):
             left_s = began + step.timeout_s - timers.now()
@@ -65,13 +64,12 @@ async def wait_for_quota(
 
     The request holds no slot meanwhile, so other clients lose nothing by its wait.
     """
-    ends_at = timers.now() - (exchange.record.queued_s or 0) + timeout_s
 
     def wake() -> None:
         if not woken.done():
             woken.set_result(None)
 
-    exchange.begin_queueing()
+    ends_at = exchange.begin_queueing() + timeout_s
     try:
         while (left_s := ends_at - timers.now()) > 0:
             woken: asyncio.Future[None] = asyncio.get_running_loop().create_future()

@@ -8,6 +8,7 @@ import openai
 import pytest
 from google.genai import errors, types
 
+from rawproxy.gateway.memory import Share
 from tests.gateway.endpoints.conftest import TOKEN
 from tests.gateway.endpoints.vendors import KEY, vector
 from tests.support.clouds import botocore_authorization, loopback_only  # noqa: F401
@@ -306,16 +307,59 @@ def test_vectors_may_be_larger_than_a_request_may(start):
     assert (status, len(answer["data"])) == (200, 20)
 
 
-def test_the_parts_of_a_batch_wait_for_room_under_a_rate(tmp_path, cleanup, vendor):
-    now = [time.time()]
-    limited = "models: {'*': {rate: {requests_per_minute: 5}}}"
-    config = f"""
-        providers: {{p: {{vendor: bedrock, region: us-east-1, base_url: "{vendor.url}", keys: {KEY}, {limited}}}}}
-        routes: {{model: '*', to: p}}
-    """
-    proxy = cleanup.enter_context(contextlib.closing(Proxy(tmp_path, config, wall_clock=lambda: now[0])))
-    batch = proxy.send("POST", "/v1/embeddings", {"model": "amazon.titan-embed-text-v2:0", "input": texts(8)})
-    wait_until(lambda: proxy.queued() == 3 and not any(proxy.open_streams.values()))
-    assert len(vendor.requests) == 5
-    now[0] += 63
-    assert len(json.load(batch.getresponse())["data"]) == 8
+class RatedBatch:
+    """A batch of eight parts, of which the vendor's `rate` lets three go in each minute."""
+
+    def __init__(self, tmp_path, cleanup, vendor):
+        self._now = time.time()
+        limited = "models: {'*': {rate: {requests_per_minute: 3}}}"
+        config = f"""
+            providers: {{p: {{vendor: bedrock, region: us-east-1, base_url: "{vendor.url}", keys: {KEY}, {limited}}}}}
+            routes: {{model: '*', to: p}}
+        """
+        self.proxy = cleanup.enter_context(contextlib.closing(Proxy(tmp_path, config, wall_clock=lambda: self._now)))
+        request = {"model": "amazon.titan-embed-text-v2:0", "input": texts(8)}
+        self._client = self.proxy.send("POST", "/v1/embeddings", request)
+        self._wait_for_queue_of(5)
+
+    def _wait_for_queue_of(self, parts):
+        proxy = self.proxy
+        wait_until(lambda: proxy.queued() == parts or proxy.records)
+        wait_until(lambda: not any(proxy.open_streams.values()))
+
+    def next_minute(self, parts_left):
+        self._now += 63
+        self._wait_for_queue_of(parts_left)
+
+    def vectors(self):
+        answer = json.load(self._client.getresponse())
+        assert "error" not in answer
+        return [item["embedding"] for item in answer["data"]]
+
+
+@pytest.fixture
+def rated(tmp_path, cleanup, vendor):
+    return RatedBatch(tmp_path, cleanup, vendor)
+
+
+def test_the_parts_of_a_batch_wait_for_room_under_a_rate(rated, vendor):
+    assert len(vendor.requests) == 3
+    for parts_left in 2, 0:
+        rated.proxy.skip(5)
+        rated.next_minute(parts_left)
+    assert rated.vectors() == list(map(vector, texts(8)))
+    # The batch was queued for as long as any part was, and waits that overlap count once.
+    assert 10 <= rated.proxy.record().queued_s <= rated.proxy.record().duration_s
+
+
+@pytest.mark.parametrize("has_newcomer", [False, True])
+def test_a_batch_that_is_partly_paid_for_is_finished_though_memory_runs_out(rated, has_newcomer):
+    proxy = rated.proxy
+    answers_of_others = proxy.call(lambda: Share(proxy.memory).outlasting(proxy.memory.limit))
+    if has_newcomer:
+        proxy.call(lambda: proxy.memory.make_room(1, proxy.memory.anonymous))
+    for parts_left in 2, 0:
+        rated.next_minute(parts_left)
+    assert rated.vectors() == list(map(vector, texts(8)))
+    proxy.call(answers_of_others.close)
+    assert (proxy.memory_used, proxy.memory.droppable) == (0, 0)
