@@ -10,6 +10,9 @@ from rawproxy.net.timers import Timers
 
 CACHE_S = 10.0  # Answers are cached for this fixed time, since getaddrinfo does not tell us the real TTL.
 MAX_NAMES = 1024
+# An expired answer is used once a lookup has taken this long. When a name server is down, a lookup takes longer to fail
+# than `timeouts.connect` allows.
+OLD_ANSWER_AFTER_S = 0.5
 
 Destination = tuple[socket.AddressFamily, Any]  # An address family, and an address in the form that `connect` takes.
 
@@ -33,8 +36,12 @@ class Resolver:
             return destinations
         if name not in self._lookups:
             self._lookups[name] = asyncio.create_task(self._look_up(name))
-        # The lookup is shared, so it is shielded from being cancelled when one caller gives up.
-        result = await asyncio.shield(self._lookups[name])
+        lookup = self._lookups[name]
+        # The lookup is shared, and `wait` does not cancel it when one caller gives up.
+        await asyncio.wait([lookup], timeout=OLD_ANSWER_AFTER_S if destinations else None)
+        if not lookup.done():
+            return destinations
+        result = lookup.result()
         if isinstance(result, OSError) and not destinations:
             raise OSError(*result.args)
         # If the lookup failed, the expired answer is used.

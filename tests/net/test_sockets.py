@@ -121,6 +121,21 @@ def test_a_name_is_cached_and_an_old_answer_outlives_a_failed_lookup(by_name, na
     assert names.asked == ["app.test"] * 2
 
 
+def test_an_old_answer_is_used_while_a_lookup_hangs(by_name, names, backend, cleanup, dial, monkeypatch):
+    names.answer = [backend.address]
+    fresh_exchange(by_name, backend, dial)
+    by_name.skip(dns.CACHE_S + 1)
+    moved = Backend(cleanup)
+    names.answer, names.ready = [moved.address], False
+    monkeypatch.setattr(dns, "OLD_ANSWER_AFTER_S", 0)
+    for _ in range(2):
+        fresh_exchange(by_name, backend, dial)
+    names.ready = True
+    monkeypatch.setattr(dns, "OLD_ANSWER_AFTER_S", None)
+    fresh_exchange(by_name, moved, dial)
+    assert names.asked == ["app.test"] * 2
+
+
 def test_a_lookup_is_shared_and_survives_the_first_caller_leaving(by_name, names, backend, dial):
     names.answer, names.ready = [backend.address], False
     first, _ = dial(by_name).ask(), dial(by_name).ask("GET", "/second")
