@@ -81,7 +81,7 @@ class Lease:
     def failed(self, failure: Failure, now: float) -> None:
         if failure.code in KEY_COOLDOWN_S and failure.cools_key:
             self._fleet.keys.refused(self.selection.key_use, failure, now)
-        elif failure.code in REPLICA_FAULTS:
+        elif failure.code in REPLICA_FAULTS and failure.cools_target:
             self.replica.failed(now)
         self.close()
 

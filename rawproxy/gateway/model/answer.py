@@ -46,6 +46,7 @@ class Answer(Timed):
         "_flow",
         "_flusher",
         "_heartbeat_s",
+        "_last_bytes",
         "_mode",
         "_opening",
         "_outlet",
@@ -64,6 +65,7 @@ class Answer(Timed):
         # An optional hook, called with the last bytes of an answer that ends well. They are sent once its future is
         # done.
         self.before_end: Callable[[bytes], asyncio.Future[None]] | None = None
+        self._last_bytes: bytes | None = None  # The end of the answer, while it waits for that future.
         self._flow: DeltaFlow | None = None
         self._exchange = exchange
         self._outlet = exchange.outlet
@@ -152,7 +154,10 @@ class Answer(Timed):
         self._write(self._flusher.drain(now), now)
 
     def fail(self, failure: Failure) -> None:
-        """Sends any text that is held, and then ends the answer with this failure."""
+        """Sends any text that is held, and then ends the answer with this failure, unless it is already whole."""
+        if self._last_bytes is not None:
+            self._send_last_bytes()
+            return
         now = self._timers.now()
         self._write([*self._flusher.drain(now), failure], now)
 
@@ -241,7 +246,9 @@ class Answer(Timed):
         self.before_end = None
         if failure is None and before_end is not None:
             self.set_heartbeat(None)
-            before_end(payload).add_done_callback(lambda _: self._end_if_still_open(payload))
+            stored = before_end(payload)
+            self._last_bytes = payload
+            stored.add_done_callback(lambda _: self._send_last_bytes())
             return
         if failure is not None:
             self._exchange.note_failure(failure)
@@ -250,8 +257,9 @@ class Answer(Timed):
         self._outlet.end(payload, self._head())
         self._exchange.finish(OK if failure is None else failure.code)
 
-    def _end_if_still_open(self, payload: bytes) -> None:
-        if not self._exchange.finished:
+    def _send_last_bytes(self) -> None:
+        payload, self._last_bytes = self._last_bytes, None
+        if payload is not None and not self._exchange.finished:
             self._end(payload, None)
 
     def _wake_by(self, when: float) -> None:

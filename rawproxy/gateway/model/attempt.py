@@ -373,7 +373,8 @@ class Attempt(Receiver):
             hung_up_on_plain = (
                 fault is Fault.THEIRS and self.phase is Phase.WAITING and self.upstream.origin.tls is None
             )
-            self.fail(Failure(FAULT_CODES[fault], message, hint=CHECK_THE_SCHEME if hung_up_on_plain else None))
+            hint = CHECK_THE_SCHEME if hung_up_on_plain else None
+            self.fail(Failure(FAULT_CODES[fault], message, hint=hint, cools_target=fault is not Fault.OURS))
         else:
             self._end_reading(Failure(FAULT_CODES[fault], message))
 

@@ -78,6 +78,7 @@ class Failure(Struct, frozen=True):
     # Whether the failure may put our key in a cooldown. It is False if only the message's words blame the key. Those
     # words may echo the request, and one client's text must not take a key away from the others.
     cools_key: bool = True
+    cools_target: bool = True  # False if the fault is ours, as when we are out of descriptors.
     from_vendor: bool = False  # The vendor wrote the message, so it may quote the prompt.
     # What the log says in place of `message`, where that must differ because it holds a vendor's or a model's words.
     log_message: str | None = None
