@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterable
 
 from rawproxy.config.schema import ModelRoute, Provider
+from rawproxy.gateway.waiting import wait_for
 from rawproxy.net.dns import Resolver
 from rawproxy.net.timers import Timed, Timers
 from rawproxy.routing.fleet import Fleet
@@ -31,11 +32,15 @@ class Discovery:
             self.is_starting = True
 
     async def wait_for_first_lookups(self, route: ModelRoute) -> None:
-        """Waits until the route's replicas are known, so that a request can be counted against one of them."""
+        """Waits until the route's replicas are known, so that a request can be counted against one of them.
+
+        It waits no longer than `timeouts.connect` from a lookup's start, since another target may be able to answer.
+        """
         for target in itertools.chain.from_iterable(route.targets):
             follower = self._followers.get(target.provider.discover or "")
             if follower is not None and not follower.first_lookup.done():
-                await asyncio.shield(follower.first_lookup)
+                left_s = follower.started_at + target.settings.timeouts.connect - self._timers.now()
+                await wait_for(self._timers, left_s, follower.first_lookup)
         self.is_starting = not all(follower.first_lookup.done() for follower in self._followers.values())
 
     def close(self) -> None:
@@ -50,6 +55,7 @@ class _Follower(Timed):
         # The resolver caches nothing, but still gives its last answer when a lookup fails.
         self._resolver = Resolver(timers, cache_s=0)
         self._closed = False
+        self.started_at = timers.now()
         self.first_lookup = self._lookup = asyncio.create_task(self._look_up())
 
     def on_alarm(self, now: float) -> None:
