@@ -8,7 +8,7 @@ run: $(VENV)/.base
 	$(BIN)/rawproxy demo $(ARGS)
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
