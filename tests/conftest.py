@@ -44,9 +44,9 @@ def cleanup():
         yield stack
 
 
-@pytest.fixture
-def real_day():
-    """For processes with the real clock, whose counts a new day would reset."""
+@pytest.fixture(autouse=True)
+def within_one_day():
+    """Waits out the last minute of a day in UTC, since a new day resets counts and moves every token's expiry."""
     if (until_midnight := -time.time() % 86400) < 60:
         time.sleep(until_midnight)
 

@@ -107,7 +107,6 @@ def test_a_cloud(start, strict, vendor, cleanup, tmp_path, authority, monkeypatc
     assert signed.headers["authorization"] == botocore_authorization(signed, tokens.secret_key(1), "us-east-1")
 
 
-@pytest.mark.usefixtures("real_day")
 def test_team_budgets(start, strict, tmp_path):
     openai = strict("openai").answers(Answer("Hello", usage=Usage(8_000_000, 1_000_000)))
     proxy = start("Team budgets", openai=f"{openai.url}/v1")
@@ -122,7 +121,6 @@ def test_team_budgets(start, strict, tmp_path):
     assert {row["client"]: row["cost"] for row in rows} == {"search": 20, "support": 20}
 
 
-@pytest.mark.usefixtures("real_day")
 def test_a_company_chat_ui(start, strict, tmp_path):
     openai = strict("openai").answers(Answer("Hello", usage=Usage(8, 199_999)))
     proxy = start("A company chat UI", openai=f"{openai.url}/v1")

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import re
 import socket
 import ssl
@@ -10,6 +11,7 @@ import sys
 import pytest
 
 from fuzz.pump import PUMPS
+from rawproxy.http import batching
 from rawproxy.net.options import reset_on_close
 from rawproxy.net.tls import Tls
 from rawproxy.pump import StreamStats
@@ -55,7 +57,9 @@ def secure(request):
 
 
 @pytest.fixture(params=FLUSHES)
-def pumped(request, start_proxy, cleanup, authority, dial, secure):  # noqa: F811
+def pumped(request, start_proxy, cleanup, authority, dial, secure, monkeypatch):  # noqa: F811
+    # A stream would otherwise leave the tick, and lose its lane, whenever the test paused for a few milliseconds.
+    monkeypatch.setattr(batching, "MAX_EMPTY_READS", math.inf)
     return lambda path: Pumped(start_proxy, cleanup, authority, dial, path, FLUSHES[request.param], secure)
 
 

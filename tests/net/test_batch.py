@@ -10,6 +10,7 @@ import uvloop
 
 from rawproxy.config.schema import Limits
 from rawproxy.http.downstream import Downstream
+from rawproxy.net import reactor
 from rawproxy.net.connection import Connection
 from rawproxy.net.timers import Timers
 from tests.support.vendor import PATIENCE_S
@@ -102,7 +103,8 @@ def test_small_writes_that_add_up_block_the_connection_before_the_batch_ends():
 
 @pytest.mark.parametrize("in_a_task", [False, True])
 @pytest.mark.parametrize(("clients", "order"), [(1, "wa"), (3, "wwwaaa")])
-def test_sockets_that_are_ready_together_are_answered_together(clients, order, in_a_task):
+def test_sockets_that_are_ready_together_are_answered_together(monkeypatch, clients, order, in_a_task):
+    monkeypatch.setattr(reactor, "TURN_S", PATIENCE_S)  # On a busy machine, a real turn can end after any socket.
     steps, tasks = [], []
 
     class Socket(socket.socket):

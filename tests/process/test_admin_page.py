@@ -140,7 +140,7 @@ def test_it_says_why_requests_fail(tmp_path, cleanup, new_vendor, page):  # noqa
 
 
 @pytest.fixture
-def troubled(tmp_path, cleanup, new_vendor, real_day):
+def troubled(tmp_path, cleanup, new_vendor):
     """A proxy with something of everything to show. It has been restarted since its client spent money."""
     frozen, lumpy, picky, limited, dead, silent = (new_vendor() for _ in range(6))
     lumpy.plays(LUMP), picky.plays(error(400)), dead.plays(error(401)), silent.plays([hang])
@@ -158,14 +158,14 @@ def troubled(tmp_path, cleanup, new_vendor, real_day):
           picky: {{base_url: '{picky.url}'}}
           limited: {{base_url: '{limited.url}', keys: [sk-one, sk-two]}}
           dead: {{base_url: '{dead.url}', keys: [sk-three]}}
-          gpus: {{base_url: ['{silent.url}/a', '{silent.url}/b']}}
+          gpus: {{base_url: ['{silent.url}/a', '{silent.url}/b'], timeouts: {{first_byte: 200ms}}}}
         routes:
           - {{model: slow, to: frozen/m}}
           - {{model: lumpy, to: lumpy/m}}
           - {{model: picky, to: picky/m}}
           - {{model: limited, to: limited/m}}
           - {{model: dead, to: dead/m}}
-          - {{model: gpus, to: [gpus/m, free/m], hedge: 20ms, timeouts: {{first_byte: 200ms}}}}
+          - {{model: gpus, to: [gpus/m, free/m], hedge: 20ms}}
     """
     with serve(tmp_path, config) as proxy:
         ask(proxy, "lumpy", headers={"x-api-key": "token-of-batch"})
@@ -209,7 +209,7 @@ def test_it_tells_the_truth_and_can_be_read(troubled, page):  # noqa: F811
     assert page.evaluate("getSelection().toString()") == selected != ""
 
 
-def test_it_shows_top_users_and_their_names_stay_text(tmp_path, vendor, page, real_day):  # noqa: F811
+def test_it_shows_top_users_and_their_names_stay_text(tmp_path, vendor, page):  # noqa: F811
     vendor.plays(LUMP)
     name = "<img src=x onerror=alert(1)>"
     config = f"""

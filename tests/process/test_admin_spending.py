@@ -27,7 +27,7 @@ def test_spending_is_unknown_after_a_start_with_the_store_down(tmp_path, cleanup
     assert "$0" not in page.inner_text("main") and "The store is down" in page.inner_text("#notices")
 
 
-def test_users_are_listed_and_a_first_request_is_not_shown_as_free(tmp_path, cleanup, new_vendor, page, real_day):
+def test_users_are_listed_and_a_first_request_is_not_shown_as_free(tmp_path, cleanup, new_vendor, page):
     priced, unpriced = new_vendor().plays(stream(text("A"), finish(), usage(4000, 1000), DONE)), new_vendor()
     config = f"""
         admin: 127.0.0.1:0

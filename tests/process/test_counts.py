@@ -38,6 +38,7 @@ def test_the_limit_and_priorities_hold_across_workers(proxy, vendor):
     vendor.plays(*[[gate, *stream(text("Hi"), finish(), DONE)] for gate in gates])
     clients = [ask(proxy, "batch") for _ in range(12)]
     wait_for_queue(proxy, 8)
+    vendor.wait_for_request(4)
     assert sorted(request.target[:2] for request in vendor.requests) == ["/a", "/a", "/b", "/b"]
     (replica, _) = proxy.status()["targets"]["gpus/*"]["replicas"].items()
     assert replica[1] == {"state": "ready", "rests_s": 0, "failures_in_a_row": 0, "open_streams": 2, "requests": 2}

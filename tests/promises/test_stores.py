@@ -29,7 +29,7 @@ def store(request, cleanup, tmp_path):
 
 
 @pytest.fixture
-def start(cleanup, tmp_path_factory, vendor, store, real_day):
+def start(cleanup, tmp_path_factory, vendor, store):
     """Each request costs 30 tokens, so the day's quota is four of them."""
     vendor.plays(stream(text("Hello"), finish(), usage(10, 20), DONE))
     config = f"""

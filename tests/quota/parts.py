@@ -11,7 +11,7 @@ from rawproxy.observe.record import Record
 from rawproxy.quota.admission import Reservation
 from rawproxy.quota.report import read_report
 from rawproxy.quota.store import open_store
-from tests.support.harness import HELLO, events
+from tests.support.harness import HELLO, Proxy, events
 from tests.support.vendor import DONE, finish, hang, stream, text, usage, wait_until
 
 NOON = datetime(2030, 1, 1, 12, tzinfo=UTC).timestamp()
@@ -43,7 +43,11 @@ class Clock:
 def ask(proxy, headers=WEB, **fields):
     """The status, Retry-After and last event of a whole exchange."""
     response = proxy.stream(headers=headers, **fields)
-    return response.status, response.getheader("Retry-After"), list(events(response))[-1]
+    last_event = list(events(response))[-1]
+    if isinstance(proxy, Proxy):
+        # The exchange is charged just after its last write, which must be before the test moves the clock.
+        proxy.call(lambda: None)
+    return response.status, response.getheader("Retry-After"), last_event
 
 
 def post_ticket(proxy, headers=WEB, **fields):

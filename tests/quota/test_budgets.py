@@ -107,14 +107,14 @@ def test_a_dearer_tier_or_region_is_reserved_and_a_cheaper_one_is_not_relied_on(
     assert terms(service_tier="flex", inference_geo="global") == ("", False)
 
 
-def test_that_holds_across_workers_though_requests_end_faster_than_the_store_tells(cleanup, tmp_path, vendor, real_day):
+def test_that_holds_across_workers_though_requests_end_faster_than_the_store_tells(cleanup, tmp_path, vendor):
     vendor.plays(answer_of(4000))
     proxy = cleanup.enter_context(serve(tmp_path, config(vendor, "{tokens_per_day: 40000}", more="workers: 2")))
     statuses = rush(proxy, 100, max_tokens=4000)
     assert (statuses.count(200), statuses.count(429)) == (10, 90)
 
 
-def test_a_reload_gives_no_client_anothers_reservations(cleanup, tmp_path, vendor, real_day):
+def test_a_reload_gives_no_client_anothers_reservations(cleanup, tmp_path, vendor):
     def with_clients(*names):
         clients = ", ".join(f"{name}: {{token: {name}-token, quota: {{tokens_per_day: 50000}}}}" for name in names)
         return config(vendor, clients=f"{{{clients}}}", more=f"workers: 2\n        {NO_WAIT}")

@@ -6,7 +6,7 @@ import pytest
 from tests.quota.parts import ANSWER, APP, WEB, ask, config
 from tests.support.harness import HELLO, events
 from tests.support.process import serve
-from tests.support.vendor import DONE, error, finish, frame, hang, head, sse, stream, text, usage
+from tests.support.vendor import DONE, error, finish, frame, hang, head, sse, stream, text, usage, wait_until
 
 # ANSWER has 10 tokens in and 20 out, so it costs 0.01 + 0.04 dollars.
 PRICED = '{chat: {price: {input: 1000, output: 2000}}, "free*": {price: 0}}'
@@ -126,11 +126,15 @@ def test_a_cut_stream_keeps_what_was_counted_and_is_marked(start_priced, vendor)
 
 def test_both_sides_of_a_hedge_are_charged(start_priced, vendor):
     vendor.plays([head(), hang], ANSWER)
-    proxy = start_priced(routes="[{model: chat, to: [mock/chat, mock/free], hedge: 10ms}]")
-    assert list(events(proxy.stream(headers=WEB)))[-1]["target"] == "mock/free"
+    proxy = start_priced(routes="[{model: chat, to: [mock/chat, mock/free], hedge: 5s}]")
+    client = proxy.send("POST", "/v1/stream", {"model": "chat", "messages": HELLO}, WEB)
+    wait_until(lambda: any(attempt.record.status for attempt in proxy.open_attempts()))
+    proxy.skip(5.1)
+    assert list(events(client.getresponse()))[-1]["target"] == "mock/free"
     record = proxy.record()
     loser, winner = record.attempts
-    assert (loser.cost, winner.cost) == ((record.input_tokens - 10) / 1000, 0)
+    unseen_output = record.output_tokens - 20  # The loser is taken to have been writing while it was silent.
+    assert (loser.cost, winner.cost) == ((record.input_tokens - 10 + 2 * unseen_output) / 1000, 0)
     assert record.cost_estimated and record.cost == proxy.spending("web")["cost_today"] > 0
 
 
@@ -144,7 +148,7 @@ def test_each_part_of_a_resumed_answer_is_charged_once(start, vendor):
     assert (record.cost, record.cost_estimated, proxy.spending("web")["requests_today"]) == (1.057, True, 1)
 
 
-def test_status_and_metrics(cleanup, tmp_path, vendor, real_day):
+def test_status_and_metrics(cleanup, tmp_path, vendor):
     text = config(vendor, "{cost_per_month: 0.2, streams: 4}", "usage.db", "admin: 127.0.0.1:0", models=PRICED)
     proxy = cleanup.enter_context(serve(tmp_path, text))
     for headers, model in ((WEB, "chat"), (APP, "other")):

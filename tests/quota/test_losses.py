@@ -20,7 +20,7 @@ TWO_WORKERS = "workers: 2\n        admin: 127.0.0.1:0"
 
 
 @pytest.fixture
-def run_workers(cleanup, tmp_path, vendor, real_day):
+def run_workers(cleanup, tmp_path, vendor):
     return lambda store: cleanup.enter_context(
         serve(tmp_path, config(vendor, "{tokens_per_day: 30}", store, TWO_WORKERS))
     )

@@ -16,7 +16,7 @@ from tests.support.vendor import DONE, Gate, finish, stream, text, usage, wait_u
 
 
 @pytest.fixture
-def run(cleanup, tmp_path_factory, vendor, real_day):
+def run(cleanup, tmp_path_factory, vendor):
     return lambda *args, **options: cleanup.enter_context(
         serve(tmp_path_factory.mktemp("process"), config(vendor, *args, **options))
     )

@@ -181,7 +181,7 @@ def test_what_was_spent_before_users_were_named_shows_with_no_user(start, store,
     assert tokens_by_user(store) == {"": 60, "ann": 30}
 
 
-def test_names_stay_text_in_the_log_the_status_the_csv_and_the_store(cleanup, tmp_path, vendor, real_day):
+def test_names_stay_text_in_the_log_the_status_the_csv_and_the_store(cleanup, tmp_path, vendor):
     names = ["=SUM(A1)", "<b>x</b>", "two\nlines\u202e", "rp_" + "a" * 40, "x" * 10_000, "x" * 10_001]
     names.append(" " * 1015 + "my web-token")  # The token lies across the point at which a name is cut.
     text = config(vendor, store="usage.db", more="admin: 127.0.0.1:0\n        workers: 2", clients=clients("true"))

@@ -168,7 +168,7 @@ class Run:
 
 
 @pytest.fixture
-def finished(tmp_path, real_day):
+def finished(tmp_path):
     finished = Run(tmp_path)
     uvloop.run(finished.go())
     return finished

@@ -75,6 +75,7 @@ def test_a_listed_origin_gets_preflights_answers_and_errors(start):
     preflight = proxy.request("OPTIONS", "/v1/stream", None, {"Origin": APP, **asking})
     assert (preflight.status, preflight.headers["Access-Control-Allow-Headers"]) == (204, "authorization, x-other")
     answer = proxy.stream(headers={"Origin": APP, "x-api-key": "all-token"})
+    answer.read()
     refusal = proxy.stream(headers={"Origin": APP})
     assert [each.headers["Access-Control-Allow-Origin"] for each in (preflight, answer, refusal)] == [APP] * 3
     foreign = proxy.request("OPTIONS", "/v1/stream", None, {"Origin": "https://elsewhere.example.com", **asking})

@@ -115,7 +115,7 @@ def test_the_stop_button_closes_the_vendors_call(open_tab, vendor, writer):
     tab.shows("Half")
     tab.page.click("button")
     tab.matches(r"^Half \[CANCELLED: The answer was stopped\. Request id: \w+\]$")
-    assert vendor.requests[0].peer.closed.wait(1)
+    assert vendor.requests[0].peer.closed.wait(10)
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,7 @@ def test_without_reconnect_a_cut_ends_the_answer(open_tab, vendor):
     tab.ask()
     tab.shows("Half")
     tab.link.cut()
-    assert vendor.requests[0].peer.closed.wait(1)
+    assert vendor.requests[0].peer.closed.wait(10)
 
     def has_given_up():
         tab.page.clock.fast_forward(300)

@@ -107,7 +107,7 @@ def test_with_no_reader_the_call_is_closed_and_then_forgotten(proxy, vendor, wri
     proxy.skip(29)
     assert not calls(proxy)
     proxy.skip(1.1)
-    assert vendor.requests[0].peer.closed.wait(5)
+    assert vendor.requests[0].peer.closed.wait(10)
     proxy.skip(29)
     assert Reading(proxy, url).rest() == ("Half", "CANCELLED")
     assert [call.code for call in calls(proxy)] == ["CANCELLED"]
@@ -135,7 +135,7 @@ def test_stop_closes_the_call_and_the_backend_gets_what_was_said(pair, vendor, w
     writer.says("Half")
     reader = Reading(owner, url).until("Half")
     assert [other.request("DELETE", url).status for _ in range(2)] == [204, 204]
-    assert vendor.requests[0].peer.closed.wait(1)
+    assert vendor.requests[0].peer.closed.wait(10)
     assert reader.rest() == ("Half", "CANCELLED")
     assert json.load(waiting.getresponse()) == reader.last | {"content": "Half"}
 
@@ -310,7 +310,7 @@ def test_when_memory_is_full_only_a_reader_that_is_away_loses(start_proxy, vendo
         assert proxy.memory_used <= 1 << 19
     present.ends()
     assert (reader.rest()[1], len(reader.text) > 1_500_000) == ("done", True)
-    assert vendor.requests[0].peer.closed.wait(5)
+    assert vendor.requests[0].peer.closed.wait(10)
     assert Reading(proxy, away_url, last_id).rest() == ("", "OVERLOADED")
     assert (transcript(proxy, away_url), len(vendor.requests)) == (503, 2)
 

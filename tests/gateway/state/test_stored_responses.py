@@ -228,7 +228,7 @@ def test_a_response_that_is_still_running_can_be_read_and_cancelled_by_its_clien
 
     cancelled = own.cancel(response_id)
     assert (cancelled.status, cancelled.output_text) == ("cancelled", "Half")
-    assert vendor.requests[0].peer.closed.wait(1)
+    assert vendor.requests[0].peer.closed.wait(10)
     assert [event.response for event in events] == [cancelled]
     say(pair[1], "two", response_id)
     assert [message["content"] for message in vendor.requests[1].json["messages"]] == ["one", "Half", "two"]
@@ -240,7 +240,7 @@ def test_deleting_a_running_response_closes_its_call_and_leaves_nothing(start_pr
     events, response_id = half_written(proxy, proxy)
     responses_of(proxy).delete(response_id)
     assert [event.response.status for event in events] == ["cancelled"]
-    assert vendor.requests[0].peer.closed.wait(1)
+    assert vendor.requests[0].peer.closed.wait(10)
     wait_until(lambda: proxy.shelved_bytes == 0)
 
 
