@@ -67,4 +67,9 @@ class Unsettled(Refused):
 
     def __init__(self, payer: Payer, message: str, retry_after_s: float) -> None:
         super().__init__(Code.CLIENT_LIMIT, message, retry_after_s=retry_after_s)
-        self.line = f"{payer.name} (tokens a minute)"
+        self.line = line_for_tokens(payer.name)
+
+
+def line_for_tokens(payer: str) -> str:
+    """Returns the name of the line in which requests wait for room in a payer's `tokens_per_minute`."""
+    return f"{payer} (tokens a minute)"

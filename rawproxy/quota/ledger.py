@@ -15,7 +15,7 @@ from rawproxy.llm.events import Usage
 from rawproxy.net.timers import Timers
 from rawproxy.observe.record import Record
 from rawproxy.quota.accounts import LATE_DAYS
-from rawproxy.quota.admission import Admission, Reservation
+from rawproxy.quota.admission import Admission, Reservation, line_for_tokens
 from rawproxy.quota.bill import (
     MAX_COST,
     MAX_TOKENS,
@@ -60,7 +60,7 @@ class Ledger:
         instance: Instance,
         wake_line: Callable[[str], None],
     ) -> None:
-        """`wake_line` is called with a payer's name when the requests that wait for its budgets may find room."""
+        """`wake_line` is called with a line's name when the requests that wait in it for a quota may find room."""
         self.now = wall_clock
         self.tally = Tally(timers, store, wall_clock, instance)
         self.progress = Progress(timers)
@@ -209,10 +209,12 @@ class Ledger:
         tokens = _billed_tokens(admission)
         for count in admission.counts:
             count.end(tokens, second)
-            if tokens:
-                limit = count.limit
-                guessed = limit.guessed * self._activities.processes
-                self._windows[limit.key].carry_excess(limit.most, tokens, second, guessed)
+            limit = count.limit
+            window = self._windows[limit.key]
+            if window.used(second) <= limit.most:
+                self._wake_line(line_for_tokens(limit.key[0]))  # Otherwise a newcomer would take the room first.
+            elif tokens:
+                window.carry_excess(limit.most, tokens, second, limit.guessed(second) * self._activities.processes)
         admission.counts = ()
 
     # Attempts.

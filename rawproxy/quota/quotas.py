@@ -38,7 +38,7 @@ class Quotas:
                 used = self._windows[key].used(int(now))
                 if used >= most and (counts_request or key[1] != REQUESTS):
                     reached.append(self._full(payer, key, most, now))
-                    unsettled += used - self._guessed(payer, key) < most
+                    unsettled += used - self._guessed(payer, key, int(now)) < most
         if not reached:
             return None
         wait_s, payer, limit = max(reached, key=lambda each: each[0])
@@ -47,13 +47,14 @@ class Quotas:
         # A user comes after its client, so a request waits in its user's line if both limits are in its way.
         return Unsettled(reached[-1][1], _message(payer, limit), wait_s)
 
-    def _guessed(self, payer: Payer, key: Key) -> int:
+    def _guessed(self, payer: Payer, key: Key, second: int) -> int:
         """Returns about how much of a window's total is guesses. Each other process is taken to have as many as ours.
 
-        Sharing the true figure would slow every request, and an error only changes whether a request waits.
+        Sharing the true figure would slow every request, and an error only changes whether a request that does
+        not fit now may wait.
         """
         limit = payer.token_limit
-        return limit.guessed * self._activities.processes if limit is not None and limit.key == key else 0
+        return limit.guessed(second) * self._activities.processes if limit is not None and limit.key == key else 0
 
     def check_room(
         self, payers: Iterable[Payer], now: float, today: str, must_fit: Mapping[str, int] | None = None

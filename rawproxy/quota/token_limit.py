@@ -5,7 +5,7 @@ would pass the limit. So from its start a call counts what a typical recent one 
 of a count that we have not seen the call use is its *guess*.
 """
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from rawproxy.quota.names import Key
 from rawproxy.quota.store.base import WINDOW_S
@@ -31,11 +31,13 @@ class TokenLimit(Struct, gc=False):
     latest_extra: int = 0  # What the latest call to end used beyond its input.
     confirmed_extra: int = 0  # As much of `typical_extra` as both of the two latest calls confirm.
     learned_at: int = 0  # The second in which the latest call ended.
-    guessed: int = 0  # The sum of the guesses of this process's running calls.
+    # The guesses of this process's running calls, added up by the second in which each was counted.
+    guesses: dict[int, int] = field(default_factory=dict)
 
     def learn_from(self, earlier: "TokenLimit | None") -> None:
-        """Takes over what is typical from the limit that this one replaces at a reload."""
+        """Takes over what is typical, and the guesses, from the limit that this one replaces at a reload."""
         if earlier is not None:
+            self.guesses = earlier.guesses  # They are shared, since running calls still report to the earlier limit.
             self.typical_extra = min(earlier.typical_extra, self.most_extra)
             self.averaged = earlier.averaged
             self.learned_at = earlier.learned_at
@@ -60,12 +62,20 @@ class TokenLimit(Struct, gc=False):
         self.confirmed_extra = min(self.typical_extra, CONFIRMS_UP_TO * min(self.latest_extra, extra))
         self.latest_extra = extra
 
+    def guessed(self, second: int) -> int:
+        """Returns how much of the window's total is this process's guesses. A long call's guess has left the window."""
+        return sum([guess for counted_in, guess in self.guesses.items() if 0 <= second - counted_in < WINDOW_S])
+
+    def add_guess(self, second: int, amount: int) -> None:
+        if total := self.guesses.pop(second, 0) + amount:
+            self.guesses[second] = total
+
     def begin(self, input_tokens: int, second: int) -> "TokenCount":
         total = self.expected(input_tokens, second)
         guess = total - input_tokens
-        self.guessed += guess
+        self.add_guess(second, guess)
         self.windows[self.key].add(second, total)
-        return TokenCount(self, input_tokens, total, guess, {second: total})
+        return TokenCount(self, input_tokens, total, guess, second, {second: total})
 
 
 class TokenCount(Struct, gc=False):
@@ -75,6 +85,7 @@ class TokenCount(Struct, gc=False):
     input: int  # Our estimate of the call's input.
     total: int
     guess: int
+    guessed_in: int  # The latest second in which the total rose. What is still a guess was counted then.
     by_second: dict[int, int]
 
     def raise_to(self, tokens: int, second: int) -> None:
@@ -84,18 +95,19 @@ class TokenCount(Struct, gc=False):
         """
         limit = self.limit
         more = max(tokens, self.input + limit.confirmed_extra) - self.total
+        limit.add_guess(self.guessed_in, -self.guess)
         if more > 0:
             self.total += more
+            self.guessed_in = second
             self.by_second[second] = self.by_second.get(second, 0) + more
             limit.windows[limit.key].add(second, more)
-        guess = self.total - tokens
-        limit.guessed += guess - self.guess
-        self.guess = guess
+        self.guess = self.total - tokens
+        limit.add_guess(self.guessed_in, self.guess)
 
     def end(self, tokens: int, second: int) -> None:
         """Replaces the count with the tokens that the call was billed for, which are 0 if it failed. Call this once."""
         limit = self.limit
-        limit.guessed -= self.guess
+        limit.add_guess(self.guessed_in, -self.guess)
         if tokens > self.total:
             limit.windows[limit.key].add(second, tokens - self.total)
         elif tokens < self.total:

@@ -123,6 +123,7 @@ def test_a_request_that_only_guesses_keep_out_waits_to_see_what_is_really_used(s
     vendor.plays(stream(text("Hi"), finish(), usage(10, 4000), DONE), *[slow] * 4, ANSWER)
     proxy = start("{tokens_per_minute: 10000}")
     ask(proxy)
+    proxy.record()  # The request must be counted before the clock moves.
     clock.now += 600
     running = [proxy.stream(headers=WEB) for _ in range(4)]
     assert post_ticket(proxy).status == 201
