@@ -49,10 +49,12 @@ class Window(Struct, gc=False):
         self._share(self._shared, second, amount, present=second)
 
     def _share(self, shared: SharedWindows, second: int, amount: int, present: int) -> None:
-        if (place := shared.make(self.key, second, present)) is None:
-            self.is_crowded_out = True
-        else:
+        # A correction makes no row. Its second may be long past, and the rows now in use would then seem free.
+        place = shared.find(self.key, second) if amount < 0 else shared.make(self.key, second, present)
+        if place is not None:
             shared.add(place, amount)
+        elif amount > 0:
+            self.is_crowded_out = True
 
     def used(self, second: int) -> int:
         """Returns the total in the present second. Earlier seconds hardly change, so they are added up only once."""

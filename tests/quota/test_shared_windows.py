@@ -114,3 +114,14 @@ def test_a_count_too_large_for_its_cell_still_fills_the_window():
     workers = Workers()
     workers[0].windows[WEB].add(SECOND, 2**33)
     assert workers[1].windows[WEB].used(SECOND) == 2**31 - 1
+
+
+def test_a_correction_of_a_second_long_past_takes_no_row_that_is_in_use(monkeypatch):
+    """A request that has queued for minutes, and is then refused, is taken off the second in which it was admitted."""
+    monkeypatch.setattr(shared_windows, "BUCKETS", 1)
+    workers = Workers()
+    workers[0].windows[WEB].add(SECOND, 1)
+    later = SECOND + 300
+    workers[0].windows[RATE].add(later, 7)
+    workers[0].windows[WEB].add(SECOND, -1)
+    assert workers.used(RATE, later) == [7, 7]
