@@ -35,6 +35,10 @@ class Synced(Struct):
     users: UserChanges | None
 
 
+class StoreEmptied(Exception):
+    """The store has lost counts. The round has written nothing, since it lacks the users' totals that must go first."""
+
+
 class _FullRound(Struct):
     """What the last full round wrote and read."""
 
@@ -55,6 +59,10 @@ class Sync:
         self._pruned_on = ""
         self._last: _FullRound | None = None  # It is None if the last round failed.
 
+    def forget_last_round(self) -> None:
+        """Has the next round read everything, since what the last one read may not have reached the caller."""
+        self._last = self._totalled = None
+
     def run(self, accounts: Mapping[AccountKey, Account], presence: Presence, users: UserRound | None = None) -> Synced:
         """Runs one round: it writes our counts, exchanges presences, and reads the other processes' counts.
 
@@ -67,12 +75,16 @@ class Sync:
         today = day_of(presence.at)
         months = {month_of(today), *(month_of(day) for day, _ in accounts)}
         self._fetch(months)
-        self._send(accounts)
         if users is not None:
+            if self._restored and users.stops_at_a_loss:
+                raise StoreEmptied
+            # The users go before the accounts, since no process can notice a loss once the accounts are back.
             users.write(self._store.users, self._process)
+        self._send(accounts)
         presences = self._store.exchange_presence(self._process, presence)
         self._migration.run(today, MIGRATION_S)
         if self._migration.is_done and today != self._pruned_on:
+            self._store.keep_accounts(months)
             self._store.prune(today)
             self._pruned_on = today
         self._fetch(months)

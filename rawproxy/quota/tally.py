@@ -17,7 +17,7 @@ from rawproxy.quota.instance import Instance
 from rawproxy.quota.spent import NO_TARGET, NOTHING, Charges, Spent, day_of, month_of, periods_to_forget, total_of
 from rawproxy.quota.store.base import PROCESS_SUFFIX_CHARS, Presence, Store, StoreError
 from rawproxy.quota.store.thread import PATIENCE_S, StoreThread
-from rawproxy.quota.sync import Sync, Synced, Totals
+from rawproxy.quota.sync import StoreEmptied, Sync, Synced, Totals
 from rawproxy.quota.users import UserRound, UserTally
 
 SYNC_S = 0.4  # The time between rounds. A count takes one round to reach the store, and another to reach a process.
@@ -170,9 +170,13 @@ class Tally(Timed):
         self._since_round = {}
         presence = self.activities.begin_round(now)
         users = self.users.begin_round(today, now, is_last=self._closed)
-        return functools.partial(self._round, dict(self._accounts.copies), presence, users)
+        return functools.partial(self._round, dict(self._accounts.copies), presence, users, not self.store_up)
 
-    def _round(self, accounts: dict[AccountKey, Account], presence: Presence, users: UserRound | None) -> Synced | None:
+    def _round(
+        self, accounts: dict[AccountKey, Account], presence: Presence, users: UserRound | None, follows_failure: bool
+    ) -> Synced | None:
+        if follows_failure and self._sync:
+            self._sync.forget_last_round()
         self._store.expire_tickets(presence.at)
         return self._sync.run(accounts, presence, users) if self._sync else None
 
@@ -180,6 +184,9 @@ class Tally(Timed):
         self._round_began = None
         try:
             synced = outcome.result(PATIENCE_S)
+        except StoreEmptied:
+            self.users.note_loss()
+            return
         except Exception as error:
             self._note_outage(str(error) if isinstance(error, StoreError) else type(error).__name__)
             return

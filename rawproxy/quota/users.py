@@ -8,7 +8,7 @@ the totals that have changed.
 import hashlib
 import heapq
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from msgspec import Struct
 
@@ -43,21 +43,25 @@ class UserRound(Struct):
 
     at: float
     batches: dict[int, _Charges]  # The batches of charges to send, by batch number.
-    write_back: _Totals  # The totals to restore. It is empty unless the store has lost its data.
+    write_back: _Totals  # The totals to restore, without the batches. It is empty unless the store has lost its data.
     versions: dict[str, int]  # For each period that is wanted, the newest version that we have read.
+    stops_at_a_loss: bool  # Whether to leave the writing to the next round, if this one finds that the store lost data.
 
     def write(self, store: UserCounts, process: str) -> None:
-        """Sends the batches, and any totals that the store has lost. This blocks, so it runs on the store's thread."""
+        """Sends any totals that the store has lost, and the batches. This blocks, so it runs on the store's thread.
+
+        Each process restores the same totals, of which the store keeps one. The batches differ, and are added to them.
+        """
+        if self.write_back:
+            totals = self.write_back.items()
+            rows = [(*names, user, *columns_of(spent)) for names, users in totals for user, spent in users.items()]
+            store.write_back(rows, self.at)
         for number, charges in self.batches.items():
             rows = [(*names, *columns_of(spent)) for names, spent in charges.items()]
             before, after = store.add(UserBatch(process, number, self.at, rows))
             # If nobody else has written since we last read, the only change is our own batch. We move on to its
             # version, so as not to read the batch back.
             self.versions = {period: after if read == before else read for period, read in self.versions.items()}
-        if self.write_back:
-            totals = self.write_back.items()
-            rows = [(*names, user, *columns_of(spent)) for names, users in totals for user, spent in users.items()]
-            store.write_back(rows, self.at)
 
     def read(self, store: UserCounts) -> "UserChanges":
         changes = UserChanges({}, defaultdict(dict))
@@ -84,7 +88,6 @@ class UserTally:
         self._last_batch = 0
         self._versions: dict[str, int] = {}
         self._must_write_back = False
-        self._is_writing_back = False
         # By month and client: the users who spent most when we last looked, and all whose totals have changed since.
         # Ranking only these spares us a pass over every user twice a second.
         self._contenders: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
@@ -151,21 +154,31 @@ class UserTally:
             self._last_batch += 1
             self._batches[self._last_batch] = self._unsent
             self._unsent = {}
-        # The totals include any unsent charges, which would count twice if they were written back and then sent.
-        self._is_writing_back = self._must_write_back and not self._unsent
-        write_back = {}
-        if self._is_writing_back:
-            write_back = {key: dict(users) for key, users in self._totals.items() if key[0] in versions}
-        return UserRound(now, dict(self._batches), write_back, versions)
+        write_back = self._as_stored(versions) if self._must_write_back else {}
+        stops_at_a_loss = not (self._must_write_back or is_last)
+        return UserRound(now, dict(self._batches), write_back, versions, stops_at_a_loss)
+
+    def _as_stored(self, periods: Collection[str]) -> _Totals:
+        """Returns these periods' totals without the charges that are yet to be sent, which would count twice."""
+        totals = {key: dict(users) for key, users in self._totals.items() if key[0] in periods}
+        for charges in self._unsent, *self._batches.values():
+            for (day, client, user, _), spent in charges.items():
+                for period in day, month_of(day):
+                    if user in totals.get((period, client), _NO_USERS):
+                        totals[period, client][user] -= spent
+        return totals
+
+    def note_loss(self) -> None:
+        """Has the next round write our totals back to a store that has lost its data, and read all of the store's."""
+        self._must_write_back = True
+        self._versions = {}
 
     def end_round(self, changes: UserChanges, store_lost_data: bool) -> None:
         self._batches = {}
         self._versions |= changes.versions
-        if self._is_writing_back:
-            self._must_write_back = False
+        self._must_write_back = False
         if store_lost_data:
-            self._must_write_back = True
-            self._versions = {}
+            self.note_loss()
         if changes.totals:
             self._take(changes.totals)
 

@@ -155,6 +155,12 @@ class Counts(Protocol):
     def exchange_presence(self, process: str, presence: Presence) -> dict[str, Presence]:
         """Stores this process's presence, and returns that of each other process."""
 
+    def keep_accounts(self, months: Collection[str]) -> None:
+        """Keeps these months' accounts from expiring while a process has copies of them. Call this once a day.
+
+        The process would write an expired account back, and the history, which lasts longer, would count it twice.
+        """
+
     def prune(self, today: str) -> None:
         """Deletes what is too old to keep."""
 

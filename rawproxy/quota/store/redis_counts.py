@@ -128,6 +128,14 @@ class RedisCounts:
             self._redis.hdel(_PRESENCE, *gone)
         return others
 
+    @errors()
+    def keep_accounts(self, months: Collection[str]) -> None:
+        batch = self._redis.pipeline()
+        for month in months:
+            for kind in ("revisions", "accounts"):
+                batch.expire(f"{V2}{kind}:{month}", ACCOUNT_DAYS * DAY_S)
+        batch.execute()
+
     def prune(self, today: str) -> None:
         """There is nothing to do. Every key expires by Redis's own clock, whatever ours says."""
 

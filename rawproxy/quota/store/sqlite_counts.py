@@ -104,6 +104,9 @@ class SqliteCounts:
             return True
         return bool(presence.clients) and abs(presence.at - self._written.at) >= SAME_PRESENCE_S
 
+    def keep_accounts(self, months: Collection[str]) -> None:
+        """There is nothing to do. Accounts are pruned by the same rule as a process's copies, and much later."""
+
     def prune(self, today: str) -> None:
         day = trusted_day([day for (day,) in self._select("SELECT DISTINCT day FROM accounts_v2")], today)
         if day is None:
