@@ -67,6 +67,9 @@ class _Entry:
 
     async def get(self, timeout_s: float) -> Credential:
         now = self._clock()
+        if now < self._fetch_began:
+            # The clock was set back, so the times that we planned by it may be hours away.
+            self._fetch_began = self._refresh_at = now
         # A stuck thread cannot be killed. So the time limit doubles with each one that we abandon, and even a year of
         # stuck fetches leaves only twenty threads.
         if self._fetching and now >= self._fetch_began + STUCK_S * 2**self._stuck:
@@ -117,7 +120,7 @@ class _Entry:
         elif (life_s := outcome.expires_at - now) <= 0:
             self._note_failure("it came already expired", "it came already expired; check this machine's clock")
         else:
-            self._redactor.add(*outcome.secrets)
+            self._redactor.hold(self._identity, outcome.secrets)
             self._credential = outcome
             self._usable_until = outcome.expires_at - min(LAST_USE_S, life_s / 10)
             known = outcome.expires_at < float("inf")

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from urllib.parse import quote
 
 REDACTED = "[redacted]"
@@ -30,6 +30,7 @@ class Redactor:
         self._current: Collection[str] = ()
         # The secrets that are in no current config, as an ordered set with the oldest first.
         self._retired: dict[str, None] = {}
+        self._held: dict[Hashable, Collection[str]] = {}  # The secrets in use that are in no config, by their owner.
         self._by_mark: dict[str, set[str]] = {}
         self.learn(secrets)
 
@@ -45,8 +46,14 @@ class Redactor:
             self._index(set(secrets) - before)
             self.add(*before.difference(secrets))
 
+    def hold(self, owner: Hashable, secrets: Collection[str]) -> None:
+        """Hides secrets such as a cloud's short-lived token, until their owner has new ones and for a while after."""
+        earlier = self._held.get(owner, ())
+        self._held[owner] = secrets
+        self.add(*earlier, *secrets)
+
     def add(self, *secrets: str) -> None:
-        """Hides secrets that are in no config, such as a cloud's short-lived token. The latest few hundred are kept."""
+        """Hides secrets that are in no config. The latest few hundred are kept."""
         for secret in secrets:
             self._retired.pop(secret, None)
             self._retired[secret] = None
@@ -54,7 +61,7 @@ class Redactor:
         if len(self._retired) > MAX_RETIRED:
             forgotten = list(self._retired)[:-MAX_RETIRED]
             self._retired = dict.fromkeys(list(self._retired)[-MAX_RETIRED:])
-            for secret in set(forgotten).difference(self._current):
+            for secret in set(forgotten).difference(self._current, *self._held.values()):
                 self._unindex(secret)
 
     def learn_token(self, token: str) -> None:

@@ -133,7 +133,9 @@ def test_a_credential_process_that_never_returns_is_run_again(site, start, monke
 
 @pytest.mark.parametrize("site", ONE_OF_EACH, indirect=True)
 def test_a_failing_endpoint_is_not_hammered_and_its_words_reach_only_the_log(site, start, caplog):
-    proxy, tokens = start(), site.tokens
+    tokens, began = site.tokens, site.tokens.clock()
+    tokens.clock = lambda: began + tokens.skipped_s  # It stands still, so that a slow machine does not end the wait.
+    proxy = start()
     tokens.failure = whole({"error": "invalid_grant", "error_description": f"Not trusted: {WORKLOAD_TOKEN}"}, 400)
     said = proxy.stream().read().decode()
     assert "could not get a credential" in said
@@ -141,7 +143,6 @@ def test_a_failing_endpoint_is_not_hammered_and_its_words_reach_only_the_log(sit
     assert "Not trusted" in caplog.text
     assert WORKLOAD_TOKEN not in caplog.text
     asked = len(tokens.requests)
-    tokens.skipped_s -= 60  # so that the wait is not over, however slow the machine
     assert (proxy.stream().status, len(tokens.requests)) == (502, asked)
     tokens.failure, tokens.skipped_s = None, RETRY_S
     assert answers(proxy, 1) == {"Hello"}
