@@ -50,8 +50,9 @@ def _run_if_light(done: asyncio.Future[T], function: Callable[..., T], args: tup
         return
     token = light_only.set(True)
     # A job makes thousands of objects and frees nearly all of them, so a collection in the middle would find nothing.
-    was_collecting = gc.isenabled()
-    gc.disable()
+    # If the collector is off, a reload's thread may turn it on at any moment, so it is left to that thread.
+    if was_collecting := gc.isenabled():
+        gc.disable()
     try:
         done.set_result(function(*args))
     except Exception as error:

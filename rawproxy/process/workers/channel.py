@@ -46,6 +46,11 @@ class Channel:
         self._write(message)
         return True
 
+    def send_regardless(self, message: object) -> None:
+        """Sends a rare message that must not be lost, however far behind the peer is."""
+        if not self._writer.is_closing():
+            self._write(message)
+
     async def send_when_ready(self, message: object) -> bool:
         """Sends a message once the peer has caught up. Returns False, having sent nothing, if the peer has gone."""
         try:

@@ -68,8 +68,9 @@ class Supervisor:
             raise StartError("a worker could not start")
 
     def _tell(self, order: Order) -> None:
+        # Orders cannot pile up for long, since the watchdog kills a worker whose loop has stopped.
         for channel in self._channels.values():
-            channel.send(order)
+            channel.send_regardless(order)
 
     def _kill_all(self) -> None:
         for pid in self._channels:
@@ -112,7 +113,7 @@ class Supervisor:
         # The worker has missed any order that was given while its channel was opening.
         reload = None if self._config is config else self._config.contents
         drain_s = self._deadline - time.monotonic() if self._draining.is_set() else None
-        channel.send(Order(reload, drain_s, self._config.revoked_files))
+        channel.send_regardless(Order(reload, drain_s, self._config.revoked_files))
         was_stuck = await self._follow(pid, number, channel)
         await channel.close(0)
         while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
