@@ -2,6 +2,7 @@
 
 import gc
 import json
+import math
 import os
 import signal
 
@@ -9,6 +10,7 @@ import pytest
 
 from rawproxy.gateway.exchange import Exchange
 from rawproxy.gateway.state.kept_answer import KeptAnswer
+from rawproxy.http import batching
 from tests.gateway.state.parts import APP, WEB, Reading, Writer, ask_for_transcript, config, ticket, transcript
 from tests.support.process import serve
 from tests.support.raw import dial  # noqa: F401
@@ -347,7 +349,8 @@ def test_unread_replays_of_an_answer_do_not_pile_up(pair, vendor, dial):  # noqa
     assert Reading(other, url).rest() == (piece * 60, "done")
 
 
-def test_a_kept_answer_is_pumped_and_its_reader_can_change(start_proxy, vendor, writer):
+def test_a_kept_answer_is_pumped_and_its_reader_can_change(start_proxy, vendor, writer, monkeypatch):
+    monkeypatch.setattr(batching, "MAX_EMPTY_READS", math.inf)  # A pause between two words must not end the tick.
     proxy = start_proxy(config(vendor).replace("flush: off", "flush: {tick: always, max_wait: 2ms}"))
     url = ticket(proxy)
     said = ""
@@ -362,7 +365,7 @@ def test_a_kept_answer_is_pumped_and_its_reader_can_change(start_proxy, vendor, 
             said += word
             reader.until(word)
             pumped.append(proxy.call(lambda: proxy.pumped_streams))
-        assert any(pumped)  # On a busy machine, a pause between two words can take it off the pump for a while.
+        assert any(pumped)
         heard += reader.text
         last_id = reader.last_id
     writer.ends()
