@@ -14,7 +14,7 @@ import pytest
 from tests.agents.programs import HERE, TOKEN, run
 from tests.agents.targets import DIALECTS
 from tests.support.process import serve
-from tests.support.strict import Answer, Call, ServerError, Thought
+from tests.support.strict import Answer, Call, RateLimit, Thought
 from tests.support.typed_vendors import Bedrock, DashScope, Ollama
 
 # A chat request goes to a chat vendor as it is, until it has been refused.
@@ -61,7 +61,8 @@ def proxy(request, strict, gateway, cleanup, tmp_path):
 
     def only_step(step, conversation, peer):
         if len(conversation.calls) != step:
-            ServerError().before(conversation, peer)
+            # Server errors would put the target in a cooldown whenever one worker happened to get three in a row.
+            RateLimit(retry_after=0).before(conversation, peer)
 
     vendors = [strict(dialect, model, REPAIRED.get(dialect, ())) for dialect in ("anthropic", "openai", "gemini")]
     for step, vendor in enumerate(vendors):
