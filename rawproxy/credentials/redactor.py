@@ -44,20 +44,20 @@ class Redactor:
             before = set(self._current)
             self._current = secrets
             self._index(set(secrets) - before)
-            self.add(*before.difference(secrets))
+            self._retire(before.difference(secrets))
 
     def hold(self, owner: Hashable, secrets: Collection[str]) -> None:
         """Hides secrets such as a cloud's short-lived token, until their owner has new ones and for a while after."""
         earlier = self._held.get(owner, ())
         self._held[owner] = secrets
-        self.add(*earlier, *secrets)
+        self._index(secrets)
+        self._retire(earlier)
 
-    def add(self, *secrets: str) -> None:
-        """Hides secrets that are in no config. The latest few hundred are kept."""
+    def _retire(self, secrets: Iterable[str]) -> None:
+        """Notes that hidden secrets are no longer in use. The latest few hundred stay hidden."""
         for secret in secrets:
             self._retired.pop(secret, None)
             self._retired[secret] = None
-        self._index(secrets)
         if len(self._retired) > MAX_RETIRED:
             forgotten = list(self._retired)[:-MAX_RETIRED]
             self._retired = dict.fromkeys(list(self._retired)[-MAX_RETIRED:])
@@ -90,9 +90,10 @@ class Redactor:
 
     def _unindex(self, secret: str) -> None:
         mark = _mark(secret)
-        self._by_mark[mark] = self._by_mark.get(mark, set()) - {secret}
-        if not self._by_mark[mark]:
-            del self._by_mark[mark]
+        if others := self._by_mark.get(mark, set()) - {secret}:
+            self._by_mark[mark] = others
+        else:
+            self._by_mark.pop(mark, None)
 
 
 @functools.lru_cache(maxsize=1024)
