@@ -72,7 +72,7 @@ class Gateway(Server):
         self.tunnels: set[Counted] = set()  # The TCP tunnels and upgraded connections.
         self.pages: Mapping[str, tuple[str, bytes]] = {}  # The content type and body of each path.
         store = store or open_store(None)
-        self.budget_lines = Lines(instance.table)  # Requests wait here for room in a budget.
+        self.budget_lines = Lines(instance.table)  # Requests wait here for room in a budget or tokens_per_minute.
         self.ledger = Ledger(timers, config, store, wall_clock, self.redactor, instance, self.budget_lines.wake_first)
         self.tickets = Tickets(store, self.ledger)
         self.state = SharedState(config.store, store, self.ledger, instance.name)

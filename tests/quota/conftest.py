@@ -31,6 +31,19 @@ def store(request, tmp_path):
 
 
 @pytest.fixture
+def empty_store(request, store, tmp_path):
+    """Makes the store lose all its data."""
+
+    def empty():
+        if store.startswith("redis"):
+            request.getfixturevalue("redis_server").client().flushall()
+        else:
+            (tmp_path / "usage.db").unlink()
+
+    return empty
+
+
+@pytest.fixture
 def start(cleanup, tmp_path, vendor, clock):
     def start(*args, **options):
         proxy = Proxy(tmp_path, config(vendor, *args, **options), wall_clock=clock)

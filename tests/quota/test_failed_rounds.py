@@ -51,7 +51,7 @@ def test_a_spent_budget_is_known_after_a_first_round_that(start, tmp_path, monke
 @pytest.mark.parametrize("store", ["sqlite", "redis"], indirect=True)
 @pytest.mark.parametrize("order", [(0, 1, 0, 1, 0, 1), (0, 0, 0, 1, 1, 1), (0, 1, 1, 1, 0, 0), (0, 0, 1, 0, 1, 1)])
 def test_what_a_user_spent_at_each_process_in_an_outage_adds_up_in_an_emptied_store(
-    start, store, request, tmp_path, monkeypatch, order
+    start, store, empty_store, monkeypatch, order
 ):
     pair = [Simulated(start(store=store, clients=WITH_USERS)) for _ in range(2)]
     for _ in range(3):
@@ -63,10 +63,7 @@ def test_what_a_user_spent_at_each_process_in_an_outage_adds_up_in_an_emptied_st
         for proxy in pair * 2:
             proxy.end(proxy.begin(user="ann"))
             proxy.sync()
-    if store.startswith("redis"):
-        request.getfixturevalue("redis_server").client().flushall()
-    else:
-        (tmp_path / "usage.db").unlink()
+    empty_store()
     for number in (*order, 0, 1, 0):
         pair[number].sync()
     assert tokens_by_user(store) == {"ann": 7 * 30}

@@ -141,14 +141,11 @@ def test_a_batch_that_is_sent_twice_counts_once(store):
 
 
 @shared_stores
-def test_a_store_that_loses_its_data_reopens_no_users_quota(start, store, request, tmp_path):
+def test_a_store_that_loses_its_data_reopens_no_users_quota(start, store, empty_store):
     proxy = Simulated(start(store=store, clients=by_header("{tokens_per_month: 60}")))
     proxy.end(proxy.begin(user="ann"))
     proxy.sync()
-    if store.startswith("redis"):
-        request.getfixturevalue("redis_server").client().flushall()
-    else:
-        (tmp_path / "usage.db").unlink()
+    empty_store()
     proxy.end(proxy.begin(user="ann"))
     for _ in range(3):
         proxy.sync()
